@@ -1,0 +1,1 @@
+"""How a fleet of small devices learns one model."""

@@ -1,0 +1,1 @@
+"""What is learned: data, architectures, training, export and serving."""

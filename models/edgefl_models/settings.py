@@ -1,0 +1,32 @@
+"""The job's [data], [model] and [train] tables. None means: choose from the data or the model."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class DataSettings(Struct, frozen=True, kw_only=True):
+    task: str | None = None
+    inputs: tuple[str, ...] | None = None
+    target: str | None = None
+    labels: tuple[str, ...] | None = None
+    window: Annotated[int, Meta(ge=2, le=8192)] | None = None
+    group: str | None = None
+    max_tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    name: str = "transformer"
+    width: Annotated[int, Meta(ge=4, le=4096)] = 64
+    layers: Annotated[int, Meta(ge=1, le=48)] = 2
+    heads: Annotated[int, Meta(ge=1, le=64)] = 4
+    experts: Annotated[int, Meta(ge=2, le=256)] = 8
+    top_k: Annotated[int, Meta(ge=1, le=256)] = 2
+
+
+class TrainSettings(Struct, frozen=True, kw_only=True):
+    bits: Literal[4, 8, 32] = 8
+    lora_rank: Annotated[int, Meta(ge=0, le=256)] | None = None
+    steps: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
+    batch: Annotated[int, Meta(ge=1, le=65_536)] = 32
+    lr: Annotated[float, Meta(gt=0, le=1)] | None = None
