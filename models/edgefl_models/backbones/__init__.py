@@ -1,0 +1,51 @@
+"""The architectures that a job's model.name can choose. Importing this needs no torch."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, cast
+
+from edgefl_models.blueprint import Blueprint, Role
+from edgefl_models.errors import EdgeflError
+
+if TYPE_CHECKING:
+    from edgefl_models.backbones.base import Backbone, Runtime
+
+ARCHITECTURES = {
+    "transformer": "edgefl_models.backbones.transformer",
+    "moe": "edgefl_models.backbones.moe",
+    "hf:NAME": "edgefl_models.pretrained.architecture",
+    "FILE.py:FUNCTION": "edgefl_models.backbones.custom",
+}
+
+
+class Architecture(Protocol):
+    """What each module in the table provides."""
+
+    def prepare(
+        self, folder: Path, blueprint: Blueprint, role: Role, texts: Callable[[], list[str]]
+    ) -> Blueprint:
+        """Runs once, at the gateway. Writes the tokenizer and any other files into the kit.
+
+        Returns the blueprint with its vocabulary, train.lr and train.lora_rank set, or refuses
+        the model. `texts` gives the sample's texts, none if there is no sample.
+        """
+
+    def load(self, folder: Path, blueprint: Blueprint, role: Role, runtime: Runtime) -> Backbone:
+        """Builds the backbone from the kit. The caller fills the trainable parameters."""
+
+
+def architecture_module(name: str) -> str:
+    if name.startswith("hf:"):
+        name = "hf:NAME"
+    elif ".py:" in name:
+        name = "FILE.py:FUNCTION"
+    if name not in ARCHITECTURES:
+        raise EdgeflError(f'model.name is "{name}". Choose from: {", ".join(ARCHITECTURES)}.')
+    return ARCHITECTURES[name]
+
+
+def architecture(name: str) -> Architecture:
+    return cast(Architecture, importlib.import_module(architecture_module(name)))

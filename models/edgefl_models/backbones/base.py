@@ -1,0 +1,155 @@
+"""What a task's head may ask of a backbone, and the tools that backbones share.
+
+Shapes: B rows, L positions, T real tokens in the batch, W width, V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from edgefl_models.training.choices import Choices
+
+
+@dataclass
+class Runtime:
+    """How this process runs a backbone. The trainer owns it, and reseeds its generator."""
+
+    exporting: bool = False
+    threads: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    choices: Choices = field(default_factory=Choices)
+    checkpointing: bool = False
+    code: Path | None = None
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        if rate == 0:
+            return x
+        draws = torch.rand(x.shape, generator=self.generator).to(x.device)
+        return x * draws.ge_(rate).div_(1 - rate)
+
+    def layer(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls one layer. Short of memory, the backward pass calls it again, on the same draws."""
+        if not (self.checkpointing and torch.is_grad_enabled()):
+            return function(*arguments)
+        seed = int(torch.randint(2**62, (), generator=self.generator))
+
+        def repeatable(*arguments: Any) -> Any:
+            outer, self.generator = self.generator, torch.Generator().manual_seed(seed)
+            try:
+                return function(*arguments)
+            finally:
+                self.generator = outer
+
+        return torch.utils.checkpoint.checkpoint(
+            repeatable, *arguments, use_reentrant=False, preserve_rng_state=False
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a trainable tensor starts, learns and is stored."""
+
+    std: float = 0.0
+    fill: float = 0.0
+    quantized: bool = False  # held in train.bits, scaled along its last axis
+    lr_scale: float = 1.0
+
+
+def parameter(
+    *shape: int, std: float = 0.0, fill: float = 0.0, quantized: bool = False, lr_scale: float = 1.0
+) -> nn.Parameter:
+    tensor = nn.Parameter(torch.zeros(shape))
+    tensor.recipe = Recipe(std, fill, quantized, lr_scale)  # type: ignore[attr-defined]
+    return tensor
+
+
+def recipe_of(tensor: Tensor) -> Recipe:
+    return getattr(tensor, "recipe", Recipe())
+
+
+class Packing:
+    """Drops a batch's padding for the layers that treat tokens one by one."""
+
+    def __init__(self, rows: int, length: int, mask: Tensor | None) -> None:
+        """Without a mask, as in an export, every position is kept."""
+        self.rows, self.length = rows, length
+        self.real = None if mask is None or mask.all() else mask.flatten().nonzero()[:, 0]
+
+    def pack(self, x: Tensor) -> Tensor:
+        x = x.flatten(0, 1)  # (B, L, ...) -> (T, ...)
+        return x if self.real is None else x.index_select(0, self.real)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self.real is not None:  # (T, ...) -> (B, L, ...)
+            x = x.new_zeros(self.rows * self.length, *x.shape[1:]).index_copy_(0, self.real, x)
+        return x.view(self.rows, self.length, *x.shape[1:])
+
+
+class Backbone(nn.Module):
+    """Implements the methods that its role needs. Padding is on the right; masks are boolean.
+
+    Parameters that require a gradient are the job's weights. In an export, every other tensor
+    is looked up in the kit's base file by its name within the backbone; those not there stay in
+    the graph.
+    """
+
+    width: int
+    cache_shape: tuple[int, int, int]  # of a decoder: tensors (two a layer), heads, head width
+    head_lr_scale: float = 1.0
+    quantized_head: bool = False
+    label_smoothing: float = 0.0
+    weight_decay: float = 0.0
+
+    def lr_factor(self, progress: float) -> float:
+        """Scales the learning rate once `progress`, from 0 to 1, of the job's rounds are done."""
+        return 1.0
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        """(B, L) each -> (B, L, W). `segments` is 1 on the second text of a pair."""
+        raise NotImplementedError
+
+    def encode_numbers(self, values: Tensor) -> Tensor:
+        """Scaled rows (B, columns) or windows (B, window, columns) -> (B, W)."""
+        raise NotImplementedError
+
+    def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """(B, L, W) -> (B, W)."""
+        weights = mask.unsqueeze(-1).to(hidden.dtype)
+        return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
+        """The keys and values that a decoder attends to, each (B, heads, L, head width)."""
+        raise NotImplementedError
+
+    def decode(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Causal: (B, L) -> (B, L, W), and `past` extended by L positions.
+
+        Training gives a mask and no past, and ignores the second result. Generation and export
+        give no mask, and a past whose tensors are (B, heads, P, head width), with P from 0 up.
+        """
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., W) -> (..., V), with any transform that a masked language model puts first."""
+        raise NotImplementedError
+
+    def penalty(self) -> Tensor | float:
+        """What the passes since the last call add to the loss, such as a balancing term."""
+        return 0.0
+
+    def take_expert_counts(self) -> list[list[int]]:
+        """Tokens sent to each expert of each layer since the last call."""
+        return []
