@@ -1,0 +1,1 @@
+"""Moves packets through an MQTT broker."""

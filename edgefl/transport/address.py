@@ -1,0 +1,49 @@
+"""Where a broker is."""
+
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from edgefl_models.errors import EdgeflError
+
+_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
+
+
+class Address(NamedTuple):
+    """`authority` holds PEM certificates to trust in place of the system's."""
+
+    host: str
+    port: int
+    tls: bool = False
+    username: str | None = None
+    password: str | None = None
+    authority: str = ""
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
+
+
+def parse_address(url: str, authority: str = "") -> Address:
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme not in _DEFAULT_PORTS:
+            raise ValueError("it does not start with mqtt:// or mqtts://")
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("it names no host and port")
+        if parts.path.strip("/") or parts.query or parts.fragment:
+            raise ValueError("something follows the port")
+        parts.hostname.encode("idna")
+    except ValueError as error:
+        shown = url.rpartition("@")[2]
+        raise EdgeflError(
+            f'"{shown}" is not a broker address: {error}. '
+            "Write mqtt://HOST:PORT, or mqtts://HOST:PORT for TLS."
+        ) from error
+    return Address(
+        parts.hostname,
+        parts.port or _DEFAULT_PORTS[parts.scheme],
+        parts.scheme == "mqtts",
+        parts.username and unquote(parts.username),
+        parts.password and unquote(parts.password),
+        authority,
+    )

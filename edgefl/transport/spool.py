@@ -1,0 +1,43 @@
+"""Holds chunks on disk until their message is whole, so memory stays flat and restarts resume.
+
+Nothing here is synced: a chunk is checked against its manifest whenever it is read back.
+"""
+
+import os
+from pathlib import Path
+
+from edgefl.wire.envelope import MAX_PACKET_BYTES
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.written_bytes = 0
+        folder.mkdir(exist_ok=True)
+
+    def write(self, sender: str, transfer: bytes, index: int, chunk: bytes) -> None:
+        path = self._path(sender, transfer)
+        path.touch()
+        with path.open("r+b") as file:
+            file.seek(index * MAX_PACKET_BYTES)
+            self.written_bytes += file.write(chunk)
+
+    def read(self, sender: str, transfer: bytes, index: int, size: int) -> bytes:
+        with self._path(sender, transfer).open("rb") as file:
+            return os.pread(file.fileno(), size, index * MAX_PACKET_BYTES)
+
+    def holds(self, sender: str, transfer: bytes) -> bool:
+        return self._path(sender, transfer).exists()
+
+    def discard(self, sender: str, transfer: bytes) -> None:
+        self._path(sender, transfer).unlink(missing_ok=True)
+
+    def keep_only(self, sender: str, transfers: set[bytes], spare: int) -> None:
+        """Removes a sender's other files, but for the newest `spare`, which may yet resume."""
+        kept = {self._path(sender, transfer) for transfer in transfers}
+        others = set(self._folder.glob(f"{sender}_*")) - kept
+        for path in sorted(others, key=lambda path: -path.stat().st_mtime_ns)[spare:]:
+            path.unlink()
+
+    def _path(self, sender: str, transfer: bytes) -> Path:
+        return self._folder / f"{sender}_{transfer.hex()}"

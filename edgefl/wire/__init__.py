@@ -1,0 +1,1 @@
+"""What travels between parties: messages, envelopes, chunks and topics. No I/O."""

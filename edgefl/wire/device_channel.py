@@ -1,0 +1,123 @@
+"""What a device believes, and how it addresses the gateway."""
+
+import itertools
+import secrets
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from edgefl.wire import topics
+from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.errors import Dropped
+from edgefl.wire.invitation import Invitation, enrolment_proof
+from edgefl.wire.keys import Certificate, Identity
+from edgefl.wire.messages import (
+    FROM_GATEWAY,
+    PROTOCOL,
+    Enrolment,
+    Hello,
+    Message,
+    Refusal,
+    Welcome,
+    kind_of,
+)
+from edgefl.wire.replay import ReplayWindow
+
+
+@dataclass
+class _Session:
+    incarnation: bytes
+    fleet_key: bytes
+    sequence: "itertools.count[int]"
+    window: ReplayWindow
+
+
+class DeviceChannel:
+    """Adopts an incarnation of the gateway only from a signed answer to its own challenge.
+
+    `certificate` is the newest one seen, and None until the device is enrolled.
+    """
+
+    def __init__(
+        self, invitation: Invitation, identity: Identity, certificate: Certificate | None
+    ) -> None:
+        fleet, name = invitation.fleet, invitation.device
+        self.subscriptions = [topics.down(fleet, name), topics.down(fleet, topics.EVERYONE)]
+        self.certificate = certificate
+        self.needs_hello = True
+        self._invitation = invitation
+        self._identity = identity
+        self._challenges: deque[bytes] = deque(maxlen=16)
+        self._session: _Session | None = None
+
+    def topic_to(self, recipient: str) -> str:
+        return topics.up(self._invitation.fleet, self._invitation.device)
+
+    def hello(self, codecs: Iterable[str], runtime: str) -> Hello:
+        self._challenges.append(secrets.token_bytes(16))
+        keys = self._identity.public
+        enrolment = None
+        if self.certificate is None:
+            enrolment = Enrolment(keys, enrolment_proof(self._invitation.secret, keys))
+        return Hello(self._challenges[-1], (PROTOCOL,), tuple(codecs), runtime, enrolment)
+
+    def seal(self, recipient: str, message: Message) -> bytes:
+        address = (self._invitation.fleet, self._invitation.device, recipient, kind_of(message))
+        if isinstance(message, Hello):
+            return seal(Header(Suite.SIGNED_ONLY, *address, b"", 0), message, self._identity)
+        assert self._session and self.certificate, "only a hello can precede the welcome"
+        header = Header(
+            Suite.HPKE, *address, self._session.incarnation, next(self._session.sequence)
+        )
+        return seal(header, message, self._identity, self.certificate.keys.sealing)
+
+    def open(self, sender: str, packet: bytes) -> Message:
+        envelope = parse(packet)
+        header = envelope.header
+        recipients = {Suite.HPKE: self._invitation.device, Suite.FLEET_KEY: topics.EVERYONE}
+        expected = (self._invitation.fleet, topics.GATEWAY, recipients.get(header.suite))
+        if (header.fleet, header.sender, header.recipient) != expected:
+            raise Dropped("forged", "it is not from the gateway to this device")
+        if header.kind not in FROM_GATEWAY:
+            raise Dropped("misshapen", f"the gateway sends no {header.kind!r}")
+        if header.kind in ("welcome", "refusal"):
+            return self._open_answer(envelope)
+        if self._session is None or self.certificate is None:
+            raise Dropped("stale", "it came before the gateway's welcome")
+        if header.incarnation != self._session.incarnation:
+            # Unverified, as a restarted gateway may have new keys. The session stays usable.
+            self.needs_hello = True
+            raise Dropped("stale", "it is from another start of the gateway")
+        envelope.verify(self.certificate.keys)
+        self._session.window.admit(header.sequence)
+        key = self._identity.sealing if header.suite is Suite.HPKE else self._session.fleet_key
+        return envelope.read(FROM_GATEWAY[header.kind], key)
+
+    def _open_answer(self, envelope: Envelope) -> Welcome | Refusal:
+        header = envelope.header
+        if header.certificate is None or header.suite is not Suite.HPKE:
+            raise Dropped("misshapen", "an answer to a hello must be sealed and certified")
+        certificate = header.certificate.verified(self._invitation.root, "certificate", Certificate)
+        if self.certificate and certificate.number < self.certificate.number:
+            raise Dropped("forged", "the gateway's key was replaced by a newer one")
+        envelope.verify(certificate.keys)
+        kind = FROM_GATEWAY[header.kind]
+        answer = cast(Welcome | Refusal, envelope.read(kind, self._identity.sealing))
+        if answer.challenge not in self._challenges:
+            raise Dropped("replayed", "it answers no open hello")
+        if isinstance(answer, Welcome):
+            self._challenges.clear()
+            self.certificate = certificate
+            self.needs_hello = False
+            self._adopt(header, answer)
+        return answer
+
+    def _adopt(self, header: Header, welcome: Welcome) -> None:
+        if self._session is None or self._session.incarnation != header.incarnation:
+            self._session = _Session(
+                header.incarnation,
+                welcome.fleet_key,
+                itertools.count(welcome.next_sequence),
+                ReplayWindow(header.sequence),
+            )

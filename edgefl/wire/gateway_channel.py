@@ -1,0 +1,137 @@
+"""Whom the gateway believes, and how it addresses them."""
+
+import hmac
+import itertools
+import secrets
+from collections import defaultdict, deque
+from typing import NamedTuple, Protocol, cast
+
+from edgefl.wire import topics
+from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.errors import Dropped
+from edgefl.wire.invitation import enrolment_proof
+from edgefl.wire.keys import Identity, PublicKeys, Signed
+from edgefl.wire.messages import (
+    FROM_DEVICE,
+    PROTOCOL,
+    Hello,
+    Knock,
+    Message,
+    Offer,
+    Refusal,
+    Welcome,
+    kind_of,
+)
+from edgefl.wire.replay import ReplayWindow
+
+# Clears whatever a restarted device still had on its way.
+_SEQUENCE_LEAP = 2**16
+
+
+class Registration(NamedTuple):
+    secret: bytes
+    keys: PublicKeys | None
+
+
+class Registry(Protocol):
+    def registration(self, device: str) -> Registration | None: ...
+    def enrol(self, device: str, keys: PublicKeys) -> None: ...
+
+
+class GatewayChannel:
+    """One incarnation of the gateway.
+
+    The incarnation and the fleet key are new at every start and never stored. So nothing
+    recorded earlier can be replayed, and no counter has to reach the disk.
+    """
+
+    def __init__(
+        self, fleet: str, identity: Identity, certificate: Signed, registry: Registry
+    ) -> None:
+        self.subscriptions = [topics.up(fleet, "+")]
+        self._fleet = fleet
+        self._identity = identity
+        self._certificate = certificate
+        self._registry = registry
+        self._incarnation = secrets.token_bytes(12)
+        self._fleet_key = secrets.token_bytes(32)
+        self._sequence = itertools.count(1)
+        self._windows: defaultdict[str, ReplayWindow] = defaultdict(ReplayWindow)
+        self._challenges: defaultdict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=16))
+
+    def topic_to(self, recipient: str) -> str:
+        return topics.down(self._fleet, recipient)
+
+    def welcome(self, device: str, hello: Hello, offer: Offer) -> Welcome:
+        next_sequence = self._windows[device].highest + _SEQUENCE_LEAP
+        return Welcome(hello.challenge, PROTOCOL, self._fleet_key, next_sequence, offer)
+
+    def seal(self, recipient: str, message: Message) -> bytes:
+        if recipient == topics.EVERYONE:
+            return self._seal(recipient, message, Suite.FLEET_KEY, self._fleet_key)
+        return self._seal(recipient, message, Suite.HPKE, self._keys_of(recipient).sealing)
+
+    def open(self, sender: str, packet: bytes) -> Message:
+        envelope = parse(packet)
+        header = envelope.header
+        if (header.fleet, header.sender, header.recipient) != (self._fleet, sender, topics.GATEWAY):
+            raise Dropped("forged", "its header and its topic disagree")
+        suite = Suite.SIGNED_ONLY if header.kind == "hello" else Suite.HPKE
+        if header.kind not in FROM_DEVICE or header.suite is not suite:
+            raise Dropped("misshapen", f"devices send no {header.kind!r} in this form")
+        if header.kind == "hello":
+            return self._open_hello(sender, envelope)
+        envelope.verify(self._keys_of(sender))
+        if header.incarnation != self._incarnation:
+            knock = self.seal(sender, Knock())
+            raise Dropped("stale", "it predates the gateway's start", reply=knock)
+        self._windows[sender].admit(header.sequence)
+        return envelope.read(FROM_DEVICE[header.kind], self._identity.sealing)
+
+    def _open_hello(self, device: str, envelope: Envelope) -> Hello:
+        hello = cast(Hello, envelope.read(Hello))
+        keys = hello.enrolment.keys if hello.enrolment else self._keys_of(device)
+        envelope.verify(keys)
+        if reason := self._reason_to_refuse(device, hello):
+            refusal = self._seal(device, Refusal(hello.challenge, reason), Suite.HPKE, keys.sealing)
+            raise Dropped("refused", reason, reply=refusal)
+        if hello.challenge in self._challenges[device]:
+            raise Dropped("replayed", "this hello came before")
+        self._challenges[device].append(hello.challenge)
+        if hello.enrolment:
+            self._registry.enrol(device, keys)
+        return hello
+
+    def _reason_to_refuse(self, device: str, hello: Hello) -> str | None:
+        if hello.enrolment is None:
+            return None
+        keys, registration = hello.enrolment.keys, self._registry.registration(device)
+        if registration is None:
+            return "the gateway has no invitation for this name"
+        if not hmac.compare_digest(
+            hello.enrolment.proof, enrolment_proof(registration.secret, keys)
+        ):
+            return "the token was replaced by a newer one"
+        if registration.keys not in (None, keys):
+            return "another device has already used the token"
+        return None
+
+    def _keys_of(self, device: str) -> PublicKeys:
+        registration = self._registry.registration(device)
+        if registration is None or registration.keys is None:
+            raise Dropped("unknown", "no such device is enrolled")
+        return registration.keys
+
+    def _seal(self, recipient: str, message: Message, suite: Suite, key: bytes) -> bytes:
+        header = Header(
+            suite,
+            self._fleet,
+            topics.GATEWAY,
+            recipient,
+            kind_of(message),
+            self._incarnation,
+            next(self._sequence),
+            salt=secrets.token_bytes(32) if suite is Suite.FLEET_KEY else b"",
+            certificate=self._certificate if isinstance(message, Welcome | Refusal) else None,
+        )
+        return seal(header, message, self._identity, key)

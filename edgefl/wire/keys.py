@@ -1,0 +1,91 @@
+"""A party's keys, and the signatures made with them."""
+
+import hmac
+import secrets
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from msgspec import Meta, Struct
+
+from edgefl.wire.errors import Dropped
+
+Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Purpose = Literal["envelope", "certificate", "release", "enrolment", "chunks", "broadcast"]
+T = TypeVar("T")
+
+
+def labelled(purpose: Purpose, content: bytes) -> bytes:
+    """Keeps what was signed for one purpose from being valid for another."""
+    return b"edgefl " + purpose.encode() + b"\0" + content
+
+
+def mac(key: bytes, purpose: Purpose, content: bytes) -> bytes:
+    return hmac.digest(key, labelled(purpose, content), "sha256")
+
+
+def unpack(content: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Dropped("misshapen", f"not a valid {kind.__name__}: {error}") from error
+
+
+def verify(key: bytes, purpose: Purpose, content: bytes, signature: bytes) -> None:
+    try:
+        Ed25519PublicKey.from_public_bytes(key).verify(signature, labelled(purpose, content))
+    except InvalidSignature:
+        raise Dropped("forged", f"the {purpose}'s signature does not match") from None
+
+
+class PublicKeys(Struct, frozen=True, array_like=True):
+    signing: Key
+    sealing: Key
+
+
+class Signed(Struct, frozen=True, array_like=True):
+    """A record kept as the bytes that were signed."""
+
+    content: bytes
+    signature: bytes
+
+    def verified(self, key: bytes, purpose: Purpose, kind: type[T]) -> T:
+        verify(key, purpose, self.content, self.signature)
+        return unpack(self.content, kind)
+
+
+class Certificate(Struct, frozen=True, array_like=True):
+    """The root key's word that these are the gateway's keys. A higher number replaces it."""
+
+    fleet: str
+    number: int
+    keys: PublicKeys
+
+
+class Identity(Struct, frozen=True):
+    signing: Key
+    sealing: Key
+    chunking: Key
+
+    @classmethod
+    def generate(cls) -> "Identity":
+        return cls(*(secrets.token_bytes(32) for _ in range(3)))
+
+    def __repr__(self) -> str:
+        return "Identity(...)"
+
+    @property
+    def public(self) -> PublicKeys:
+        return PublicKeys(
+            Ed25519PrivateKey.from_private_bytes(self.signing).public_key().public_bytes_raw(),
+            X25519PrivateKey.from_private_bytes(self.sealing).public_key().public_bytes_raw(),
+        )
+
+    def sign(self, purpose: Purpose, content: bytes) -> bytes:
+        return Ed25519PrivateKey.from_private_bytes(self.signing).sign(labelled(purpose, content))
+
+    def signed(self, purpose: Purpose, record: Struct) -> Signed:
+        content = msgspec.msgpack.encode(record)
+        return Signed(content, self.sign(purpose, content))

@@ -1,0 +1,213 @@
+"""Every message of the protocol.
+
+Messages are MessagePack arrays. A later version may append fields that have defaults;
+it never reorders or removes one.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from edgefl.wire.keys import Key, PublicKeys, Signed, unpack
+
+PROTOCOL = 1
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Token = Annotated[bytes, Meta(max_length=32)]
+Text = Annotated[str, Meta(max_length=500)]
+Activity = Literal["joining", "idle", "training", "stopped", "needs-upgrade"]
+Outcome = Literal["missing", "held", "counted", "late", "refused"]
+
+
+class Record(Struct, frozen=True, array_like=True):
+    pass
+
+
+class Version(Record, frozen=True):
+    """The global weights after a round. Round 0 is the seed's weights."""
+
+    round: Count
+    sha256: Key
+
+
+class Step(Record, frozen=True):
+    parent: Key
+    version: Version
+    payload: bytes
+
+
+class Call(Record, frozen=True):
+    """Asks a device to train from `base`."""
+
+    base: Version
+    plan: bytes
+
+
+class Verdict(Record, frozen=True):
+    update: Token
+    outcome: Outcome
+
+
+class Release(Record, frozen=True):
+    """Says which weights to serve. `probe` holds outputs that the built bundle must give."""
+
+    number: Count
+    version: Version
+    kit: Key
+    probe: tuple[float, ...]
+    final: bool
+
+
+def read_release(signed: Signed) -> Release:
+    """Reads a release without checking its signature, which is checked on installing."""
+    return unpack(signed.content, Release)
+
+
+class Enrolment(Record, frozen=True):
+    keys: PublicKeys
+    proof: Key
+
+
+class Message(Record, frozen=True):
+    pass
+
+
+# From a device
+
+
+class Hello(Message, frozen=True):
+    """Starts every conversation, so that its format never changes."""
+
+    challenge: Token
+    protocols: tuple[int, ...]
+    codecs: tuple[Text, ...]
+    runtime: Text
+    enrolment: Enrolment | None = None
+
+
+class Status(Message, frozen=True):
+    """Where a device stands. With `ask`, the gateway answers by a notice that names `serial`."""
+
+    activity: Activity
+    rows: Count = 0
+    version: Version | None = None
+    release: Count = 0
+    release_refused: bool = False
+    pending: Token | None = None
+    problem: Text = ""
+    serial: Count = 0
+    ask: bool = False
+
+
+class Update(Message, frozen=True):
+    id: Token
+    base: Version
+    rows: Annotated[int, Meta(ge=1, le=2**62)]
+    loss: float
+    payload: bytes
+
+
+class Want(Message, frozen=True):
+    """Asks for the way from `have` to round `target`. Without `have`, for a snapshot."""
+
+    have: Version | None
+    target: Count
+
+
+class Fetch(Message, frozen=True):
+    offset: Count
+
+
+# From the gateway
+
+
+class Offer(Record, frozen=True):
+    """The job, and the kit that a device needs for it."""
+
+    job: bytes
+    kit: Key
+    kit_bytes: Count
+
+
+class Welcome(Message, frozen=True):
+    challenge: Token
+    protocol: int
+    fleet_key: Key
+    next_sequence: Count
+    offer: Offer
+
+
+class Refusal(Message, frozen=True):
+    challenge: Token
+    reason: Text
+
+
+class Knock(Message, frozen=True):
+    """Asks a device to speak up: the gateway has started, or has been off the broker."""
+
+
+class Notice(Message, frozen=True):
+    """Where the job stands for one device. With `ask`, the device answers by a status."""
+
+    serial: Count
+    answers: Count
+    ask: bool
+    version: Version
+    release: Signed | None
+    call: Call | None
+    verdict: Verdict | None
+
+
+class Steps(Message, frozen=True):
+    steps: tuple[Step, ...]
+    release: Signed | None
+    wanted: bool = False
+
+
+class Snapshot(Message, frozen=True):
+    version: Version
+    tensors: bytes
+
+
+class Piece(Message, frozen=True):
+    offset: Count
+    content: bytes
+
+
+# Either way, for a message too large for one packet
+
+
+class Manifest(Message, frozen=True):
+    kind: Text
+    size: Count
+    key: Key
+    hashes: bytes
+    pushed: bool
+
+
+class Receipt(Message, frozen=True):
+    transfer: Token
+    turn: Count
+    wanted: Annotated[tuple[Count, ...], Meta(max_length=64)]
+
+
+class Poll(Message, frozen=True):
+    """Follows the chunks that a receipt wanted, so any that has not come by now is lost."""
+
+    transfer: Token
+    turn: Count
+
+
+def kind_of(message: Message) -> str:
+    return type(message).__name__.lower()
+
+
+def _by_kind(*classes: type[Message]) -> dict[str, type[Message]]:
+    return {message.__name__.lower(): message for message in (*classes, Manifest, Receipt, Poll)}
+
+
+FROM_DEVICE = _by_kind(Hello, Status, Update, Want, Fetch)
+FROM_GATEWAY = _by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece)
+CHUNKED: dict[str, type[Message]] = {
+    message.__name__.lower(): message for message in (Update, Notice, Steps, Snapshot, Piece)
+}

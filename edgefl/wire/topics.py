@@ -1,0 +1,34 @@
+"""Names of parties, and the topics between them."""
+
+import re
+
+from edgefl_models.errors import EdgeflError
+
+# No device can have either name.
+GATEWAY = ""
+EVERYONE = "*"
+
+NAME = re.compile(r"[a-z0-9-]{1,63}")
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise EdgeflError(
+            f"{name!r} cannot name a device. Use 1 to 63 lower-case letters, digits and hyphens."
+        )
+
+
+def up(fleet: str, device: str) -> str:
+    return f"edgefl/{fleet}/up/{device}/m"
+
+
+def down(fleet: str, recipient: str) -> str:
+    if recipient == EVERYONE:
+        return f"edgefl/{fleet}/all/m"
+    return f"edgefl/{fleet}/down/{recipient}/m"
+
+
+def sender_of(topic: str) -> str:
+    """Who claims to have sent a packet. Only its signature proves it."""
+    _, _, direction, name, *_ = topic.split("/")
+    return name if direction == "up" else GATEWAY
