@@ -1,0 +1,100 @@
+"""Keeps an update's largest values, and sends each as the label of one of a few centroids."""
+
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.payload import (
+    Kind,
+    PayloadError,
+    compress,
+    finite,
+    flat_tensors,
+    header,
+    offsets,
+    open_payload,
+    unflatten,
+    value_count,
+)
+from edgefl.codecs.scalar_kmeans import fit_centroids, nearest
+from edgefl.codecs.streams import (
+    byte_planes,
+    label_stream,
+    position_streams,
+    read_byte_planes,
+    read_labels,
+    read_positions,
+)
+from edgefl.codecs.thinning import largest
+from edgefl_models.weights import Shapes, Weights
+
+
+@dataclass(frozen=True)
+class KMeansCodec:
+    shapes: Shapes
+    keep: float
+    centroids: int
+
+    def plan(self, weights: Weights, round_number: int) -> bytes:
+        return b""
+
+    def encode(self, update: Weights, plan: bytes) -> bytes:
+        starts = offsets(self.shapes)
+        count = max(1, round(self.keep * int(starts[-1])))
+        positions, values = largest(flat_tensors(update, self.shapes), count)
+        tables = np.zeros((len(self.shapes), self.centroids), np.float32)
+        labels = np.empty(len(values), np.uint8)
+        for table, (start, end) in zip(
+            tables, pairwise(np.searchsorted(positions, starts)), strict=True
+        ):
+            fitted = fit_centroids(values[start:end], self.centroids)
+            table[: len(fitted)] = fitted
+            labels[start:end] = nearest(values[start:end], fitted)
+        # The top half of a float32 has its whole range; the residual takes up the lost digits.
+        streams = [
+            *byte_planes(tables.view(np.uint32).ravel() >> 16, size=2),
+            *position_streams(positions, starts),
+            label_stream(labels, self.centroids),
+        ]
+        counts = struct.pack("<BI", self.centroids - 1, len(values))
+        return header(Kind.KMEANS, self.shapes) + counts + compress(streams)
+
+    def decode(self, payload: bytes) -> Weights:
+        reader = open_payload(payload, Kind.KMEANS, self.shapes)
+        centroids, count = reader.number("u1") + 1, reader.number("<u4")
+        starts = offsets(self.shapes)
+        total, entries = int(starts[-1]), len(self.shapes) * centroids
+        if count > total:
+            raise PayloadError(f"the payload has {count} values, and the model only {total}")
+        # A value takes at most a label and a gap; a gap of 255 or more takes four more bytes.
+        body = reader.decompressed(2 * entries + 2 * count + 4 * (total // 255))
+        halves = read_byte_planes(body, entries, size=2).astype(np.uint32)
+        tables = finite((halves << 16).view(np.float32)).reshape(-1, centroids)
+        positions = read_positions(body, count, total)
+        labels = read_labels(body, count, centroids)
+        body.finish()
+        values = np.zeros(total, np.float32)
+        for table, (start, end) in zip(
+            tables, pairwise(np.searchsorted(positions, starts)), strict=True
+        ):
+            values[positions[start:end]] = table[labels[start:end]]
+        return unflatten(values, self.shapes)
+
+
+def kmeans_exchange(
+    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
+) -> Exchange:
+    if adapters:
+        up, down, centroids = 1.0, 1.0, 4
+    else:
+        up = min(1.0, max(0.03, 18_000 / value_count(shapes)))
+        down, centroids = min(1.0, 1.7 * up), 2
+    centroids = settings.centroids or centroids
+    return Exchange(
+        KMeansCodec(shapes, settings.keep_up or up, centroids),
+        KMeansCodec(shapes, settings.keep_down or down, centroids),
+        momentum=0.6,
+    )

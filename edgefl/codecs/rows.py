@@ -1,0 +1,89 @@
+"""Sends the mean row of each cluster of rows, under one assignment that the whole fleet shares."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.payload import (
+    Kind,
+    PayloadError,
+    compress,
+    finite,
+    flat_tensors,
+    header,
+    open_payload,
+)
+from edgefl.codecs.row_clusters import cluster_means, cluster_rows
+from edgefl.codecs.streams import byte_planes, read_byte_planes
+from edgefl_models.weights import Shapes, Weights
+
+
+class Clustering(NamedTuple):
+    clusters: int
+    assignment: NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class RowsCodec:
+    shapes: Shapes
+    ratio: float
+    seed: int
+
+    def plan(self, weights: Weights, round_number: int) -> bytes:
+        streams = []
+        for tensor, (rows, width) in zip(
+            flat_tensors(weights, self.shapes), self._matrices(), strict=True
+        ):
+            clusters = max(1, round(self.ratio * rows))
+            # A new seed each round parts the rows that shared a cluster, so their residuals drain.
+            seed = (self.seed << 32) + round_number
+            streams.append(cluster_rows(finite(tensor).reshape(rows, width), clusters, seed))
+        packed = compress(byte_planes(np.concatenate(streams)))
+        return header(Kind.ROWS_PLAN, self.shapes) + packed
+
+    def encode(self, update: Weights, plan: bytes) -> bytes:
+        # The plan travels in the payload, so that a stored step can be decoded on its own.
+        parts = [header(Kind.ROWS, self.shapes), len(plan).to_bytes(4, "little"), plan]
+        for tensor, (clusters, assignment) in zip(
+            flat_tensors(update, self.shapes), self._read_plan(plan), strict=True
+        ):
+            matrix = finite(tensor).reshape(len(assignment), -1)
+            parts.append(cluster_means(matrix, assignment, clusters).astype("<f4").tobytes())
+        return b"".join(parts)
+
+    def decode(self, payload: bytes) -> Weights:
+        reader = open_payload(payload, Kind.ROWS, self.shapes)
+        plan = reader.array(np.uint8, reader.number("<u4")).tobytes()
+        update = {}
+        for name, (_, width), (clusters, assignment) in zip(
+            sorted(self.shapes), self._matrices(), self._read_plan(plan), strict=True
+        ):
+            means = reader.floats(clusters * width).reshape(clusters, width)
+            update[name] = means[assignment].reshape(self.shapes[name])
+        reader.finish()
+        return {name: update[name] for name in self.shapes}
+
+    def _matrices(self) -> list[tuple[int, int]]:
+        """Each tensor as rows along its last axis. A vector is one row, and so travels whole."""
+        shapes = (self.shapes[name] for name in sorted(self.shapes))
+        return [(math.prod(shape[:-1]), math.prod(shape[-1:])) for shape in shapes]
+
+    def _read_plan(self, plan: bytes) -> list[Clustering]:
+        rows = [rows for rows, _ in self._matrices()]
+        body = open_payload(plan, Kind.ROWS_PLAN, self.shapes).decompressed(4 * sum(rows))
+        assignments = np.split(read_byte_planes(body, sum(rows)), np.cumsum(rows)[:-1])
+        body.finish()
+        if any(assignment.max() >= len(assignment) for assignment in assignments):
+            raise PayloadError("the plan has more clusters than rows")
+        return [Clustering(int(assignment.max()) + 1, assignment) for assignment in assignments]
+
+
+def rows_exchange(
+    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
+) -> Exchange:
+    codec = RowsCodec(shapes, settings.ratio, seed)
+    return Exchange(codec, codec, momentum=0.6)
