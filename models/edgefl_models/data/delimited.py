@@ -1,0 +1,160 @@
+"""CSV and its kin."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+
+from edgefl_models.data.layout import Layout
+from edgefl_models.data.lines import (
+    HALF_WRITTEN,
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    Batch,
+    DataFile,
+    check_intact,
+    is_damaged,
+)
+
+# Lines that an unclosed quote took are read again. This keeps that work linear.
+_MAX_REREADS_PER_LINE = 20
+
+
+def _bad_quote(what: str) -> BadRow:
+    advice = 'Put quotes around the whole cell, and write each one inside it twice ("").'
+    return BadRow("stray quote", f"{what}. {advice}")
+
+
+class Delimited:
+    def __init__(self, file: DataFile, layout: Layout) -> None:
+        self.names = layout.names
+        self.delimiter = layout.delimiter
+        self._file = file
+        self._header_line = layout.line
+        self._named = max(position for position, name in enumerate(self.names, 1) if name)
+        self._blocks = file.blocks()
+        self._waiting: deque[tuple[int, str]] = deque()
+        self._rereads = 0
+        self._last_cells: set[str] = set()
+
+    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        for first, block in self._blocks:
+            lines = block.split("\n")
+            if first > self._header_line and self._is_regular(block, lines):
+                cells = block.replace("\n", self.delimiter).split(self.delimiter)
+                picked = [cells[column :: len(self.names)] for column in columns]
+                yield Batch(range(first, first + len(lines)), picked)
+                continue
+            self._waiting.extend(enumerate(lines, first))
+            while self._waiting:
+                if rows := dict(self._rows(len(self._waiting))):
+                    picked = [[row[column] for row in rows.values()] for column in columns]
+                    yield Batch(list(rows), picked)
+
+    def _is_regular(self, block: str, lines: list[str]) -> bool:
+        """Whether splitting at each delimiter is all that these lines need."""
+        return (
+            '"' not in block
+            and set(map(str.count, lines, repeat(self.delimiter))) == {len(self.names) - 1}
+            and all(map(str.strip, lines, repeat(self.delimiter + " \t\xa0")))
+            and not (self.names[0] in block and self.names[self._named - 1] in block)
+            and not is_damaged(block)
+        )
+
+    def _rows(self, most: int) -> Iterator[tuple[int, list[str]]]:
+        for _ in range(most):
+            if not self._waiting:
+                return
+            number, line = self._waiting.popleft()
+            if number <= self._header_line:
+                continue
+            try:
+                check_intact(line)
+                cells = self._unquote(number, line) if '"' in line else line.split(self.delimiter)
+                if "".join(cells).strip(" \t\xa0") and not self._repeats_header(cells):
+                    self._check_width(cells)
+                    if len(self._last_cells) < 1000:
+                        self._last_cells.add(cells[-1])
+                    yield number, cells + [""] * (len(self.names) - len(cells))
+            except BadRow as bad:
+                self._file.reject(number, bad)
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        """Loggers write it again when they restart. In one column, it could as well be data."""
+        return (
+            len(self.names) > 1
+            and cells[0].endswith(self.names[0])
+            and [cell.strip().lstrip("\ufeff") for cell in cells] == self.names
+        )
+
+    def _check_width(self, cells: list[str]) -> None:
+        if len(cells) < self._named:
+            advice = "Complete the row or remove it."
+        elif "".join(cells[len(self.names) :]).strip():
+            advice = f"Put quotes around a cell that holds {self.delimiter!r}, or remove the row."
+        else:
+            return
+        counts = f"{len(cells)} cell{'s' * (len(cells) > 1)} where the header has {self._named}"
+        raise BadRow("wrong number of cells", f"the row has {counts}. {advice}")
+
+    def _unquote(self, number: int, line: str) -> list[str]:
+        taken: list[tuple[int, str]] = []
+        try:
+            cells = self._parse(line, taken)
+            if taken:
+                check_intact("".join(cells))
+                self._check_width(cells)
+                self._check_swallowed([line, *(text for _, text in taken)])
+            return cells
+        except BadRow as bad:
+            self._rereads += len(taken)
+            if self._rereads > _MAX_REREADS_PER_LINE * (number + len(taken)):
+                raise self._file.error(number, bad.message) from None
+            literal = line.split(self.delimiter)
+            # Many programs write tab-separated files with no quoting at all.
+            is_literal = self.delimiter == "\t" and len(literal) == len(self.names)
+            if bad.cause != HALF_WRITTEN or is_literal:
+                self._waiting.extendleft(reversed(taken))
+            if is_literal:
+                return literal
+            raise
+
+    def _parse(self, line: str, taken: list[tuple[int, str]]) -> list[str]:
+        lines = self._continued(line, taken)
+        try:
+            return next(
+                csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+            )
+        except csv.Error:
+            if taken:
+                raise _bad_quote("a quote opens here and is not closed properly") from None
+        # Spaces may follow a closing quote; nothing else may.
+        cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
+        if all(f'"{cell.rstrip()}"' in line.replace('""', '"') or cell in line for cell in cells):
+            return cells
+        raise _bad_quote("text follows a closing quote")
+
+    def _continued(self, line: str, taken: list[tuple[int, str]]) -> Iterator[str]:
+        yield line + "\n"
+        characters = len(line)
+        while characters < MAX_ROW_CHARACTERS:
+            if not self._waiting:
+                if (more := next(self._blocks, None)) is None:
+                    break
+                self._waiting.extend(enumerate(more[1].split("\n"), more[0]))
+            taken.append(self._waiting.popleft())
+            characters += len(taken[-1][1]) + 1
+            yield taken[-1][1] + "\n"
+        whole_rows = sum(text.count(self.delimiter) >= self._named - 1 for _, text in taken)
+        if self._file.growing and not self._waiting and 2 * whole_rows <= len(taken):
+            raise BadRow(HALF_WRITTEN, "the last row is not finished. Close its quote.")
+        raise _bad_quote("a quote opens here and never closes")
+
+    def _check_swallowed(self, lines: list[str]) -> None:
+        """Two stray quotes make one valid cell of all the rows between them."""
+        rows = [line.split(self.delimiter) for line in lines]
+        if len(self.names) == 1 or any(len(row) != len(self.names) for row in rows):
+            return
+        endings = {row[-1] for row in rows[:-1]} - {""}
+        if rows[-1][-1] in endings or endings & self._last_cells:
+            raise _bad_quote(f"a quote opens here and joins {len(rows)} rows into one")

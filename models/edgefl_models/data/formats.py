@@ -1,0 +1,110 @@
+"""Which files a path stands for, and the format of each."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from edgefl_models.data.delimited import Delimited
+from edgefl_models.data.json_lines import JsonLines
+from edgefl_models.data.layout import SAMPLE_LINES, find_layout, lacks_header
+from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, Source, check_intact
+from edgefl_models.data.names import folded
+from edgefl_models.data.plain_text import PlainText
+from edgefl_models.errors import EdgeflError
+
+Format = Literal["delimited", "json-lines", "plain"]
+
+_FORMATS: dict[str, Format] = {
+    ".csv": "delimited",
+    ".tsv": "delimited",
+    ".jsonl": "json-lines",
+    ".ndjson": "json-lines",
+    ".json": "json-lines",
+}
+_READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt")
+_TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip")
+_NOT_DATA = re.compile(r"(\.|~\$|__MACOSX$|(readme|license|licence)(\.txt)?$)", re.IGNORECASE)
+
+
+def format_of(path: Path) -> Format:
+    """Loggers and spreadsheets also put tables in .txt files, so there the content decides."""
+    if known := _FORMATS.get(path.suffix.lower()):
+        return known
+    lines = DataFile(path).head(SAMPLE_LINES)
+    if re.match(r'\s*\{\s*"', "".join(lines)):
+        return "json-lines"
+    layout = find_layout(lines)
+    is_table = (
+        layout is not None
+        and len(layout.names) > 1
+        and layout.looks_named
+        and layout.regularity >= 0.9
+        # Prose has a space after its commas.
+        and (layout.delimiter == "\t" or f"{layout.delimiter} " not in lines[layout.line - 1])
+    )
+    return "delimited" if is_table else "plain"
+
+
+def _natural_order(path: Path) -> list[str]:
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's data files in the order of their names: 2 before 10."""
+    try:
+        if path.is_dir():
+            return _files_in(path)
+        path.stat()
+    except OSError as error:
+        raise EdgeflError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    if not path.is_file():
+        raise EdgeflError(f"{path} is a pipe or a device. Save the data to a file first.")
+    if path.suffix.lower() in _TO_CONVERT:
+        raise EdgeflError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
+    return [path]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"), key=lambda file: (_natural_order(file), file))
+        if file.suffix.lower() in _READ_IN_FOLDERS
+        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+        and file.is_file()
+    ]
+    if not files:
+        raise EdgeflError(
+            f"{folder} holds no data files. Their names end in {', '.join(_READ_IN_FOLDERS)}."
+        )
+    tables = [file for file in files if format_of(file) != "plain"]
+    # Where the tables are .txt files too, the rest cannot be told from notes.
+    only_txt = all(file.suffix.lower() == ".txt" for file in files)
+    return tables if tables and (not only_txt or 2 * len(tables) > len(files)) else files
+
+
+def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> Source | None:
+    """None for a file with nothing in it yet."""
+    if kind == "plain":
+        return PlainText(file)
+    source = JsonLines(file) if kind == "json-lines" else _open_delimited(file, wanted)
+    if source is None or not source.names:
+        return None
+    if len(source.names) > MAX_COLUMNS:
+        raise EdgeflError(f"{file.path} has over {MAX_COLUMNS:,} columns. Keep those you need.")
+    return source
+
+
+def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None:
+    lines = file.head(SAMPLE_LINES)
+    layout = find_layout(lines, wanted)
+    if layout is None:
+        return None
+    try:
+        check_intact(lines[layout.line - 1])
+    except BadRow as bad:
+        raise file.error(layout.line, bad.message) from None
+    names_one = set(map(folded, wanted)) & set(map(folded, layout.names))
+    if not names_one and lacks_header(layout):
+        raise file.error(layout.line, "this is data, not a header. Add a line of column names.")
+    return Delimited(file, layout)

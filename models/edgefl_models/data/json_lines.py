@@ -1,0 +1,98 @@
+"""JSON Lines: one object a line."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+from edgefl_models.data.lines import BadRow, Batch, DataFile, check_intact, shown
+from edgefl_models.data.names import folded
+
+KEY_LINES = 1000
+
+# Objects stay tuples of pairs, to show repeated keys. Numbers stay as they are written.
+_decode = json.JSONDecoder(
+    object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str
+).decode
+_folded = lru_cache(maxsize=1024)(folded)
+_WORDS = {None: "", True: "true", False: "false"}
+
+
+def _pairs(line: str) -> tuple[tuple[str, object], ...]:
+    check_intact(line)
+    advice = "Write one whole JSON object on each line."
+    try:
+        value = _decode(line)
+    except json.JSONDecodeError as error:
+        where = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        raise BadRow("not a JSON object", f"this is not JSON ({where}). {advice}") from None
+    except RecursionError:
+        raise BadRow("not a JSON object", "this nests too deeply. Flatten the row.") from None
+    if not isinstance(value, tuple):
+        raise BadRow("not a JSON object", f"this is not a JSON object. {advice}")
+    return value
+
+
+def _cell(key: str, value: object) -> str:
+    if isinstance(value, str):
+        check_intact(value)
+        return value.replace("\r\n", "\n")
+    if value is None or isinstance(value, bool):
+        return _WORDS[value]
+    message = f"{shown(key)} holds a list or an object. Give each value a key of its own."
+    raise BadRow("nested value", message)
+
+
+class JsonLines:
+    """The columns are the keys of the first lines. A key that a row lacks is an empty cell."""
+
+    delimiter = ""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+        self.nested: set[str] = set()
+        spellings: dict[str, list[str]] = {}
+        lines = {
+            number: line for number, line in enumerate(file.head(KEY_LINES), 1) if line.strip()
+        }
+        for line in lines.values():
+            with suppress(BadRow):
+                keys: dict[str, list[str]] = {}
+                for key, value in dict(_pairs(line)).items():
+                    keys.setdefault(_folded(key), []).append(key)
+                    if isinstance(value, list | tuple):
+                        self.nested.add(key)
+                spellings.update({key: keys[key] for key in keys if key not in spellings})
+        self.names = [name for alike in spellings.values() for name in alike]
+        self._unique = {key: alike[0] for key, alike in spellings.items() if len(alike) == 1}
+        if lines and not self.names:
+            number, line = next(iter(lines.items()))
+            try:
+                _pairs(line)
+            except BadRow as bad:
+                raise file.error(number, bad.message) from None
+
+    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        names = [self.names[column] for column in columns]
+        wanted = set(names)
+        for first, block in self._file.blocks():
+            rows = {}
+            for number, line in enumerate(block.split("\n"), first):
+                try:
+                    if line.strip():
+                        rows[number] = self._row(line, wanted)
+                except BadRow as bad:
+                    self._file.reject(number, bad)
+            if rows:
+                cells = [[row.get(name, "") for row in rows.values()] for name in names]
+                yield Batch(list(rows), cells)
+
+    def _row(self, line: str, wanted: set[str]) -> dict[str, str]:
+        row: dict[str, str] = {}
+        for key, value in _pairs(line):
+            name = key if key in wanted else self._unique.get(_folded(key))
+            if name in row:
+                raise BadRow("repeated key", f"the key {shown(key)} appears twice. Remove one.")
+            if name in wanted:
+                row[name] = _cell(key, value)
+        return row

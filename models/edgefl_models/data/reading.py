@@ -1,0 +1,167 @@
+"""Reading chosen columns from a file or a folder, in one pass."""
+
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from edgefl_models.data.formats import data_files, format_of, open_source
+from edgefl_models.data.json_lines import JsonLines
+from edgefl_models.data.lines import HALF_WRITTEN, BadRow, Batch, DataFile, Source
+from edgefl_models.data.names import Header
+from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
+from edgefl_models.data.table import Places, Table, TextColumnBuilder
+from edgefl_models.errors import EdgeflError
+
+SAMPLE_ROWS = 1000
+# A growing file with more bad rows than both of these is the wrong file, not a damaged one.
+MAX_BAD_ROWS = 10
+MAX_BAD_SHARE = 0.2
+
+
+def is_plain_text(path: Path | str) -> bool:
+    return any(format_of(file) == "plain" for file in data_files(Path(path)))
+
+
+def sources(
+    path: Path, wanted: Collection[str] = (), growing: bool = False
+) -> Iterator[tuple[DataFile, Source]]:
+    formats = {file: format_of(file) for file in data_files(path)}
+    plain = "plain" in formats.values()
+    found = False
+    for name, kind in formats.items():
+        file = DataFile(name, growing)
+        if source := open_source(file, "plain" if plain else kind, wanted):
+            found = True
+            yield file, source
+    if not found and not growing:
+        raise EdgeflError(f"{path} is empty. It needs a header and rows.")
+
+
+def named_batches(
+    file: DataFile, source: Source, names: Sequence[str], optional: Collection[str]
+) -> Iterator[Batch]:
+    """Batches with a column for each name. An optional one that the file lacks is empty."""
+    header = Header(file.path, source.names)
+    present = [name for name in names if name in header or name not in optional]
+    for lines, columns in source.batches([header.position(name) for name in present]):
+        cells = dict(zip(present, columns, strict=True))
+        yield Batch(lines, [cells.get(name) or [""] * len(lines) for name in names])
+
+
+class _TableBuilder:
+    def __init__(self, text: Sequence[str], numbers: Sequence[str], strip: bool) -> None:
+        self.text = {name: TextColumnBuilder(strip) for name in text}
+        # An array grows in place, where joining parts would need the memory twice.
+        self.numbers = {name: array("f") for name in numbers}
+        self.places = Places()
+
+    def add_file(self, file: DataFile, source: Source, optional: Collection[str]) -> None:
+        mark = None
+        for lines, columns in named_batches(file, source, [*self.text, *self.numbers], optional):
+            texts, digits = columns[: len(self.text)], columns[len(self.text) :]
+            mark = mark or decimal_mark(digits, source.delimiter)
+            failures: dict[int, BadRow] = {}
+            values = []
+            for name, cells in zip(self.numbers, digits, strict=True):
+                parsed, failed = parse_numbers(cells, name, mark or ".")
+                values.append(parsed)
+                failures = failed | failures
+            if failures:
+                keep = np.ones(len(lines), bool)
+                for position in sorted(failures):
+                    file.reject(lines[position], failures[position])
+                    keep[position] = False
+                lines = list(compress(lines, keep))
+                texts = [list(compress(cells, keep)) for cells in texts]
+                values = [column[keep] for column in values]
+            if lines:
+                self.places.extend(file.path, lines)
+            for builder, cells in zip(self.text.values(), texts, strict=True):
+                builder.extend(cells)
+            for stored, column in zip(self.numbers.values(), values, strict=True):
+                stored.frombytes(column.tobytes())
+
+
+def read_table(
+    path: Path | str,
+    *,
+    text: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    optional: Collection[str] = (),
+    growing: bool = False,
+) -> Table:
+    """Reads the named columns. Those of them that are `optional` may be missing.
+
+    `growing` is for a device's live file: bad rows and an unfinished last line are counted in
+    `skipped`. Otherwise the first bad row is an error.
+    """
+    required = [name for name in (*text, *numbers) if name not in optional]
+    builder = _TableBuilder(text, numbers, strip=not is_plain_text(path))
+    present = set(required)
+    skipped: Counter[str] = Counter()
+    first_error = None
+    for file, source in sources(Path(path), required, growing):
+        header = Header(file.path, source.names)
+        present.update(name for name in optional if name in header)
+        builder.add_file(file, source, optional)
+        skipped += file.skipped
+        first_error = first_error or file.first_error
+    rows = builder.places.rows
+    bad = skipped.total() - skipped[HALF_WRITTEN]
+    if bad > max(MAX_BAD_ROWS, MAX_BAD_SHARE * (rows + bad)) or (bad and not rows):
+        raise EdgeflError(f"{first_error} Of {rows + bad:,} rows, {bad:,} cannot be read.")
+    return Table(
+        rows,
+        {name: column.finish() for name, column in builder.text.items() if name in present},
+        {
+            name: np.frombuffer(column, np.float32)
+            for name, column in builder.numbers.items()
+            if name in present
+        },
+        dict(skipped),
+        builder.places,
+    )
+
+
+def usable_names(source: Source) -> list[str]:
+    nested = source.nested if isinstance(source, JsonLines) else set()
+    return [name for name in dict.fromkeys(source.names) if name and name not in nested]
+
+
+def first_rows(path: Path, wanted: Collection[str] = ()) -> dict[str, list[str]]:
+    """The cells that are not empty in the first rows of each named column."""
+    file, source = next(sources(path, wanted))
+    file.skips_bad_rows = True
+    sample: dict[str, list[str]] = {name: [] for name in usable_names(source)}
+    rows = 0
+    for lines, columns in source.batches([source.names.index(name) for name in sample]):
+        for kept, cells in zip(sample.values(), columns, strict=True):
+            kept += filter(None, map(str.strip, cells[: SAMPLE_ROWS - rows]))
+        if (rows := rows + len(lines)) >= SAMPLE_ROWS:
+            break
+    return sample
+
+
+def kind_of(cells: Sequence[str]) -> Literal["number", "text"]:
+    """By majority, so that one bad cell is reported and does not turn its column to text."""
+    known = [cell for cell in cells if cell.lower() not in ("nan", "na", "n/a", "null")]
+    return "number" if 2 * sum(map(is_number, known)) > len(known) else "text"
+
+
+def column_kinds(
+    path: Path | str, wanted: Collection[str] = ()
+) -> dict[str, Literal["number", "text"]]:
+    """The header's names in order. Those in `wanted` help find it, and keep their spelling."""
+    path = Path(path)
+    if is_plain_text(path):
+        return {"text": "text"}
+    sample = first_rows(path, wanted)
+    names = list(sample)
+    header = Header(path, names)
+    asked = {names[header.position(name)]: name for name in wanted if name in header}
+    return {asked.get(name, name): kind_of(cells) for name, cells in sample.items()}

@@ -1,0 +1,209 @@
+"""Dividing a file for a simulation: into training and test rows, and among devices."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from edgefl_models.data import dealing
+from edgefl_models.data.dealing import Integers, Units
+from edgefl_models.data.guessing import guess_data
+from edgefl_models.data.names import folded
+from edgefl_models.data.reading import (
+    column_kinds,
+    is_plain_text,
+    named_batches,
+    read_table,
+    sources,
+)
+from edgefl_models.errors import EdgeflError
+from edgefl_models.settings import DataSettings
+
+DEFAULT_DEVICES = 4
+MAX_DEVICES = 10_000
+
+
+class Share(Struct, frozen=True):
+    name: str
+    path: Path
+    rows: int
+    labels: dict[str, int]
+
+
+class _Rows:
+    """A table, read in full so that errors name the user's file and not a copy."""
+
+    def __init__(self, path: Path, data: DataSettings, by: str | None = None) -> None:
+        self.path = path
+        self.data = data = guess_data(path, data)
+        inputs = data.inputs or ()
+        self.used = [name for name in (*inputs, data.target, data.group, by) if name]
+        self.kinds = column_kinds(path, self.used)
+        numbers = list(inputs) if all(self.kinds[name] == "number" for name in inputs) else []
+        self.label = data.target if data.task == "classify" else None
+        self.together = data.group
+        if data.task == "regress" and data.target:
+            numbers.append(data.target)
+        if data.task == "span-qa":
+            self.together = next((n for n in inputs if folded(n) == "context"), data.group)
+        text = [name for name in (self.label, self.together, by) if name]
+        self.table = read_table(path, text=text, numbers=numbers)
+
+    def classes(self) -> Integers:
+        if self.label:
+            return self.table.text[self.label].codes
+        if self.data.task == "regress" and self.data.target and not self.data.window:
+            ranks = self.table.numbers[self.data.target].argsort(kind="stable").argsort()
+            return ranks * 10 // len(ranks)
+        return np.zeros(self.table.rows, np.uint8)
+
+    def units(self) -> list[Units]:
+        """Ways to keep rows together, from the best to the finest."""
+        classes = self.classes()
+        ways = [self.table.text[self.together].codes] if self.together else []
+        if self.data.window:
+            groups = ways[0] if ways else classes
+            for count in (20, self.table.rows):
+                ways.append(dealing.stretches(groups, classes, self.data.window, count))
+        else:
+            ways.append(np.arange(self.table.rows))
+        return [dealing.units_of(keys, classes) for keys in ways]
+
+    def write(self, owners: Integers, paths: Sequence[Path]) -> None:
+        names = list(self.kinds)
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("w", encoding="utf-8", newline="") as copy:
+                csv.writer(copy).writerow(names)
+        start = 0
+        for file, source in sources(self.path, self.used):
+            for lines, columns in named_batches(file, source, names, optional=names):
+                span = slice(start, start := start + len(lines))
+                cells = dict(zip(names, columns, strict=True))
+                for name, values in self.table.numbers.items():
+                    if "," in "".join(cells[name]):
+                        cells[name] = values[span].astype(str).tolist()
+                owned: dict[int, list[tuple[str, ...]]] = {}
+                # Rows added since the first reading have no owner.
+                rows = zip(*cells.values(), strict=False)
+                for owner, row in zip(owners[span].tolist(), rows, strict=False):
+                    owned.setdefault(owner, []).append(row)
+                for owner, its_rows in owned.items():
+                    with paths[owner].open("a", encoding="utf-8", newline="") as copy:
+                        csv.writer(copy).writerows(its_rows)
+
+    def shares(self, owners: Integers, names: list[str], folder: Path) -> list[Share]:
+        paths = [folder / f"{name}.csv" for name in names]
+        self.write(owners, paths)
+        labels: list[dict[str, int]] = [{} for _ in names]
+        if self.label:
+            column = self.table.text[self.label]
+            keys = owners.astype(np.int64) * len(column.values) + column.codes
+            for key, count in zip(*np.unique(keys, return_counts=True), strict=True):
+                owner, code = divmod(int(key), len(column.values))
+                if column.values[code]:
+                    labels[owner][column.values[code]] = int(count)
+        return list(map(Share, names, paths, np.bincount(owners).tolist(), labels))
+
+
+def _write_text(path: Path, shares: Sequence[float], paths: Sequence[Path]) -> list[int]:
+    text = "\n".join(read_table(path, text=["text"]).text["text"])
+    parts = dealing.text_parts(text, np.array(shares))
+    if not all(part.strip() for part in parts):
+        raise EdgeflError(f"{path} is too short to cut into {len(parts)} parts. Add text.")
+    parts = [part.removesuffix("\n") + "\n" for part in parts]
+    for part, copy in zip(parts, paths, strict=True):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(part, encoding="utf-8")
+    return [part.count("\n") for part in parts]
+
+
+def hold_out(path: Path | str, data: DataSettings, folder: Path, seed: int) -> tuple[Path, Path]:
+    """Writes a training file and a test file, the second with about a fifth of the rows."""
+    path = Path(path)
+    if is_plain_text(path):
+        paths = folder / "train.txt", folder / "test.txt"
+        _write_text(path, [0.9, 0.1], paths)
+        return paths
+    rows = _Rows(path, data)
+    for units in rows.units():
+        owners = dealing.held_out(units, 0.2, np.random.default_rng(abs(seed)))
+        if owners.any():
+            paths = folder / "train.csv", folder / "test.csv"
+            rows.write(owners, paths)
+            return paths
+    raise EdgeflError(
+        f"{path} has too few rows of each kind to hold some out. Add rows, or give a test file."
+    )
+
+
+def _alpha(scheme: str) -> float | None:
+    if scheme == "iid":
+        return None
+    number = re.fullmatch(r"dirichlet:\s*(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", scheme)
+    if number and 0 < (alpha := float(scheme.partition(":")[2])) < math.inf:
+        return alpha
+    raise EdgeflError(
+        f'simulate.partition is "{scheme}". Write "iid", "column:NAME", or "dirichlet:A" '
+        "with A above 0, such as 0.3."
+    )
+
+
+def _numbered(devices: int) -> list[str]:
+    return [f"device-{number:0{len(str(devices))}}" for number in range(1, devices + 1)]
+
+
+def _by_column(rows: _Rows, name: str, devices: int | None, folder: Path) -> list[Share]:
+    column = rows.table.text[name]
+    values = column.values
+    if "" in values:
+        place = rows.table.place(int(np.argmax(column.codes == values.index(""))))
+        raise EdgeflError(f'{place}: column "{name}" is empty, so no device owns it. Fill it in.')
+    devices = devices or len(values)
+    if devices > min(len(values), MAX_DEVICES):
+        raise EdgeflError(
+            f'{rows.path}: column "{name}" has {len(values):,} different values. '
+            f"Set simulate.devices to at most {min(len(values), MAX_DEVICES):,}."
+        )
+    names = [re.sub("[^a-z0-9]+", "-", f"{name} {v}".lower()).strip("-")[:63] for v in values]
+    if devices < len(values) or not all(names) or max(Counter(names).values()) > 1:
+        names = _numbered(devices)
+    return rows.shares(column.codes.astype(np.int64) % devices, names, folder)
+
+
+def partition(
+    path: Path | str, data: DataSettings, scheme: str, devices: int | None, folder: Path, seed: int
+) -> list[Share]:
+    """Writes a file for each device, by the scheme "iid", "dirichlet:A" or "column:NAME"."""
+    path = Path(path)
+    if devices is not None and not 1 <= devices <= MAX_DEVICES:
+        raise EdgeflError(f"simulate.devices is {devices}. Choose from 1 to {MAX_DEVICES:,}.")
+    if scheme.startswith("column:") and (by := scheme.removeprefix("column:").strip()):
+        return _by_column(_Rows(path, data, by), by, devices, folder)
+    alpha = _alpha(scheme)
+    names = _numbered(devices := devices or DEFAULT_DEVICES)
+    random = np.random.default_rng(abs(seed))
+    if is_plain_text(path):
+        sizes = np.full(devices, 1 / devices)
+        if alpha:
+            sizes = 0.1 * sizes + 0.9 * random.dirichlet(np.full(devices, alpha))
+        paths = [folder / f"{name}.txt" for name in names]
+        lines = _write_text(path, sizes.tolist(), paths)
+        return [Share(*share, {}) for share in zip(names, paths, lines, strict=True)]
+    rows = _Rows(path, data)
+    for units in rows.units():
+        if len(units.sizes) >= devices:
+            if alpha:
+                return rows.shares(
+                    dealing.dealt_unevenly(units, devices, alpha, random), names, folder
+                )
+            return rows.shares(dealing.dealt_evenly(units, devices, random), names, folder)
+    raise EdgeflError(
+        f"{path} has only {len(units.sizes):,} {'windows' if data.window else 'rows'} for "
+        f"{devices:,} devices. Lower simulate.devices, or add rows."
+    )

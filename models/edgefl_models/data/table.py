@@ -1,0 +1,94 @@
+"""Columns held in a few bytes a cell."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class TextColumn(Sequence[str]):
+    """Texts as codes into their distinct values, which are in order of first appearance."""
+
+    def __init__(self, codes: NDArray[np.integer], values: list[str]) -> None:
+        self.codes = codes
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @overload
+    def __getitem__(self, row: int) -> str: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[str]: ...
+    def __getitem__(self, row: int | slice) -> str | list[str]:
+        if isinstance(row, slice):
+            return [self.values[code] for code in self.codes[row]]
+        return self.values[self.codes[row]]
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.values.__getitem__, self.codes)
+
+
+class TextColumnBuilder:
+    def __init__(self, strip: bool) -> None:
+        self._strip = strip
+        self._known: dict[str, int] = {}
+        self._codes = array("B")
+
+    def extend(self, cells: Sequence[str]) -> None:
+        known = self._known
+        codes = {
+            cell: known.setdefault(cell.strip() if self._strip else cell, len(known))
+            for cell in dict.fromkeys(cells)
+        }
+        if len(known) > 256**self._codes.itemsize:
+            self._codes = array("H" if len(known) <= 256**2 else "I", self._codes)
+        self._codes.fromlist(list(map(codes.__getitem__, cells)))
+
+    def finish(self) -> TextColumn:
+        return TextColumn(np.frombuffer(self._codes, self._codes.typecode), list(self._known))
+
+
+class Places:
+    """Each row's file and line, stored only where the lines stop counting up by one."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._files: list[Path] = []
+        self._batch_rows: list[int] = []
+        self._jump_rows = array("I")
+        self._jump_lines = array("I")
+
+    def extend(self, file: Path, lines: Sequence[int]) -> None:
+        self._files.append(file)
+        self._batch_rows.append(self.rows)
+        unbroken = lines[-1] - lines[0] == len(lines) - 1
+        for index in range(1 if unbroken else len(lines)):
+            if index == 0 or lines[index] != lines[index - 1] + 1:
+                self._jump_rows.append(self.rows + index)
+                self._jump_lines.append(lines[index])
+        self.rows += len(lines)
+
+    def describe(self, row: int) -> str:
+        file = self._files[bisect_right(self._batch_rows, row) - 1]
+        jump = bisect_right(self._jump_rows, row) - 1
+        return f"{file}, line {self._jump_lines[jump] + row - self._jump_rows[jump]}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns are keyed by their names as asked for. An empty cell is "" or NaN."""
+
+    rows: int
+    text: dict[str, TextColumn]
+    numbers: dict[str, NDArray[np.float32]]
+    skipped: dict[str, int]
+    places: Places = field(repr=False)
+
+    def place(self, row: int) -> str:
+        return self.places.describe(int(row))
