@@ -1,0 +1,130 @@
+"""MQTT brokers on loopback, for simulations and tests."""
+
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from edgefl.harness.processes import Child
+from edgefl_models.errors import EdgeflError
+
+KINDS = ("embedded", "mosquitto", "nats")
+LOOPBACK = "127.0.0.1"
+START_TIMEOUT_S = 60.0
+
+_PROGRAMS = {"mosquitto": "mosquitto", "nats": "nats-server"}
+
+# Started by root, Mosquitto would become a user that cannot read our files. Others ignore `user`.
+_MOSQUITTO = """\
+listener {port} {host}
+user root
+allow_anonymous true
+set_tcp_nodelay true
+persistence false
+"""
+
+_NATS = """\
+server_name: edgefl
+listen: "{host}:-1"
+jetstream {{ store_dir: "{store}" }}
+mqtt {{ listen: "{host}:{port}" }}
+"""
+
+
+def serve_embedded(
+    port: int, host: str = LOOPBACK, on_ready: Callable[[], object] = lambda: None
+) -> None:
+    """Runs the embedded broker in this process until SIGTERM or Ctrl-C."""
+    from edgefl.harness.embedded_broker import serve
+
+    serve(port, host, on_ready)
+
+
+def _program(kind: str) -> str | None:
+    folders = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/usr/local/sbin"])
+    return shutil.which(_PROGRAMS[kind], path=folders) if kind in _PROGRAMS else None
+
+
+def installed(kind: str) -> bool:
+    return kind == "embedded" or _program(kind) is not None
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Broker:
+    """A broker in a child process. `settings` are further lines for Mosquitto's or NATS's file."""
+
+    def __init__(self, kind: str = "embedded", settings: str = "") -> None:
+        if kind not in KINDS:
+            raise EdgeflError(f'No broker is called "{kind}". Choose from {", ".join(KINDS)}.')
+        if not installed(kind):
+            raise EdgeflError(
+                f"{_PROGRAMS[kind]} is not installed. Install it (on Debian: "
+                f"`sudo apt install {_PROGRAMS[kind]}`), or use the embedded broker."
+            )
+        if settings and kind == "embedded":
+            raise EdgeflError("The embedded broker takes no settings. Use mosquitto or nats.")
+        self.kind = kind
+        self.port = free_port()
+        self._settings = settings
+        self._running: tuple[Child, tempfile.TemporaryDirectory[str]] | None = None
+
+    @property
+    def url(self) -> str:
+        return f"mqtt://{LOOPBACK}:{self.port}"
+
+    def __enter__(self) -> "Broker":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def start(self) -> None:
+        """Returns once it accepts connections. It keeps its port, and nothing else."""
+        if self._running:
+            return
+        folder = tempfile.TemporaryDirectory(prefix="edgefl-broker-")
+        child = Child(self._arguments(Path(folder.name)), log=Path(folder.name, "log"))
+        self._running = child, folder
+        try:
+            self._wait_until_listening(child)
+        except BaseException:
+            self.kill()
+            raise
+
+    def kill(self) -> None:
+        if self._running:
+            (child, folder), self._running = self._running, None
+            child.kill()
+            folder.cleanup()
+
+    def _arguments(self, folder: Path) -> list[str]:
+        if self.kind == "embedded":
+            return [sys.executable, "-m", "edgefl.harness.embedded_broker", str(self.port)]
+        own = (_MOSQUITTO if self.kind == "mosquitto" else _NATS).format(
+            host=LOOPBACK, port=self.port, store=folder
+        )
+        configuration = folder / "broker.conf"
+        configuration.write_text(f"{own}{self._settings}\n", encoding="utf-8")
+        return [str(_program(self.kind)), "-c", str(configuration)]
+
+    def _wait_until_listening(self, child: Child) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while child.process.poll() is None and time.monotonic() < deadline:
+            try:
+                socket.create_connection((LOOPBACK, self.port), timeout=1).close()
+                return
+            except OSError:
+                time.sleep(0.01)
+        raise EdgeflError(
+            f"The {self.kind} broker did not start on port {self.port}. Its log ends:\n"
+            f"{child.last_words()}"
+        )
