@@ -1,1 +1,17 @@
 """What is learned: data, architectures, training, export and serving."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from edgefl_models.serving import Predictor
+
+__all__ = ["Predictor"]
+
+
+def __getattr__(name: str) -> object:
+    # On demand, so that importing the package does not load ONNX Runtime.
+    if name == "Predictor":
+        from edgefl_models.serving import Predictor
+
+        return Predictor
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -102,6 +102,7 @@ class Backbone(nn.Module):
     width: int
     cache_shape: tuple[int, int, int]  # of a decoder: tensors (two a layer), heads, head width
     head_lr_scale: float = 1.0
+    head_std: float = 0.02
     quantized_head: bool = False
     label_smoothing: float = 0.0
     weight_decay: float = 0.0

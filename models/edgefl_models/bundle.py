@@ -1,0 +1,36 @@
+"""Puts weights into a kit, which makes a bundle that can be served."""
+
+import shutil
+from pathlib import Path
+
+from edgefl_models.blueprint import INITIAL_FILE, WEIGHTS_FILE
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+from edgefl_models.weights import Weights, shapes_of
+from edgefl_models.weights_file import end_of, write_weights
+
+LINK_FROM_BYTES = 1_000_000
+
+
+def write_bundle(kit: Kit, weights: Weights, folder: Path, *, link: bool = True) -> None:
+    """Fills an empty folder. With `link`, large files share their storage with the kit."""
+    if shapes_of(weights) != kit.shapes:
+        raise EdgeflError(f"These weights belong to another model than the one in {kit.folder}.")
+    for source in kit.folder.iterdir():
+        if source.name not in (INITIAL_FILE, WEIGHTS_FILE):
+            large = source.stat().st_size >= LINK_FROM_BYTES
+            (_link if link and large else shutil.copyfile)(source, folder / source.name)
+    write_weights(folder / WEIGHTS_FILE, kit.blueprint.parameters, weights)
+
+
+def check_bundle(bundle: Kit) -> None:
+    path = bundle.folder / WEIGHTS_FILE
+    if not path.is_file() or path.stat().st_size != end_of(bundle.blueprint.parameters[-1]):
+        raise EdgeflError(f"{path} is missing or incomplete. Copy or export the bundle again.")
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another disk, or a file system without links
+        shutil.copyfile(source, target)

@@ -1,0 +1,1 @@
+"""Makes a kit's ONNX graphs, which hold no weights."""

@@ -1,0 +1,77 @@
+"""Traces a network's graphs. Tracing takes a second, where torch.export takes ten or more."""
+
+import io
+import warnings
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.export.linking import link_tensors
+from edgefl_models.graphs import dynamic_axes, made_up_input
+from edgefl_models.heads.base import Graph, Network
+
+TRACED_OPSET = 20  # the tracer's newest
+OPSET = 21  # adds 4-bit integers, and changes no operator that the tracer writes
+IR_VERSION = 10
+
+
+class _Traced(nn.Module):
+    def __init__(self, network: Network, graph: Graph) -> None:
+        super().__init__()
+        self.network, self.graph = network, graph
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return self.graph.function(dict(zip(self.graph.inputs, inputs, strict=True)))
+
+
+def write_graphs(folder: Path, network: Network, blueprint: Blueprint) -> None:
+    for file, graph in network.graphs().items():
+        model = _trace(network, graph, blueprint)
+        tensors = network.state_dict()
+        link_tensors(model.graph, folder, blueprint.parameters, tensors, prefix="network.")
+        _drop_debugging_notes(model.graph)
+        model.ir_version = IR_VERSION
+        for opset in model.opset_import:
+            if opset.domain == "":
+                opset.version = OPSET
+        (folder / file).write_bytes(model.SerializeToString())
+
+
+def _trace(network: Network, graph: Graph, blueprint: Blueprint) -> onnx.ModelProto:
+    inputs = network.tensors({n: made_up_input(n, blueprint, network) for n in graph.inputs})
+    content = io.BytesIO()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _Traced(network, graph).eval(),
+            tuple(inputs.values()),
+            content,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=TRACED_OPSET,
+            input_names=graph.inputs,
+            output_names=graph.outputs,
+            dynamic_axes={name: dynamic_axes(name) for name in graph.inputs},
+            # Every tensor of the network stays an input, under its own name.
+            export_params=False,
+            keep_initializers_as_inputs=True,
+            do_constant_folding=False,
+        )
+    return onnx.load_from_string(content.getvalue())
+
+
+def _drop_debugging_notes(graph: onnx.GraphProto) -> None:
+    """Module paths make up most of a traced graph, and every device has to download it."""
+    short: dict[str, str] = {}
+    outputs = {output.name for output in graph.output}
+    for node in graph.node:
+        node.ClearField("name")
+        node.ClearField("doc_string")
+        for name in node.output:
+            if name.startswith("/") and name not in outputs:
+                short[name] = f"/{len(short)}"
+        node.input[:] = [short.get(name, name) for name in node.input]
+        node.output[:] = [short.get(name, name) for name in node.output]
+    graph.ClearField("value_info")

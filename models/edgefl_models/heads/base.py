@@ -1,0 +1,79 @@
+"""A backbone with a task's head on it: the whole torch model."""
+
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from edgefl_models.backbones import architecture
+from edgefl_models.backbones.base import Backbone, Runtime, parameter
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.examples import Batch
+from edgefl_models.graphs import CacheShape
+from edgefl_models.tasks import task_class
+
+Tensors = dict[str, Tensor]
+
+
+class Graph(NamedTuple):
+    function: Callable[[Tensors], list[Tensor]]
+    inputs: list[str]
+    outputs: list[str]
+
+
+class Network(nn.Module):
+    """Also an Engine, so that tasks score it as they score a bundle."""
+
+    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
+        super().__init__()
+        self.backbone, self.blueprint, self.runtime = backbone, blueprint, runtime
+
+    def graphs(self) -> dict[str, Graph]:
+        """By file name."""
+        raise NotImplementedError
+
+    def loss(self, batch: Tensors) -> Tensor:
+        """The mean over the batch's targets."""
+        raise NotImplementedError
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.backbone.cache_shape
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.named_parameters() if each.requires_grad}
+
+    def tensors(self, batch: Batch) -> Tensors:
+        return {
+            name: torch.from_numpy(array).to(self.runtime.device)
+            for name, array in batch.items()
+            if array.dtype != object
+        }
+
+    def run(self, graph: str, inputs: Batch) -> list[NDArray[Any]]:
+        with torch.no_grad():
+            outputs = self.graphs()[graph].function(self.tensors(inputs))
+        return [output.cpu().numpy() for output in outputs]
+
+
+class Readout(nn.Module):
+    def __init__(self, backbone: Backbone, outputs: int) -> None:
+        super().__init__()
+        scale, quantized = backbone.head_lr_scale, backbone.quantized_head
+        self.weight = parameter(
+            outputs, backbone.width, std=backbone.head_std, quantized=quantized, lr_scale=scale
+        )
+        self.bias = parameter(outputs, lr_scale=scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+def load_network(folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
+    task = task_class(blueprint.task)
+    backbone = architecture(blueprint.model.name).load(folder, blueprint, task.role, runtime)
+    return pkgutil.resolve_name(task.head)(backbone, blueprint, runtime).to(runtime.device)

@@ -1,0 +1,70 @@
+"""Heads that give one answer for a whole input."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgefl_models.backbones.base import Backbone, Runtime
+from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.heads.base import Graph, Network, Readout, Tensors
+
+# Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
+LARGEST_INPUT = 1e4
+
+
+class Pooled(Network):
+    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
+        super().__init__(backbone, blueprint, runtime)
+        self.head = Readout(backbone, self.outputs())
+
+    def outputs(self) -> int:
+        raise NotImplementedError
+
+    def input_names(self) -> list[str]:
+        if self.blueprint.input_kind != "text":
+            return ["values"]
+        return ["ids", "mask", "segments"][: 1 + len(self.blueprint.inputs)]
+
+    def forward(self, batch: Tensors) -> Tensor:
+        if scaling := self.blueprint.input_scaling:
+            values = batch["values"]
+            centre, spread = (
+                torch.tensor(each, device=values.device)
+                for each in (scaling.centre, scaling.spread)
+            )
+            values = torch.where(values.isnan(), 0.0, (values - centre) / spread)
+            values = values.clamp(-LARGEST_INPUT, LARGEST_INPUT)
+            return self.head(self.backbone.encode_numbers(values))
+        hidden = self.backbone.encode(batch["ids"], batch["mask"], batch.get("segments"))
+        return self.head(self.backbone.pool(hidden, batch["mask"]))
+
+
+class Classifier(Pooled):
+    def outputs(self) -> int:
+        return len(self.blueprint.labels)
+
+    def graphs(self) -> dict[str, Graph]:
+        return {GRAPH_FILE: Graph(lambda batch: [self(batch)], self.input_names(), ["logits"])}
+
+    def loss(self, batch: Tensors) -> Tensor:
+        smoothing = self.backbone.label_smoothing
+        return F.cross_entropy(self(batch), batch["target"], label_smoothing=smoothing)
+
+
+class Regressor(Pooled):
+    def outputs(self) -> int:
+        return 1
+
+    def graphs(self) -> dict[str, Graph]:
+        return {GRAPH_FILE: Graph(lambda batch: [self.value(batch)], self.input_names(), ["value"])}
+
+    def value(self, batch: Tensors) -> Tensor:
+        scaling = self.blueprint.target_scaling
+        assert scaling is not None
+        return self(batch)[:, 0] * scaling.spread[0] + scaling.centre[0]
+
+    def loss(self, batch: Tensors) -> Tensor:
+        scaling = self.blueprint.target_scaling
+        assert scaling is not None
+        target = (batch["target"] - scaling.centre[0]) / scaling.spread[0]
+        return F.mse_loss(self(batch)[:, 0], target)

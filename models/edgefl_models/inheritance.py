@@ -1,0 +1,61 @@
+"""Starts a job from a finished job's bundle."""
+
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+from safetensors.numpy import load_file, save_file
+
+from edgefl_models.blueprint import INITIAL_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Blueprint
+from edgefl_models.bundle import check_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+from edgefl_models.weights_file import read_weights
+
+
+def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprint:
+    """The earlier weights mean something only with the earlier tokenizer and scaling."""
+    check_bundle(earlier)
+    old = earlier.blueprint
+    if _inputs_and_model(old) != _inputs_and_model(blueprint):
+        raise EdgeflError(
+            f"{earlier.folder} cannot start this job. It has {_inputs_and_model(old)}; "
+            f"the job has {_inputs_and_model(blueprint)}. Make the job match."
+        )
+    if old.vocabulary is not None:
+        shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
+    if _same_outputs(old, blueprint):
+        blueprint = replace(blueprint, target_scaling=old.target_scaling)
+    return replace(blueprint, vocabulary=old.vocabulary, input_scaling=old.input_scaling)
+
+
+def inherit_weights(earlier: Kit, kit: Kit) -> None:
+    """Takes each tensor that both models have. The head is taken only for the same outputs."""
+    weights = read_weights(earlier.folder / WEIGHTS_FILE, earlier.blueprint.parameters)
+    keep_head = _same_outputs(earlier.blueprint, kit.blueprint)
+    shared = {
+        name: tensor
+        for name, tensor in weights.items()
+        if name in kit.shapes and (keep_head or name.startswith("backbone."))
+    }
+    for name, tensor in shared.items():
+        if tensor.shape != kit.shapes[name]:
+            raise EdgeflError(
+                f"{earlier.folder} cannot start this job: its {name} has the shape {tensor.shape}, "
+                f"not {kit.shapes[name]}. Give the job the same [model] and train.lora_rank."
+            )
+    if not shared:
+        raise EdgeflError(f"{earlier.folder} shares no weight with this job. Check its [model].")
+    path = kit.folder / INITIAL_FILE
+    save_file({**(load_file(path) if path.exists() else {}), **shared}, path)
+
+
+def _inputs_and_model(blueprint: Blueprint) -> str:
+    model = blueprint.model
+    inputs = "text" if blueprint.input_kind == "text" else ", ".join(blueprint.inputs)
+    window = f" in windows of {blueprint.data.window}" if blueprint.data.window else ""
+    return f'"{model.name}" with {model.layers} layers and {model.heads} heads on {inputs}{window}'
+
+
+def _same_outputs(old: Blueprint, new: Blueprint) -> bool:
+    return (old.task, old.data.target, old.labels) == (new.task, new.data.target, new.labels)

@@ -1,0 +1,71 @@
+"""The folder that a gateway makes once and sends once: all of a model but its trained weights."""
+
+import hashlib
+import math
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl_models.blueprint import BLUEPRINT_FILE, FORMAT, INITIAL_FILE, Blueprint, Parameter
+from edgefl_models.errors import EdgeflError
+from edgefl_models.tasks import task_class
+from edgefl_models.tasks.base import Task
+from edgefl_models.weights import Shapes, Weights
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Kit:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.blueprint = _read_blueprint(folder / BLUEPRINT_FILE)
+        self.shapes: Shapes = {each.name: each.shape for each in self.blueprint.parameters}
+        self.trainable_parameters = sum(map(math.prod, self.shapes.values()))
+        self.adapters = bool(self.blueprint.train.lora_rank)
+
+    @cached_property
+    def task(self) -> Task:
+        return task_class(self.blueprint.task)(self.blueprint, self.folder)
+
+    def initial_weights(self, seed: int) -> Weights:
+        """The same bits on every CPU."""
+        given: Weights = {}
+        if (self.folder / INITIAL_FILE).exists():
+            from safetensors.numpy import load_file
+
+            given = load_file(self.folder / INITIAL_FILE)
+        return {
+            each.name: given[each.name] if each.name in given else _draw(each, seed)
+            for each in self.blueprint.parameters
+        }
+
+
+def _draw(parameter: Parameter, seed: int) -> NDArray[np.float32]:
+    """Uniform values from an integer generator, an exact conversion and one multiplication."""
+    if parameter.std == 0:
+        return np.full(parameter.shape, parameter.fill, np.float32)
+    stream = hashlib.shake_256(f"edgefl first weights {seed} {parameter.name}".encode())
+    draws = np.frombuffer(stream.digest(2 * math.prod(parameter.shape)), "<i2")
+    unit = np.float32(parameter.std * math.sqrt(3) / 2**15)
+    return (draws.astype(np.float32) * unit + np.float32(parameter.fill)).reshape(parameter.shape)
+
+
+def _read_blueprint(path: Path) -> Blueprint:
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Versioned).format
+        if version != FORMAT:
+            raise EdgeflError(f"{path} has format {version}, not {FORMAT}. Upgrade edgefl.")
+        return msgspec.json.decode(content, type=Blueprint)
+    except OSError as error:
+        raise EdgeflError(
+            f"{path.parent} is not a model's folder: {path.name}: {error.strerror}. "
+            "Name a bundle, such as the folder that `edgefl gateway export` writes."
+        ) from error
+    except msgspec.DecodeError as error:
+        raise EdgeflError(f"{path} is damaged ({error}). Export the model again.") from error

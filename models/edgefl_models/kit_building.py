@@ -1,0 +1,84 @@
+"""Settles what a job leaves open, and writes its kit."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefl_models.backbones import architecture
+from edgefl_models.backbones.base import Runtime, recipe_of
+from edgefl_models.blueprint import BLUEPRINT_FILE, Blueprint, Parameter
+from edgefl_models.data import guess_data
+from edgefl_models.errors import EdgeflError
+from edgefl_models.export.tracing import write_graphs
+from edgefl_models.heads.base import Network, load_network
+from edgefl_models.inheritance import inherit_inputs, inherit_weights
+from edgefl_models.kit import Kit
+from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+from edgefl_models.tasks import task_class
+from edgefl_models.weights_file import lay_out
+
+
+def build_kit(
+    folder: Path,
+    data: DataSettings,
+    model: ModelSettings,
+    train: TrainSettings,
+    *,
+    sample: Path | None,
+    seed: int,
+    start_from: Path | None = None,
+) -> Kit:
+    """Fills an empty folder. The same arguments give the same kit."""
+    builder = architecture(model.name)
+    earlier = None if start_from is None else Kit(start_from)
+    data = _settle_data(data, sample)
+    blueprint = Blueprint(data=data, model=model, train=train, input_kind="text")
+    kind = task_class(blueprint.task)
+    task = kind(kind(blueprint, folder).settle_columns(sample), folder)
+    table = None if sample is None else task.read(sample)
+    blueprint = builder.prepare(
+        folder,
+        task.settle_values(table),
+        task.role,
+        lambda: [] if table is None else task.texts(table),
+    )
+    if earlier is not None:
+        blueprint = inherit_inputs(earlier, folder, blueprint)
+
+    network = load_network(folder, blueprint, Runtime(exporting=True))
+    blueprint = replace(blueprint, parameters=_parameters(network, train.bits))
+    write_graphs(folder, network, blueprint)
+    (folder / BLUEPRINT_FILE).write_bytes(msgspec.json.encode(blueprint))
+    if earlier is not None:
+        inherit_weights(earlier, Kit(folder))
+    return Kit(folder)
+
+
+def _settle_data(data: DataSettings, sample: Path | None) -> DataSettings:
+    if data.task is not None:
+        task_class(data.task)
+    if sample is not None:
+        data = guess_data(sample, data)
+    data = replace(data, task=data.task or "classify")
+    task = task_class(str(data.task))
+    inputs = data.inputs or task.default_inputs
+    target = task.default_target and (data.target or task.default_target)
+    if target in inputs or len(set(inputs)) < len(inputs):
+        raise EdgeflError("data.inputs and data.target name a column twice. Name each once.")
+    return replace(
+        data, inputs=inputs, target=target, max_tokens=data.max_tokens or task.default_max_tokens
+    )
+
+
+def _parameters(network: Network, bits: int) -> tuple[Parameter, ...]:
+    return lay_out(
+        Parameter(
+            name=name,
+            shape=tuple(tensor.shape),
+            fill=recipe_of(tensor).fill,
+            std=recipe_of(tensor).std,
+            bits=bits if recipe_of(tensor).quantized else 32,
+        )
+        for name, tensor in network.trainable().items()
+    )

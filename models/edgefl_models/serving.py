@@ -1,0 +1,65 @@
+"""Answers from a bundle with ONNX Runtime. Nothing here imports torch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from edgefl_models.blueprint import BASE_FILE
+from edgefl_models.bundle import check_bundle
+from edgefl_models.data import read_table
+from edgefl_models.examples import load_examples
+from edgefl_models.given_rows import table_of
+from edgefl_models.graphs import made_up_input
+from edgefl_models.kit import Kit
+from edgefl_models.scores import Score
+from edgefl_models.sessions import Sessions
+
+PROBE_VALUES = 64
+# A probe's error, as a share of its size. Integer kernels round differently on each kind of CPU.
+FLOAT_TOLERANCE = 0.005
+INTEGER_TOLERANCE = 0.1
+
+
+class Predictor:
+    def __init__(self, bundle: Path | str, *, threads: int | None = None) -> None:
+        self._kit = Kit(Path(bundle))
+        check_bundle(self._kit)
+        self._sessions = Sessions(self._kit.folder, threads)
+        self._has_base = (self._kit.folder / BASE_FILE).exists()
+        self._task = self._kit.task
+        if self._kit.blueprint.input_kind == "text":
+            _ = self._task.encoder  # now, as a newer release may replace the folder
+
+    def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
+        """One answer for each row, or for each window of sensor readings."""
+        table = table_of(list(rows), self._task.input_columns(), strip=self._task.role != "decoder")
+        return list(self._task.predict(self._sessions, table))
+
+    def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
+        table = read_table(Path(path), **self._task.input_columns()._asdict())
+        return self._task.predict(self._sessions, table)
+
+    def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
+        """Scores the file's examples, or an evenly spread subset of `most`."""
+        examples = load_examples(self._kit, Path(path))
+        return self._task.score(self._sessions, examples.batches(self._task.scoring_batch, most))
+
+    def probe(self) -> tuple[float, ...]:
+        """A few outputs for fixed made-up inputs."""
+        sessions, blueprint = self._sessions, self._kit.blueprint
+        values: list[float] = []
+        for graph, names in sessions.inputs.items():
+            inputs = {name: made_up_input(name, blueprint, sessions) for name in names}
+            outputs = sessions.run(graph, inputs)[0].ravel()
+            count = min(len(outputs), PROBE_VALUES // len(sessions.inputs))
+            values += outputs[np.linspace(0, len(outputs) - 1, count).astype(int)].tolist()
+        return tuple(values)
+
+    def matches(self, probe: Sequence[float]) -> bool:
+        """Whether another machine's probe came from this model."""
+        ours, theirs = np.array(self.probe()), np.array(probe)
+        if ours.shape != theirs.shape or not np.isfinite([ours, theirs]).all():
+            return False
+        tolerance = INTEGER_TOLERANCE if self._has_base else FLOAT_TOLERANCE
+        return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours) + 1e-4)

@@ -1,0 +1,50 @@
+"""Runs a bundle's graphs on ONNX Runtime."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from numpy.typing import NDArray
+
+from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Batch
+from edgefl_models.graphs import CacheShape
+
+PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+
+
+class Sessions:
+    def __init__(self, folder: Path, threads: int | None) -> None:
+        files = [GRAPH_FILE, DECODER_FILE] if (folder / DECODER_FILE).exists() else [GRAPH_FILE]
+        self._sessions = {file: _open(folder / file, threads) for file in files}
+        self.inputs = {
+            file: {each.name: each.shape for each in session.get_inputs()}
+            for file, session in self._sessions.items()
+        }
+
+    @cached_property
+    def cache_shape(self) -> CacheShape:
+        inputs = self.inputs.get(DECODER_FILE, self.inputs[GRAPH_FILE])
+        _, heads, _, head_width = inputs["past_0"]
+        return sum(name.startswith("past_") for name in inputs), heads, head_width
+
+    def run(self, graph: str, inputs: Batch) -> list[NDArray[Any]]:
+        return self._sessions[graph].run(None, {name: inputs[name] for name in self.inputs[graph]})
+
+
+def _open(path: Path, threads: int | None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it keeps a plan, and memory, for every shape seen
+    # Dequantizes trained weights once, not in every run.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    providers = [name for name in PROVIDERS if name in onnxruntime.get_available_providers()]
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise EdgeflError(
+            f"{path} cannot be loaded: {error}. Copy or export the bundle again."
+        ) from error

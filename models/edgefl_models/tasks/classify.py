@@ -1,0 +1,73 @@
+"""Choosing one of the job's labels."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.data import Table
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.graphs import Engine
+from edgefl_models.scores import Score
+from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, filled
+from edgefl_models.tasks.logits import cross_entropy, log_softmax
+from edgefl_models.tasks.pooled import PooledTask
+
+MOST_LABELS = 20_000
+
+
+class Classify(PooledTask):
+    head = "edgefl_models.heads.pooled:Classifier"
+
+    def settle_values(self, sample: Table | None) -> Blueprint:
+        labels = self.blueprint.labels
+        if not labels and sample is None:
+            raise EdgeflError(
+                "The job has no labels. List them in data.labels, or give a file with --sample."
+            )
+        if not labels and sample is not None:
+            labels = tuple(sorted(filter(str.strip, sample.text[self.target].values)))
+        if not 2 <= len(labels) <= MOST_LABELS or len(set(labels)) < len(labels):
+            raise EdgeflError(
+                f'Column "{self.target}" has {len(labels)} label(s). Classifying takes 2 to '
+                f"{MOST_LABELS:,}, each named once. Check data.target and data.labels."
+            )
+        blueprint = super().settle_values(sample)
+        return replace(blueprint, data=replace(blueprint.data, labels=labels))
+
+    def columns(self) -> Columns:
+        inputs = self.input_columns()
+        return Columns(tuple(dict.fromkeys([*inputs.text, self.target])), inputs.numbers)
+
+    def examples(self, table: Table) -> Examples:
+        column = table.text[self.target]
+        places = {label: place for place, label in enumerate(self.blueprint.labels)}
+        classes = np.array([places.get(label, -1) for label in column.values], np.int64)
+        whole = filled(table, [*self.blueprint.inputs, self.target])
+        usable = whole & (classes >= 0)[column.codes]
+        skipped = {
+            EMPTY_CELL: table.rows - int(whole.sum()),
+            "unknown label": int(whole.sum() - usable.sum()),
+        }
+
+        def targets(rows: Indexes) -> Indexes:
+            return classes[column.codes[rows]]
+
+        return self.select(table, usable, targets, skipped)
+
+    def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
+        for batch in self.questions(table).batches(1):
+            chances = np.exp(log_softmax(engine.run(GRAPH_FILE, batch)[0][0]))
+            best = int(chances.argmax())
+            yield {"prediction": self.blueprint.labels[best], "confidence": float(chances[best])}
+
+    def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
+        rows, right, loss = 0, 0, 0.0
+        for batch in batches:
+            logits = engine.run(GRAPH_FILE, batch)[0]
+            rows += len(logits)
+            right += int((logits.argmax(-1) == batch["target"]).sum())
+            loss += cross_entropy(logits, batch["target"])
+        return Score("accuracy", right / rows, True, {"loss": loss / rows})

@@ -1,0 +1,55 @@
+"""How models that start from scratch are initialized and trained, unless the job says otherwise."""
+
+import math
+from dataclasses import dataclass
+
+from edgefl_models.blueprint import Blueprint
+
+# Adam starts afresh in every round, for every model.
+ADAM_BETAS = (0.9, 0.99)
+ADAM_EPSILON = 1e-8
+WARMUP_STEPS = 1
+GRADIENT_NORM_LIMIT = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    lr: float = 2e-3
+    decay_from: float = 0.5  # the share of the rounds after which the rate falls
+    final_lr_share: float = 0.1
+    embedding_lr_scale: float = 1.0
+    head_lr_scale: float = 1.0
+    weight_decay: float = 0.0
+    dropout: float = 0.0
+    token_dropout: float = 0.0  # of an encoder's whole tokens
+    input_noise: float = 0.0  # added to scaled numbers
+    label_smoothing: float = 0.0
+    balance: float = 0.01  # weight of a mixture's balancing loss
+
+    embedding_std: float = 0.05
+    position_std: float = 0.1
+    head_std: float = 0.05
+    router_std: float = 0.05
+    input_gain: float = 0.5  # gains are divided by the root of a layer's inputs
+    inner_gain: float = 0.6
+    output_gain: float = 0.1
+
+    vocabulary: int = 8192
+    feed_forward: int = 4  # hidden width, in model widths
+    expert_feed_forward: int = 2
+    row_tokens: int = 4  # a row of numbers becomes this many tokens
+    patches: int = 16  # a window becomes at most this many
+
+    def lr_factor(self, progress: float) -> float:
+        late = max(0.0, progress - self.decay_from) / (1 - self.decay_from)
+        return 1 - (1 - self.final_lr_share) * (1 - math.cos(math.pi * late)) / 2
+
+
+def tuning(blueprint: Blueprint) -> Tuning:
+    if blueprint.input_kind != "text":
+        return Tuning(label_smoothing=0.05)
+    if blueprint.task == "seq2seq":
+        return Tuning(vocabulary=4096, label_smoothing=0.1)
+    if blueprint.task in ("causal-lm", "masked-lm"):
+        return Tuning(vocabulary=2048)
+    return Tuning(dropout=0.1, label_smoothing=0.1)

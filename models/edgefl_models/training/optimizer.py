@@ -1,0 +1,95 @@
+"""Quantization-aware Adam.
+
+The network holds its weights as the bundle will: rounded to their levels. Their gradients move a
+float32 copy, which is the straight-through estimator without any work in the backward pass.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from edgefl_models.backbones.base import recipe_of
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.heads.base import Network
+from edgefl_models.training import defaults
+from edgefl_models.weights import Weights
+from edgefl_models.weights_file import SMALLEST_SCALE, top_level
+
+
+def load_weights(network: Network, blueprint: Blueprint, weights: Weights) -> None:
+    tensors = network.trainable()
+    for stored in blueprint.parameters:
+        held = tensors[stored.name]
+        _round_into(held, torch.tensor(weights[stored.name], device=held.device), stored.bits)
+
+
+@torch.no_grad()
+def _round_into(held: Tensor, exact: Tensor, bits: int) -> None:
+    if bits == 32:
+        held.copy_(exact)
+        return
+    largest = torch.abs(exact, out=held).amax(-1, keepdim=True)
+    scales = largest.div_(top_level(bits)).clamp_(min=SMALLEST_SCALE)
+    torch.div(exact, scales, out=held).round_().mul_(scales)
+
+
+class _Slot:
+    """One parameter, and what Adam knows about it."""
+
+    def __init__(self, held: nn.Parameter, exact: Tensor, bits: int) -> None:
+        self.held, self.bits = held, bits
+        self.exact = held.detach() if bits == 32 else exact
+        self.mean, self.square = torch.zeros_like(exact), torch.zeros_like(exact)
+        self.steps = exact.new_zeros(())
+
+
+class QuantizedAdam:
+    def __init__(self, network: Network, blueprint: Blueprint, weights: Weights) -> None:
+        tensors = network.trainable()
+        self._slots: dict[str, _Slot] = {}
+        self._groups: dict[tuple[float, float], list[_Slot]] = {}
+        for stored in blueprint.parameters:
+            held = tensors[stored.name]
+            held.grad = None
+            exact = torch.tensor(weights[stored.name], device=held.device)
+            _round_into(held, exact, stored.bits)
+            slot = self._slots[stored.name] = _Slot(held, exact, stored.bits)
+            decay = network.backbone.weight_decay if held.ndim > 1 else 0.0
+            self._groups.setdefault((recipe_of(held).lr_scale, decay), []).append(slot)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        gradients = [s.held.grad.reshape(-1) for s in self._slots.values() if _has_gradient(s)]  # type: ignore[union-attr]
+        norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
+        excess = (norm / defaults.GRADIENT_NORM_LIMIT).clamp(min=1)
+        for (lr_scale, decay), group in self._groups.items():
+            slots = list(filter(_has_gradient, group))
+            # The function, as the optimizer classes import a compiler: a second and 70 MB.
+            adamw(
+                [slot.exact for slot in slots],
+                [slot.held.grad for slot in slots if slot.held.grad is not None],
+                [slot.mean for slot in slots],
+                [slot.square for slot in slots],
+                [],
+                [slot.steps for slot in slots],
+                fused=True,
+                grad_scale=excess,
+                amsgrad=False,
+                maximize=False,
+                beta1=defaults.ADAM_BETAS[0],
+                beta2=defaults.ADAM_BETAS[1],
+                eps=defaults.ADAM_EPSILON,
+                lr=lr * lr_scale,
+                weight_decay=decay,
+            )
+            for slot in slots:
+                slot.held.grad = None
+                if slot.bits != 32:
+                    _round_into(slot.held, slot.exact, slot.bits)
+
+    def weights(self) -> Weights:
+        return {name: slot.exact.cpu().numpy().copy() for name, slot in self._slots.items()}
+
+
+def _has_gradient(slot: _Slot) -> bool:
+    return slot.held.grad is not None

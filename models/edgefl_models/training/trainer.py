@@ -1,0 +1,119 @@
+"""A round's local steps, and scoring with torch."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from edgefl_models.backbones.base import Runtime
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
+from edgefl_models.heads.base import load_network
+from edgefl_models.kit import Kit
+from edgefl_models.scores import Score
+from edgefl_models.training import defaults
+from edgefl_models.training.choices import Choices
+from edgefl_models.training.optimizer import QuantizedAdam, load_weights
+from edgefl_models.weights import Weights
+
+
+class Trained(NamedTuple):
+    weights: Weights
+    loss: float
+
+
+class Trainer:
+    """Keeps nothing from one call to the next, so it may serve several devices in turn."""
+
+    def __init__(
+        self,
+        kit: Kit,
+        *,
+        threads: int = 1,
+        memory_limit_mb: int | None = None,
+        choices: Choices | None = None,
+        code: Path | None = None,
+    ) -> None:
+        torch.set_num_threads(threads)
+        self.kit = kit
+        self.runtime = Runtime(
+            threads=threads,
+            device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+            choices=choices or Choices(),
+            code=code,
+        )
+        self.network = load_network(kit.folder, kit.blueprint, self.runtime)
+        self.micro_batch = kit.blueprint.train.batch
+
+    def train(
+        self,
+        weights: Weights,
+        examples: Examples,
+        *,
+        seed: int,
+        progress: float,
+        steps: int | None = None,
+    ) -> Trained:
+        """The same arguments give the same bits. `progress` is the share of the rounds done."""
+        self._begin(examples, training=True)
+        settings = self.kit.blueprint.train
+        assert settings.lr is not None
+        lr, steps = settings.lr * self.network.backbone.lr_factor(progress), steps or settings.steps
+        random = np.random.default_rng(seed % 2**128)
+        self.runtime.generator.manual_seed(int(random.integers(2**62)))
+        optimizer = QuantizedAdam(self.network, self.kit.blueprint, weights)
+        draws, total = _draw_rows(len(examples), settings.batch, random), 0.0
+        with torch.random.fork_rng(devices=[]):
+            # A user's own model draws from torch's global generator.
+            torch.manual_seed(int(random.integers(2**62)))
+            for step in range(1, steps + 1):
+                total += self._backward(examples.take(next(draws), random))
+                optimizer.step(lr * min(1, step / defaults.WARMUP_STEPS))
+        if not math.isfinite(total):
+            raise EdgeflError("Training diverged: the loss is not a number. Lower train.lr.")
+        return Trained(optimizer.weights(), total / steps)
+
+    def evaluate(self, weights: Weights, examples: Examples, *, most: int | None = None) -> Score:
+        self._begin(examples, training=False)
+        load_weights(self.network, self.kit.blueprint, weights)
+        task = self.kit.task
+        split = self.micro_batch < self.kit.blueprint.train.batch
+        size = min(self.micro_batch, task.scoring_batch) if split else task.scoring_batch
+        score = task.score(self.network, examples.batches(size, most))
+        counts = self.network.backbone.take_expert_counts()
+        score.expert_shares = [[count / max(1, sum(layer)) for count in layer] for layer in counts]
+        return score
+
+    def _begin(self, examples: Examples, *, training: bool) -> None:
+        if not examples:
+            raise EdgeflError("The data has no usable example yet. Add rows to it.")
+        torch.set_num_threads(self.runtime.threads)
+        self.network.train(training)
+        self.network.backbone.penalty()
+        self.network.backbone.take_expert_counts()
+
+    def _backward(self, batch: Batch) -> float:
+        """Adds up the batch's gradient, a micro-batch at a time. Returns its loss."""
+        target = batch["target"]
+        counts = (target != NO_TARGET).sum(1) if target.ndim == 2 else np.ones(len(target))
+        total = 0.0
+        for first in range(0, len(target), self.micro_batch):
+            rows = slice(first, first + self.micro_batch)
+            share = float(counts[rows].sum() / counts.sum())
+            part = self.network.tensors({name: array[rows] for name, array in batch.items()})
+            loss = self.network.loss(part)
+            ((loss + self.network.backbone.penalty()) * share).backward()
+            total += loss.item() * share
+        return total
+
+
+def _draw_rows(count: int, batch: int, random: np.random.Generator) -> Iterator[Indexes]:
+    """Goes through the examples in a new order each time. A batch holds no example twice."""
+    batch = min(batch, count)
+    while True:
+        order = random.choice(count, min(count, 1024 * batch), replace=False)
+        for first in range(0, len(order) - batch + 1, batch):
+            yield order[first : first + batch]
