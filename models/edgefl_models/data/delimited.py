@@ -130,7 +130,9 @@ class Delimited:
                 raise _bad_quote("a quote opens here and is not closed properly") from None
         # Spaces may follow a closing quote; nothing else may.
         cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
-        if all(f'"{cell.rstrip()}"' in line.replace('""', '"') or cell in line for cell in cells):
+        self._check_width(cells)
+        undoubled = line.replace('""', '"')
+        if all(f'"{cell.rstrip()}"' in undoubled or cell in line for cell in cells):
             return cells
         raise _bad_quote("text follows a closing quote")
 

@@ -86,7 +86,7 @@ def _files_in(folder: Path) -> list[Path]:
 def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> Source | None:
     """None for a file with nothing in it yet."""
     if kind == "plain":
-        return PlainText(file)
+        return PlainText(file) if file.head(1) else None
     source = JsonLines(file) if kind == "json-lines" else _open_delimited(file, wanted)
     if source is None or not source.names:
         return None

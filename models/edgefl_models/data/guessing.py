@@ -75,8 +75,14 @@ def _target(columns: _Columns, data: DataSettings) -> str | None:
         by_name = {key: name for key, name in by_name.items() if columns.is_numeric(name)}
     if "x" in by_name and "z" in by_name:
         by_name.pop("y", None)
-    if conventional := next((by_name[key] for key in _TARGETS if key in by_name), None):
-        return conventional
+    for key in _TARGETS:
+        if key in by_name:
+            return by_name[key]
+        if (found := columns.find(key)) and not columns.cells[found[0]]:
+            raise EdgeflError(
+                f'{columns.path}: column "{found[0]}" is empty in the first rows. '
+                "Fill it in, or set data.target in the job."
+            )
     if len(free) + len(data.inputs or ()) < 2 or not by_name:
         return None
     labels = [name for name in free if not columns.is_numeric(name) and not columns.is_prose(name)]

@@ -21,6 +21,8 @@ _WORDS = {None: "", True: "true", False: "false"}
 def _pairs(line: str) -> tuple[tuple[str, object], ...]:
     check_intact(line)
     advice = "Write one whole JSON object on each line."
+    if line.lstrip().startswith("["):
+        raise BadRow("not a JSON object", f"this is a JSON array, not JSON Lines. {advice}")
     try:
         value = _decode(line)
     except json.JSONDecodeError as error:

@@ -104,7 +104,7 @@ def find_layout(lines: list[str], wanted: Collection[str] = ()) -> Layout | None
 def lacks_header(layout: Layout) -> bool:
     """Whether it is a row of data. Columns numbered 0, 1, 2 and so on do count as named."""
     numbers = [name for name in layout.names if is_number(name)]
-    counted = len(numbers) > 1 and any(
+    counted = len(numbers) > 2 and any(
         numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1)
     )
     return 2 * len(numbers) >= len(layout.names) and not counted

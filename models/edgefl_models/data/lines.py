@@ -50,8 +50,11 @@ def is_damaged(text: str) -> bool:
 
 
 def check_intact(text: str) -> None:
+    if "\0" in text:
+        advice = "Save the file as UTF-8, or remove the line if a power cut left them."
+        raise BadRow("zero bytes", f"this holds zero bytes, so it is not UTF-8 text. {advice}")
     if is_damaged(text):
-        raise BadRow("not UTF-8 text", "this is not UTF-8 text. Save the file as UTF-8.")
+        raise BadRow("not UTF-8", "this is not UTF-8 text. Save the file as UTF-8.")
 
 
 class DataFile:
@@ -71,7 +74,7 @@ class DataFile:
         self.first_error = self.first_error or self.error(line, bad.message)
         if not self.skips_bad_rows:
             raise self.first_error from None
-        self.skipped[bad.cause] += 1
+        self.skipped[bad.cause] = 1 if bad.cause == HALF_WRITTEN else self.skipped[bad.cause] + 1
 
     def head(self, lines: int) -> list[str]:
         """The first lines, or as many as a few megabytes hold."""
@@ -114,6 +117,6 @@ class DataFile:
             return
         finished, line_end, last = block.rpartition("\n")
         if last.strip():
-            self.skipped[HALF_WRITTEN] += 1
+            self.skipped[HALF_WRITTEN] = 1
         if line_end:
             yield line, finished

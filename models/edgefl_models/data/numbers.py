@@ -46,7 +46,7 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None
     if any(sure.values()):
         return "," if sure[","] > sure["."] else "."
     if any(unsure.values()):
-        return "," if delimiter == ";" and unsure[","] > unsure["."] else "."
+        return "," if delimiter == ";" else "."
     return None
 
 
@@ -59,8 +59,9 @@ def _parse(cell: str, name: str, mark: str) -> float:
         raise bad("not a number", "not a number. Fix the cell or remove the row.")
     either = _EITHER_WAY.fullmatch(cell.strip().replace("\u2212", "-"))
     if either and either[1] != mark:
-        decimal, whole = either[0].replace(either[1], mark), either[0].replace(either[1], "")
-        raise bad("ambiguous number", f"which may mean {decimal} or {whole}. Write one of those.")
+        fraction, whole = either[0].replace(either[1], mark), either[0].replace(either[1], "")
+        advice = f"Write {fraction} for a fraction, or {whole} for thousands."
+        raise bad("ambiguous number", f'and its "{either[1]}" is ambiguous. {advice}')
     if abs(value := float(canonical)) > _LARGEST:
         raise bad("number too large", "too large for a 32-bit float. Fix the cell or rescale it.")
     return value

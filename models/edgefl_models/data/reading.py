@@ -39,7 +39,7 @@ def sources(
             found = True
             yield file, source
     if not found and not growing:
-        raise EdgeflError(f"{path} is empty. It needs a header and rows.")
+        raise EdgeflError(f"{path} is empty. Check that it was saved in full.")
 
 
 def named_batches(
@@ -139,7 +139,8 @@ def first_rows(path: Path, wanted: Collection[str] = ()) -> dict[str, list[str]]
     file.skips_bad_rows = True
     sample: dict[str, list[str]] = {name: [] for name in usable_names(source)}
     rows = 0
-    for lines, columns in source.batches([source.names.index(name) for name in sample]):
+    positions = {name: position for position, name in enumerate(source.names)}
+    for lines, columns in source.batches([positions[name] for name in sample]):
         for kept, cells in zip(sample.values(), columns, strict=True):
             kept += filter(None, map(str.strip, cells[: SAMPLE_ROWS - rows]))
         if (rows := rows + len(lines)) >= SAMPLE_ROWS:
