@@ -30,3 +30,4 @@ class TrainSettings(Struct, frozen=True, kw_only=True):
     steps: Annotated[int, Meta(ge=1, le=1_000_000)] = 16
     batch: Annotated[int, Meta(ge=1, le=65_536)] = 32
     lr: Annotated[float, Meta(gt=0, le=1)] | None = None
+    only: Literal["adapters", "head"] | None = None  # of a pretrained model; None trains both

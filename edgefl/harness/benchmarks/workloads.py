@@ -1,0 +1,58 @@
+"""The models and texts of the training and serving benchmarks."""
+
+import csv
+import random
+import shutil
+from pathlib import Path
+
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+
+MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M"
+
+_TOPICS = "alarm bank car dinner flight garden hotel light music phone rain train"
+_FILLERS = "a about can could for help i is it me my need now please tell the to today what you"
+
+
+def copy_data(data_dir: Path | None, names: dict[str, str], folder: Path) -> str:
+    """Copies each file of the data folder to its new name, or makes one up. Says which."""
+    for name, source in names.items():
+        if data_dir is None:
+            _make_up(folder / name)
+        elif (data_dir / source).is_file():
+            shutil.copyfile(data_dir / source, folder / name)
+        else:
+            raise EdgeflError(f"{data_dir / source} is missing. Check --data-dir, or leave it out.")
+    return "made up" if data_dir is None else ", ".join(names.values())
+
+
+def _make_up(path: Path) -> None:
+    """Requests about as long as CLINC150's, each labelled with the topic that it mentions."""
+    draw, rows = random.Random(path.name), []
+    for topic in draw.choices(_TOPICS.split(), k=2000):
+        words = [topic, *draw.choices(_FILLERS.split(), k=round(draw.triangular(1, 16, 5)))]
+        rows.append((" ".join(draw.sample(words, len(words))), topic))
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([("text", "label"), *rows])
+        else:
+            file.writelines(f"{text}\n" for text, _ in rows)
+
+
+def intents_kit(folder: Path) -> Kit:
+    data = DataSettings(task="classify", inputs=("text",), target="label", max_tokens=32)
+    return _kit(folder, data, MINILM, TrainSettings(batch=32), folder / "train.csv")
+
+
+def language_kit(folder: Path) -> Kit:
+    data = DataSettings(task="causal-lm", max_tokens=128)
+    return _kit(folder, data, SMOLLM, TrainSettings(batch=4), folder / "train.txt")
+
+
+def _kit(folder: Path, data: DataSettings, name: str, train: TrainSettings, sample: Path) -> Kit:
+    from edgefl_models.kit_building import build_kit
+
+    (folder / "kit").mkdir()
+    return build_kit(folder / "kit", data, ModelSettings(name=name), train, sample=sample, seed=0)

@@ -1,0 +1,1 @@
+"""Pretrained models: a quantized, frozen base with adapters. Devices need no transformers."""

@@ -1,0 +1,90 @@
+"""One backbone for every family, holding only the parts that its role needs."""
+
+from torch import Tensor, nn
+
+from edgefl_models.backbones.base import Backbone, Packing, parameter
+from edgefl_models.blueprint import Role
+from edgefl_models.pretrained.feed_forward import ACTIVATIONS, Mixture
+from edgefl_models.pretrained.layout import Layout
+from edgefl_models.pretrained.matrices import Holding, Matrix
+from edgefl_models.pretrained.stack import Norm, Stack
+
+
+class Unmask(nn.Module):
+    """The transform and the bias around a masked language model's output layer."""
+
+    bias: Tensor
+
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[layout.activation]
+        self.dense = Matrix(layout.width, layout.width, holding, bias=True, least_bits=8)
+        self.norm = Norm(layout, holding)
+        holding.add(self, "bias", layout.vocabulary)
+
+    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+        return output(self.norm(self.activation(self.dense(x)))) + self.bias
+
+
+class NewUnmask(nn.Module):
+    """Takes the place of the one that an encoder such as MiniLM was published without."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.change = parameter(layout.width, layout.width)
+        self.prior = parameter(layout.vocabulary, lr_scale=10.0)
+
+    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+        return output(x + x @ self.change) + self.prior
+
+
+class PretrainedBackbone(Backbone):
+    def __init__(self, layout: Layout, role: Role, holding: Holding) -> None:
+        super().__init__()
+        self.layout, self.role, self.runtime = layout, role, holding.runtime
+        self.width = layout.width
+        self.cache_shape = (2 * layout.decoder_layers, layout.key_heads, layout.head_width)
+        # Each logit shows its row's error undiluted, so the output layer keeps 8 bits.
+        projects = role != "encoder"
+        least_bits = 8 if projects and layout.tied_output else 4
+        self.tokens = Matrix(
+            layout.width, layout.vocabulary, holding, table=True, least_bits=least_bits
+        )
+        if layout.encoder_layers:
+            self.encoder = Stack(layout, holding, causal=False)
+        if layout.decoder_layers and (projects or not layout.encoder_layers):
+            self.decoder = Stack(layout, holding, causal=True)
+        if projects and not layout.tied_output:
+            self.output = Matrix(layout.width, layout.vocabulary, holding, least_bits=8)
+        if role == "masked-encoder":
+            self.unmask = Unmask(layout, holding) if layout.predicts_masks else NewUnmask(layout)
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        stack = self.encoder if self.layout.encoder_layers else self.decoder
+        return stack(self.tokens, ids, mask, segments)[0]
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
+        rows, length = mask.shape
+        packing = Packing(rows, length, None if self.runtime.exporting else mask)
+        packed = packing.pack(encoded)
+        crossings = [layer.get_submodule("cross") for layer in self.decoder.layers]
+        return [tensor for cross in crossings for tensor in cross.remember(packed, packing)]
+
+    def decode(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        return self.decoder(self.tokens, ids, mask, None, past, memory, memory_mask)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        output = self.tokens if self.layout.tied_output else self.output
+        x = hidden.reshape(-1, self.width) * self.layout.output_scale
+        logits = self.unmask(x, output) if self.role == "masked-encoder" else output(x)
+        return logits.view(*hidden.shape[:-1], self.layout.vocabulary)
+
+    def take_expert_counts(self) -> list[list[int]]:
+        return [module.take_counts() for module in self.modules() if isinstance(module, Mixture)]

@@ -1,0 +1,132 @@
+"""An encoder's or a decoder's layers, from embedded tokens to hidden states."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edgefl_models.backbones.base import Packing
+from edgefl_models.pretrained.attention import (
+    Batch,
+    CrossAttention,
+    SelfAttention,
+    distance_buckets,
+    hiding,
+    rotation,
+)
+from edgefl_models.pretrained.feed_forward import FeedForward, Mixture
+from edgefl_models.pretrained.layout import Layout
+from edgefl_models.pretrained.matrices import Holding, Matrix
+
+
+class Norm(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__()
+        self.layout = layout
+        holding.add(self, "weight", layout.width)
+        if layout.biases:
+            holding.add(self, "bias", layout.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        width, epsilon = self.layout.width, self.layout.epsilon
+        if self.layout.biases:
+            return functional.layer_norm(x, (width,), self.weight, self.bias, epsilon)
+        return x / (x.pow(2).mean(-1, keepdim=True) + epsilon).sqrt() * self.weight
+
+
+class Layer(nn.Module):
+    def __init__(self, layout: Layout, holding: Holding, crossing: bool) -> None:
+        super().__init__()
+        self.norm_after = layout.norm_after
+        self.attention, self.attention_norm = SelfAttention(layout, holding), Norm(layout, holding)
+        if crossing:
+            self.cross, self.cross_norm = CrossAttention(layout, holding), Norm(layout, holding)
+        self.feed = Mixture(layout, holding) if layout.experts else FeedForward(layout, holding)
+        self.feed_norm = Norm(layout, holding)
+
+    def forward(
+        self, x: Tensor, batch: Batch, past: list[Tensor], memory: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.norm_after:
+            attended, present = self.attention(x, batch, past)
+            x = self.attention_norm(x + attended)
+            return self.feed_norm(x + self.feed(x)), present
+        attended, present = self.attention(self.attention_norm(x), batch, past)
+        x = x + attended
+        if memory:
+            x = x + self.cross(self.cross_norm(x), batch, memory)
+        return x + self.feed(self.feed_norm(x)), present
+
+
+class Stack(nn.Module):
+    def __init__(self, layout: Layout, holding: Holding, causal: bool) -> None:
+        super().__init__()
+        self.layout, self.runtime, self.causal = layout, holding.runtime, causal
+
+        def table(rows: int, width: int) -> Matrix:
+            return Matrix(width, rows, holding, table=True, least_bits=32)
+
+        if layout.positions == "learned":
+            assert layout.max_tokens is not None
+            self.positions = table(layout.max_tokens, layout.width)
+        if layout.positions == "relative":
+            self.distances = table(layout.buckets, layout.heads)
+        if layout.segments:
+            self.segments = table(layout.segments, layout.width)
+        count = layout.decoder_layers if causal else layout.encoder_layers
+        crossing = causal and layout.encoder_layers > 0
+        self.layers = nn.ModuleList(Layer(layout, holding, crossing) for _ in range(count))
+        self.norm = Norm(layout, holding)
+
+    def forward(
+        self,
+        tokens: Matrix,
+        ids: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        layout, past, memory = self.layout, past or [], memory or []
+        rows, length = ids.shape
+        packing = Packing(rows, length, None if self.runtime.exporting else mask)
+        seen = past[0].shape[2] if past else 0
+        keys = torch.arange(seen + length, device=ids.device)
+        queries = keys[seen:]
+        batch = Batch(
+            packing,
+            self._bias(queries, keys, mask),
+            rotation(queries, layout) if layout.positions == "rotary" else None,
+            None if memory_mask is None else hiding(memory_mask)[:, None, None],
+        )
+
+        x = tokens.look_up(packing.pack(ids))  # (T, W)
+        if layout.positions == "learned":
+            x = x + self.positions.look_up(packing.pack(queries.expand_as(ids)))
+        if layout.segments:
+            segments = torch.zeros_like(ids) if segments is None else segments.long()
+            x = x + self.segments.look_up(packing.pack(segments).clamp(max=layout.segments - 1))
+        if layout.norm_after:
+            x = self.norm(x)
+        present = []
+        for index, layer in enumerate(self.layers):
+            own = slice(2 * index, 2 * index + 2)
+            x, cached = self.runtime.layer(layer, x, batch, past[own], memory[own])
+            present += cached
+        return packing.unpack(x if layout.norm_after else self.norm(x)), present
+
+    def _bias(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+        if self.causal:  # padding is on the right, where no real token looks
+            bias = hiding(keys <= queries.unsqueeze(1))
+        else:
+            assert mask is not None
+            bias = hiding(mask)[:, None, None]
+        if self.layout.positions != "relative":
+            return bias
+        reach = self.layout.max_distance
+        buckets = torch.tensor(distance_buckets(self.layout, self.causal), device=keys.device)
+        offsets = (keys - queries.unsqueeze(1)).clamp(-reach, reach) + reach
+        return bias + self.distances.look_up(buckets[offsets]).permute(2, 0, 1).unsqueeze(0)

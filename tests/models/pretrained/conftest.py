@@ -1,0 +1,106 @@
+"""Tiny random models of every family, saved as transformers saves published ones."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from edgefl_models.backbones.base import Runtime
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.pretrained import architecture
+from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+
+SPECIAL = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk", "mask")}
+WORDS = [*SPECIAL.values(), *(f"w{index}" for index in range(43))]
+USUAL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = {**USUAL, "intermediate_size": 64, "num_key_value_heads": 2}
+T5 = {
+    "d_model": 32,
+    "d_kv": 16,
+    "d_ff": 64,
+    "num_layers": 2,
+    "num_heads": 4,
+    "decoder_start_token_id": 0,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 6,
+}
+MODELS = {
+    "bert": ("BertForMaskedLM", {**USUAL, "intermediate_size": 64}),
+    "bare-bert": ("BertModel", {**USUAL, "intermediate_size": 40}),
+    "distilbert": ("DistilBertForMaskedLM", {**USUAL, "hidden_dim": 64}),
+    "gpt2": ("GPT2LMHeadModel", {**USUAL, "bos_token_id": 2, "eos_token_id": 1}),
+    "llama": ("LlamaForCausalLM", {**LLAMA, "tie_word_embeddings": True}),
+    "mixtral": ("MixtralForCausalLM", {**LLAMA, "num_local_experts": 4}),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "gated-t5": (
+        "T5ForConditionalGeneration",
+        {**T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+}
+
+
+def save_tokenizer(folder, name):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if "bert" in name:
+        tokenizer.post_processor = processors.BertProcessing(("<eos>", 1), ("<bos>", 2))
+    wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **SPECIAL)
+    wrapper.save_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """name -> (the model in transformers, its folder)."""
+    torch.set_num_threads(1)
+
+    @functools.cache
+    def make(name):
+        class_name, options = MODELS[name]
+        kind = getattr(transformers, class_name)
+        torch.manual_seed(0)
+        model = kind(kind.config_class(vocab_size=len(WORDS), **options)).eval()
+        with torch.no_grad():  # first weights are so plain that they would hide mistakes
+            for tensor in model.parameters():
+                tensor += 0.08 * torch.randn_like(tensor)
+        folder = tmp_path_factory.mktemp(name)
+        model.save_pretrained(folder, max_shard_size="40KB" if name == "llama" else "1GB")
+        save_tokenizer(folder, name)
+        return model, folder
+
+    return make
+
+
+@pytest.fixture
+def prepare(tmp_path_factory):
+    """Prepares the model in a folder for a role. Returns the kit's folder and the blueprint."""
+
+    def run(source, role="encoder", **train):
+        blueprint = Blueprint(
+            data=DataSettings(task="this task", max_tokens=16),
+            model=ModelSettings(name=f"hf:{source}"),
+            train=TrainSettings(**train),
+            input_kind="text",
+        )
+        folder = tmp_path_factory.mktemp("kit")
+        return folder, architecture.prepare(folder, blueprint, role, list)
+
+    return run
+
+
+@pytest.fixture
+def backbone(published, prepare):
+    def make(name, role, **train):
+        return architecture.load(*prepare(published(name)[1], role, **train), role, Runtime())
+
+    return make
+
+
+@pytest.fixture
+def batch():
+    """Ids and their mask, for three rows of unequal length."""
+    ids = torch.from_numpy(np.random.default_rng(0).integers(5, len(WORDS), (3, 10)))
+    mask = torch.arange(10) < torch.tensor([[10], [4], [7]])
+    return ids * mask, mask

@@ -1,0 +1,109 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+ROLES = {
+    "bert": "masked-encoder",
+    "distilbert": "masked-encoder",
+    "gpt2": "decoder",
+    "llama": "decoder",
+    "mixtral": "decoder",
+    "t5": "encoder-decoder",
+    "gated-t5": "encoder-decoder",
+}
+
+
+def our_logits(model, ids, mask):
+    if model.role == "masked-encoder":
+        return model.logits(model.encode(ids, mask))[mask]
+    if model.role == "decoder":
+        return model.logits(model.decode(ids, mask)[0])[mask]
+    memory = model.remember(model.encode(ids, mask), mask)
+    return model.logits(model.decode(ids, mask, None, memory, mask)[0])[mask]
+
+
+def their_logits(model, ids, mask):
+    targets = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(ids, attention_mask=mask.long(), **targets).logits[mask]
+
+
+def error(found, wanted):
+    return float(((found - wanted).norm() / wanted.norm()).detach())
+
+
+def randomize_adapters(model):
+    generator = torch.Generator().manual_seed(0)
+    for tensor in model.parameters():
+        tensor.data.normal_(std=0.05, generator=generator)
+    return model
+
+
+def gradient(model, ids, mask):
+    model.zero_grad()
+    torch.nn.functional.cross_entropy(our_logits(model, ids, mask), ids[mask]).backward()
+    return torch.cat([tensor.grad.flatten() for tensor in model.parameters()])
+
+
+@pytest.mark.parametrize("name", ROLES)
+def test_each_family_gives_the_logits_of_transformers(name, published, backbone, batch):
+    ours = our_logits(backbone(name, ROLES[name], bits=32), *batch)
+    assert_close(ours, their_logits(published(name)[0], *batch), atol=1e-4, rtol=1e-4)
+
+
+def test_a_pair_gets_the_hidden_states_of_transformers(published, backbone, batch):
+    ids, mask = batch
+    segments = (torch.arange(10) > 2).long().expand(3, -1)
+    theirs = published("bare-bert")[0](ids, mask.long(), segments).last_hidden_state
+    ours = backbone("bare-bert", "encoder", bits=32).encode(ids, mask, segments)
+    assert_close(ours[mask], theirs[mask], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("bits", "allowed"), [(8, 0.05), (4, 0.25)])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5"])
+def test_integers_stay_near_floats_both_ways(name, bits, allowed, backbone, batch):
+    exact, held = (randomize_adapters(backbone(name, ROLES[name], bits=b)) for b in (32, bits))
+    assert 0 < error(our_logits(held, *batch), our_logits(exact, *batch)) < allowed
+    assert error(gradient(held, *batch), gradient(exact, *batch)) < 3 * allowed
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5"])
+def test_decoding_from_a_cache_equals_decoding_at_once(name, backbone, batch):
+    model, (ids, mask) = backbone(name, ROLES[name], bits=32), batch
+    memory = [model.remember(model.encode(ids, mask), mask), mask] if name == "t5" else []
+    tensors, heads, head_width = model.cache_shape
+    past, parts = [torch.zeros(3, heads, 0, head_width)] * tensors, []
+    for piece in ids.split([6, 1, 3], dim=1):
+        hidden, past = model.decode(piece, None, past, *memory)
+        parts.append(hidden)
+    whole, _ = model.decode(ids, None, None, *memory)
+    assert_close(torch.cat(parts, dim=1), whole, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["bert", "mixtral", "t5"])
+def test_checkpointing_leaves_the_gradient_as_it_was(name, backbone, batch):
+    model = randomize_adapters(backbone(name, ROLES[name]))
+    plain = gradient(model, *batch)
+    model.runtime.checkpointing = True
+    assert error(gradient(model, *batch), plain) < 1e-5
+
+
+def test_padding_reaches_no_expert(backbone, batch):
+    model, (ids, mask) = backbone("mixtral", "decoder"), batch
+    model.decode(ids, mask)
+    assert [sum(layer) for layer in model.take_expert_counts()] == [2 * int(mask.sum())] * 2
+
+
+def test_a_row_is_not_changed_by_the_other_rows(backbone, batch):
+    model, (ids, mask) = backbone("bare-bert", "encoder"), batch
+    others = torch.cat([ids[:1], ids[1:].flip(1)])
+    assert torch.equal(model.encode(ids, mask)[0], model.encode(others, mask)[0])
+
+
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.25), (4, 0.125)])
+def test_the_base_is_held_in_that_many_bits(bits, share, backbone):
+    def matrix_bytes(model):
+        tensors = model.named_buffers()
+        return sum(each.nbytes for name, each in tensors if each.ndim > 1 and "mult" not in name)
+
+    held, exact = (matrix_bytes(backbone("llama", "encoder", bits=b)) for b in (bits, 32))
+    assert held == share * exact
