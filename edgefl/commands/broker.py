@@ -1,5 +1,6 @@
 """`edgefl broker`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +22,27 @@ def run(
     serve_embedded(port, host, lambda: typer.echo(f"Listening on {Address(host, port)}", err=True))
 
 
-@app.callback()
-def _group() -> None:
-    pass
+@app.command()
+def check(
+    url: Annotated[str, typer.Argument(help="mqtt://HOST:PORT or mqtts://USER:PASSWORD@HOST:PORT")],
+    ca: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Certificate authority to trust, as PEM."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="Seconds to wait for a small message.")
+    ] = 10.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Tell whether a broker will carry a fleet. Exits with 1 if not."""
+    import msgspec
+
+    from edgefl.harness.broker_check import check_broker, describe
+    from edgefl_models.errors import EdgeflError
+
+    authority = ca.read_text(encoding="ascii", errors="ignore") if ca else ""
+    if ca and "-----BEGIN CERTIFICATE-----" not in authority:
+        raise EdgeflError(f"{ca} holds no certificate in PEM form. Give the authority's .pem file.")
+    report = check_broker(url, authority=authority, timeout_s=timeout)
+    typer.echo(msgspec.json.encode(report).decode() if as_json else describe(report))
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,147 @@
+"""A bad network between MQTT clients and their broker: a proxy on loopback."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+from urllib.parse import urlsplit
+
+import msgspec
+
+from edgefl.harness.faults import Faults
+from edgefl.harness.faulty_lane import Lane, Traffic
+from edgefl.transport.address import parse_address
+from edgefl_models.errors import EdgeflError
+
+_NO_FAULTS = Faults()
+
+
+def _checked(faults: Faults) -> Faults:
+    try:
+        return msgspec.convert(msgspec.to_builtins(faults), Faults)
+    except msgspec.ValidationError as error:
+        raise EdgeflError(f"These faults are impossible: {error}. Change that value.") from error
+
+
+class FaultyLink:
+    """Clients connect to `url`. `up` counts what they send, and `down` what the broker does.
+
+    With the same seed, the nth message of the nth connection meets the same fate.
+    """
+
+    def __init__(self, broker_url: str, faults: Faults = _NO_FAULTS, seed: int = 0) -> None:
+        self.up, self.down = Traffic(), Traffic()
+        self.connections = 0
+        self._broker = parse_address(broker_url)
+        self._login = "".join(urlsplit(broker_url.strip()).netloc.rpartition("@")[:2])
+        self._faults = _checked(faults)
+        self._seed = seed
+        self._cut_by: set[str] = set()
+        self._writers: set[asyncio.StreamWriter] = set()
+        self._sessions: set[asyncio.Task[None]] = set()
+        self._cutter: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> "FaultyLink":
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        listening = asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024)
+        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+        self.url = f"mqtt://{self._login}127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._call(self._schedule_cuts)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    @property
+    def faults(self) -> Faults:
+        return self._faults
+
+    @faults.setter
+    def faults(self, faults: Faults) -> None:
+        self._faults = _checked(faults)
+        self._call(self._schedule_cuts)
+
+    def cut(self) -> None:
+        """Breaks every connection, losing what is on its way, and allows none until `restore`."""
+        self._call(lambda: self._cut("caller"))
+
+    def restore(self) -> None:
+        self._call(lambda: self._cut_by.discard("caller"))
+
+    def _call(self, action: Callable[[], None]) -> None:
+        async def act() -> None:
+            action()
+
+        asyncio.run_coroutine_threadsafe(act(), self._loop).result()
+
+    def _cut(self, by: str) -> None:
+        self._cut_by.add(by)
+        for writer in self._writers:
+            writer.transport.abort()
+        for session in self._sessions:
+            session.cancel()
+        self._writers.clear()
+
+    def _schedule_cuts(self) -> None:
+        if self._cutter:
+            self._cutter.cancel()
+        self._cut_by.discard("schedule")
+        self._cutter = asyncio.create_task(self._cut_periodically(self._faults))
+
+    async def _cut_periodically(self, faults: Faults) -> None:
+        while faults.cut_every_s:
+            await asyncio.sleep(faults.cut_every_s)
+            self._cut("schedule")
+            await asyncio.sleep(faults.cut_for_s)
+            self._cut_by.discard("schedule")
+
+    async def _close(self) -> None:
+        self._cut("closing")
+        if self._cutter:
+            self._cutter.cancel()
+        self._server.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._cut_by:
+            writer.transport.abort()
+            return
+        self.connections += 1
+        self._writers.add(writer)
+        session = asyncio.create_task(self._carry(reader, writer, self.connections))
+        self._sessions.add(session)
+        session.add_done_callback(self._sessions.discard)
+
+    async def _carry(
+        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter, number: int
+    ) -> None:
+        up = Lane(lambda: self._faults, self.up, Random(f"{self._seed} {number} up"))
+        down = Lane(lambda: self._faults, self.down, Random(f"{self._seed} {number} down"))
+        writers = [to_client]
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            with suppress(OSError):
+                from_broker, to_broker = await asyncio.open_connection(
+                    self._broker.host, self._broker.port, ssl=self._broker.tls or None
+                )
+                writers.append(to_broker)
+                self._writers.add(to_broker)
+                work = [up.deliver(to_broker), down.deliver(to_client)]
+                work += [up.receive(from_client, down), down.receive(from_broker, up)]
+                tasks = [asyncio.create_task(part) for part in work]
+                # What a client sent before it left still reaches the broker.
+                await tasks[0]
+                await asyncio.wait(tasks[1:2], timeout=self._faults.delay_s + 1)
+        finally:
+            for task in tasks:
+                task.cancel()
+            for writer in writers:
+                writer.transport.abort()
+                self._writers.discard(writer)
