@@ -88,7 +88,7 @@ class Connection:
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
         client.on_disconnect = self._on_disconnect
-        client.on_message = lambda _, __, message: on_packet(message.topic, message.payload)
+        client.on_message = lambda _, __, got: on_packet(got.topic, bytes(got.payload))
         if address.username:
             client.username_pw_set(address.username, address.password)
         self._client = client

@@ -51,6 +51,11 @@ class DeviceChannel:
         self._challenges: deque[bytes] = deque(maxlen=16)
         self._session: _Session | None = None
 
+    @property
+    def incarnation(self) -> bytes | None:
+        """That of the gateway, once it has welcomed this process."""
+        return self._session.incarnation if self._session else None
+
     def topic_to(self, recipient: str) -> str:
         return topics.up(self._invitation.fleet, self._invitation.device)
 

@@ -15,7 +15,7 @@ PROTOCOL = 1
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Token = Annotated[bytes, Meta(max_length=32)]
 Text = Annotated[str, Meta(max_length=500)]
-Activity = Literal["joining", "idle", "training", "stopped", "needs-upgrade"]
+Activity = Literal["joining", "idle", "training", "paused", "stopped", "needs-upgrade"]
 Outcome = Literal["missing", "held", "counted", "late", "refused"]
 
 
@@ -203,11 +203,10 @@ def kind_of(message: Message) -> str:
 
 
 def _by_kind(*classes: type[Message]) -> dict[str, type[Message]]:
-    return {message.__name__.lower(): message for message in (*classes, Manifest, Receipt, Poll)}
+    return {message.__name__.lower(): message for message in classes}
 
 
-FROM_DEVICE = _by_kind(Hello, Status, Update, Want, Fetch)
-FROM_GATEWAY = _by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece)
-CHUNKED: dict[str, type[Message]] = {
-    message.__name__.lower(): message for message in (Update, Notice, Steps, Snapshot, Piece)
-}
+_EITHER_WAY = _by_kind(Manifest, Receipt, Poll)
+FROM_DEVICE = _by_kind(Hello, Status, Update, Want, Fetch) | _EITHER_WAY
+FROM_GATEWAY = _by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece) | _EITHER_WAY
+CHUNKED = _by_kind(Update, Notice, Steps, Snapshot, Piece)

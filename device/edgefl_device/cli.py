@@ -1,0 +1,143 @@
+"""`edgefl device`. Each command imports what it needs, so that `--help` and `status` are quick."""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edgefl.commands.console import AsJson, UntilDone, log_to_stderr, print_json, print_predictions
+from edgefl_models.errors import EdgeflError
+
+app = typer.Typer(help="Run a device, which trains on its own data and serves the result.")
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The device's folder.")]
+
+
+def _amount(help: str, min: float, max: float | None = None) -> object:
+    return typer.Option(help=help, min=min, max=max, rich_help_panel="Limits")
+
+
+@app.command("enroll", hidden=True)
+@app.command()
+def enrol(
+    folder: Folder,
+    token: Annotated[
+        str, typer.Argument(metavar="TOKEN", help="From `gateway invite`; - reads standard input.")
+    ],
+) -> None:
+    """Make this device's keys and join a fleet."""
+    from edgefl.wire.invitation import read_token
+    from edgefl_device import enrolment
+
+    invitation = read_token(sys.stdin.read(2**20) if token == "-" else token)
+    if enrolment.enrol(folder, invitation):
+        print(f"Enrolled {invitation.device} in {invitation.fleet}.")
+    else:
+        print(
+            f"Saved the keys of {invitation.device}. The gateway did not answer, so "
+            "`edgefl device run` will finish enrolling once it does."
+        )
+
+
+@app.command()
+def run(
+    folder: Folder,
+    data: Annotated[
+        Path | None, typer.Option(help="A file or folder to train on. Without it, only serve.")
+    ] = None,
+    until_done: UntilDone = False,
+    code: Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")] = None,
+    threads: Annotated[
+        int | None, _amount("Threads for training; all cores by default.", min=1)
+    ] = None,
+    memory_limit_mb: Annotated[int | None, _amount("Train within this much memory.", min=1)] = None,
+    send_mb_per_day: Annotated[float | None, _amount("Send at most this much.", min=0.001)] = None,
+    write_mb_per_day: Annotated[
+        float | None, _amount("Write at most this much.", min=0.001)
+    ] = None,
+    pause_above_c: Annotated[float | None, _amount("Pause above this temperature.", min=1)] = None,
+    pause_above_load: Annotated[
+        float | None, _amount("Pause while others use this share of the CPU.", min=0.01, max=1)
+    ] = None,
+) -> None:
+    """Take part in the job's rounds, and keep the newest release ready to serve."""
+    from edgefl.transport.events import stop_on_signals
+
+    stop = stop_on_signals()
+    from edgefl.storage.lock import locked
+    from edgefl_device.agent import Agent
+    from edgefl_device.allowance import Limits
+    from edgefl_device.learner import DataSource
+    from edgefl_device.store import Store
+    from edgefl_device.workshop import TrainingOptions, Workshop
+
+    log_to_stderr()
+    store = Store(folder)
+    for path in filter(None, (data, code)):
+        if not path.exists():
+            raise EdgeflError(f"{path}: no such file or folder.")
+    sent, written = (round(mb * 1e6) if mb else None for mb in (send_mb_per_day, write_mb_per_day))
+    limits = Limits(sent, written, pause_above_c, pause_above_load)
+    options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
+    source = DataSource(data, Workshop(options)) if data else None
+    with locked(folder), closing(store.database):
+        Agent(store, source, limits).run(stop, until_done)
+        standing = store.standing()
+    done, release = standing.version.round if standing.version else 0, standing.release
+    if release.final:
+        settled = release.refusal or f"release {release.number} is in place"
+        print(f"Done: round {done} is committed, and {settled}.")
+    else:
+        print(f"Stopped after round {done}.")
+
+
+@app.command()
+def status(folder: Folder, as_json: AsJson = False) -> None:
+    """Show the round, the release, and what is wrong, if anything."""
+    from edgefl_device.status import read_status, status_lines
+    from edgefl_device.store import Store
+
+    found = read_status(Store(folder))
+    if as_json:
+        print_json(found)
+    else:
+        print(*status_lines(found), sep="\n")
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to answer.")],
+    as_json: AsJson = False,
+) -> None:
+    """Answer each row of a file with the release that this device serves."""
+    from edgefl_device.store import Store
+    from edgefl_models.serving import Predictor
+
+    store = Store(folder)
+    if not (served := store.standing().served):
+        raise EdgeflError(
+            f"{folder} has no release yet. Keep `edgefl device run` going until it has."
+        )
+    print_predictions(Predictor(store.bundle(served)).predict_file(file), as_json)
+
+
+@app.command(hidden=True)
+def host(hosting_file: Path) -> None:
+    """Run several devices in one process, for `simulate`."""
+    from edgefl.transport.events import stop_on_signals
+
+    stop = stop_on_signals()
+    import msgspec
+
+    from edgefl.harness.hosting import Hosting
+    from edgefl_device import host as hosts
+    from edgefl_device.workshop import TrainingOptions, Workshop
+
+    log_to_stderr("%(asctime)s %(threadName)s: %(message)s")
+    hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
+    code = Path(hosting.code) if hosting.code else None
+    hosts.host(hosting, Workshop(TrainingOptions(hosting.threads, code=code)), stop)

@@ -1,0 +1,58 @@
+"""Runs several devices in one process for a simulation, with one copy of torch among them."""
+
+import queue
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import safetensors.numpy
+
+from edgefl.harness.hosting import Guest, Hosting
+from edgefl.storage.lock import locked
+from edgefl.wire.invitation import read_token
+from edgefl_device.agent import Agent
+from edgefl_device.allowance import Limits
+from edgefl_device.enrolment import prepare_folder
+from edgefl_device.learner import DataSource
+from edgefl_device.store import Store
+from edgefl_device.workshop import Workshop
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import write_file
+
+
+def host(hosting: Hosting, workshop: Workshop, stop: threading.Event) -> None:
+    """Returns when every device is done. One device's error ends them all."""
+    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def attend(guest: Guest) -> None:
+        try:
+            _run(guest, workshop, stop)
+            endings.put(None)
+        except EdgeflError as error:
+            endings.put(EdgeflError(f"{guest.name}: {error}"))
+        except Exception as error:
+            endings.put(error)
+
+    for guest in hosting.guests:
+        threading.Thread(target=attend, args=[guest], name=guest.name, daemon=True).start()
+    for _ in hosting.guests:
+        if error := endings.get():
+            raise error
+
+
+def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
+    folder = Path(guest.folder)
+    prepare_folder(folder, read_token(guest.token))
+    store = Store(folder)
+    with locked(folder), closing(store.database):
+        source = DataSource(Path(guest.data), workshop, guest.least_training_s)
+        agent = Agent(store, source, Limits(), strict=True)
+        agent.run(stop, until_done=True)
+        if agent.member and agent.member.rules.done:
+            state = agent.member.rules.state
+            if state.release.refusal:
+                raise EdgeflError(state.release.refusal)
+            write_file(folder / Guest.HASH_FILE, state.version.sha256.hex().encode())
+            if guest.leaves_model:
+                model = agent.member.method.device.model(state.weights, state.memory)
+                write_file(folder / Guest.MODEL_FILE, safetensors.numpy.save(model))

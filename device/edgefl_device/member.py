@@ -1,0 +1,151 @@
+"""A device that has its kit: carries out what the round's rules ask."""
+
+import logging
+import math
+import random
+import time
+
+from edgefl.job import Job
+from edgefl.methods import make_method
+from edgefl.rounds.device_state import (
+    DeviceAction,
+    Install,
+    Pause,
+    SavePending,
+    SaveSnapshot,
+    SaveStep,
+    Tell,
+    Train,
+)
+from edgefl.rounds.participant import Participant
+from edgefl.transport.events import Events
+from edgefl.wire.messages import Message
+from edgefl_device.allowance import Allowance, Limits
+from edgefl_device.installing import install
+from edgefl_device.learner import DataSource, Learner, Outcome
+from edgefl_device.session import Contact, Session
+from edgefl_device.status import LiveView
+from edgefl_device.store import KIT, Store
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+
+log = logging.getLogger(__name__)
+
+LOOK_AGAIN_AFTER_S = 10.0
+RETRY_AFTER_ERROR_S = 60.0
+PAUSE_CHECK_S = 1.0
+
+
+class Member:
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        session: Session,
+        events: Events,
+        source: DataSource | None,
+        limits: Limits,
+        strict: bool,
+    ) -> None:
+        self._kit = Kit(store.folder / KIT)
+        self.method = make_method(job, self._kit)
+        self.rules = Participant(self.method, store.state(self.method), random.Random())
+        self.allowance = Allowance(limits, store.database)
+        self._store, self._session, self._strict = store, session, strict
+        self._learner = None
+        if source and not self.rules.done:
+            name = session.membership.invitation.device
+            self._learner = Learner(name, job, self._kit, self.method, source, events.post)
+        self._outcome: Outcome | None = None
+        self._problem = ""
+        self._pause: Pause | None = None
+        self._survey_at = 0.0
+        self._check_pause_at = 0.0
+
+    def view(self) -> LiveView:
+        outcome = self._outcome or Outcome(trained=False)
+        return LiveView(
+            self.rules.activity, outcome.rows, dict(outcome.skipped), problem=self.rules.problem
+        )
+
+    def on_contact(self, contact: Contact) -> None:
+        now, serial = time.monotonic(), self._session.first_serial or 0
+        rules = self.rules
+        self._perform(rules.on_session(serial, now) if contact.fresh else rules.on_contact(now))
+
+    def on_message(self, message: Message) -> None:
+        self._perform(self.rules.on_message(message, time.monotonic()))
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        now, first = time.monotonic(), self._outcome is None
+        self._outcome, error = outcome, outcome.error
+        # Whoever starts a device sees its errors. Later, nobody is there, and it keeps serving.
+        if error and (first or self._strict or not isinstance(error, EdgeflError | OSError)):
+            raise error
+        problem = str(error) if error else "" if outcome.rows else self._why_no_rows(outcome)
+        if problem and problem != self._problem:
+            log.warning("cannot train: %s", problem)
+        if problem and (self._strict or (first and self._has_only_bad_rows(outcome))):
+            raise EdgeflError(problem)
+        if problem:
+            self._survey_at = now + (RETRY_AFTER_ERROR_S if error else LOOK_AGAIN_AFTER_S)
+        self._problem = problem
+        self._report_capacity(now)
+        if outcome.trained:
+            self._perform(self.rules.on_trained(outcome.contribution, now))
+            self._check_pause(now)
+            self.allowance.end_round()
+            self._check_pause_at = now
+
+    def on_tick(self, now: float) -> None:
+        if self._learner and now >= self._survey_at:
+            self._survey_at = math.inf
+            self._learner.start(None)
+        if now >= self._check_pause_at:
+            self._check_pause(now)
+        self._perform(self.rules.on_tick(now))
+
+    @staticmethod
+    def _has_only_bad_rows(outcome: Outcome) -> bool:
+        # A log that has just begun may have one half-written line.
+        return sum(count for _, count in outcome.skipped) > 1
+
+    def _why_no_rows(self, outcome: Outcome) -> str:
+        assert self._learner
+        causes = "".join(f" Left out, {cause}: {count:,}." for cause, count in outcome.skipped)
+        return f"{self._learner.path} has no usable example.{causes}"
+
+    def _check_pause(self, now: float) -> None:
+        self._check_pause_at = now + PAUSE_CHECK_S
+        pause = self.allowance.pause(self._session.sent_bytes, self._session.sent_packets, now)
+        if pause != self._pause:
+            log.info("%s", f"paused: {pause.reason}" if pause else "no longer paused")
+            self._pause = pause
+            self.allowance.save()
+            self._report_capacity(now)
+
+    def _report_capacity(self, now: float) -> None:
+        rows = self._outcome.rows if self._outcome else 0
+        self._perform(self.rules.on_capacity(rows, self._problem, self._pause, now))
+
+    def _perform(self, actions: list[DeviceAction]) -> None:
+        for action in actions:
+            match action:
+                case Tell(message):
+                    self._session.send(message)
+                case SaveStep(step, weights):
+                    self._store.save_step(step, weights)
+                case SaveSnapshot(version, weights):
+                    log.info("took a snapshot of round %d", version.round)
+                    self._store.save_snapshot(version, weights)
+                case SavePending(pending, memory):
+                    self._store.save_pending(pending, memory)
+                case Train():
+                    assert self._learner
+                    log.info("training for round %d", action.call.base.round + 1)
+                    self.allowance.begin_round()
+                    self._learner.start(action)
+                case Install():
+                    membership, personal = self._session.membership, self.method.personal
+                    outcome = install(action, self._store, membership, self._kit, personal=personal)
+                    self.rules.on_installed(outcome, time.monotonic())

@@ -1,0 +1,60 @@
+"""What `device status` shows."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from edgefl.storage.live import read_live
+from edgefl.storage.lock import is_running
+from edgefl_device.store import Store
+
+
+class LiveView(Struct, frozen=True):
+    state: str = "joining"
+    rows: int = 0
+    skipped: dict[str, int] = {}
+    dropped: dict[str, int] = {}
+    problem: str = ""
+
+
+def read_status(store: Store) -> dict[str, Any]:
+    live, running = read_live(store.folder, LiveView), is_running(store.folder)
+    with store.database.transaction(write=False):
+        membership, standing = store.membership(), store.standing()
+        pending = bool(store.database.sizes("pending"))
+    return {
+        "name": membership.invitation.device,
+        "fleet": membership.invitation.fleet,
+        "enrolled": membership.certificate is not None,
+        "state": live.state if running else "stopped",
+        "done": standing.release.final,
+        "round": standing.version.round if standing.version else 0,
+        "weights_sha256": standing.version.sha256.hex() if standing.version else None,
+        "release": standing.served or None,
+        "release_round": standing.served_round if standing.served else None,
+        "bundle": str(store.bundle(standing.served)) if standing.served else None,
+        "pending": pending,
+        "rows": live.rows,
+        "skipped": live.skipped,
+        "dropped": live.dropped,
+        "problem": (live.problem if running else "") or standing.release.refusal,
+    }
+
+
+def status_lines(status: dict[str, Any]) -> list[str]:
+    lines = [f"{status['name']} of {status['fleet']}: {status['state']}, round {status['round']}"]
+    if not status["enrolled"]:
+        lines.append("The gateway has not answered yet. `edgefl device run` finishes enrolling.")
+    if status["weights_sha256"]:
+        lines.append(f"Weights: {status['weights_sha256']}")
+    if status["release"]:
+        lines.append(
+            f"Serving release {status['release']}, from round {status['release_round']}: "
+            f"{status['bundle']}"
+        )
+    lines.append(f"Examples: {status['rows']:,}")
+    lines += [f"  left out, {cause}: {count:,}" for cause, count in status["skipped"].items()]
+    if status["pending"]:
+        lines.append("An update is waiting for the gateway's verdict.")
+    lines += [f"Messages dropped, {cause}: {count:,}" for cause, count in status["dropped"].items()]
+    return [*lines, status["problem"]] if status["problem"] else lines

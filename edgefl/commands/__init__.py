@@ -1,0 +1,1 @@
+"""The commands that belong to neither program, and what all commands share."""

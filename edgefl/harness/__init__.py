@@ -1,0 +1,1 @@
+"""Runs fleets on one machine: simulations, faults and benchmarks."""

@@ -1,0 +1,26 @@
+"""What `edgefl bench` can measure. Each function returns one JSON object."""
+
+import importlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+from edgefl_models.errors import EdgeflError
+
+BENCHMARKS = {
+    "encode": "encoding:measure_encoding",
+    "read": "reading:measure_reading",
+    "train": "training:measure_training",
+    "serve": "serving:measure_serving",
+}
+
+
+def run_benchmark(name: str, data_dir: Path | None) -> dict[str, Any]:
+    if name not in BENCHMARKS:
+        raise EdgeflError(f'No benchmark is called "{name}". Choose from: {", ".join(BENCHMARKS)}.')
+    if data_dir and not data_dir.is_dir():
+        raise EdgeflError(f"{data_dir}: no such folder.")
+    module, function = BENCHMARKS[name].split(":")
+    measure = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    takes_data = "data_dir" in inspect.signature(measure).parameters
+    return {"benchmark": name, **(measure(data_dir) if takes_data else measure())}

@@ -1,0 +1,78 @@
+"""A job's settings: what to learn, and how the fleet goes about it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+from edgefl.codecs.exchange import ExchangeSettings
+from edgefl.harness.faults import Faults
+from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+
+MAX_DEVICES = 100_000
+
+Devices = Annotated[int, Meta(ge=1, le=MAX_DEVICES)]
+Seconds = Annotated[float, Meta(ge=0, le=10**7)]
+
+
+class JobData(DataSettings, frozen=True, kw_only=True):
+    """The [data] table. Its files are for `simulate`; they never reach a device."""
+
+    train: str | None = None
+    validation: str | None = None
+    test: str | None = None
+
+    def settings(self) -> DataSettings:
+        return DataSettings(**{key: getattr(self, key) for key in DataSettings.__struct_fields__})
+
+
+class JobModel(ModelSettings, frozen=True, kw_only=True):
+    start_from: str | None = None
+
+    def settings(self) -> ModelSettings:
+        return ModelSettings(**{key: getattr(self, key) for key in ModelSettings.__struct_fields__})
+
+
+class AggregateSettings(Struct, frozen=True, kw_only=True):
+    rule: Literal["mean"] = "mean"
+    weight_cap: Annotated[float, Meta(ge=1, le=1000)] = 4.0
+
+
+class RoundSettings(Struct, frozen=True, kw_only=True):
+    min_devices: Devices | None = None
+    quorum: Devices | None = None
+    deadline_s: Annotated[float, Meta(gt=0, le=10**7)] = 600.0
+    sample: Devices | None = None
+    buffer: Devices | None = None
+    staleness: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    release_every: Annotated[int, Meta(ge=1)] = 10
+
+    @property
+    def most_staleness(self) -> int:
+        if self.staleness is not None:
+            return self.staleness
+        return 20 if self.buffer else 2
+
+
+class SimulateSettings(Struct, frozen=True, kw_only=True):
+    devices: Annotated[int, Meta(ge=1, le=2000)] | None = None
+    partition: str = "iid"
+    workers: Annotated[int, Meta(ge=1, le=256)] | None = None
+    training_s: tuple[Seconds, ...] = ()
+    faults: Faults = Faults()
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    method: str = "federated"
+    rounds: Annotated[int, Meta(ge=1, le=10**9)] = 30
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    data: JobData = JobData()
+    model: JobModel = JobModel()
+    train: TrainSettings = TrainSettings()
+    exchange: ExchangeSettings = ExchangeSettings()
+    aggregate: AggregateSettings = AggregateSettings()
+    round: RoundSettings = RoundSettings()
+    simulate: SimulateSettings = SimulateSettings()
+
+    def for_devices(self) -> "Job":
+        """Without the operator's paths. A device finds data and model settings in the kit."""
+        return structs.replace(self, data=JobData(), model=JobModel(), simulate=SimulateSettings())

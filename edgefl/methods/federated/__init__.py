@@ -1,0 +1,19 @@
+"""Federated averaging with momentum, compressed both ways with residuals."""
+
+from edgefl.codecs import make_exchange
+from edgefl.job import Job
+from edgefl.methods.federated.device import FederatedDevice
+from edgefl.methods.federated.gateway import FederatedGateway
+from edgefl.methods.method import Learnable, Method
+
+
+def federated(job: Job, model: Learnable) -> Method:
+    exchange = make_exchange(job.exchange, model.shapes, adapters=model.adapters, seed=job.seed)
+    return Method(
+        model.shapes,
+        lambda: model.initial_weights(job.seed),
+        exchange.up,
+        exchange.down,
+        FederatedGateway(exchange.down, exchange.momentum),
+        FederatedDevice(exchange.up),
+    )

@@ -1,0 +1,28 @@
+"""The device's half. Its memory is its residual."""
+
+from dataclasses import dataclass
+
+from edgefl.codecs import Codec
+from edgefl.methods.federated.residual import encode_with_residual
+from edgefl.methods.method import Encoded
+from edgefl_models.weights import Weights, add, norm, scale, subtract
+
+
+@dataclass(frozen=True)
+class FederatedDevice:
+    codec: Codec
+
+    def model(self, shared: Weights, memory: Weights) -> Weights:
+        return shared
+
+    def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
+        return encode_with_residual(self.codec, subtract(trained, shared), memory, plan)
+
+    def take_back(self, memory: Weights, payload: bytes) -> Weights:
+        unsent = self.codec.decode(payload)
+        if not memory:
+            return unsent
+        # Capped at its larger part, so that taking back never makes a residual grow.
+        residual, cap = add(memory, unsent), max(norm(memory), norm(unsent))
+        length = norm(residual)
+        return scale(residual, cap / length) if length > cap else residual

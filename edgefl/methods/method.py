@@ -1,0 +1,57 @@
+"""What the round's rules ask of a method. Nothing here holds state or does I/O.
+
+`shared` is the weights that every party holds bit for bit. `memory` is what one party carries
+from round to round, such as a residual; it starts empty.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from edgefl.codecs import Codec
+from edgefl_models.weights import Shapes, Weights, add
+
+
+class Learnable(Protocol):
+    """The part of a kit that a method needs."""
+
+    @property
+    def shapes(self) -> Shapes: ...
+    @property
+    def adapters(self) -> bool: ...
+    def initial_weights(self, seed: int) -> Weights: ...
+
+
+class Encoded(NamedTuple):
+    payload: bytes
+    memory: Weights
+
+
+class GatewayHalf(Protocol):
+    def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
+        """Turns the mean of a round's updates into the step that everyone applies."""
+
+
+class DeviceHalf(Protocol):
+    def model(self, shared: Weights, memory: Weights) -> Weights:
+        """The weights that this device trains from and serves."""
+
+    def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
+        """What to send, and what to remember once it is on its way."""
+
+    def take_back(self, memory: Weights, payload: bytes) -> Weights:
+        """The memory after an update came too late to count."""
+
+
+class Method(NamedTuple):
+    """With `personal`, each device has a model of its own, and the gateway has none."""
+
+    shapes: Shapes
+    first_weights: Callable[[], Weights]
+    up: Codec
+    down: Codec
+    gateway: GatewayHalf
+    device: DeviceHalf
+    personal: bool = False
+
+    def apply(self, shared: Weights, step: bytes) -> Weights:
+        return add(shared, self.down.decode(step))

@@ -1,0 +1,36 @@
+"""When to try again."""
+
+import math
+from random import Random
+
+
+class Backoff:
+    """Doubles its delay each time it fires. Jitter keeps a fleet from trying in step."""
+
+    def __init__(self, first_s: float, last_s: float, random: Random) -> None:
+        self._first_s, self._last_s, self._random = first_s, last_s, random
+        self._delay_s = first_s
+        self._due = math.inf
+
+    def restart(self, now: float, after_s: float | None = None) -> None:
+        self._delay_s = after_s or self._first_s
+        self._due = now + (self._first_s if after_s is None else after_s)
+
+    def run_while(self, needed: bool, now: float) -> None:
+        if not needed:
+            self._due = math.inf
+        elif self._due == math.inf:
+            self.restart(now)
+
+    def hasten(self, due: float) -> None:
+        self._delay_s, self._due = self._first_s, min(self._due, due)
+
+    def postpone(self, now: float) -> None:
+        self._due = max(self._due, now + self._delay_s)
+
+    def fires(self, now: float) -> bool:
+        if now < self._due:
+            return False
+        self._delay_s = min(2 * self._delay_s, self._last_s)
+        self._due = now + self._delay_s * self._random.uniform(0.5, 1)
+        return True

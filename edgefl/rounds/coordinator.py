@@ -1,0 +1,278 @@
+"""The gateway's rules: whom to call, what to count, and when to commit.
+
+A notice always says where things stand, never what changed. So any message may be lost or
+repeated, and either side may crash: the next status and notice put it right.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+from random import Random
+
+from msgspec import structs
+
+from edgefl.codecs import PayloadError
+from edgefl.job import Job
+from edgefl.methods.method import Method
+from edgefl.rounds.catch_up import History, catch_up, steps_message
+from edgefl.rounds.gateway_state import (
+    BuildRelease,
+    Commit,
+    GatewayAction,
+    GatewayState,
+    Opened,
+    Progress,
+    Reject,
+    Send,
+)
+from edgefl.rounds.open_round import OpenRound
+from edgefl.rounds.roster import Member, Roster
+from edgefl.wire.errors import Dropped
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import (
+    Activity,
+    Call,
+    Message,
+    Notice,
+    Outcome,
+    Status,
+    Step,
+    Update,
+    Verdict,
+    Version,
+    Want,
+    read_release,
+)
+from edgefl.wire.topics import EVERYONE
+from edgefl_models.weights import weights_sha256
+
+# Without round.min_devices, devices that start together still begin together.
+GATHER_S = 5.0
+NUDGE_WHILE_TRAINING_S = 30.0
+LEAST_PATIENCE_S = 10.0
+
+Actions = list[GatewayAction]
+
+
+class Coordinator:
+    def __init__(
+        self,
+        job: Job,
+        method: Method,
+        state: GatewayState,
+        release: Signed | None,
+        history: History,
+        now: float,
+        random: Random,
+    ) -> None:
+        self.state = state
+        self.roster = Roster(state.progress.members, now, random)
+        self.round: OpenRound | None = None
+        self.release = read_release(release) if release else None
+        self._signed_release = release
+        self._job = job
+        self._method = method
+        self._history = history
+        self._serials = itertools.count(1)
+        self._gathered_at = now
+        self._building_release = False
+        self._to_notify: set[str] = set()
+
+    @property
+    def version(self) -> Version:
+        return self.state.progress.version
+
+    @property
+    def finished(self) -> bool:
+        return self.release is not None and self.release.final
+
+    @property
+    def needed(self) -> int:
+        """How many devices must be present for the job to move."""
+        if self.round:
+            return self.round.quorum
+        settings = self._job.round
+        quorum = settings.buffer or settings.quorum or 1
+        return (settings.min_devices or quorum) if self.version.round == 0 else quorum
+
+    def lacks_release(self, member: Member) -> bool:
+        return self.release is not None and member.status.release < self.release.number
+
+    def on_message(self, device: str, message: Message, now: float) -> Actions:
+        member = self.roster.hear(device, now)
+        actions: Actions = []
+        match message:
+            case Status():
+                self._on_status(device, member, message, now)
+            case Update():
+                actions += self._on_update(device, member, message, now)
+            case Want():
+                way = catch_up(message, self.state, self._signed_release, self._history)
+                actions.append(Send(device, way))
+        return actions + self._advance(now)
+
+    def on_hello(self, device: str, compatible: bool, now: float) -> None:
+        member = self.roster.hear(device, now)
+        if member.has_left or not compatible:
+            activity: Activity = "joining" if compatible else "needs-upgrade"
+            member.status = structs.replace(member.status, activity=activity)
+
+    def on_progress(self, device: str, now: float) -> None:
+        self.roster.hear(device, now).nudge.postpone(now)
+
+    def on_release(self, release: Signed, now: float) -> Actions:
+        self.release, self._signed_release = read_release(release), release
+        self._building_release = False
+        self._to_notify |= {n for n, m in self.roster.members.items() if not m.has_left}
+        return self._advance(now)
+
+    def on_tick(self, now: float) -> Actions:
+        self.roster.mark_silent(now, max(self._job.round.deadline_s, LEAST_PATIENCE_S))
+        actions = self._advance(now)
+        for device, member in self.roster.members.items():
+            member.nudge.run_while(self._waits_for(device, member), now)
+            if member.nudge.fires(now):
+                member.asked_at = now if member.asked_at is None else member.asked_at
+                actions.append(Send(device, self._notice(device, ask=True)))
+        return actions
+
+    def _waits_for(self, device: str, member: Member) -> bool:
+        if member.has_left:
+            return False
+        if self.finished:
+            return self.lacks_release(member)
+        return member.absent or (self.round is not None and self.round.awaits(device))
+
+    def _on_status(self, device: str, member: Member, status: Status, now: float) -> None:
+        if status.serial < member.status.serial:
+            return
+        was_available = member.available
+        member.status, member.rows = status, status.rows or member.rows
+        if member.available and not was_available:
+            self._gathered_at = now + GATHER_S
+        if status.activity == "training":
+            member.nudge.restart(now, min(NUDGE_WHILE_TRAINING_S, self._job.round.deadline_s))
+        if status.ask or (status.activity == "idle" and self._has_news(device, member)):
+            self._to_notify.add(device)
+
+    def _has_news(self, device: str, member: Member) -> bool:
+        verdict = self._verdict(device)
+        return (
+            member.status.version != self.version
+            or self.lacks_release(member)
+            or (verdict is not None and verdict.outcome != "held")
+            or (self.round is not None and self.round.awaits(device))
+        )
+
+    def _on_update(self, device: str, member: Member, update: Update, now: float) -> Actions:
+        member.status = structs.replace(
+            member.status, activity="idle", rows=update.rows, pending=update.id
+        )
+        actions: Actions = []
+        try:
+            outcome = self._judge(device, update)
+        except PayloadError as error:
+            outcome = "refused"
+            actions.append(Reject(device, Dropped("refused", f"its update is unusable: {error}")))
+            if self.round:
+                self.round.excuse(device, now)
+        if outcome in ("late", "refused"):
+            member.verdict = Verdict(update.id, outcome)
+        if outcome not in ("held", "missing"):
+            self._to_notify.add(device)
+        return actions
+
+    def _judge(self, device: str, update: Update) -> Outcome:
+        progress, last = self.state.progress, self.state.progress.counted.get(device)
+        if last and update.base.round <= last.base:
+            return "counted" if update.id == last.id else "refused"
+        if not math.isfinite(update.loss):
+            raise PayloadError("its loss is not finite")
+        if self.version.round >= self._job.rounds:
+            return "late"
+        if update.base != progress.version and update.base not in progress.earlier:
+            return "late" if update.base.round < self.version.round else "refused"
+        if self.round is None:
+            return "missing"
+        if device not in self.round.held:
+            self.round.hold(device, update)
+        return "held"
+
+    def _verdict(self, device: str) -> Verdict | None:
+        member = self.roster.members[device]
+        if (pending := member.status.pending) is None:
+            return None
+        if (last := self.state.progress.counted.get(device)) and last.id == pending:
+            return Verdict(pending, "counted")
+        if self.round and (held := self.round.held.get(device)) and held.id == pending:
+            return Verdict(pending, "held")
+        if member.verdict and member.verdict.update == pending:
+            return member.verdict
+        return Verdict(pending, "missing")
+
+    def _advance(self, now: float) -> Actions:
+        actions: Actions = []
+        if self.round and not self.round.may_close(now):
+            self._call(self.round.choose(self.roster.available(), now), now)
+        if self.round and self.round.may_close(now):
+            actions += self._close(self.round, now)
+        if self.round is None:
+            actions += self._begin_next(now)
+        if self._building_release:
+            return actions
+        actions += [Send(name, self._notice(name, ask=False)) for name in sorted(self._to_notify)]
+        self._to_notify.clear()
+        return actions
+
+    def _close(self, closing: OpenRound, now: float) -> Actions:
+        progress, weights, memory = self.state
+        payload, memory = self._method.gateway.step(closing.sum.mean(), memory, closing.call.plan)
+        weights = self._method.apply(weights, payload)
+        version = Version(closing.number, weights_sha256(weights))
+        step = Step(progress.version.sha256, version, payload)
+        earlier = (progress.version, *progress.earlier)[: self._job.round.most_staleness]
+        counted = progress.counted | closing.held
+        progress = Progress(version, earlier, counted, self.roster.remembered())
+        self.state, self.round = GatewayState(progress, weights, memory), None
+        self._to_notify |= closing.held.keys()
+        return [
+            Commit(
+                self.state, step, tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
+            ),
+            Send(EVERYONE, steps_message([step], self._signed_release, wanted=False)),
+        ]
+
+    def _begin_next(self, now: float) -> Actions:
+        done, settings = self.version.round, self._job.round
+        if self._building_release or self.finished:
+            return []
+        final = done >= self._job.rounds
+        released = self.release.version.round if self.release else 0
+        if done > released and (final or done % settings.release_every == 0):
+            self._building_release = True
+            number = self.release.number + 1 if self.release else 1
+            return [BuildRelease(number, self.version, self.state.weights, final)]
+        gathering = settings.min_devices is None and now < self._gathered_at
+        if done == 0 and (gathering or len(self.roster.available()) < self.needed):
+            return []
+        call = Call(self.version, self._method.up.plan(self.state.weights, done + 1))
+        self.round = OpenRound(self._job, self._method, call, self.roster.median_rows(), now)
+        self._call(self.round.choose(self.roster.available(), now), now)
+        return [Opened(done + 1)]
+
+    def _call(self, devices: Iterable[str], now: float) -> None:
+        for device in devices:
+            self._to_notify.add(device)
+            self.roster.members[device].nudge.restart(now)
+
+    def _notice(self, device: str, ask: bool) -> Notice:
+        member = self.roster.members[device]
+        return Notice(
+            next(self._serials),
+            member.status.serial,
+            ask,
+            self.version,
+            self._signed_release if self.lacks_release(member) else None,
+            self.round.call if self.round and self.round.awaits(device) else None,
+            self._verdict(device),
+        )

@@ -1,0 +1,91 @@
+"""What a device stores, and what its rules ask the program to do.
+
+Actions are carried out in order, and each save must be on disk before the next action.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from edgefl.methods.method import Method
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import Call, Message, Step, Update, Version
+from edgefl_models.weights import Weights
+
+
+class LastRelease(Struct, frozen=True):
+    """The newest release that the device has dealt with. `refusal` says why it is not served."""
+
+    number: int = 0
+    final: bool = False
+    refusal: str = ""
+
+
+@dataclass
+class DeviceState:
+    version: Version
+    weights: Weights
+    memory: Weights
+    pending: Update | None
+    release: LastRelease
+
+
+class Pause(NamedTuple):
+    """A paused device does not train. A `frozen` one also stores nothing and only heartbeats."""
+
+    reason: str
+    frozen: bool = False
+
+
+class Tell(NamedTuple):
+    message: Message
+
+
+class SaveStep(NamedTuple):
+    step: Step
+    weights: Weights
+
+
+class SaveSnapshot(NamedTuple):
+    version: Version
+    weights: Weights
+
+
+class SavePending(NamedTuple):
+    """Both in one transaction. A memory of None stays as it is."""
+
+    pending: Update | None
+    memory: Weights | None
+
+
+class Contribution(NamedTuple):
+    update: Update
+    memory: Weights
+
+
+class Train(NamedTuple):
+    """The program trains apart from its network loop, and answers with `on_trained`."""
+
+    call: Call
+    weights: Weights
+    memory: Weights
+
+    def contribution(
+        self, method: Method, trained: Weights, rows: int, loss: float
+    ) -> Contribution:
+        payload, memory = method.device.update(self.weights, self.memory, trained, self.call.plan)
+        base = self.call.base
+        digest = hashlib.sha256(b"%d" % base.round + base.sha256 + payload).digest()
+        return Contribution(Update(digest[:16], base, rows, loss, payload), memory)
+
+
+class Install(NamedTuple):
+    """The program builds and checks the bundle, and answers with `on_installed`."""
+
+    release: Signed
+    model: Weights
+
+
+DeviceAction = Tell | SaveStep | SaveSnapshot | SavePending | Train | Install

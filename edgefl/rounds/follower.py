@@ -1,0 +1,88 @@
+"""Keeps a device's weights equal to the gateway's, and picks out those to serve."""
+
+import safetensors.numpy
+
+from edgefl.codecs import PayloadError
+from edgefl.methods.method import Method
+from edgefl.rounds.device_state import DeviceAction, DeviceState, Install, SaveSnapshot, SaveStep
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import Release, Snapshot, Steps, Version, Want, read_release
+from edgefl_models.weights import Weights, shapes_of, weights_sha256
+
+
+class Follower:
+    """`diverged` means that no step can repair the weights: it takes a snapshot."""
+
+    def __init__(self, method: Method, state: DeviceState) -> None:
+        self.latest = state.version
+        self.diverged = False
+        self._method = method
+        self._state = state
+        self._handed_over = state.release.number
+        self._wanted: tuple[Release, Signed] | None = None
+
+    def want(self) -> Want | None:
+        version = self._state.version
+        if self._wanted:
+            target = self._wanted[0].version.round
+            return Want(version if version.round < target and not self.diverged else None, target)
+        if self.diverged or version.round < self.latest.round:
+            return Want(None if self.diverged else version, self.latest.round)
+        return None
+
+    def learn(self, latest: Version, fresh: bool) -> None:
+        """Only a `fresh` word, newer than the device's weights, can show that they are wrong."""
+        version = self._state.version
+        if fresh or latest.round > self.latest.round:
+            self.latest = latest
+        if fresh and latest != version and latest.round <= version.round:
+            self.diverged = True
+
+    def offer(self, signed: Signed | None) -> list[DeviceAction]:
+        if signed:
+            release = read_release(signed)
+            if release.number > (self._wanted[0].number if self._wanted else self._handed_over):
+                self._wanted = release, signed
+        return [] if self.diverged else self._install(self._state.version, self._state.weights)
+
+    def on_steps(self, message: Steps) -> list[DeviceAction]:
+        state, actions = self._state, self.offer(message.release)
+        for step in message.steps:
+            self.learn(step.version, fresh=False)
+            if self.diverged or step.version.round != state.version.round + 1:
+                continue
+            try:
+                weights = self._method.apply(state.weights, step.payload)
+            except PayloadError:
+                weights = {}
+            if weights_sha256(weights) != step.version.sha256:
+                self.diverged = True
+                continue
+            state.version, state.weights = step.version, weights
+            actions += [SaveStep(step, weights), *self._install(step.version, weights)]
+        return actions
+
+    def on_snapshot(self, snapshot: Snapshot) -> list[DeviceAction]:
+        state, version = self._state, snapshot.version
+        try:
+            weights = safetensors.numpy.load(snapshot.tensors)
+        except safetensors.SafetensorError:
+            return []
+        if shapes_of(weights) != self._method.shapes or weights_sha256(weights) != version.sha256:
+            return []
+        actions: list[DeviceAction] = []
+        if self.diverged or version.round > state.version.round:
+            self.learn(version, fresh=False)
+            state.version, state.weights, self.diverged = version, weights, False
+            actions.append(SaveSnapshot(version, weights))
+        return actions + self._install(version, weights)
+
+    def _install(self, version: Version, weights: Weights) -> list[DeviceAction]:
+        if self._wanted is None or self._wanted[0].version != version:
+            return []
+        if weights_sha256(weights) != version.sha256:
+            self.diverged = True
+            return []
+        (release, signed), self._wanted = self._wanted, None
+        self._handed_over = release.number
+        return [Install(signed, self._method.device.model(weights, self._state.memory))]

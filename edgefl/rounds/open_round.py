@@ -1,0 +1,81 @@
+"""The round that is collecting updates. A crash loses it, and the devices send them again."""
+
+import math
+
+from msgspec import Struct
+
+from edgefl.job import Job
+from edgefl.methods.method import Method
+from edgefl.methods.running_sum import RunningSum
+from edgefl.seeds import derive_seed
+from edgefl.wire.messages import Call, Update
+
+
+class Counted(Struct, frozen=True, array_like=True):
+    """An update, and the round whose weights it was trained from."""
+
+    id: bytes
+    base: int
+
+
+class OpenRound:
+    def __init__(self, job: Job, method: Method, call: Call, median_rows: int, now: float) -> None:
+        self.call = call
+        self.number = call.base.round + 1
+        self.opened_at = now
+        self.chosen: set[str] = set()
+        self.held: dict[str, Counted] = {}
+        self.sum = RunningSum(method.shapes)
+        self._job = job
+        self._method = method
+        self._most_rows = job.aggregate.weight_cap * median_rows
+        self._losses: list[float] = []
+        self._excused_until: dict[str, float] = {}
+
+    @property
+    def quorum(self) -> int:
+        settings = self._job.round
+        return settings.buffer or settings.quorum or len(self.chosen) // 2 + 1
+
+    @property
+    def awaited(self) -> set[str]:
+        return self.chosen - self.held.keys()
+
+    @property
+    def loss(self) -> float:
+        return math.fsum(loss / len(self._losses) for loss in self._losses)
+
+    def awaits(self, device: str) -> bool:
+        return device in self.chosen and device not in self.held
+
+    def choose(self, available: set[str], now: float) -> set[str]:
+        """Lets go of those who left, and fills the places. Returns the newly chosen."""
+        available = available - {name for name, end in self._excused_until.items() if now < end}
+        self.chosen &= available | self.held.keys()
+        newcomers = available - self.chosen - self.held.keys()
+        if sample := self._job.round.sample:
+            drawn = sorted(newcomers, key=lambda n: derive_seed(self._job.seed, self.number, n))
+            newcomers = set(drawn[: max(0, sample - len(self.chosen))])
+        self.chosen |= newcomers
+        return newcomers
+
+    def excuse(self, device: str, now: float) -> None:
+        """Stops waiting for a device whose update was refused; it would send the same again."""
+        self._excused_until[device] = now + self._job.round.deadline_s
+
+    def hold(self, device: str, update: Update) -> None:
+        """Adds an update to the sum, or raises PayloadError and changes nothing."""
+        staleness = self.call.base.round - update.base.round
+        self.sum.add(
+            self._method.up.decode(update.payload),
+            weight=min(1.0, update.rows / self._most_rows),
+            discount=1 / math.sqrt(1 + staleness),
+        )
+        self.held[device] = Counted(update.id, update.base.round)
+        self._losses.append(update.loss)
+
+    def may_close(self, now: float) -> bool:
+        if len(self.held) < self.quorum:
+            return False
+        past_deadline = now >= self.opened_at + self._job.round.deadline_s
+        return bool(self._job.round.buffer) or not self.awaited or past_deadline

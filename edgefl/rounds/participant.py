@@ -1,0 +1,219 @@
+"""A device's rules: when to train, to send again, to ask, and to keep quiet.
+
+Nothing large is sent again on a timer. The device asks by a status, which travels behind what
+it sent before, and acts on the notice that answers it. So a slow link costs no repeats.
+"""
+
+import math
+from random import Random
+
+from msgspec import structs
+
+from edgefl.methods.method import Method
+from edgefl.rounds.backoff import Backoff
+from edgefl.rounds.device_state import (
+    Contribution,
+    DeviceAction,
+    DeviceState,
+    LastRelease,
+    Pause,
+    SavePending,
+    Tell,
+    Train,
+)
+from edgefl.rounds.follower import Follower
+from edgefl.wire.messages import Activity, Call, Message, Notice, Snapshot, Status, Steps, Verdict
+
+HEARTBEAT_S = 600.0
+FIRST_ASK_S = 2.0
+LAST_ASK_S = HEARTBEAT_S
+# A short round ends before the gateway needs to hear that it began.
+REPORT_CHANGE_AFTER_S = 1.0
+
+Actions = list[DeviceAction]
+
+
+class Participant:
+    def __init__(self, method: Method, state: DeviceState, random: Random) -> None:
+        self.state = state
+        self.training = False
+        self._method = method
+        self._follower = Follower(method, state)
+        self._asking = Backoff(FIRST_ASK_S, LAST_ASK_S, random)
+        self._rows, self._problem = 0, ""
+        self._pause: Pause | None = None
+        self._call: Call | None = None
+        self._in_touch = False
+        self._held = False
+        self._serial = 0
+        self._fresh_from = 1
+        self._last_notice = 0
+        self._reported: Status | None = None
+        self._report_at = math.inf
+
+    @property
+    def activity(self) -> Activity:
+        return "training" if self.training else "paused" if self._pause else "idle"
+
+    @property
+    def problem(self) -> str:
+        return self._pause.reason if self._pause else self._problem or self.state.release.refusal
+
+    @property
+    def done(self) -> bool:
+        return self.state.release.final
+
+    def on_session(self, first_serial: int, now: float) -> Actions:
+        """Either side has started afresh. `first_serial` is above any that the gateway has seen."""
+        self._serial, self._last_notice, self._call = first_serial, 0, None
+        return self.on_contact(now)
+
+    def on_contact(self, now: float) -> Actions:
+        """The link is back, and may have lost anything."""
+        self._in_touch = self._held = False
+        self._changed(now)
+        self._asking.run_while(not self._frozen, now)
+        return [self._report(now, ask=not self._frozen)]
+
+    def on_capacity(self, rows: int, problem: str, pause: Pause | None, now: float) -> Actions:
+        """What the device can train on now. With no rows, it only follows and serves."""
+        before = self._can_train, self._frozen
+        self._rows, self._problem, self._pause = rows, problem, pause
+        if (self._can_train, self._frozen) != before:
+            self._call = None
+            return self.on_contact(now)
+        return self._settle(now)
+
+    def on_message(self, message: Message, now: float) -> Actions:
+        if self._frozen:
+            return [self._report(now, ask=False)] if getattr(message, "ask", False) else []
+        before = self.state.version
+        actions: Actions = []
+        match message:
+            case Notice() if message.serial > self._last_notice:
+                actions = self._on_notice(message, now)
+            case Steps():
+                actions = self._follower.on_steps(message)
+            case Snapshot():
+                actions = self._follower.on_snapshot(message)
+        if self.state.version != before:
+            self._held = False
+            self._changed(now)
+            if not isinstance(message, Steps) or message.wanted:
+                actions += self._request()
+        actions += self._settle(now)
+        if isinstance(message, Notice) and message.ask:
+            actions.append(self._report(now, ask=not self._settled))
+        return actions
+
+    def on_progress(self, now: float) -> None:
+        self._asking.postpone(now)
+
+    def on_trained(self, contribution: Contribution | None, now: float) -> Actions:
+        """None if training failed, after `on_capacity` has said why."""
+        self.training, self._call = False, None
+        if contribution is None:
+            return self._settle(now)
+        self.state.pending, self.state.memory = contribution
+        self._held = False
+        self._changed(now)
+        if self._reported:  # the update itself says that training is over
+            self._reported = structs.replace(self._reported, activity="idle")
+        return [SavePending(*contribution), Tell(contribution.update), *self._settle(now)]
+
+    def on_installed(self, release: LastRelease, now: float) -> None:
+        self.state.release = release
+        self._report_at = min(self._report_at, now + REPORT_CHANGE_AFTER_S)
+
+    def on_tick(self, now: float) -> Actions:
+        if self._asking.fires(now):
+            return [self._report(now, ask=True)]
+        return [self._report(now, ask=False)] if now >= self._report_at else []
+
+    def farewell(self) -> Status:
+        self._serial += 1
+        return structs.replace(self._status(ask=False), activity="stopped")
+
+    @property
+    def _can_train(self) -> bool:
+        return self._rows > 0 and self._pause is None
+
+    @property
+    def _frozen(self) -> bool:
+        return self._pause is not None and self._pause.frozen
+
+    @property
+    def _settled(self) -> bool:
+        answered = self.state.pending is None or self._held
+        return self._frozen or (self._in_touch and answered and self._follower.want() is None)
+
+    def _on_notice(self, notice: Notice, now: float) -> Actions:
+        fresh = notice.answers >= self._fresh_from
+        self._last_notice, self._call = notice.serial, notice.call
+        self._in_touch |= fresh
+        self._follower.learn(notice.version, fresh)
+        actions = self._on_verdict(notice.verdict, fresh) + self._follower.offer(notice.release)
+        return actions + self._request() if fresh else actions
+
+    def _on_verdict(self, verdict: Verdict | None, fresh: bool) -> Actions:
+        state, pending = self.state, self.state.pending
+        if pending is None or verdict is None or verdict.update != pending.id:
+            return []
+        self._held = verdict.outcome == "held"
+        if verdict.outcome == "missing" and fresh:
+            self._fresh_from = self._serial + 1
+            return [Tell(pending)]
+        if verdict.outcome in ("held", "missing"):
+            return []
+        state.pending = None
+        if verdict.outcome == "counted":
+            return [SavePending(None, None)]
+        # Whatever made an update unusable may be in the residual too.
+        late = verdict.outcome == "late"
+        state.memory = self._method.device.take_back(state.memory, pending.payload) if late else {}
+        return [SavePending(None, state.memory)]
+
+    def _request(self) -> Actions:
+        if (want := self._follower.want()) is None:
+            return []
+        self._fresh_from = self._serial + 1
+        return [Tell(want)]
+
+    def _changed(self, now: float) -> None:
+        self._fresh_from = self._serial + 1
+        self._asking.restart(now)
+
+    def _settle(self, now: float) -> Actions:
+        state, call = self.state, self._call
+        actions: Actions = []
+        free = not (self.training or state.pending or self._follower.diverged)
+        if call and call.base == state.version and free and self._can_train:
+            self.training = True
+            actions.append(Train(call, state.weights, state.memory))
+        self._asking.run_while(not self._settled, now)
+        if self._reported and self._gist(self._reported) != self._gist(self._status(ask=False)):
+            self._report_at = min(self._report_at, now + REPORT_CHANGE_AFTER_S)
+        return actions
+
+    @staticmethod
+    def _gist(status: Status) -> tuple[object, ...]:
+        return status.activity, status.rows > 0, status.release, status.problem
+
+    def _report(self, now: float, ask: bool) -> Tell:
+        self._serial += 1
+        self._reported, self._report_at = self._status(ask), now + HEARTBEAT_S
+        return Tell(self._reported)
+
+    def _status(self, ask: bool) -> Status:
+        state = self.state
+        return Status(
+            self.activity,
+            self._rows,
+            state.version,
+            state.release.number,
+            bool(state.release.refusal),
+            state.pending.id if state.pending else None,
+            self.problem[:500],
+            self._serial,
+            ask,
+        )

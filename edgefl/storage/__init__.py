@@ -1,0 +1,1 @@
+"""What both programs use to keep a folder that survives power cuts."""

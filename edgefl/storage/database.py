@@ -1,0 +1,119 @@
+"""A SQLite file whose every transaction is on disk when it ends."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from edgefl_models.errors import EdgeflError
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+PRAGMA user_version = {FORMAT};
+CREATE TABLE records (
+    kind TEXT, key, checksum INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (kind, key)
+);
+"""
+# A short log keeps the folder's size flat.
+_SETTINGS = """
+PRAGMA synchronous = FULL;
+PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 524288;
+"""
+
+Key = str | int
+
+
+class Damaged(EdgeflError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). It was left as it is. Restore the folder from a "
+            "backup, or set up a new one."
+        )
+        self.path = path
+
+
+class Database:
+    """Records by kind and key. Each has a checksum, as SQLite notices only broken structure."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path = path
+        if create:
+            path.touch(0o600)  # it holds keys; SQLite gives its log the same mode
+        with self._explained():
+            uri = f"{path.absolute().as_uri()}?mode=rw"
+            self._sqlite = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
+            self._sqlite.executescript(_SETTINGS + (_SCHEMA if create else ""))
+        ((version,),) = self._run("PRAGMA user_version")
+        if version > FORMAT:
+            raise EdgeflError(f"{path} has format {version}, from a newer edgefl. Upgrade edgefl.")
+        if version != FORMAT:
+            raise Damaged(path, "it holds no edgefl state")
+
+    def close(self) -> None:
+        self._sqlite.close()
+
+    def check(self) -> None:
+        if (finding := self._run("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            raise Damaged(self.path, " ".join(finding.split()))
+
+    @contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[None]:
+        self._run("BEGIN IMMEDIATE" if write else "BEGIN")
+        try:
+            yield
+            self._run("COMMIT")
+        finally:
+            self._sqlite.rollback()
+
+    def put(self, kind: str, value: object, key: Key = "") -> None:
+        content = msgspec.msgpack.encode(value)
+        self._run("REPLACE INTO records VALUES (?,?,?,?)", kind, key, zlib.crc32(content), content)
+
+    def get(self, kind: str, shape: type[T], key: Key = "") -> T | None:
+        rows = self._run("SELECT checksum, value FROM records WHERE kind=? AND key=?", kind, key)
+        return self._decode(kind, shape, *rows[0]) if rows else None
+
+    def require(self, kind: str, shape: type[T], key: Key = "") -> T:
+        if (value := self.get(kind, shape, key)) is None:
+            raise Damaged(self.path, f"its {kind} record is missing")
+        return value
+
+    def all(self, kind: str, shape: type[T]) -> dict[Any, T]:
+        rows = self._run("SELECT key, checksum, value FROM records WHERE kind=? ORDER BY key", kind)
+        return {key: self._decode(kind, shape, *stored) for key, *stored in rows}
+
+    def sizes(self, kind: str) -> dict[Any, int]:
+        return dict(self._run("SELECT key, length(value) FROM records WHERE kind=?", kind))
+
+    def delete(self, kind: str, *, before: int | None = None) -> None:
+        self._run("DELETE FROM records WHERE kind=? AND coalesce(key < ?, 1)", kind, before)
+
+    def _decode(self, kind: str, shape: type[T], checksum: int, content: bytes) -> T:
+        if not isinstance(content, bytes) or zlib.crc32(content) != checksum:
+            raise Damaged(self.path, f"a {kind} record fails its checksum")
+        return msgspec.msgpack.decode(content, type=shape)
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._sqlite.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise EdgeflError(
+                f"{self.path}: {error}. Check that the disk has room and that this user may write "
+                "there. What was committed is safe."
+            ) from error
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            raise Damaged(self.path, error) from error

@@ -1,0 +1,37 @@
+"""What a running program shows to `status`. It is never synced, as losing it costs nothing."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+FILE = "live.json"
+LEAST_INTERVAL_S = 1.0
+
+
+class LiveFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE
+        self._shown = b""
+        self._next_at = 0.0
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._next_at
+
+    def show(self, view: msgspec.Struct, now: float) -> None:
+        self._next_at = now + LEAST_INTERVAL_S
+        content = msgspec.json.encode(view)
+        if content != self._shown:
+            partial = self._path.with_suffix(".partial")
+            partial.write_bytes(content)
+            partial.replace(self._path)
+            self._shown = content
+
+
+def read_live(folder: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode((folder / FILE).read_bytes(), type=shape)
+    except (FileNotFoundError, ValueError):
+        return shape()

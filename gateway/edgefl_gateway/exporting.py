@@ -1,0 +1,42 @@
+"""`gateway export`."""
+
+from pathlib import Path
+
+from edgefl.storage.database import Damaged
+from edgefl.storage.exporting import export_bundle, is_vacant
+from edgefl.wire.messages import read_release
+from edgefl_gateway.store import KIT, Store
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import new_folder
+from edgefl_models.kit import Kit
+from edgefl_models.weights import Weights
+
+
+def export_model(store: Store, path: Path, adapters: bool) -> int:
+    """Returns the round whose weights it wrote."""
+    kit = Kit(store.folder / KIT)
+    try:
+        number, weights = _newest(store)
+    except Damaged:
+        # A running gateway may have pruned the file since its row was read.
+        number, weights = _newest(store)
+    if number == 0:
+        raise EdgeflError(f"{store.folder}: no round is committed yet. Run the gateway first.")
+    if not adapters:
+        export_bundle(kit, weights, path)
+        return number
+    if not is_vacant(path):
+        raise EdgeflError(f"{path} exists and is not empty. Name a new folder.")
+    from edgefl_models.pretrained.peft_export import export_adapters
+
+    with new_folder(path) as folder:
+        export_adapters(kit, weights, folder)
+    return number
+
+
+def _newest(store: Store) -> tuple[int, Weights]:
+    with store.database.transaction(write=False):
+        if release := store.release():
+            return read_release(release).version.round, store.released_weights()
+        state = store.state()
+        return state.progress.version.round, state.weights
