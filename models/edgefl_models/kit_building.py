@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import msgspec
+import torch
 from msgspec.structs import replace
+from safetensors.numpy import save_file
 
-from edgefl_models.backbones import architecture
+from edgefl_models.backbones import architecture, code_file
 from edgefl_models.backbones.base import Runtime, recipe_of
-from edgefl_models.blueprint import BLUEPRINT_FILE, Blueprint, Parameter
+from edgefl_models.blueprint import BLUEPRINT_FILE, INITIAL_FILE, Blueprint, Parameter
 from edgefl_models.data import guess_data
 from edgefl_models.errors import EdgeflError
+from edgefl_models.export.checking import check_graphs
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.heads.base import Network, load_network
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
@@ -46,13 +49,44 @@ def build_kit(
     if earlier is not None:
         blueprint = inherit_inputs(earlier, folder, blueprint)
 
-    network = load_network(folder, blueprint, Runtime(exporting=True))
+    runtime = Runtime(exporting=True, code=code_file(model.name))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed % 2**63)
+        network = load_network(folder, blueprint, runtime)
     blueprint = replace(blueprint, parameters=_parameters(network, train.bits))
-    write_graphs(folder, network, blueprint)
     (folder / BLUEPRINT_FILE).write_bytes(msgspec.json.encode(blueprint))
+    kit = Kit(folder)
+    if blueprint.input_kind == "text":
+        kit.task.encoder.room(len(blueprint.inputs))
+    _keep_built_values(folder, network)
     if earlier is not None:
-        inherit_weights(earlier, Kit(folder))
-    return Kit(folder)
+        inherit_weights(earlier, kit)
+    _export(kit, network)
+    return kit
+
+
+def _export(kit: Kit, network: Network) -> None:
+    if network.runtime.code is None:
+        write_graphs(kit.folder, network, kit.blueprint)
+        return
+    try:
+        write_graphs(kit.folder, network, kit.blueprint)
+        check_graphs(kit, network)
+    except Exception as error:
+        raise EdgeflError(
+            f"{network.runtime.code}: the model cannot be exported to ONNX: {error!s:.300}. "
+            "Use operators that ONNX has, and no Python branch or loop on an input or its size."
+        ) from error
+
+
+def _keep_built_values(folder: Path, network: Network) -> None:
+    built = {
+        name: tensor.detach().contiguous().numpy()
+        for name, tensor in network.trainable().items()
+        if recipe_of(tensor).as_built
+    }
+    if built:
+        save_file(built, folder / INITIAL_FILE)
 
 
 def _settle_data(data: DataSettings, sample: Path | None) -> DataSettings:

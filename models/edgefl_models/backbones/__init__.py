@@ -37,10 +37,16 @@ class Architecture(Protocol):
         """Builds the backbone from the kit. The caller fills the trainable parameters."""
 
 
+def code_file(name: str) -> Path | None:
+    """The file of a model named FILE.py:FUNCTION."""
+    own = ".py:" in name and not name.startswith("hf:")
+    return Path(name.rpartition(":")[0]) if own else None
+
+
 def architecture_module(name: str) -> str:
     if name.startswith("hf:"):
         name = "hf:NAME"
-    elif ".py:" in name:
+    elif code_file(name):
         name = "FILE.py:FUNCTION"
     if name not in ARCHITECTURES:
         raise EdgeflError(f'model.name is "{name}". Choose from: {", ".join(ARCHITECTURES)}.')

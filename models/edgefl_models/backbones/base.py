@@ -3,6 +3,7 @@
 Shapes: B rows, L positions, T real tokens in the batch, W width, V vocabulary.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,9 +47,9 @@ class Runtime:
             finally:
                 self.generator = outer
 
-        return torch.utils.checkpoint.checkpoint(
-            repeatable, *arguments, use_reentrant=False, preserve_rng_state=False
-        )
+        # Its wrapper, which is only for torch.compile, imports a compiler of 70 MB.
+        checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
+        return checkpoint(repeatable, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Recipe:
     fill: float = 0.0
     quantized: bool = False  # held in train.bits, scaled along its last axis
     lr_scale: float = 1.0
+    as_built: bool = False  # starts from the values that its module gave it
 
 
 def parameter(

@@ -40,6 +40,17 @@ class Network(nn.Module):
         """The mean over the batch's targets."""
         raise NotImplementedError
 
+    def largest_row(self) -> Tensors:
+        """A made-up training batch of one row, which needs as much memory as any row can."""
+        data, device = self.blueprint.data, self.runtime.device
+        if self.blueprint.input_kind == "text":
+            ids = torch.zeros(1, self.blueprint.max_tokens, dtype=torch.int64, device=device)
+            row = {"ids": ids, "mask": ids == 0}
+        else:
+            window = [data.window] if data.window else []
+            row = {"values": torch.zeros(1, *window, len(self.blueprint.inputs), device=device)}
+        return {**row, "target": torch.zeros(1, dtype=torch.int64, device=device)}
+
     @property
     def cache_shape(self) -> CacheShape:
         return self.backbone.cache_shape

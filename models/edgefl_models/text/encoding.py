@@ -1,7 +1,9 @@
 """Turns texts into padded batches with a kit's tokenizer."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,20 @@ from edgefl_models.examples import Batch
 CHARACTERS_PER_TOKEN = 64
 
 
+class Framed(NamedTuple):
+    """One or two texts among the special tokens that an encoder expects."""
+
+    ids: list[int]
+    segments: list[int]
+    last_text_at: int
+
+
+class _Slot(NamedTuple):
+    text: int | None  # which text goes here, or None for special tokens
+    ids: list[int]
+    segment: int
+
+
 class TextEncoder:
     def __init__(self, folder: Path, blueprint: Blueprint) -> None:
         path = folder / TOKENIZER_FILE
@@ -24,7 +40,9 @@ class TextEncoder:
             raise EdgeflError(f"{path} is damaged ({error}). Export the model again.") from error
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        self.tokenizer.encode_special_tokens = True  # users' text stays text
         self.max_tokens, self.vocabulary = blueprint.max_tokens, blueprint.tokens
+        self._templates = {n: _template(self.tokenizer.encode(*["a"] * n)) for n in (1, 2)}
 
     def pieces(self, text: str) -> Encoding:
         """All of a text, without special tokens."""
@@ -33,31 +51,43 @@ class TextEncoder:
     def ids(self, text: str, most: int) -> list[int]:
         return self.pieces(text[: most * CHARACTERS_PER_TOKEN]).ids[:most]
 
-    def room(self, *, pair: bool) -> int:
+    def room(self, texts: int) -> int:
         """The tokens that fit beside the special ones."""
-        return max(0, self.max_tokens - self.tokenizer.num_special_tokens_to_add(pair))
+        room = self.max_tokens - sum(len(slot.ids) for slot in self._templates[texts])
+        if room < texts:
+            raise EdgeflError(f"data.max_tokens is {self.max_tokens}: no text fits. Raise it.")
+        return room
 
-    def encode(self, text: str, pair: str | None = None) -> Encoding:
-        """An encoder's input. Of a pair that does not fit, the longer text is cut first."""
-        limit, room = self.max_tokens * CHARACTERS_PER_TOKEN, self.room(pair=pair is not None)
-        first = self.pieces(text[:limit])
-        second = None if pair is None else self.pieces(pair[:limit])
-        if second is not None:
-            second = _cut(second, max(room // 2, room - len(first)))
-            room -= len(second)
-        return self.tokenizer.post_process(_cut(first, room), second)
+    def frame(self, *texts: Sequence[int]) -> Framed:
+        ids: list[int] = []
+        segments: list[int] = []
+        last_text_at = 0
+        for slot in self._templates[len(texts)]:
+            part = slot.ids if slot.text is None else texts[slot.text]
+            last_text_at = last_text_at if slot.text is None else len(ids)
+            ids += part
+            segments += [slot.segment] * len(part)
+        return Framed(ids, segments, last_text_at)
+
+    def encode(self, *texts: str) -> Framed:
+        """Of a pair that does not fit, the longer text is cut first."""
+        room = self.room(len(texts))
+        first, *others = (self.ids(text, room) for text in texts)
+        others = [second[: max(room // 2, room - len(first))] for second in others]
+        return self.frame(first[: room - sum(map(len, others))], *others)
 
     def batch(self, *columns: Sequence[str]) -> Batch:
-        encodings = [self.encode(*texts) for texts in zip(*columns, strict=True)]
-        batch = self.pad([encoding.ids for encoding in encodings])
-        if len(columns) == 2:
-            batch["segments"] = padded([encoding.type_ids for encoding in encodings], 0)
-        return batch
+        rows = [self.encode(*texts) for texts in zip(*columns, strict=True)]
+        return self.pad_pairs(rows) if len(columns) == 2 else self.pad([row.ids for row in rows])
 
     def pad(self, rows: Sequence[Sequence[int]]) -> Batch:
         ids = padded(rows, self.vocabulary.pad)
         lengths = np.array([max(1, len(row)) for row in rows])
         return {"ids": ids, "mask": np.arange(ids.shape[1]) < lengths[:, None]}
+
+    def pad_pairs(self, rows: Sequence[Framed]) -> Batch:
+        segments = padded([row.segments for row in rows], 0)
+        return {**self.pad([row.ids for row in rows]), "segments": segments}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids)
@@ -70,11 +100,9 @@ def padded(rows: Sequence[Sequence[int]], filler: int) -> NDArray[np.int64]:
     return block
 
 
-def _cut(encoding: Encoding, most: int) -> Encoding:
-    if most == 0:
-        return Encoding()
-    # The library keeps what is cut off, and would join each piece with each piece of the other
-    # text. A second cut replaces those pieces with one.
-    encoding.truncate(most + 1)
-    encoding.truncate(most)
-    return encoding
+def _template(example: Encoding) -> list[_Slot]:
+    tokens = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
+    return [
+        _Slot(text, [token[2] for token in run] if text is None else [], segment)
+        for (text, segment), run in groupby(tokens, key=lambda token: token[:2])
+    ]

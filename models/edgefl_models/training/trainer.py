@@ -16,6 +16,7 @@ from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
 from edgefl_models.training import defaults
 from edgefl_models.training.choices import Choices
+from edgefl_models.training.memory import fit_memory
 from edgefl_models.training.optimizer import QuantizedAdam, load_weights
 from edgefl_models.weights import Weights
 
@@ -47,6 +48,8 @@ class Trainer:
         )
         self.network = load_network(kit.folder, kit.blueprint, self.runtime)
         self.micro_batch = kit.blueprint.train.batch
+        if memory_limit_mb is not None:
+            self.micro_batch, self.runtime.checkpointing = fit_memory(self.network, memory_limit_mb)
 
     def train(
         self,

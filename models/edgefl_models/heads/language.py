@@ -1,0 +1,104 @@
+"""Heads that predict tokens. The backbone's own output layer gives their logits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
+from edgefl_models.examples import NO_TARGET
+from edgefl_models.heads.base import Graph, Network, Tensors
+from edgefl_models.tasks.logits import LOGITS_AT_ONCE
+
+FEWEST_TOKENS_AT_ONCE = 64
+
+
+class Language(Network):
+    def token_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """(B, L, W) and (B, L). All the logits can outweigh the model, so they come in slices."""
+        real = (target != NO_TARGET).flatten().nonzero()[:, 0]
+        hidden, target = hidden.flatten(0, 1).index_select(0, real), target.flatten()[real]
+        size = max(FEWEST_TOKENS_AT_ONCE, LOGITS_AT_ONCE // self.blueprint.tokens.size)
+        if len(target) <= size:
+            return self._summed_loss(hidden, target) / len(target)
+
+        # Each slice's gradient is taken at once, which frees its logits.
+        weights = list(self.trainable().values())
+        total, slopes = hidden.new_zeros(()), []
+        by_weight: dict[Tensor, Tensor] = {}
+        for part, part_target in zip(hidden.detach().split(size), target.split(size), strict=True):
+            loss = self._summed_loss(part.requires_grad_(), part_target)
+            slope, *gradients = torch.autograd.grad(loss, [part, *weights], allow_unused=True)
+            total += loss.detach()
+            slopes.append(slope)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                if gradient is not None:
+                    by_weight[weight] = by_weight.get(weight, 0) + gradient
+        # A sum that is zero and has those gradients.
+        tangent = (hidden * torch.cat(slopes)).sum()
+        tangent = tangent + sum((weight * gradient).sum() for weight, gradient in by_weight.items())
+        return (total + (tangent - tangent.detach())) / len(target)
+
+    def largest_row(self) -> Tensors:
+        row = super().largest_row()
+        return {**row, "written": row["ids"], "target": row["ids"]}
+
+    def cache_names(self, kind: str) -> list[str]:
+        return [f"{kind}_{place}" for place in range(self.cache_shape[0])]
+
+    def step(self, batch: Tensors) -> list[Tensor]:
+        """The logits of new positions, and the cache with those positions added."""
+        past = [batch[name] for name in self.cache_names("past")]
+        memory = [batch[name] for name in self.cache_names("memory") if name in batch]
+        hidden, present = self.backbone.decode(
+            batch["ids"], None, past, memory or None, batch.get("memory_mask")
+        )
+        return [self.backbone.logits(hidden), *present]
+
+    def step_graph(self, *more_inputs: str) -> Graph:
+        inputs = ["ids", *self.cache_names("past"), *more_inputs]
+        return Graph(self.step, inputs, ["logits", *self.cache_names("present")])
+
+    def _summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        logits, smoothing = self.backbone.logits(hidden), self.backbone.label_smoothing
+        return F.cross_entropy(logits, target, reduction="sum", label_smoothing=smoothing)
+
+
+class HiddenTokens(Language):
+    def graphs(self) -> dict[str, Graph]:
+        return {GRAPH_FILE: Graph(self.fill, ["ids", "mask", "positions"], ["logits"])}
+
+    def fill(self, batch: Tensors) -> list[Tensor]:
+        hidden = self.backbone.encode(batch["ids"], batch["mask"]).flatten(0, 1)
+        return [self.backbone.logits(hidden.index_select(0, batch["positions"]))]
+
+    def loss(self, batch: Tensors) -> Tensor:
+        return self.token_loss(self.backbone.encode(batch["ids"], batch["mask"]), batch["target"])
+
+
+class NextToken(Language):
+    def graphs(self) -> dict[str, Graph]:
+        return {GRAPH_FILE: self.step_graph()}
+
+    def loss(self, batch: Tensors) -> Tensor:
+        hidden, _ = self.backbone.decode(batch["ids"], batch["mask"])
+        return self.token_loss(hidden, batch["target"])
+
+
+class Translator(Language):
+    def graphs(self) -> dict[str, Graph]:
+        memory = self.cache_names("memory")
+        return {
+            GRAPH_FILE: Graph(self.read, ["ids", "mask"], memory),
+            DECODER_FILE: self.step_graph(*memory, "memory_mask"),
+        }
+
+    def read(self, batch: Tensors) -> list[Tensor]:
+        encoded = self.backbone.encode(batch["ids"], batch["mask"])
+        return self.backbone.remember(encoded, batch["mask"])
+
+    def loss(self, batch: Tensors) -> Tensor:
+        real = batch["target"] != NO_TARGET
+        hidden, _ = self.backbone.decode(
+            batch["written"], real, None, self.read(batch), batch["mask"]
+        )
+        return self.token_loss(hidden, batch["target"])

@@ -1,0 +1,37 @@
+"""The head that marks where an answer starts and ends."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgefl_models.backbones.base import Backbone, Runtime
+from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.heads.base import Graph, Network, Readout, Tensors
+
+
+class SpanFinder(Network):
+    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
+        super().__init__(backbone, blueprint, runtime)
+        self.head = Readout(backbone, 2)
+
+    def forward(self, batch: Tensors) -> list[Tensor]:
+        logits = self.head(self.backbone.encode(batch["ids"], batch["mask"], batch["segments"]))
+        return [logits[:, :, 0], logits[:, :, 1]]  # (B, L) each
+
+    def graphs(self) -> dict[str, Graph]:
+        outputs = ["start_logits", "end_logits"]
+        return {GRAPH_FILE: Graph(self, ["ids", "mask", "segments"], outputs)}
+
+    def loss(self, batch: Tensors) -> Tensor:
+        logits = torch.stack(self(batch), dim=-1)  # (B, L, 2)
+        logits = logits.masked_fill(~batch["in_context"].unsqueeze(-1), -torch.inf)
+        return F.cross_entropy(logits, batch["target"])
+
+    def largest_row(self) -> Tensors:
+        row = super().largest_row()
+        return {
+            **row,
+            "segments": row["ids"],
+            "in_context": row["mask"],
+            "target": row["ids"][:, :2],
+        }

@@ -1,0 +1,44 @@
+"""Predicting a number."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.data import Table
+from edgefl_models.examples import Batch, Examples
+from edgefl_models.graphs import Engine
+from edgefl_models.scores import Score
+from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, filled
+from edgefl_models.tasks.pooled import PooledTask, fit_scaling
+
+
+class Regress(PooledTask):
+    head = "edgefl_models.heads.pooled:Regressor"
+
+    def settle_values(self, sample: Table | None) -> Blueprint:
+        scaling = fit_scaling(sample, (self.target,))
+        return replace(super().settle_values(sample), target_scaling=scaling)
+
+    def columns(self) -> Columns:
+        inputs = self.input_columns()
+        return Columns(inputs.text, (*inputs.numbers, self.target))
+
+    def examples(self, table: Table) -> Examples:
+        usable = filled(table, [*self.blueprint.inputs, self.target])
+        skipped = {EMPTY_CELL: table.rows - int(usable.sum())}
+        return self.select(table, usable, table.numbers[self.target].__getitem__, skipped)
+
+    def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
+        for batch in self.questions(table).batches(1):
+            yield {"prediction": float(engine.run(GRAPH_FILE, batch)[0][0])}
+
+    def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
+        pairs = [(engine.run(GRAPH_FILE, batch)[0], batch["target"]) for batch in batches]
+        predicted, true = np.concatenate(pairs, axis=1, dtype=np.float64)
+        varies = np.ptp(predicted) != 0 and np.ptp(true) != 0
+        pearson = float(np.corrcoef(predicted, true)[0, 1]) if varies else 0.0
+        errors = np.abs(predicted - true)
+        others = {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(errors.mean())}
+        return Score("pearson", pearson, True, others)
