@@ -1,0 +1,137 @@
+"""Drives the real commands as an operator would, on a job that trains in a blink."""
+
+import json
+import random
+import subprocess
+import time
+from contextlib import ExitStack
+
+from edgefl.harness.fleet import EDGEFL
+from edgefl.harness.processes import Child
+
+LABELS = ("north", "east", "south")
+
+TINY_JOB = """
+rounds = 3
+
+[data]
+task = "classify"
+inputs = ["x", "y"]
+target = "side"
+
+[model]
+width = 8
+layers = 1
+heads = 2
+
+[train]
+steps = 10
+batch = 16
+lr = 0.01
+"""
+
+
+def write_rows(path, count, seed):
+    """Three clouds of points that any model can tell apart."""
+    draw = random.Random(seed)
+    centres = dict(zip(LABELS, [(0, 3), (3, 0), (0, -3)], strict=True))
+    lines = ["x,y,side"]
+    for row in range(count):
+        label = LABELS[row % 3]
+        x, y = (draw.gauss(centre, 0.5) for centre in centres[label])
+        lines.append(f"{x:.3f},{y:.3f},{label}")
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def run(*arguments, **options):
+    command = [*EDGEFL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def succeed(*arguments, **options):
+    done = run(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def fail(*arguments, **options):
+    """The message of a command that must end in a clear error."""
+    done = run(*arguments, **options)
+    assert done.returncode != 0, done.stdout
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.stderr
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result
+
+
+def finish(child, timeout_s=180):
+    """Waits for a clean exit, and returns all that the process printed."""
+    assert child.process.wait(timeout_s) == 0, child.last_words(30)
+    return child.log.read_text()
+
+
+class Deployment(ExitStack):
+    def __init__(self, folder, broker_url):
+        super().__init__()
+        self.folder, self.broker_url = folder, broker_url
+        self.gateway = folder / "gateway"
+        self.sample = write_rows(folder / "sample.csv", 60, seed=0)
+
+    def init(self, *settings, job=TINY_JOB, options=()):
+        (self.folder / "job.toml").write_text(job)
+        succeed(
+            *("gateway", "init", self.gateway, "--job", self.folder / "job.toml"),
+            *("--broker", self.broker_url, "--sample", self.sample, *options),
+            *(f"--set={setting}" for setting in settings),
+        )
+
+    def start(self, log_name, *arguments):
+        command = [*EDGEFL, *map(str, arguments)]
+        return self.enter_context(Child(command, log=self.folder / f"{log_name}.log"))
+
+    def start_gateway(self, *options):
+        child = self.start("gateway", "gateway", "run", self.gateway, *options)
+        wait_for(lambda: child.process.poll() is not None or self.status()["running"])
+        return child
+
+    def invite(self, name, *options):
+        return succeed("gateway", "invite", self.gateway, name, *options).strip()
+
+    def enrol(self, name, *invite_options):
+        """Quick only while the gateway runs."""
+        succeed("device", "enrol", self.device(name), self.invite(name, *invite_options))
+
+    def device(self, name):
+        return self.folder / name
+
+    def data(self, name):
+        path = self.folder / f"{name}.csv"
+        return path if path.exists() else write_rows(path, 90, seed=name)
+
+    def start_device(self, name, *options, trains=True):
+        data = ("--data", self.data(name), "--threads", 1) if trains else ()
+        return self.start(name, "device", "run", self.device(name), *data, *options)
+
+    def status(self, name=None):
+        """The gateway's, or a device's. Read in this process, as tests ask often."""
+        import edgefl_device.status
+        import edgefl_device.store
+        import edgefl_gateway.status
+        import edgefl_gateway.store
+
+        program = edgefl_device if name else edgefl_gateway
+        store = program.store.Store(self.device(name) if name else self.gateway)
+        try:
+            return json.loads(json.dumps(program.status.read_status(store)))
+        finally:
+            store.database.close()
+
+    def state_of(self, name):
+        return next(d["state"] for d in self.status()["devices"] if d["name"] == name)

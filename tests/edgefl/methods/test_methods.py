@@ -1,0 +1,90 @@
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from edgefl.codecs import PayloadError
+from edgefl.job_file import load_job
+from edgefl.methods import make_method
+from edgefl.methods.running_sum import RunningSum
+from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
+
+SHAPES = {"matrix": (12, 4), "bias": (4,)}
+
+
+def drawn(seed):
+    random = np.random.default_rng(seed)
+    return {name: random.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
+
+
+def method_of(*settings):
+    model = SimpleNamespace(shapes=SHAPES, adapters=False, initial_weights=drawn)
+    return make_method(load_job(None, settings), model)
+
+
+def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():
+    updates = [(drawn(1), 1.0), (drawn(2), 0.25), (drawn(3), 0.5)]
+    means = []
+    for order in itertools.permutations(updates):
+        total = RunningSum(SHAPES)
+        for update, weight in order:
+            total.add(update, weight)
+        means.append(total.mean())
+    assert len({weights_sha256(mean) for mean in means}) == 1
+    expected = sum(update["matrix"] * weight for update, weight in updates) / 1.75
+    np.testing.assert_allclose(means[0]["matrix"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("value", [3e38, -2000, np.nan])
+def test_a_value_that_could_overflow_the_sum_is_refused_whole(value):
+    total = RunningSum(SHAPES)
+    total.add(drawn(1), 1.0)
+    before = weights_sha256(total.mean())
+    with pytest.raises(PayloadError):
+        total.add(drawn(2) | {"bias": np.full(4, value, np.float32)}, 1.0)
+    assert weights_sha256(total.mean()) == before
+
+
+def test_what_was_sent_and_the_residual_add_up_to_what_was_learned():
+    method = method_of("exchange.keep_up=0.1")
+    shared, memory, sent, learned = zeros(SHAPES), {}, zeros(SHAPES), zeros(SHAPES)
+    for seed in range(5):
+        payload, memory = method.device.update(shared, memory, drawn(seed), b"")
+        sent, learned = add(sent, method.up.decode(payload)), add(learned, drawn(seed))
+    assert norm(memory) > 1
+    assert norm(subtract(add(sent, memory), learned)) < 1e-5
+
+
+def test_a_late_update_returns_to_the_residual_without_making_it_grow():
+    method = method_of("exchange.keep_up=0.1")
+    payload, residual = method.device.update(zeros(SHAPES), {}, drawn(1), b"")
+    back = method.device.take_back(residual, payload)
+    assert norm(back) == pytest.approx(norm(residual))
+    np.testing.assert_allclose(
+        back["matrix"] / norm(back), drawn(1)["matrix"] / norm(drawn(1)), atol=1e-5
+    )
+
+
+def test_the_gateway_steps_with_nesterov_momentum():
+    method, update = method_of("exchange.codec=none", "exchange.momentum=0.5"), drawn(1)
+    first, memory = method.gateway.step(update, {}, b"")
+    second, _ = method.gateway.step(update, memory, b"")
+    for payload, factor in ((first, 1.5), (second, 1.75)):
+        np.testing.assert_allclose(
+            method.down.decode(payload)["bias"], factor * update["bias"], 1e-6
+        )
+
+
+def test_trustformer_moves_each_row_by_shared_minus_own_centroid():
+    method, trained = method_of("exchange.codec=trustformer", "exchange.ratio=0.25"), drawn(5)
+    assert method.shapes["matrix"] == (3, 4)
+    payload, memory = method.device.update(method.first_weights(), {}, trained, b"")
+    own = method.up.decode(payload)
+    shift = np.arange(3, dtype=np.float32)[:, None]
+    model = method.device.model(own | {"matrix": own["matrix"] + shift}, memory)
+    clusters = np.rint((model["matrix"] - trained["matrix"])[:, 0]).astype(int)
+    np.testing.assert_allclose(model["matrix"], trained["matrix"] + shift[clusters], atol=1e-5)
+    for cluster in range(3):
+        members = trained["matrix"][clusters == cluster]
+        np.testing.assert_allclose(own["matrix"][cluster], members.mean(0), atol=1e-5)

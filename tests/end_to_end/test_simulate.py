@@ -1,0 +1,141 @@
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from deployment import LABELS, TINY_JOB, fail, succeed, wait_for
+from edgefl.harness.fleet import EDGEFL
+from edgefl.transport.address import parse_address
+from edgefl.transport.connection import Connection
+
+
+@pytest.fixture
+def simulate(tmp_path, rows_file):
+    (tmp_path / "job.toml").write_text(TINY_JOB + "[simulate]\ndevices = 3\n")
+
+    def run(*options, out="out"):
+        succeed("simulate", "job.toml", "--train", rows_file, "--out", out, *options, cwd=tmp_path)
+        return json.loads((tmp_path / out / "report.json").read_text())
+
+    return run
+
+
+def test_the_demo_learns_digits_and_says_where_the_results_are(tmp_path):
+    printed = succeed("simulate", cwd=tmp_path)
+    report = json.loads((tmp_path / "edgefl-out/report.json").read_text())
+    assert report["metric"] == "accuracy" and report["score"] >= 0.93
+    assert abs(report["score"] - report["onnx_score"]) <= 0.005
+    assert report["job"]["model"]["name"] == "moe"
+    assert len({device["rows"] for device in report["devices"]}) > 1
+    assert "float32 would cost" in printed and "edgefl-out/report.html" in printed
+    assert (tmp_path / "edgefl-out/model/model.onnx").is_file()
+
+
+@pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
+def test_a_seed_gives_the_same_weights_everywhere_on_either_broker(simulate, broker_kind):
+    first = simulate("--broker", "embedded")
+    second = simulate("--broker", broker_kind, "--set", "simulate.workers=1")
+    hashes = {
+        party["weights_sha256"] for run in (first, second) for party in [run, *run["devices"]]
+    }
+    assert len(hashes) == 1
+    assert simulate("--set", "seed=1")["weights_sha256"] not in hashes
+
+
+@pytest.mark.parametrize("broker_kind", ["embedded", "mosquitto"], indirect=True)
+def test_a_subscriber_to_everything_reads_nothing_and_counts_the_reported_bytes(simulate, broker):
+    heard = []
+    listener = Connection(parse_address(broker.url), "", ["#"], lambda *got: heard.append(got))
+    # Uncompressed and in several chunks, the weights would be easiest to spot.
+    settings = ["exchange.codec=none", "model.width=64", "train.lr=0.002"]
+    report = simulate("--broker", broker.url, *(f"--set={setting}" for setting in settings))
+    listener.close()
+
+    assert report["up_bytes"] > report["float32_bytes"] > 2 * 60 * 1024
+    assert max(len(payload) for _, payload in heard) <= 60 * 1024
+    everything = b"".join(payload for _, payload in heard)
+    assert not any(word.encode() in everything for word in (*LABELS, "accuracy", "backbone"))
+    # The top bytes of float32 values take few of the 256 values; ciphertext takes them evenly.
+    largest = max((payload for _, payload in heard), key=len)
+    assert max(map(largest.count, range(256))) < 2 * len(largest) / 256
+
+    def counted(*directions):
+        return sum(
+            len(payload) * (3 if topic.split("/")[2] == "all" else 1)
+            for topic, payload in heard
+            if topic.split("/")[2] in directions
+        )
+
+    up, down = 3 * report["up_bytes"], 3 * report["down_bytes"]
+    assert counted("up") / 3 == pytest.approx(up + report["setup_up_bytes"], rel=0.02)
+    assert counted("down", "all") / 3 == pytest.approx(down + report["setup_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("setting", "models"),
+    [
+        ("method=central", 1),
+        ("method=local", 3),
+        ("exchange.codec=rows", 1),
+        ("exchange.codec=trustformer", 3),
+    ],
+)
+def test_every_method_and_codec_learns(simulate, setting, models):
+    report = simulate("--set", setting, "--set", "train.steps=20")
+    assert min(report["score"], report["onnx_score"]) > 0.9
+    assert (report["up_bytes"] == 0) == setting.startswith("method")
+    assert any("own model" in note for note in report["notes"]) == (models > 1)
+    assert [record["round"] for record in report["rounds"]] == [1, 2, 3]
+
+
+def test_a_file_alone_is_enough_and_what_was_picked_is_printed(tmp_path, rows_file):
+    done = subprocess.run(
+        [*EDGEFL, "simulate", "--train", rows_file, "--set", "rounds=2"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "task classify; inputs x, y; target side" in done.stderr
+    assert "held out" in done.stderr
+
+
+def test_a_bad_row_is_named_and_nothing_is_written(tmp_path, rows_file):
+    rows_file.write_text(rows_file.read_text() + "1.0,oops,north\n")
+    (tmp_path / "job.toml").write_text(TINY_JOB)
+    message = fail("simulate", "job.toml", "--train", rows_file, cwd=tmp_path)
+    assert "rows.csv, line 302" in message and "oops" in message
+    assert not (tmp_path / "edgefl-out").exists()
+
+
+def descendants(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in files for child in file.read_text().split()]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_simulation_leaves_no_process(tmp_path, rows_file, how):
+    (tmp_path / "job.toml").write_text(TINY_JOB)
+    command = [*EDGEFL, "simulate", "job.toml", "--train", rows_file, "--set", "rounds=100000"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    ) as simulation:
+        next(line for line in simulation.stderr if line.startswith("round 1/"))
+        started = descendants(simulation.pid)
+        simulation.send_signal(how)
+        assert "Traceback" not in simulation.stderr.read()
+    assert len(started) >= 3 and simulation.returncode != 0
+    wait_for(lambda: not any(map(is_alive, started)))
+    assert not (tmp_path / "edgefl-out").exists()
