@@ -65,6 +65,7 @@ class DataFile:
         self.growing = growing
         self.skips_bad_rows = growing
         self.skipped: Counter[str] = Counter()
+        self.skipped_lines: list[int] = []
         self.first_error: EdgeflError | None = None
 
     def error(self, line: int, message: str) -> EdgeflError:
@@ -74,6 +75,7 @@ class DataFile:
         self.first_error = self.first_error or self.error(line, bad.message)
         if not self.skips_bad_rows:
             raise self.first_error from None
+        self.skipped_lines.append(line)
         self.skipped[bad.cause] = 1 if bad.cause == HALF_WRITTEN else self.skipped[bad.cause] + 1
 
     def head(self, lines: int) -> list[str]:

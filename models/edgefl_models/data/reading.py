@@ -80,7 +80,8 @@ class _TableBuilder:
                 texts = [list(compress(cells, keep)) for cells in texts]
                 values = [column[keep] for column in values]
             if lines:
-                self.places.extend(file.path, lines)
+                self.places.extend(file.path, lines, file.skipped_lines)
+                file.skipped_lines.clear()
             for builder, cells in zip(self.text.values(), texts, strict=True):
                 builder.extend(cells)
             for stored, column in zip(self.numbers.values(), values, strict=True):

@@ -44,7 +44,8 @@ class _Rows:
         inputs = data.inputs or ()
         self.used = [name for name in (*inputs, data.target, data.group, by) if name]
         self.kinds = column_kinds(path, self.used)
-        numbers = list(inputs) if all(self.kinds[name] == "number" for name in inputs) else []
+        numeric = all(self.kinds.get(name) == "number" for name in inputs)
+        numbers = list(inputs) if numeric or data.window or len(inputs) > 2 else []
         self.label = data.target if data.task == "classify" else None
         self.together = data.group
         if data.task == "regress" and data.target:
@@ -86,7 +87,7 @@ class _Rows:
                 span = slice(start, start := start + len(lines))
                 cells = dict(zip(names, columns, strict=True))
                 for name, values in self.table.numbers.items():
-                    if "," in "".join(cells[name]):
+                    if "," in "".join(cells.get(name, ())):
                         cells[name] = values[span].astype(str).tolist()
                 owned: dict[int, list[tuple[str, ...]]] = {}
                 # Rows added since the first reading have no owner.

@@ -59,12 +59,17 @@ class Places:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.gaps: list[int] = []
         self._files: list[Path] = []
         self._batch_rows: list[int] = []
         self._jump_rows = array("I")
         self._jump_lines = array("I")
 
-    def extend(self, file: Path, lines: Sequence[int]) -> None:
+    def extend(self, file: Path, lines: Sequence[int], skipped_lines: Sequence[int]) -> None:
+        """`skipped_lines` are those left out since the last row."""
+        if self._files and file != self._files[-1]:
+            self.gaps.append(self.rows)
+        self.gaps += [self.rows + bisect_right(lines, line) for line in skipped_lines]
         self._files.append(file)
         self._batch_rows.append(self.rows)
         unbroken = lines[-1] - lines[0] == len(lines) - 1
@@ -89,6 +94,11 @@ class Table:
     numbers: dict[str, NDArray[np.float32]]
     skipped: dict[str, int]
     places: Places = field(repr=False)
+
+    @property
+    def gaps(self) -> list[int]:
+        """The rows that do not follow on from the one before: a file ended, or a row was bad."""
+        return sorted({row for row in self.places.gaps if 0 < row < self.rows})
 
     def place(self, row: int) -> str:
         return self.places.describe(int(row))

@@ -91,7 +91,7 @@ def test_bad_row_is_named_or_on_a_device_counted_and_costs_only_itself(
     with pytest.raises(EdgeflError, match=f"data.csv, line 3: .*{BAD_ROWS[row]}"):
         read(path)
     table = read(path, growing=True)
-    assert (rows_of(table), sum(table.skipped.values())) == (ROWS, 1)
+    assert (rows_of(table), sum(table.skipped.values()), table.gaps) == (ROWS, 1, [1])
     assert [table.place(row) for row in range(3)] == [f"{path}, line {n}" for n in (2, 4, 6)]
 
 
@@ -174,6 +174,7 @@ def test_folder_is_read_in_the_order_of_its_names_without_the_clutter(tmp_path):
     save(tmp_path, "", "day-11.csv")
     table = read(tmp_path)
     assert rows_of(table) == [("first", "true", 7.0), *ROWS]
+    assert table.gaps == [1]
     assert table.place(3) == f"{tmp_path / 'day-10.csv'}, line 5"
 
 
