@@ -18,6 +18,13 @@ START_TIMEOUT_S = 60.0
 
 _PROGRAMS = {"mosquitto": "mosquitto", "nats": "nats-server"}
 
+# The user's own files in the working folder must not shadow a library.
+_EMBEDDED = """\
+import sys; del sys.path[0]
+from edgefl.harness.brokers import serve_embedded
+serve_embedded(int(sys.argv[1]))
+"""
+
 # Started by root, Mosquitto would become a user that cannot read our files. Others ignore `user`.
 _MOSQUITTO = """\
 listener {port} {host}
@@ -108,7 +115,7 @@ class Broker:
 
     def _arguments(self, folder: Path) -> list[str]:
         if self.kind == "embedded":
-            return [sys.executable, "-m", "edgefl.harness.embedded_broker", str(self.port)]
+            return [sys.executable, "-c", _EMBEDDED, str(self.port)]
         own = (_MOSQUITTO if self.kind == "mosquitto" else _NATS).format(
             host=LOOPBACK, port=self.port, store=folder
         )

@@ -1,11 +1,10 @@
-"""The broker that needs no installation. As a program it takes one argument, the port."""
+"""The broker that needs no installation."""
 
 import asyncio
 import errno
 import logging
 import signal
 import socket
-import sys
 from collections.abc import Callable
 
 from amqtt.broker import Broker
@@ -50,7 +49,3 @@ def serve(port: int, host: str, on_ready: Callable[[], object]) -> None:
     bind = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     # It stores nothing, so it need not wait for its clients, as amqtt's own shutdown does.
     asyncio.run(_serve(bind, on_ready))
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), "127.0.0.1", lambda: None)
