@@ -12,7 +12,7 @@ from edgefl_models.backbones.base import Runtime, recipe_of
 from edgefl_models.blueprint import BLUEPRINT_FILE, INITIAL_FILE, Blueprint, Parameter
 from edgefl_models.data import guess_data
 from edgefl_models.errors import EdgeflError
-from edgefl_models.export.checking import check_graphs
+from edgefl_models.export.checking import write_checked_graphs
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.heads.base import Network, load_network
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
@@ -61,22 +61,11 @@ def build_kit(
     _keep_built_values(folder, network)
     if earlier is not None:
         inherit_weights(earlier, kit)
-    _export(kit, network)
+    if runtime.code is None:
+        write_graphs(folder, network, blueprint)
+    else:
+        write_checked_graphs(kit, network)
     return kit
-
-
-def _export(kit: Kit, network: Network) -> None:
-    if network.runtime.code is None:
-        write_graphs(kit.folder, network, kit.blueprint)
-        return
-    try:
-        write_graphs(kit.folder, network, kit.blueprint)
-        check_graphs(kit, network)
-    except Exception as error:
-        raise EdgeflError(
-            f"{network.runtime.code}: the model cannot be exported to ONNX: {error!s:.300}. "
-            "Use operators that ONNX has, and no Python branch or loop on an input or its size."
-        ) from error
 
 
 def _keep_built_values(folder: Path, network: Network) -> None:

@@ -37,7 +37,7 @@ class Sessions:
 def _open(path: Path, threads: int | None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # errors are raised, and need no printing
     options.enable_mem_pattern = False  # it keeps a plan, and memory, for every shape seen
     # Dequantizes trained weights once, not in every run.
     options.add_session_config_entry("session.disable_quant_qdq", "1")

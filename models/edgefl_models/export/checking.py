@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from edgefl_models.bundle import write_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.export.tracing import write_graphs
 from edgefl_models.graphs import made_up_input
 from edgefl_models.heads.base import Network
 from edgefl_models.kit import Kit
@@ -13,7 +15,21 @@ from edgefl_models.sessions import Sessions
 from edgefl_models.training.optimizer import load_weights
 
 
-def check_graphs(kit: Kit, network: Network) -> None:
+def write_checked_graphs(kit: Kit, network: Network) -> None:
+    for symbolic in (False, True):
+        try:
+            write_graphs(kit.folder, network, kit.blueprint, symbolic=symbolic)
+            _check_graphs(kit, network)
+            return
+        except Exception as error:
+            if symbolic:
+                raise EdgeflError(
+                    f"{network.runtime.code}: the model cannot be exported to ONNX: {error!s:.300}. "
+                    "Use operators that ONNX has, and no Python branch or loop on an input."
+                ) from error
+
+
+def _check_graphs(kit: Kit, network: Network) -> None:
     weights = kit.initial_weights(0)
     load_weights(network, kit.blueprint, weights)
     network.eval()

@@ -16,6 +16,7 @@ from edgefl_models.heads.base import Graph, Network
 TRACED_OPSET = 20  # the tracer's newest
 OPSET = 21  # adds 4-bit integers, and changes no operator that the tracer writes
 IR_VERSION = 10
+PREFIX = "network."
 
 
 class _Traced(nn.Module):
@@ -27,11 +28,18 @@ class _Traced(nn.Module):
         return self.graph.function(dict(zip(self.graph.inputs, inputs, strict=True)))
 
 
-def write_graphs(folder: Path, network: Network, blueprint: Blueprint) -> None:
+def write_graphs(
+    folder: Path, network: Network, blueprint: Blueprint, *, symbolic: bool = False
+) -> None:
+    """`symbolic` uses torch.export, which keeps sizes dynamic where tracing would fix them."""
     for file, graph in network.graphs().items():
-        model = _trace(network, graph, blueprint)
+        inputs = network.tensors({n: made_up_input(n, blueprint, network) for n in graph.inputs})
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            export = _export_symbolically if symbolic else _trace
+            model = export(_Traced(network, graph).eval(), tuple(inputs.values()), graph)
         tensors = network.state_dict()
-        link_tensors(model.graph, folder, blueprint.parameters, tensors, prefix="network.")
+        link_tensors(model.graph, folder, blueprint.parameters, tensors, PREFIX)
         _drop_debugging_notes(model.graph)
         model.ir_version = IR_VERSION
         for opset in model.opset_import:
@@ -40,38 +48,60 @@ def write_graphs(folder: Path, network: Network, blueprint: Blueprint) -> None:
         (folder / file).write_bytes(model.SerializeToString())
 
 
-def _trace(network: Network, graph: Graph, blueprint: Blueprint) -> onnx.ModelProto:
-    inputs = network.tensors({n: made_up_input(n, blueprint, network) for n in graph.inputs})
+def _trace(module: nn.Module, inputs: tuple[Tensor, ...], graph: Graph) -> onnx.ModelProto:
     content = io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            _Traced(network, graph).eval(),
-            tuple(inputs.values()),
-            content,  # type: ignore[arg-type]
-            dynamo=False,
-            opset_version=TRACED_OPSET,
-            input_names=graph.inputs,
-            output_names=graph.outputs,
-            dynamic_axes={name: dynamic_axes(name) for name in graph.inputs},
-            # Every tensor of the network stays an input, under its own name.
-            export_params=False,
-            keep_initializers_as_inputs=True,
-            do_constant_folding=False,
-        )
+    torch.onnx.export(
+        module,
+        inputs,
+        content,  # type: ignore[arg-type]
+        dynamo=False,
+        opset_version=TRACED_OPSET,
+        input_names=graph.inputs,
+        output_names=graph.outputs,
+        dynamic_axes={name: dynamic_axes(name) for name in graph.inputs},
+        # Every tensor of the network stays an input, under its own name.
+        export_params=False,
+        keep_initializers_as_inputs=True,
+        do_constant_folding=False,
+    )
     return onnx.load_from_string(content.getvalue())
 
 
+def _export_symbolically(
+    module: nn.Module, inputs: tuple[Tensor, ...], graph: Graph
+) -> onnx.ModelProto:
+    axes = [dict.fromkeys(dynamic_axes(name), torch.export.Dim.DYNAMIC) for name in graph.inputs]
+    program = torch.onnx.export(
+        module,
+        inputs,
+        dynamo=True,
+        opset_version=TRACED_OPSET,
+        input_names=graph.inputs,
+        output_names=graph.outputs,
+        dynamic_shapes=(tuple(axes),),
+        optimize=False,  # it would merge and rename weights
+        verbose=False,
+    )
+    assert program is not None
+    model, names = program.model_proto, set(module.state_dict())
+    for tensor in [each for each in model.graph.initializer if each.name in names]:
+        value = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        model.graph.input.append(value)
+        model.graph.initializer.remove(tensor)
+    return model
+
+
 def _drop_debugging_notes(graph: onnx.GraphProto) -> None:
-    """Module paths make up most of a traced graph, and every device has to download it."""
+    """Paths and stack traces make up most of a traced graph, and every device has to download it."""
     short: dict[str, str] = {}
     outputs = {output.name for output in graph.output}
     for node in graph.node:
-        node.ClearField("name")
-        node.ClearField("doc_string")
+        for note in ("name", "doc_string", "metadata_props"):
+            node.ClearField(note)
         for name in node.output:
             if name.startswith("/") and name not in outputs:
                 short[name] = f"/{len(short)}"
         node.input[:] = [short.get(name, name) for name in node.input]
         node.output[:] = [short.get(name, name) for name in node.output]
     graph.ClearField("value_info")
+    graph.ClearField("metadata_props")

@@ -73,7 +73,7 @@ class Trainer:
             # A user's own model draws from torch's global generator.
             torch.manual_seed(int(random.integers(2**62)))
             for step in range(1, steps + 1):
-                total += self._backward(examples.take(next(draws), random))
+                total += self.backward(examples.take(next(draws), random))
                 optimizer.step(lr * min(1, step / defaults.WARMUP_STEPS))
         if not math.isfinite(total):
             raise EdgeflError("Training diverged: the loss is not a number. Lower train.lr.")
@@ -98,7 +98,7 @@ class Trainer:
         self.network.backbone.penalty()
         self.network.backbone.take_expert_counts()
 
-    def _backward(self, batch: Batch) -> float:
+    def backward(self, batch: Batch) -> float:
         """Adds up the batch's gradient, a micro-batch at a time. Returns its loss."""
         target = batch["target"]
         counts = (target != NO_TARGET).sum(1) if target.ndim == 2 else np.ones(len(target))

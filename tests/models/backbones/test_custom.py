@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import pytest
+
+from edgefl_models import Predictor
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.training.trainer import Trainer
+from edgefl_models.weights import weights_sha256
+
+EXAMPLE = Path(__file__).parents[3] / "docs" / "examples" / "convolution.py"
+
+TEXT_MODEL = """
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.embedding = nn.Embedding(sizes.vocabulary, sizes.width)
+        self.layer = nn.TransformerEncoderLayer(sizes.width, sizes.heads, 64, batch_first=True)
+
+    def forward(self, ids, mask):
+        return self.layer(self.embedding(ids), src_key_padding_mask=~mask)
+"""
+
+
+@pytest.fixture(scope="module")
+def kit(toy, make_kit):
+    sensors = toy("windows")
+    return make_kit(sensors.train_file, sensors.kit.blueprint.data, name=f"{EXAMPLE}:build")
+
+
+def test_worked_example_learns_and_is_served_without_its_code(toy, kit, make_bundle):
+    sensors, trainer = toy("windows"), Trainer(kit, code=EXAMPLE)
+    examples = load_examples(kit, sensors.train_file)
+    first, again = (
+        trainer.train(kit.initial_weights(0), examples, seed=0, progress=0, steps=40).weights
+        for _ in range(2)
+    )
+    assert weights_sha256(first) == weights_sha256(again)
+    assert Predictor(make_bundle(kit, first)).score_file(sensors.test_file).value > 0.9
+
+
+def test_kit_holds_neither_the_code_nor_its_folder(kit):
+    everything = b"".join(path.read_bytes() for path in kit.folder.iterdir())
+    assert b"nn.Conv1d" not in everything and bytes(EXAMPLE.parent) not in everything
+
+
+def test_file_with_another_hash_is_never_run(kit, tmp_path):
+    other, trace = tmp_path / "convolution.py", tmp_path / "ran"
+    other.write_text(f"open({str(trace)!r}, 'w')\n" + EXAMPLE.read_text())
+    with pytest.raises(EdgeflError, match="is not the job's"):
+        Trainer(kit, code=other)
+    with pytest.raises(EdgeflError, match="--code"):
+        Trainer(kit)
+    assert not trace.exists()
+
+
+def test_text_model_of_torchs_own_layers_is_served_at_any_length(
+    toy, make_kit, make_bundle, tmp_path
+):
+    text, code = toy("text"), tmp_path / "model.py"
+    code.write_text(TEXT_MODEL)
+    kit = make_kit(text.train_file, name=f"{code}:Model")
+    examples = load_examples(kit, text.train_file)
+    trained = Trainer(kit, code=code).train(kit.initial_weights(0), examples, seed=0, progress=0)
+    assert Predictor(make_bundle(kit, trained.weights)).score_file(text.test_file).value > 0.9
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("def other(sizes): pass", "no attribute 'build'"),
+        ("def build(sizes): return 3", "not a torch.nn.Module"),
+        ("def build(sizes): return nn.BatchNorm1d(3)", "running statistics"),
+        ("def build(sizes): return nn.Flatten(0)", "output has the shape"),
+        (
+            "class build(nn.Identity):\n"
+            "    def forward(self, x): return torch.stack([x[i] for i in range(len(x))])",
+            "cannot be exported",
+        ),
+    ],
+)
+def test_unfit_model_is_refused_at_the_gateway(toy, make_kit, tmp_path, body, cause):
+    code = tmp_path / "model.py"
+    code.write_text(f"import torch\nfrom torch import nn\n{body}\n")
+    with pytest.raises(EdgeflError, match=cause):
+        make_kit(toy("rows").train_file, name=f"{code}:build")

@@ -1,0 +1,74 @@
+import json
+
+import onnx
+import pytest
+
+from edgefl_models import Predictor
+from edgefl_models.examples import load_examples
+from edgefl_models.weights import weights_sha256
+
+PASS_MARKS = {"accuracy": 0.9, "pearson": 0.95, "bleu": 90, "f1": 0.9, "loss": 0.7}
+
+
+def test_model_learns_its_task(each_toy):
+    score = each_toy.predictor.score_file(each_toy.test_file)
+    assert (score.value > PASS_MARKS[score.metric]) == score.higher_is_better, score
+
+
+def test_bundle_scores_as_torch_does(each_toy):
+    examples = load_examples(each_toy.kit, each_toy.test_file)
+    ours = each_toy.trainer.evaluate(each_toy.weights, examples)
+    served = each_toy.predictor.score_file(each_toy.test_file)
+    assert served.value == pytest.approx(ours.value, rel=1e-3)
+    assert served.others == pytest.approx(ours.others, rel=1e-3)
+
+
+def test_answer_does_not_depend_on_other_rows(each_toy):
+    together = list(each_toy.predictor.predict_file(each_toy.test_file))
+    last = (
+        each_toy.test_rows[-23:] if each_toy.kit.blueprint.data.window else each_toy.test_rows[-1:]
+    )
+    assert each_toy.predictor.predict(last)[-1] == together[-1]
+    assert json.loads(json.dumps(together)) == together
+
+
+def test_no_rows_give_no_answers(each_toy):
+    assert each_toy.predictor.predict([]) == []
+
+
+def test_empty_and_long_cells_still_get_an_answer(each_toy):
+    blueprint = each_toy.kit.blueprint
+    long = "the lamp 灯 [END] " * 2000 if blueprint.input_kind == "text" else 1e30
+    rows = [{**each_toy.test_rows[0], **dict.fromkeys(blueprint.inputs, c)} for c in (None, long)]
+    answers = each_toy.predictor.predict(rows * (blueprint.data.window or 1))
+    assert len(answers) == 2
+    json.dumps(answers, allow_nan=False)
+
+
+def test_repeating_a_round_gives_the_same_bits(each_toy):
+    def round_hash(seed):
+        trained = each_toy.trainer.train(
+            each_toy.weights, each_toy.examples, seed=seed, progress=0.5, steps=2
+        )
+        return weights_sha256(trained.weights)
+
+    before = weights_sha256(each_toy.weights)
+    first, other, again = round_hash(1), round_hash(2), round_hash(1)
+    assert first == again != other
+    assert weights_sha256(each_toy.weights) == before
+
+
+def test_probe_tells_other_weights_apart(each_toy, make_bundle):
+    untrained = Predictor(make_bundle(each_toy.kit, each_toy.kit.initial_weights(1)))
+    probe = each_toy.predictor.probe()
+    assert 0 < len(probe) <= 64
+    assert each_toy.predictor.matches([value * 1.0001 for value in probe])
+    assert not untrained.matches(probe)
+    assert not each_toy.predictor.matches(probe[1:])
+
+
+def test_graphs_are_valid_onnx(each_toy):
+    graphs = list(each_toy.bundle.glob("*.onnx"))
+    assert graphs
+    for graph in graphs:
+        onnx.checker.check_model(graph, full_check=True)

@@ -1,0 +1,75 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from edgefl_models import Predictor
+from edgefl_models.blueprint import WEIGHTS_FILE
+from edgefl_models.bundle import write_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.settings import TrainSettings
+
+MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
+
+
+def test_manuals_examples_run_without_torch(toy, tmp_path):
+    shutil.copytree(toy("text").bundle, tmp_path / "model")
+    (tmp_path / "commands.csv").write_text("text\nstart the pump\n")
+    examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    assert len(examples) == 2
+    for example in examples:
+        check = "import sys; assert not {'torch', 'onnx', 'sklearn'} & set(sys.modules)"
+        command = [sys.executable, "-c", example + check]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        assert run.stdout.startswith("lamp\n")
+
+
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.35), (4, 0.2)])
+def test_quantized_weights_are_a_fraction_of_float32(toy, make_kit, make_bundle, bits, share):
+    kit = make_kit(toy("rows").train_file, train=TrainSettings(bits=bits), name="moe")
+    bundle = make_bundle(kit, kit.initial_weights(0))
+    assert (bundle / WEIGHTS_FILE).stat().st_size <= share * 4 * kit.trainable_parameters
+
+
+def test_odd_sizes_survive_packing_into_four_bits(toy, make_kit, make_bundle):
+    from edgefl_models.examples import load_examples
+    from edgefl_models.training.trainer import Trainer
+
+    pairs = toy("pairs")
+    kit = make_kit(pairs.train_file, train=TrainSettings(bits=4), width=15, heads=3)
+    weights = kit.initial_weights(0)
+    ours = Trainer(kit).evaluate(weights, load_examples(kit, pairs.test_file))
+    served = Predictor(make_bundle(kit, weights)).score_file(pairs.test_file)
+    assert served.others == pytest.approx(ours.others, rel=1e-4)
+
+
+@pytest.mark.parametrize("file", ["blueprint.json", "model.onnx", "weights.bin", "tokenizer.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"{ half")])
+def test_damaged_bundle_is_refused_by_the_files_name(toy, tmp_path, file, damage):
+    bundle = shutil.copytree(toy("text").bundle, tmp_path / "model")
+    damage(bundle / file)
+    with pytest.raises(EdgeflError, match=file):
+        Predictor(bundle)
+
+
+def test_bundle_of_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "blueprint.json").write_text('{"format": 99}')
+    with pytest.raises(EdgeflError, match="Upgrade edgefl"):
+        Predictor(tmp_path)
+
+
+def test_weights_of_another_model_are_refused(toy, tmp_path):
+    with pytest.raises(EdgeflError, match="another model"):
+        write_bundle(toy("text").kit, toy("rows").weights, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [({"a": 1, "b": 2}, 'Row 2 has no "c"'), ({"a": 1, "b": "n/a", "c": 3}, 'Row 2: "b" holds')],
+)
+def test_bad_row_is_named(toy, row, cause):
+    with pytest.raises(EdgeflError, match=cause):
+        toy("rows").predictor.predict([{"a": 1, "b": 2, "c": 3}, row])

@@ -1,0 +1,91 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.heads import language
+from edgefl_models.settings import DataSettings, TrainSettings
+from edgefl_models.training import memory
+from edgefl_models.training.choices import Choices
+from edgefl_models.training.optimizer import load_weights
+from edgefl_models.training.trainer import Trainer
+from edgefl_models.weights import weights_sha256
+
+
+def gradient(toy, trainer, *, training=False):
+    load_weights(trainer.network, toy.kit.blueprint, toy.kit.initial_weights(0))
+    trainer.network.train(training)
+    trainer.runtime.generator.manual_seed(0)
+    loss = trainer.backward(toy.examples.take(np.arange(16), np.random.default_rng(0)))
+    return loss, torch.cat([each.grad.flatten() for each in trainer.network.parameters()])
+
+
+def test_training_sees_only_the_levels_that_the_bundle_holds(toy):
+    rows = toy("rows")
+    trained = rows.trainer.train(rows.weights, rows.examples, seed=0, progress=0, steps=2)
+    name = "backbone.numbers.weight"
+    assert len(rows.trainer.network.trainable()[name][0].unique()) <= 15
+    assert len(np.unique(trained.weights[name][0])) > 100
+
+
+def test_micro_batches_add_up_to_the_whole_batch(each_toy):
+    whole, split = Trainer(each_toy.kit), Trainer(each_toy.kit)
+    split.micro_batch = 5
+    torch.testing.assert_close(*(gradient(each_toy, each) for each in (split, whole)), **CLOSE)
+
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-5}
+
+
+def test_checkpointing_keeps_the_gradient(toy):
+    lm = toy("causal-lm")
+    plain, short = Trainer(lm.kit), Trainer(lm.kit)
+    short.runtime.checkpointing = True
+    torch.testing.assert_close(*(gradient(lm, t, training=True) for t in (short, plain)), **CLOSE)
+
+
+def test_loss_in_slices_keeps_the_gradient(toy, monkeypatch):
+    lm = toy("causal-lm")
+    whole = gradient(lm, Trainer(lm.kit))
+    monkeypatch.setattr(language, "LOGITS_AT_ONCE", 1)
+    torch.testing.assert_close(gradient(lm, Trainer(lm.kit)), whole, **CLOSE)
+
+
+def test_device_with_one_row_can_train(toy, write_csv, tmp_path):
+    text = toy("text")
+    examples = load_examples(text.kit, write_csv(tmp_path / "one.csv", text.test_rows[:1]))
+    trained = text.trainer.train(text.weights, examples, seed=0, progress=0, steps=2)
+    assert weights_sha256(trained.weights) != weights_sha256(text.weights)
+
+
+def test_divergence_is_reported_and_not_returned(toy):
+    text = toy("text")
+    broken = {name: np.full_like(each, np.nan) for name, each in text.weights.items()}
+    with pytest.raises(EdgeflError, match="diverged"):
+        text.trainer.train(broken, text.examples, seed=0, progress=0, steps=1)
+
+
+def test_too_little_memory_is_refused_with_an_amount_that_is_enough(each_toy):
+    with pytest.raises(EdgeflError, match="needs about") as refusal:
+        Trainer(each_toy.kit, memory_limit_mb=10)
+    needed = int(re.findall(r"(\d+) MB", str(refusal.value))[0])
+    assert Trainer(each_toy.kit, memory_limit_mb=needed).micro_batch >= 1
+
+
+def test_memory_limit_splits_the_batch_once_and_for_all(toy, make_kit, tmp_path, monkeypatch):
+    data = DataSettings(max_tokens=512)
+    kit = make_kit(toy("text").train_file, data, train=TrainSettings(batch=64), layers=4, width=64)
+
+    def plan(limit, resident_mb):
+        monkeypatch.setattr(memory, "resident_bytes", lambda: resident_mb * memory.MB)
+        trainer = Trainer(kit, memory_limit_mb=limit, choices=Choices(tmp_path / "choices.json"))
+        return trainer.micro_batch, trainer.runtime.checkpointing
+
+    assert plan(10_000, resident_mb=300) == (64, False)
+    assert plan(345, resident_mb=300) == (1, True)
+    rows, checkpointing = plan(500, resident_mb=300)
+    assert 1 < rows < 64 and not checkpointing
+    assert plan(500, resident_mb=100) == (rows, checkpointing)
