@@ -10,6 +10,7 @@ from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.layout import SAMPLE_LINES, find_layout, lacks_header
 from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, Source, check_intact
 from edgefl_models.data.names import folded
+from edgefl_models.data.numbers import is_number
 from edgefl_models.data.plain_text import PlainText
 from edgefl_models.errors import EdgeflError
 
@@ -27,23 +28,32 @@ _TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip
 _NOT_DATA = re.compile(r"(\.|~\$|__MACOSX$|(readme|license|licence)(\.txt)?$)", re.IGNORECASE)
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     """Loggers and spreadsheets also put tables in .txt files, so there the content decides."""
     if known := _FORMATS.get(path.suffix.lower()):
         return known
     lines = DataFile(path).head(SAMPLE_LINES)
     if re.match(r'\s*\{\s*"', "".join(lines)):
         return "json-lines"
-    layout = find_layout(lines)
+    columns = wanted if set(wanted) - {"text"} else ()
+    layout = find_layout(lines, columns)
+    if layout and columns and layout.has(columns):
+        return "delimited"
     is_table = (
         layout is not None
         and len(layout.names) > 1
         and layout.looks_named
         and layout.regularity >= 0.9
-        # Prose has a space after its commas.
-        and (layout.delimiter == "\t" or f"{layout.delimiter} " not in lines[layout.line - 1])
+        and not _is_prose(lines[layout.line - 1 :], layout.delimiter)
     )
     return "delimited" if is_table else "plain"
+
+
+def _is_prose(lines: list[str], delimiter: str) -> bool:
+    """Prose has a space after its commas, and few numbers between them."""
+    cells = [cell for line in lines[1:10] for cell in line.split(delimiter, 100)]
+    is_spaced = delimiter != "\t" and f"{delimiter} " in lines[0]
+    return is_spaced and 2 * sum(map(is_number, cells)) <= len(cells)
 
 
 def _natural_order(path: Path) -> list[str]:
@@ -98,6 +108,8 @@ def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> S
 def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None:
     lines = file.head(SAMPLE_LINES)
     layout = find_layout(lines, wanted)
+    if layout is None and len(lines) == SAMPLE_LINES:
+        raise EdgeflError(f"{file.path} starts with {SAMPLE_LINES} blank lines. Remove them.")
     if layout is None:
         return None
     try:

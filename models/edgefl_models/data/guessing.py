@@ -142,17 +142,21 @@ def _question_answering(columns: _Columns, data: DataSettings) -> DataSettings:
     return replace(data, task="span-qa", inputs=inputs, target=target)
 
 
+def named_columns(data: DataSettings) -> list[str]:
+    return [name for name in (*(data.inputs or ()), data.target, data.group) if name]
+
+
 def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
     """Fills in what is None. With the inputs it also chooses a window, for sensor readings."""
     path = Path(path)
-    if is_plain_text(path):
+    named = named_columns(data)
+    if is_plain_text(path, named):
         if data.task not in (None, *_LANGUAGE_MODELS):
             raise EdgeflError(
                 f'{path} is plain text, but the task "{data.task}" needs columns. '
                 "Give a CSV or JSON Lines file, or choose causal-lm or masked-lm."
             )
         return replace(data, task=data.task or "causal-lm", inputs=data.inputs or ("text",))
-    named = [name for name in (*(data.inputs or ()), data.target, data.group) if name]
     columns = _Columns(path, named)
     if not any(columns.cells.values()):
         read_table(path, text=named)

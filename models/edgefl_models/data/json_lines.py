@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from edgefl_models.data.lines import BadRow, Batch, DataFile, check_intact, shown
+from edgefl_models.data.lines import BLOCK_CHARACTERS, BadRow, Batch, DataFile, check_intact, shown
 from edgefl_models.data.names import folded
 
 KEY_LINES = 1000
@@ -85,9 +85,12 @@ class JsonLines:
                         rows[number] = self._row(line, wanted)
                 except BadRow as bad:
                     self._file.reject(number, bad)
-            if rows:
-                cells = [[row.get(name, "") for row in rows.values()] for name in names]
-                yield Batch(list(rows), cells)
+            numbers = list(rows)
+            # Short rows of a wide table would make a block of very many empty cells.
+            size = BLOCK_CHARACTERS // (len(names) + 1) + 1
+            for start in range(0, len(numbers), size):
+                part = numbers[start : start + size]
+                yield Batch(part, [[rows[n].get(name, "") for n in part] for name in names])
 
     def _row(self, line: str, wanted: set[str]) -> dict[str, str]:
         row: dict[str, str] = {}

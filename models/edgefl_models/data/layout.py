@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from edgefl_models.data.lines import MAX_ROW_CHARACTERS
+from edgefl_models.data.lines import MAX_COLUMNS, MAX_ROW_CHARACTERS
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import is_number
 
-MAX_HEADER_LINE = 100
 SAMPLE_LINES = 300
 # Stands in for the delimiter of a table with one column, whose cells may hold commas.
 NO_DELIMITER = "\x1f"
@@ -28,6 +27,10 @@ class Layout(NamedTuple):
     line: int
     names: list[str]
     regularity: float = 1.0
+    recurs: bool = False
+
+    def has(self, wanted: Collection[str]) -> bool:
+        return set(map(folded, wanted)) <= set(map(folded, self.names))
 
     @property
     def looks_named(self) -> bool:
@@ -41,7 +44,7 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Layout]:
     )
     try:
         for cells in reader:
-            if any(names := [cell.strip() for cell in cells]):
+            if any(names := [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]):
                 yield Layout(delimiter, reader.line_num, names)
     except csv.Error:
         return
@@ -49,10 +52,9 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Layout]:
 
 def _naming(lines: list[str], wanted: Collection[str]) -> Layout | None:
     """The first line that names every wanted column."""
-    needed = set(map(folded, wanted))
-    for number, line in enumerate(lines[:MAX_HEADER_LINE], 1):
+    for number, line in enumerate(lines, 1):
         rows = [row for mark in _DELIMITERS for row in _rows([line], mark)]
-        found = [row for row in rows if needed <= set(map(folded, row.names))]
+        found = [row for row in rows if row.has(wanted)]
         if found:
             widest = max(found, key=lambda row: len(row.names))
             delimiter = widest.delimiter if len(widest.names) > 1 else NO_DELIMITER
@@ -64,38 +66,54 @@ def _width(row: Layout) -> int:
     return max(position for position, name in enumerate(row.names, 1) if name)
 
 
+def _columns_below(row: Layout, rows: list[Layout]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    below = [other.names for other in rows if other.line > row.line and other.names != row.names]
+    wide = (names for names in below if len(names) >= _width(row))
+    return zip(row.names, zip(*wide, strict=False), strict=False)
+
+
+def _recurs(row: Layout, rows: list[Layout]) -> bool:
+    """Labels come again further down their column; names do not."""
+    return any(name and cells.count(name) > 1 for name, cells in _columns_below(row, rows))
+
+
+def _stands_out(row: Layout, rows: list[Layout]) -> bool:
+    """Whether one of its cells is a stranger to a column of numbers or of labels."""
+    return any(
+        (all(map(is_number, cells)) or 3 * len(set(cells)) <= len(cells))
+        and not (is_number(name) or name in cells)
+        for name, cells in _columns_below(row, rows)
+    )
+
+
 def _by_shape(lines: list[str], delimiter: str) -> Layout | None:
     """The first row that fills the table's width, unless it reads like a title."""
     rows = list(_rows(lines, delimiter))
     widths = Counter(map(_width, rows))
     width = max(widths, key=lambda width: (widths[width], width), default=0)
-    full = [
-        row
-        for row in rows
-        if row.line <= MAX_HEADER_LINE and sum(map(bool, row.names)) >= max(2, width - 1)
-    ]
+    full = [row for row in rows if sum(map(bool, row.names)) >= max(2, width - 1)][:10]
     if width < 2 or not full:
         return None
-    header = next((row for row in full if row.looks_named and _width(row) >= width), full[0])
-    above = [row for row in full if row.line < header.line]
-    if len(above) > 8 or _cells_below(rows, header) & set(filter(None, header.names)):
-        header = full[0]
-    regular = sum(len(row.names) == len(header.names) or _width(row) == width for row in rows)
-    return header._replace(regularity=regular / len(rows))
-
-
-def _cells_below(rows: list[Layout], header: Layout) -> set[str]:
-    below = [row.names for row in rows if row.line > header.line and row.names != header.names]
-    return {cell for names in below for cell in names}
+    named = [r for r in full if r.looks_named and _width(r) >= width and not _recurs(r, rows)]
+    filled = {row.line for row in rows}
+    after_blank = [r for r in named if r.line - 1 not in filled and _stands_out(r, rows)]
+    header = after_blank[-1] if after_blank else (named or full)[0]
+    table = [row for row in rows if row.line >= header.line]
+    regular = sum(len(row.names) == len(header.names) or _width(row) == width for row in table)
+    return header._replace(regularity=regular / len(rows), recurs=_recurs(header, rows))
 
 
 def find_layout(lines: list[str], wanted: Collection[str] = ()) -> Layout | None:
     """None if every line is blank."""
-    if wanted and (named := _naming(lines, wanted)):
+    named = _naming(lines, wanted) if wanted else None
+    if named and len(named.names) > 1:
         return named
-    first = next(_rows(lines, NO_DELIMITER), None)
     shapes = [shape for mark in _DELIMITERS if (shape := _by_shape(lines, mark))]
     best = max(shapes, key=lambda shape: (shape.looks_named, shape.regularity), default=None)
+    if named:
+        # A title may be the very name of the one column that is wanted.
+        return best if best and best.has(wanted) and best.regularity > 0.5 else named
+    first = next(_rows(lines, NO_DELIMITER), None)
     if best is None or (first and first.looks_named and not best.looks_named and best.line > 1):
         return first
     return best
@@ -107,4 +125,4 @@ def lacks_header(layout: Layout) -> bool:
     counted = len(numbers) > 2 and any(
         numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1)
     )
-    return 2 * len(numbers) >= len(layout.names) and not counted
+    return not counted and (layout.recurs or 2 * len(numbers) >= len(layout.names))

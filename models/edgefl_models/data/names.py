@@ -12,8 +12,9 @@ from edgefl_models.errors import EdgeflError
 
 
 def folded(name: str) -> str:
-    words = re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).strip().casefold())
-    return "_".join(words)
+    # NumPy and many loggers write the header as a comment.
+    name = unicodedata.normalize("NFKC", name).strip().removeprefix("# ")
+    return re.sub(r"[\s_-]+", "_", name.casefold())
 
 
 def listed(names: Sequence[str]) -> str:

@@ -23,14 +23,15 @@ MAX_BAD_ROWS = 10
 MAX_BAD_SHARE = 0.2
 
 
-def is_plain_text(path: Path | str) -> bool:
-    return any(format_of(file) == "plain" for file in data_files(Path(path)))
+def is_plain_text(path: Path | str, wanted: Collection[str] = ()) -> bool:
+    """A .txt file is not, if it has a header that names the `wanted` columns."""
+    return any(format_of(file, wanted) == "plain" for file in data_files(Path(path)))
 
 
 def sources(
     path: Path, wanted: Collection[str] = (), growing: bool = False
 ) -> Iterator[tuple[DataFile, Source]]:
-    formats = {file: format_of(file) for file in data_files(path)}
+    formats = {file: format_of(file, wanted) for file in data_files(path)}
     plain = "plain" in formats.values()
     found = False
     for name, kind in formats.items():
@@ -102,7 +103,7 @@ def read_table(
     `skipped`. Otherwise the first bad row is an error.
     """
     required = [name for name in (*text, *numbers) if name not in optional]
-    builder = _TableBuilder(text, numbers, strip=not is_plain_text(path))
+    builder = _TableBuilder(text, numbers, strip=not is_plain_text(path, required))
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
@@ -160,7 +161,7 @@ def column_kinds(
 ) -> dict[str, Literal["number", "text"]]:
     """The header's names in order. Those in `wanted` help find it, and keep their spelling."""
     path = Path(path)
-    if is_plain_text(path):
+    if is_plain_text(path, wanted):
         return {"text": "text"}
     sample = first_rows(path, wanted)
     names = list(sample)

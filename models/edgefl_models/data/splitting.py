@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from edgefl_models.data import dealing
 from edgefl_models.data.dealing import Integers, Units
-from edgefl_models.data.guessing import guess_data
+from edgefl_models.data.guessing import guess_data, named_columns
 from edgefl_models.data.names import folded
 from edgefl_models.data.reading import (
     column_kinds,
@@ -42,7 +42,7 @@ class _Rows:
         self.path = path
         self.data = data = guess_data(path, data)
         inputs = data.inputs or ()
-        self.used = [name for name in (*inputs, data.target, data.group, by) if name]
+        self.used = named_columns(data) + ([by] if by else [])
         self.kinds = column_kinds(path, self.used)
         numeric = all(self.kinds.get(name) == "number" for name in inputs)
         numbers = list(inputs) if numeric or data.window or len(inputs) > 2 else []
@@ -127,7 +127,7 @@ def _write_text(path: Path, shares: Sequence[float], paths: Sequence[Path]) -> l
 def hold_out(path: Path | str, data: DataSettings, folder: Path, seed: int) -> tuple[Path, Path]:
     """Writes a training file and a test file, the second with about a fifth of the rows."""
     path = Path(path)
-    if is_plain_text(path):
+    if is_plain_text(path, named_columns(data)):
         paths = folder / "train.txt", folder / "test.txt"
         _write_text(path, [0.9, 0.1], paths)
         return paths
@@ -189,7 +189,7 @@ def partition(
     alpha = _alpha(scheme)
     names = _numbered(devices := devices or DEFAULT_DEVICES)
     random = np.random.default_rng(abs(seed))
-    if is_plain_text(path):
+    if is_plain_text(path, named_columns(data)):
         sizes = np.full(devices, 1 / devices)
         if alpha:
             sizes = 0.1 * sizes + 0.9 * random.dirichlet(np.full(devices, alpha))

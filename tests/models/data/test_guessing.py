@@ -32,6 +32,20 @@ def test_task_inputs_and_target_follow_from_the_file(tmp_path, header, row, expe
     assert (data.task, data.inputs, data.target, data.window) == (*expected, None)
 
 
+@pytest.mark.parametrize(
+    "above", ["Intents", "Export,March\n", "Device,pi\nFirmware,v2\n", "Saved at 9:30, by Ada"]
+)
+def test_title_is_not_taken_for_the_header(tmp_path, above):
+    path = table(tmp_path, f"{above}\nutterance,goal", "say {n} times,l{few}")
+    data = guess_data(path, DataSettings())
+    assert (data.inputs, data.target) == (("utterance",), "goal")
+
+
+def test_file_without_a_header_is_refused(tmp_path):
+    with pytest.raises(EdgeflError, match="line 1: this is data, not a header"):
+        guess_data(table(tmp_path, "hello,l0", "say {n},l{few}"), DataSettings())
+
+
 def test_long_recordings_of_numbers_become_windows(tmp_path):
     path = table(tmp_path, "time,recording,label,acc", "{n},r{run},l{run},0.{n}", rows=900)
     data = guess_data(path, DataSettings())

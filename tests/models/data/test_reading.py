@@ -178,6 +178,12 @@ def test_folder_is_read_in_the_order_of_its_names_without_the_clutter(tmp_path):
     assert table.place(3) == f"{tmp_path / 'day-10.csv'}, line 5"
 
 
+def test_loggers_txt_file_is_a_table_from_its_first_row(tmp_path):
+    path = save(tmp_path, "# x, y, label\n1, 2, on\n3, ", "DATALOG.TXT")
+    table = read_table(path, text=["label"], numbers=["x"], growing=True)
+    assert rows_of(table) == [("on", 1)]
+
+
 def test_plain_text_is_a_row_a_line_as_written(tmp_path):
     verse = ["Rain, rain", "", '  "go away, now', "come again, soon"]
     path = save(tmp_path, "\r\n".join(verse), "verse.txt")
