@@ -26,7 +26,10 @@ class Backoff:
         self._delay_s, self._due = self._first_s, min(self._due, due)
 
     def postpone(self, now: float) -> None:
-        self._due = max(self._due, now + self._delay_s)
+        """For a sign of progress. The delay shrinks, or a long lossy transfer would crawl."""
+        if self._due != math.inf:
+            self._delay_s = max(self._first_s, self._delay_s / 2)
+            self._due = now + self._delay_s
 
     def fires(self, now: float) -> bool:
         if now < self._due:

@@ -23,7 +23,7 @@ class History(Protocol):
 
 def steps_message(steps: list[Step], release: Signed | None, wanted: bool) -> Steps:
     """Carries the release along if a device that applies these steps passes its weights."""
-    passed = range(steps[0].version.round - 1, steps[-1].version.round + 1)
+    passed = range(steps[0].version.round - 1, steps[-1].version.round)
     on_the_way = release is not None and read_release(release).version.round in passed
     return Steps(tuple(steps), release if on_the_way else None, wanted)
 
@@ -49,6 +49,7 @@ def catch_up(
                 if batch and size > BATCH_BYTES:
                     break
                 batch.append(history.step(number))
-            return steps_message(batch, release, wanted=True)
+            # The last step alone is then the very message that was broadcast, and resumes it.
+            return steps_message(batch, release, wanted=batch[-1].version != state.progress.version)
     weights = state.weights if goal == state.progress.version else history.released_weights()
     return Snapshot(goal, safetensors.numpy.save(weights))

@@ -93,7 +93,7 @@ class Coordinator:
             return self.round.quorum
         settings = self._job.round
         quorum = settings.buffer or settings.quorum or 1
-        return (settings.min_devices or quorum) if self.version.round == 0 else quorum
+        return max(settings.min_devices or 0, quorum) if self.version.round == 0 else quorum
 
     def lacks_release(self, member: Member) -> bool:
         return self.release is not None and member.status.release < self.release.number
@@ -168,6 +168,7 @@ class Coordinator:
         member.status = structs.replace(
             member.status, activity="idle", rows=update.rows, pending=update.id
         )
+        member.rows = update.rows
         actions: Actions = []
         try:
             outcome = self._judge(device, update)

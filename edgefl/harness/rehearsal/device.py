@@ -1,0 +1,164 @@
+"""The real participant, with a store in memory and the greeting of the device's session."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from msgspec import structs
+
+from edgefl.harness.rehearsal.party import Party
+from edgefl.harness.rehearsal.schedule import Board
+from edgefl.harness.rehearsal.toy import METHOD, train
+from edgefl.harness.rehearsal.world import Letter
+from edgefl.rounds.backoff import Backoff
+from edgefl.rounds.device_state import (
+    DeviceAction,
+    DeviceState,
+    Install,
+    LastRelease,
+    Pause,
+    SavePending,
+    SaveSnapshot,
+    SaveStep,
+    Tell,
+    Train,
+)
+from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S, Participant
+from edgefl.wire.messages import Hello, Knock, Message, Version, Welcome, read_release
+from edgefl_models.weights import Weights
+
+
+class Device(Party):
+    def __init__(self, board: Board, gateway: Party) -> None:
+        super().__init__(board.name, gateway.world, gateway.promise)
+        self.board = board
+        self._first = self.promise.versions[0], METHOD.first_weights()
+        self.disk = DeviceState(*self._first, {}, None, LastRelease())
+        self._gateway = gateway
+        self._hellos = itertools.count()
+        self._garbles_next = False
+        self._garbled: set[bytes] = set()
+
+    def leave(self, down_s: float) -> None:
+        if self.running:
+            self._send(self.rules.farewell())
+            self.kill(down_s)
+
+    def pause(self, for_s: float) -> None:
+        self._attempt(self._set_pause, Pause("a while", frozen=self.world.random.random() < 0.5))
+        self.world.after(for_s, self._attempt, self._set_pause, None)
+
+    def corrupt_weights(self, _: float) -> None:
+        if self.running:
+            self.rules.state.weights = {"w": self.rules.state.weights["w"] + 0.25}
+
+    def lose_weights(self, down_s: float) -> None:
+        """As when the store finds its checkpoint damaged."""
+        self.kill(down_s)
+        self.disk.version, self.disk.weights = self._first
+
+    def garble_update(self, _: float) -> None:
+        self._garbles_next = True
+
+    def _boot(self) -> None:
+        self.rules = Participant(METHOD, replace(self.disk), self.world.random)
+        self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, self.world.random)
+        self._greeted_at = -FIRST_ASK_S
+        self._challenges: set[bytes] = set()
+        self._needs_hello = True
+        self._incarnation = self._floor = self._sequence = 0
+        self.world.after(self.world.random.random(), self._attempt, self._set_pause, None)
+
+    def _set_pause(self, pause: Pause | None) -> None:
+        self.world.note(self.name, "is paused" if pause else "can train")
+        self._perform(self.rules.on_capacity(self.board.rows, "", pause, self.world.now))
+
+    def _on_connected(self) -> None:
+        if self._needs_hello:
+            self._greeting.restart(self.world.now, after_s=0)
+        else:
+            self._perform(self.rules.on_contact(self.world.now))
+
+    def _on_tick(self) -> None:
+        now = self.world.now
+        self._greeting.run_while(self._needs_hello, now)
+        if self._greeting.fires(now):
+            self._greeted_at, challenge = now, b"%d" % next(self._hellos)
+            self._challenges.add(challenge)
+            self._send(Hello(challenge, (), (), ""))
+        self._perform(self.rules.on_tick(now))
+
+    def _on_letter(self, letter: Letter) -> None:
+        message, now = letter.message, self.world.now
+        if isinstance(message, Welcome):
+            if message.challenge in self._challenges:
+                self._on_welcome(letter, message)
+        elif letter.incarnation != self._incarnation:
+            self._needs_hello = True
+            self._greeting.hasten(self._greeted_at + FIRST_ASK_S / 2)
+        elif letter.sequence > self._floor:
+            knock = isinstance(message, Knock)
+            rules = self.rules
+            self._perform(rules.on_contact(now) if knock else rules.on_message(message, now))
+
+    def _on_welcome(self, letter: Letter, welcome: Welcome) -> None:
+        self._challenges.clear()
+        self._needs_hello = False
+        if self._incarnation == letter.incarnation:
+            self._on_connected()
+            return
+        self._incarnation, self._floor = letter.incarnation, letter.sequence
+        self._sequence = welcome.next_sequence
+        self._perform(self.rules.on_session(welcome.next_sequence, self.world.now))
+
+    def _send(self, message: Message) -> None:
+        if self.connected and (self._incarnation or isinstance(message, Hello)):
+            letter = Letter(self.name, self._incarnation, self._sequence, message)
+            self._sequence += 1
+            self.world.carry(letter, self._gateway.receive)
+
+    def _perform(self, actions: list[DeviceAction]) -> None:
+        for action in actions:
+            self.world.maybe_crash()
+            match action:
+                case Tell(message):
+                    self._send(message)
+                case SaveStep(step, weights):
+                    self._save_weights(step.version, weights)
+                case SaveSnapshot(version, weights):
+                    self._save_weights(version, weights)
+                case SavePending():
+                    self._save_pending(action)
+                case Train():
+                    training_s = self.board.training_s
+                    self.world.after(training_s, self._attempt, self._trained, action, self.life)
+                case Install(signed, model):
+                    self.promise.on_served(self.name, signed, model)
+                    release = read_release(signed)
+                    self.disk.release = LastRelease(release.number, release.final)
+                    self.rules.on_installed(self.disk.release, self.world.now)
+
+    def _save_weights(self, version: Version, weights: Weights) -> None:
+        self.promise.on_weights_saved(version, weights)
+        self.disk.version, self.disk.weights = version, weights
+
+    def _save_pending(self, save: SavePending) -> None:
+        if settled := self.disk.pending:
+            taken_back = save.pending is None and bool(save.memory)
+            sound = settled.id not in self._garbled
+            self.promise.on_update_settled(self.name, settled, taken_back, sound)
+        if save.pending:
+            self.promise.on_update_saved(self.name, save.pending)
+        self.disk.pending = save.pending
+        self.disk.memory = self.disk.memory if save.memory is None else save.memory
+
+    def _trained(self, order: Train, life: int) -> None:
+        if life != self.life:
+            return
+        trained = train(order.weights, self.name, order.call.base.round)
+        done = order.contribution(METHOD, trained, self.board.rows, loss=1.0)
+        if self._garbles_next:
+            self._garbles_next, name = False, b"garbled %d" % len(self._garbled)
+            self._garbled.add(name)
+            done = done._replace(update=structs.replace(done.update, id=name, loss=math.nan))
+        self._perform(self.rules.on_trained(done, self.world.now))

@@ -1,0 +1,118 @@
+"""The real coordinator, with a store in memory and the sessions of the gateway's channel."""
+
+import itertools
+
+import msgspec
+
+from edgefl.harness.rehearsal.party import Party
+from edgefl.harness.rehearsal.promise import Promise
+from edgefl.harness.rehearsal.toy import METHOD
+from edgefl.harness.rehearsal.world import Letter, World
+from edgefl.job import Job
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.rounds.gateway_state import (
+    BuildRelease,
+    Commit,
+    GatewayAction,
+    GatewayState,
+    Progress,
+    Send,
+)
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import PROTOCOL, Hello, Knock, Message, Offer, Release, Step, Welcome
+from edgefl.wire.topics import EVERYONE, GATEWAY
+from edgefl_models.weights import Weights
+
+# Few, so that a short job outruns its history.
+STEPS_KEPT = 5
+SEQUENCE_LEAP = 2**16
+_NO_KEY = bytes(32)
+
+
+class Disk:
+    def __init__(self, state: GatewayState) -> None:
+        self.state = state
+        self.steps: dict[int, Step] = {}
+        self.release: Signed | None = None
+        self.released: Weights = {}
+        self.enrolled: list[str] = []
+
+    def commit(self, state: GatewayState, step: Step) -> None:
+        self.state, self.steps[step.version.round] = state, step
+        self.steps.pop(step.version.round - STEPS_KEPT, None)
+
+    def step_sizes(self) -> dict[int, int]:
+        return {number: len(step.payload) for number, step in self.steps.items()}
+
+    def step(self, round_number: int) -> Step:
+        return self.steps[round_number]
+
+    def released_weights(self) -> Weights:
+        return self.released
+
+
+class Gateway(Party):
+    def __init__(self, job: Job, world: World, promise: Promise) -> None:
+        super().__init__(GATEWAY, world, promise)
+        self.devices: dict[str, Party] = {}
+        self.disk = Disk(GatewayState(Progress(promise.versions[0]), promise.weights, {}))
+        self._job = job
+
+    def _boot(self) -> None:
+        disk, now = self.disk, self.world.now
+        self.promise.on_gateway_start(disk.state)
+        method = METHOD._replace(gateway=self.promise)
+        self.rules = Coordinator(
+            self._job, method, disk.state, disk.release, disk, now, self.world.random
+        )
+        self.rules.roster.expect(disk.enrolled, now)
+        self._sequence = itertools.count(1)
+        self._highest: dict[str, int] = {}
+
+    def _on_connected(self) -> None:
+        self._send(EVERYONE, Knock())
+
+    def _on_tick(self) -> None:
+        self._perform(self.rules.on_tick(self.world.now))
+
+    def _on_letter(self, letter: Letter) -> None:
+        device, message, now = letter.sender, letter.message, self.world.now
+        highest = self._highest.get(device, 0)
+        if isinstance(message, Hello):
+            if device not in self.disk.enrolled:
+                self.disk.enrolled.append(device)
+            self.rules.on_hello(device, True, now)
+            offer, first = Offer(b"", _NO_KEY, 0), highest + SEQUENCE_LEAP
+            self._send(device, Welcome(message.challenge, PROTOCOL, _NO_KEY, first, offer))
+        elif letter.incarnation != self.life:
+            self._send(device, Knock())
+        else:
+            # No replay window here: the rules must bear repeats on their own.
+            self._highest[device] = max(highest, letter.sequence)
+            self._perform(self.rules.on_message(device, message, now))
+
+    def _send(self, recipient: str, message: Message) -> None:
+        letter = Letter(GATEWAY, self.life, next(self._sequence), message)
+        if self.connected:
+            for name in self.devices if recipient == EVERYONE else [recipient]:
+                self.world.carry(letter, self.devices[name].receive)
+
+    def _perform(self, actions: list[GatewayAction]) -> None:
+        for action in actions:
+            self.world.maybe_crash()
+            match action:
+                case Send(recipient, message):
+                    self._send(recipient, message)
+                case Commit():
+                    self.world.note("gateway commits", action.step.version.round, action.devices)
+                    self.promise.on_commit(action)
+                    self.disk.commit(action.state, action.step)
+                case BuildRelease():
+                    self._release(action)
+
+    def _release(self, order: BuildRelease) -> None:
+        release = Release(order.number, order.version, _NO_KEY, (), order.final)
+        signed = Signed(msgspec.msgpack.encode(release), b"")
+        self.promise.on_release(order.number, order.version)
+        self.disk.release, self.disk.released = signed, self.disk.state.weights
+        self._perform(self.rules.on_release(signed, self.world.now))

@@ -1,0 +1,119 @@
+"""One schedule, from the first start to the last release."""
+
+from collections import Counter
+from random import Random
+from typing import NamedTuple
+
+from edgefl.harness.rehearsal.device import Device
+from edgefl.harness.rehearsal.gateway import Gateway
+from edgefl.harness.rehearsal.promise import BrokenPromise, Promise, require
+from edgefl.harness.rehearsal.schedule import Schedule, Storm, draw_schedule
+from edgefl.harness.rehearsal.world import Trace, World
+
+# Once the faults stop. It allows for a device that left in silence, and every back-off.
+MOST_RECOVERY_S = 3600.0
+MOST_EVENTS = 50_000
+TICK_S = 1.0
+
+
+class Ending(NamedTuple):
+    weights_sha256: str
+    events: int
+    recovery_s: float
+    faults: Counter[str]
+    updates: Counter[str]
+
+
+def rehearse(seed: int, trace: Trace | None = None) -> Ending:
+    """Raises BrokenPromise. The same seed gives the same events, which `trace` is told."""
+    random = Random(seed)
+    schedule = draw_schedule(random)
+    if trace:
+        trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")
+        trace(f"{schedule.boards}\n{schedule.storm}")
+    try:
+        ending = Play(schedule, random, trace).run()
+        if schedule.is_repeatable:
+            unbroken = Play(_unbroken(schedule), random, None).run()
+            same = ending.weights_sha256 == unbroken.weights_sha256
+            require(same, "the weights differ from an unbroken run's")
+    except BrokenPromise as broken:
+        raise BrokenPromise(
+            f"Seed {seed}: {broken}. Replay it with `python -m edgefl.harness.rehearsal {seed}`."
+        ) from broken
+    return ending
+
+
+def _unbroken(schedule: Schedule) -> Schedule:
+    boards = [board._replace(joins_at=0.0, training_s=0.1) for board in schedule.boards]
+    return Schedule(schedule.job, boards, Storm())
+
+
+class Play:
+    def __init__(self, schedule: Schedule, random: Random, trace: Trace | None) -> None:
+        self._world = World(schedule.storm, random, trace)
+        self._promise = Promise(schedule.job)
+        self._gateway = Gateway(schedule.job, self._world, self._promise)
+        self._devices = [Device(board, self._gateway) for board in schedule.boards]
+        self._gateway.devices = {device.name: device for device in self._devices}
+        self._calm_at = schedule.storm.lasts_s
+        self._moved_at, self._rounds = 0.0, 0
+        self._ended = False
+
+    def run(self) -> Ending:
+        world, events = self._world, 0
+        self._gateway.start()
+        for device in self._devices:
+            world.after(device.board.joins_at, device.start)
+        world.after(0, self._tick)
+        world.after(self._calm_at, self._calm)
+        self._plan_mishap()
+        while not self._ended:
+            world.advance()
+            events += 1
+            if events > MOST_EVENTS or world.now > self._calm_at + MOST_RECOVERY_S:
+                raise BrokenPromise("the job does not end once the faults stop")
+        return Ending(
+            self._promise.versions[-1].sha256.hex(),
+            events,
+            max(0.0, world.now - self._calm_at),
+            world.faults,
+            Counter(self._promise.fates.values()),
+        )
+
+    def _tick(self) -> None:
+        world = self._world
+        self._gateway.tick()
+        for device in self._devices:
+            device.tick()
+        self._ended = all(d.disk.release.final for d in self._devices if not d.retired)
+        if len(self._promise.versions) > self._rounds:
+            self._moved_at, self._rounds = world.now, len(self._promise.versions)
+        # Long waits pass in long strides.
+        world.after(max(TICK_S, (world.now - self._moved_at) / 20), self._tick)
+
+    def _calm(self) -> None:
+        self._world.note("the faults stop")
+        self._world.storm = Storm()
+        for device in self._devices:
+            if not device.board.stays:
+                device.retired = True
+                self._world.random.choice((device.kill, device.leave))(0)
+
+    def _plan_mishap(self) -> None:
+        if rate := self._world.storm.mishaps_per_s:
+            self._world.after(self._world.random.expovariate(rate), self._mishap)
+
+    def _mishap(self) -> None:
+        world, gateway = self._world, self._gateway
+        if world.now >= self._calm_at:
+            return
+        device = world.random.choice(self._devices)
+        mishaps = [gateway.kill, gateway.cut, device.kill, device.cut, device.leave, device.pause]
+        if world.storm.damages:
+            mishaps += [device.corrupt_weights, device.lose_weights, device.garble_update]
+        mishap = world.random.choice(mishaps)
+        world.faults[mishap.__name__] += 1
+        world.note("fault:", mishap.__name__)
+        mishap(min(0.1 + 60 * world.random.random() ** 3, self._calm_at - world.now))
+        self._plan_mishap()

@@ -1,0 +1,106 @@
+"""Watches every write and every model served, and keeps its own books."""
+
+import math
+
+import numpy as np
+
+from edgefl.harness.rehearsal.toy import METHOD
+from edgefl.job import Job
+from edgefl.methods.method import Encoded
+from edgefl.rounds.gateway_state import Commit, GatewayState
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import Update, Version, read_release
+from edgefl_models.weights import Weights, weights_sha256
+
+
+class BrokenPromise(Exception):
+    pass
+
+
+def require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise BrokenPromise(otherwise)
+
+
+class Promise:
+    """It also stands in front of the method's gateway half, to see what a round summed."""
+
+    def __init__(self, job: Job) -> None:
+        self.weights = METHOD.first_weights()
+        self.versions = [Version(0, weights_sha256(self.weights))]
+        self.fates: dict[tuple[str, bytes], str] = {}
+        self._job = job
+        self._mean: Weights = {}
+        self._updates: dict[tuple[str, bytes], Update] = {}
+        self._trained_from: set[tuple[str, int]] = set()
+        self._releases: dict[int, Version] = {}
+        self._served: dict[str, int] = {}
+
+    def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
+        self._mean = mean
+        return METHOD.gateway.step(mean, memory, plan)
+
+    def on_gateway_start(self, state: GatewayState) -> None:
+        require(state.progress.version == self.versions[-1], "a committed round was lost")
+
+    def on_commit(self, commit: Commit) -> None:
+        step, last, settings = commit.step, self.versions[-1], self._job.round
+        follows = (step.version.round, step.parent) == (last.round + 1, last.sha256)
+        require(follows, "a committed round was lost")
+        require(step.version.round <= self._job.rounds, "a round ran after the last")
+        self.weights = METHOD.apply(self.weights, step.payload)
+        require(weights_sha256(self.weights) == step.version.sha256, "a step has the wrong hash")
+        least = settings.buffer or settings.quorum or 1
+        require(len(commit.devices) >= least, "a round closed without its quorum")
+        counted = commit.state.progress.counted
+        updates = [self._count(name, counted[name].id, last.round) for name in commit.devices]
+        shares = (
+            METHOD.up.decode(u.payload)["w"] * (u.rows / math.sqrt(1 + last.round - u.base.round))
+            for u in updates
+        )
+        error = np.abs(sum(shares) / sum(u.rows for u in updates) - self._mean["w"]).max()
+        require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
+        self.versions.append(step.version)
+
+    def on_release(self, number: int, version: Version) -> None:
+        require(number not in self._releases, "a release's number was used twice")
+        require(version in self.versions, "weights were released before their commit")
+        self._releases[number] = version
+
+    def on_weights_saved(self, version: Version, weights: Weights) -> None:
+        require(version in self.versions, "a device holds a round that was never committed")
+        require(weights_sha256(weights) == version.sha256, "a device saved broken weights")
+
+    def on_update_saved(self, device: str, update: Update) -> None:
+        self._updates[device, update.id] = update
+
+    def on_update_settled(self, device: str, update: Update, taken_back: bool, sound: bool) -> None:
+        """An update that is not `sound` may be refused, and so dropped."""
+        fate = self.fates.get((device, update.id))
+        if taken_back:
+            require(fate != "counted", "an update was both counted and taken back")
+            require(fate is None, "an update was taken back twice")
+            self.fates[device, update.id] = "taken back"
+        elif sound:
+            require(fate == "counted", "an update was neither counted nor taken back")
+
+    def on_served(self, device: str, signed: Signed, model: Weights) -> None:
+        number = read_release(signed).number
+        released = self._releases.get(number)
+        require(
+            released is not None and released.sha256 == weights_sha256(model),
+            "a device serves weights that the gateway did not release",
+        )
+        require(number > self._served.get(device, 0), "a device went back to an older release")
+        self._served[device] = number
+
+    def _count(self, device: str, update_id: bytes, done: int) -> Update:
+        key = device, update_id
+        require(key in self._updates, "an update was counted that its device never saved")
+        require(self.fates.get(key) != "taken back", "an update was both counted and taken back")
+        base = self._updates[key].base.round
+        require((device, base) not in self._trained_from, "an update was counted twice")
+        require(done - base <= self._job.round.most_staleness, "a stale update was counted")
+        self.fates[key] = "counted"
+        self._trained_from.add((device, base))
+        return self._updates[key]

@@ -1,0 +1,85 @@
+"""What a seed decides: the job, the devices, and how bad the faults are."""
+
+from random import Random
+from typing import NamedTuple
+
+from edgefl.job import Job, RoundSettings
+
+
+class Board(NamedTuple):
+    """A board that does not `stay` is gone for good once the faults stop."""
+
+    name: str
+    rows: int
+    training_s: float
+    joins_at: float
+    stays: bool
+
+
+class Storm(NamedTuple):
+    """Chances for each message or action, and mishaps (cuts, kills, leaves, damage) a second."""
+
+    lasts_s: float = 0.0
+    lost: float = 0.0
+    repeated: float = 0.0
+    reordered: float = 0.0
+    delay_s: float = 0.0
+    crash: float = 0.0
+    mishaps_per_s: float = 0.0
+    damages: bool = False
+
+
+class Schedule(NamedTuple):
+    job: Job
+    boards: list[Board]
+    storm: Storm
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether faults must leave the final weights as an unbroken run gives them."""
+        return self.job.round.quorum == len(self.boards) and not self.storm.damages
+
+
+def draw_schedule(random: Random) -> Schedule:
+    def perhaps(most: float) -> float:
+        return random.uniform(0, most) if random.random() < 0.6 else 0.0
+
+    count = random.randint(1, 6)
+    settings = _draw_settings(random, count)
+    storm = Storm(
+        lasts_s=random.choice((20, 60, 150)),
+        lost=perhaps(0.3),
+        repeated=perhaps(0.2),
+        reordered=perhaps(0.3),
+        delay_s=perhaps(1.5),
+        crash=perhaps(0.04),
+        mishaps_per_s=perhaps(0.25),
+        damages=random.random() < 0.4,
+    )
+    needed = max(settings.quorum or 1, settings.buffer or 1, settings.min_devices or 1)
+    boards = [
+        Board(
+            f"d{index}",
+            rows=random.randint(100, 300),
+            training_s=random.choice((0.2, 1, 1, 3, 12)),
+            joins_at=random.uniform(0, storm.lasts_s) if random.random() < 0.2 else 0.0,
+            stays=index < needed or random.random() < 0.8,
+        )
+        for index in range(count)
+    ]
+    return Schedule(Job(rounds=random.randint(2, 16), round=settings), boards, storm)
+
+
+def _draw_settings(random: Random, count: int) -> RoundSettings:
+    sample = random.choice((None, None, random.randint(1, count)))
+    some = random.randint(1, sample or count)
+    quorum, buffer = random.choice(((None, None), (some, None), (None, some), (count, None)))
+    return RoundSettings(
+        min_devices=random.choice((None, random.randint(1, count))),
+        quorum=quorum,
+        deadline_s=random.choice((0.5, 2, 10, 60)),
+        sample=None if quorum == count else sample,
+        buffer=buffer,
+        staleness=random.choice((None, 0, 1, 3)),
+        release_every=random.choice((1, 2, 3, 10)),
+    )

@@ -1,0 +1,46 @@
+"""The real federated method around a made-up model, so that a round takes microseconds."""
+
+import hashlib
+
+import numpy as np
+
+from edgefl.codecs import PayloadError
+from edgefl.methods.federated.device import FederatedDevice
+from edgefl.methods.federated.gateway import FederatedGateway
+from edgefl.methods.method import Method
+from edgefl_models.weights import Weights
+
+SIZE = 16
+GRAIN = np.float32(1 / 64)
+
+
+class RoundingCodec:
+    """Lossy, so that there are residuals. Four of its steps weigh as much as a snapshot."""
+
+    def plan(self, weights: Weights, round_number: int) -> bytes:
+        return b""
+
+    def encode(self, update: Weights, plan: bytes) -> bytes:
+        return np.rint(update["w"] / GRAIN).astype(np.int8).tobytes()
+
+    def decode(self, payload: bytes) -> Weights:
+        if len(payload) != SIZE:
+            raise PayloadError("it has the wrong length")
+        return {"w": np.frombuffer(payload, np.int8) * GRAIN}
+
+
+CODEC = RoundingCodec()
+METHOD = Method(
+    {"w": (SIZE,)},
+    lambda: {"w": np.zeros(SIZE, np.float32)},
+    CODEC,
+    CODEC,
+    FederatedGateway(CODEC, momentum=0.5),
+    FederatedDevice(CODEC),
+)
+
+
+def train(weights: Weights, device: str, round_number: int) -> Weights:
+    digest = hashlib.sha256(f"{device} {round_number}".encode()).digest()
+    goal = np.frombuffer(digest, np.int8, SIZE) / np.float32(256)
+    return {"w": (weights["w"] + goal) / 2}
