@@ -12,6 +12,15 @@ BENCHMARKS = {
     "read": "reading:measure_reading",
     "train": "training:measure_training",
     "serve": "serving:measure_serving",
+    "faults": "faults:measure_faults",
+    "faults-kills": "faults.kills:measure_kills",
+    "faults-power": "faults.power_cuts:measure_power_cuts",
+    "faults-schedules": "faults.schedules:measure_schedules",
+    "faults-away": "faults.learning:measure_absences",
+    "faults-transfer": "faults.transfer:measure_transfer",
+    "faults-async": "faults.learning:measure_asynchronous",
+    "faults-endurance": "faults.endurance:measure_endurance",
+    "faults-idle": "faults.idle:measure_idle",
 }
 
 
