@@ -8,7 +8,7 @@ from edgefl.harness.brokers import Broker, installed
 
 @pytest.fixture
 def broker_kind(request):
-    """Mosquitto unless a test asks for others. A missing broker fails in CI, and skips elsewhere."""
+    """Mosquitto unless a test asks for another. A missing one fails in CI, and skips elsewhere."""
     kind = getattr(request, "param", "mosquitto" if installed("mosquitto") else "embedded")
     if not installed(kind) and not os.environ.get("CI"):
         pytest.skip(f"{kind} is not installed")

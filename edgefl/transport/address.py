@@ -1,5 +1,7 @@
 """Where a broker is."""
 
+import ssl
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -47,3 +49,12 @@ def parse_address(url: str, authority: str = "") -> Address:
         parts.password and unquote(parts.password),
         authority,
     )
+
+
+def read_authority(path: Path) -> str:
+    try:
+        certificates = path.read_text("ascii")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates)
+    except (ValueError, ssl.SSLError) as error:
+        raise EdgeflError(f"{path} holds no certificate in PEM form.") from error
+    return certificates

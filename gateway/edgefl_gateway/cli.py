@@ -1,6 +1,5 @@
 """`edgefl gateway`. Each command imports what it needs, so that `--help` and `status` are quick."""
 
-import ssl
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,6 @@ from typing import Annotated
 import typer
 
 from edgefl.commands.console import AsJson, Overrides, UntilDone, log_to_stderr, print_json
-from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(help="Run the gateway, which combines the devices' updates.")
 
@@ -32,13 +30,14 @@ def init(
 ) -> None:
     """Make a new fleet for a job."""
     from edgefl.job_file import load_job
+    from edgefl.transport.address import read_authority
     from edgefl_gateway.founding import found_fleet
 
     kit = found_fleet(
         folder,
         load_job(job, overrides or ()),
         broker,
-        authority=_read_authority(ca) if ca else "",
+        authority=read_authority(ca) if ca else "",
         sample=sample,
         validation=validate,
         simulated=simulated,
@@ -47,15 +46,6 @@ def init(
         f"Made a gateway in {folder}: {kit.blueprint.task}, "
         f"{kit.trainable_parameters:,} trainable parameters. Next: edgefl gateway invite"
     )
-
-
-def _read_authority(path: Path) -> str:
-    try:
-        certificates = path.read_text("ascii")
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates)
-    except (ValueError, ssl.SSLError) as error:
-        raise EdgeflError(f"{path} holds no certificate in PEM form.") from error
-    return certificates
 
 
 @app.command()

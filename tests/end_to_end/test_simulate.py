@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deployment import LABELS, TINY_JOB, fail, succeed, wait_for
+from deployment import LABELS, TINY_JOB, fail, run, succeed, wait_for
 from edgefl.harness.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -92,14 +92,10 @@ def test_every_method_and_codec_learns(simulate, setting, models):
 
 
 def test_a_file_alone_is_enough_and_what_was_picked_is_printed(tmp_path, rows_file):
-    done = subprocess.run(
-        [*EDGEFL, "simulate", "--train", rows_file, "--set", "rounds=2"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "task classify; inputs x, y; target side" in done.stderr
+    rows_file.write_text(rows_file.read_text().replace("x,y,side", "east,north,side"))
+    done = run("simulate", "--train", rows_file, "--set", "rounds=2", cwd=tmp_path)
+    assert done.returncode == 0
+    assert "task classify; inputs east, north; target side" in done.stderr
     assert "held out" in done.stderr
 
 

@@ -8,6 +8,16 @@ from typing import Any
 from edgefl_models.errors import EdgeflError
 
 BENCHMARKS = {
+    "demo": "learning:measure_demo",
+    "intents": "learning:measure_intents",
+    "intents-moe": "learning:measure_intents_moe",
+    "activity": "learning:measure_activity",
+    "minilm": "learning:measure_minilm",
+    "sick": "learning:measure_sick",
+    "xquad": "learning:measure_xquad",
+    "translate": "language:measure_translate",
+    "trustformer": "language:measure_trustformer",
+    "shakespeare": "language:measure_shakespeare",
     "encode": "encoding:measure_encoding",
     "read": "reading:measure_reading",
     "train": "training:measure_training",
