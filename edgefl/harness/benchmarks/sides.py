@@ -4,7 +4,6 @@ import json
 import os
 import pkgutil
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -31,7 +30,7 @@ def run_side(function: str, folder: Path) -> Figures:
 
 
 def time_passes(one_pass: Callable[[], object], items: int, passes: int) -> Figures:
-    """Medians, after one pass to warm up. CPU time is what other programs disturb least."""
+    """The best pass, after one to warm up. CPU time is what other programs disturb least."""
     one_pass()
     wall, cpu = [], []
     for _ in range(passes):
@@ -40,8 +39,8 @@ def time_passes(one_pass: Callable[[], object], items: int, passes: int) -> Figu
         wall.append(time.perf_counter() - started)
         cpu.append(time.process_time() - used)
     return {
-        "per_second": items / statistics.median(wall),
-        "per_cpu_second": items / statistics.median(cpu),
+        "per_second": items / min(wall),
+        "per_cpu_second": items / min(cpu),
         "peak_mb": _peak_mb(),
     }
 

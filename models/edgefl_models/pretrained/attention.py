@@ -1,7 +1,4 @@
-"""Attention over packed tokens, with the ways in which the families encode positions."""
-
-import math
-from typing import NamedTuple
+"""Attention over packed tokens."""
 
 import torch
 from torch import Tensor, nn
@@ -10,43 +7,7 @@ from torch.nn import functional
 from edgefl_models.backbones.base import Packing
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
-
-
-class Batch(NamedTuple):
-    """What all layers of one pass share. A bias broadcasts to (B, heads, L, keys)."""
-
-    packing: Packing
-    bias: Tensor
-    rotation: tuple[Tensor, Tensor] | None = None
-    memory_bias: Tensor | None = None
-
-
-def hiding(visible: Tensor) -> Tensor:
-    return (visible.float() - 1) * 1e30
-
-
-def rotation(positions: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines, each (L, head width)."""
-    half = layout.head_width // 2
-    speeds = [layout.rotary_base ** (-index / half) for index in range(half)]
-    both_ways = torch.tensor([-speed for speed in speeds] + speeds, device=positions.device)
-    angles = positions.float().unsqueeze(1) * both_ways
-    return angles.cos(), angles.sin()
-
-
-def distance_buckets(layout: Layout, causal: bool) -> list[int]:
-    """T5's bucket for each offset of key from query, from -max_distance to max_distance."""
-    buckets = layout.buckets if causal else layout.buckets // 2
-    exact = buckets // 2
-
-    def bucket(distance: int) -> int:
-        if distance < exact:
-            return distance
-        share = math.log(distance / exact) / math.log(layout.max_distance / exact)
-        return min(exact + int(share * (buckets - exact) + 1e-9), buckets - 1)
-
-    behind = [bucket(distance) for distance in range(layout.max_distance, -1, -1)]
-    return behind + [0 if causal else buckets + one for one in behind[-2::-1]]
+from edgefl_models.pretrained.positions import Group
 
 
 class _Attention(nn.Module):
@@ -60,13 +21,17 @@ class _Attention(nn.Module):
     def heads(self, x: Tensor, packing: Packing, *counts: int) -> list[Tensor]:
         """(T, all heads * head width) -> for each count, (B, count, L, head width)."""
         x = packing.unpack(x.view(-1, sum(counts), self.layout.head_width))
+        if self.runtime.exporting:  # where a transposition copies, one is cheaper than three
+            return list(x.transpose(1, 2).split(list(counts), dim=1))
         return [part.transpose(1, 2) for part in x.split(list(counts), dim=2)]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, packing: Packing) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, packing: Packing
+    ) -> Tensor:
         sharing = self.layout.heads // self.layout.key_heads
-        if not self.runtime.exporting:
+        if bias is None or not self.runtime.exporting:
             mixed = functional.scaled_dot_product_attention(
-                q, k, v, bias, scale=self.scale, enable_gqa=sharing > 1
+                q, k, v, bias, is_causal=bias is None, scale=self.scale, enable_gqa=sharing > 1
             )
         elif sharing == 1:
             mixed = (q @ k.transpose(2, 3) * self.scale + bias).softmax(-1) @ v
@@ -75,7 +40,7 @@ class _Attention(nn.Module):
             scores = q @ k.transpose(2, 3).unsqueeze(2) * self.scale + bias
             mixed = (scores.softmax(-1) @ v.unsqueeze(2)).flatten(1, 2)
         mixed = mixed.transpose(1, 2).reshape(-1, self.inner)
-        return self.output(mixed if packing.real is None else mixed.index_select(0, packing.real))
+        return mixed if packing.real is None else mixed.index_select(0, packing.real)
 
 
 class SelfAttention(_Attention):
@@ -84,15 +49,25 @@ class SelfAttention(_Attention):
         outputs = self.inner + 2 * layout.key_heads * layout.head_width
         self.inputs = Matrix(layout.width, outputs, holding, bias=layout.biases, adapted=True)
 
-    def forward(self, x: Tensor, batch: Batch, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, x: Tensor, groups: list[Group], past: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        x = self.inputs(x)
+        if len(groups) == 1:
+            mixed, present = self._mix(x, groups[0], past)
+            return self.output(mixed), present
+        parts = zip(x.split([group.tokens for group in groups]), groups, strict=True)
+        return self.output(torch.cat([self._mix(part, group, [])[0] for part, group in parts])), []
+
+    def _mix(self, x: Tensor, group: Group, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         counts = (self.layout.heads, self.layout.key_heads, self.layout.key_heads)
-        q, k, v = self.heads(self.inputs(x), batch.packing, *counts)
-        if batch.rotation is not None:
-            q, k = self._rotate(q, *batch.rotation), self._rotate(k, *batch.rotation)
+        q, k, v = self.heads(x, group.packing, *counts)
+        if group.rotation is not None:
+            q, k = self._rotate(q, *group.rotation), self._rotate(k, *group.rotation)
             v = v.contiguous()  # a view would keep the unrotated queries and keys alive
         if past:
             k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
-        return self.attend(q, k, v, batch.bias, batch.packing), [k, v] if past else []
+        return self.attend(q, k, v, group.bias, group.packing), [k, v] if past else []
 
     def _rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         first, second = x.split([self.layout.head_width // 2] * 2, dim=3)
@@ -108,7 +83,7 @@ class CrossAttention(_Attention):
     def remember(self, encoded: Tensor, packing: Packing) -> list[Tensor]:
         return self.heads(self.memory(encoded), packing, self.layout.heads, self.layout.heads)
 
-    def forward(self, x: Tensor, batch: Batch, memory: list[Tensor]) -> Tensor:
-        assert batch.memory_bias is not None
-        (q,) = self.heads(self.query(x), batch.packing, self.layout.heads)
-        return self.attend(q, memory[0], memory[1], batch.memory_bias, batch.packing)
+    def forward(self, x: Tensor, group: Group, memory: list[Tensor]) -> Tensor:
+        assert group.memory_bias is not None
+        (q,) = self.heads(self.query(x), group.packing, self.layout.heads)
+        return self.output(self.attend(q, memory[0], memory[1], group.memory_bias, group.packing))

@@ -7,7 +7,8 @@ from edgefl_models.blueprint import Role
 from edgefl_models.pretrained.feed_forward import ACTIVATIONS, Mixture
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
-from edgefl_models.pretrained.stack import Norm, Stack
+from edgefl_models.pretrained.norms import Norm
+from edgefl_models.pretrained.stack import Stack
 
 
 class Unmask(nn.Module):
@@ -17,7 +18,7 @@ class Unmask(nn.Module):
 
     def __init__(self, layout: Layout, holding: Holding) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[layout.activation]
+        self.activation = ACTIVATIONS[layout.activation].forward
         self.dense = Matrix(layout.width, layout.width, holding, bias=True, least_bits=8)
         self.norm = Norm(layout, holding)
         holding.add(self, "bias", layout.vocabulary)

@@ -1,7 +1,8 @@
-"""Feed-forward layers: plain, gated, or a mixture of gated experts."""
+"""Feed-forward layers: plain, gated, or a mixture of gated experts. They have no adapters."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,33 +10,83 @@ from torch.nn import functional
 
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
+from edgefl_models.pretrained.scratch import scratch
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_new": partial(functional.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
+_aten = torch.ops.aten
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    into: Callable[..., Tensor]  # (x, out=)
+    backward_into: Callable[..., Tensor]  # (the output's gradient, x, grad_input=)
+
+
+def _gelu(approximate: str) -> Activation:
+    forms = (functional.gelu, _aten.gelu.out, _aten.gelu_backward.grad_input)
+    return Activation(*(partial(form, approximate=approximate) for form in forms))
+
+
+ACTIVATIONS = {
+    "gelu": _gelu("none"),
+    "gelu_new": _gelu("tanh"),
+    "gelu_pytorch_tanh": _gelu("tanh"),
+    "relu": Activation(
+        functional.relu,
+        partial(torch.clamp, min=0),
+        partial(_aten.threshold_backward.grad_input, threshold=0),
+    ),
+    "silu": Activation(functional.silu, _aten.silu.out, _aten.silu_backward.grad_input),
 }
 
 
 class FeedForward(nn.Module):
     def __init__(self, layout: Layout, holding: Holding) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.activation = layout, ACTIVATIONS[layout.activation]
         widened = layout.inner_width * (2 if layout.gated else 1)
         self.up = Matrix(layout.width, widened, holding, bias=layout.biases)
         self.down = Matrix(layout.inner_width, layout.width, holding, bias=layout.biases)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self._activate(self.up(x)))
-
-    def _activate(self, x: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self.layout.activation]
+        if self.up.bits < 32 and not self.up.runtime.exporting:
+            return _IntegerFeedForward.apply(x, self)
+        x = self.up(x)
         if not self.layout.gated:
-            return activation(x)
+            return self.down(self.activation.forward(x))
         gate, value = x.split([self.layout.inner_width] * 2, dim=1)
-        return activation(gate) * value
+        return self.down(self.activation.forward(gate) * value)
+
+
+class _IntegerFeedForward(torch.autograd.Function):
+    """The whole frozen layer in scratch memory. A plain one keeps its wide values in 16 bits.
+
+    A gated one's would be half of all that training keeps, so it computes them a second time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, feed: FeedForward) -> Tensor:
+        ctx.feed, inner, gated = feed, feed.layout.inner_width, feed.layout.gated
+        wide = feed.up.product(x, scratch("wide", x, feed.up.shape[0]))
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward((x if gated else wide).bfloat16())
+        gate = wide[:, :inner]
+        feed.activation.into(gate, out=gate)
+        return feed.down.product(gate.mul_(wide[:, inner:]) if gated else gate)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        feed, (saved,) = ctx.feed, ctx.saved_tensors
+        activation, inner = feed.activation, feed.layout.inner_width
+        wide = scratch("wide", dy, feed.up.shape[0])
+        dactive = feed.down.input_gradient(dy, scratch("inner", dy, inner))
+        if feed.layout.gated:
+            gate, value = feed.up.product(saved, wide).chunk(2, dim=1)
+            dgate = torch.mul(dactive, value, out=scratch("scaled", dy, inner))
+            activation.into(gate, out=value).mul_(dactive)
+            activation.backward_into(dgate, gate, grad_input=gate)
+        else:
+            activation.backward_into(dactive, wide.copy_(saved), grad_input=wide)
+        return feed.up.input_gradient(wide), None
 
 
 class Mixture(nn.Module):

@@ -11,30 +11,28 @@ from torch import Tensor
 
 from edgefl_models.backbones.base import Runtime
 from edgefl_models.pretrained.quantization import LARGEST
+from edgefl_models.pretrained.scratch import scratch
 
-# (T, K) activations and (K, N) weights, maybe a transposed view, to (T, N) float32.
-Kernel = Callable[[Tensor, Tensor], Tensor]
+# From (T, K) activations and (K, N) weights, maybe a transposed view, into (T, N) float32.
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 CLEAR_MARGIN = 1.3
+VECTORIZED_GAIN = 2.5  # over floats; only with instructions made for int8
 _VALUES_AT_ONCE = 1 << 22
 
 
-def _as_float(sums: Tensor) -> Tensor:
-    return sums.view(torch.float32).copy_(sums)
+def _torch(activations: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    return out.copy_(torch._int_mm(activations, weights, out=out.view(torch.int32)))
 
 
-def _torch(activations: Tensor, weights: Tensor) -> Tensor:
-    return _as_float(torch._int_mm(activations, weights))
-
-
-def _onnxruntime(activations: Tensor, weights: Tensor) -> Tensor:
+def _onnxruntime(activations: Tensor, weights: Tensor, out: Tensor) -> Tensor:
     transposed = not weights.is_contiguous()
     inputs = {
         "activations": (activations.view(torch.uint8) ^ 128).numpy(),
         "weights": (weights.t() if transposed else weights).numpy(),
     }
     (sums,) = _session(transposed, torch.get_num_threads()).run(None, inputs)
-    return _as_float(torch.from_numpy(sums))
+    return out.copy_(torch.from_numpy(sums))
 
 
 @functools.cache
@@ -58,10 +56,11 @@ def _session(transposed: bool, threads: int) -> Any:
     )
 
 
-def _float(activations: Tensor, weights: Tensor) -> Tensor:
-    x = activations.float()
-    parts = [x @ part.float() for part in weights.split(_VALUES_AT_ONCE // len(weights), dim=1)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+def _float(activations: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    x, columns = activations.float(), _VALUES_AT_ONCE // len(weights)
+    for part, sums in zip(weights.split(columns, dim=1), out.split(columns, dim=1), strict=True):
+        torch.mm(x, part.float(), out=sums)
+    return out
 
 
 KERNELS: dict[str, Kernel] = {"torch": _torch, "onnxruntime": _onnxruntime, "float": _float}
@@ -76,7 +75,10 @@ def kernel_for(runtime: Runtime) -> Kernel:
 @functools.cache
 def fastest_kernel() -> str:
     """Of the kernels that are about as fast as the fastest, the first in the table."""
-    seconds = {name: _seconds(kernel) for name, kernel in KERNELS.items()}
+    seconds = {name: _seconds(KERNELS[name]) for name in ("torch", "float")}
+    if seconds["torch"] * VECTORIZED_GAIN <= seconds["float"]:
+        return "torch"  # without loading ONNX Runtime, which takes 50 MB
+    seconds["onnxruntime"] = _seconds(_onnxruntime)
     return next(name for name in KERNELS if seconds[name] <= CLEAR_MARGIN * min(seconds.values()))
 
 
@@ -85,19 +87,25 @@ def _seconds(kernel: Kernel) -> float:
     generator = torch.Generator().manual_seed(0)
     signs = torch.randint(2, (512, 384), generator=generator, dtype=torch.int8) * 2 - 1
     activations, weights = signs[:128] * 127, signs[128:] * LARGEST
-    if not torch.equal(kernel(activations, weights), _float(activations, weights)):
+    out = torch.empty(128, 384)
+    if not torch.equal(kernel(activations, weights, out), activations.float() @ weights.float()):
         return math.inf
     best = math.inf
     for _ in range(5):
         started = time.thread_time()  # unlike the wall clock, blind to other programs
-        kernel(activations, weights), kernel(activations, weights.t())
+        kernel(activations, weights, out)
+        kernel(activations, weights.t(), out)
         best = min(best, time.thread_time() - started)
     return best
 
 
-def scaled_product(x: Tensor, scale: Tensor, weights: Tensor, kernel: Kernel) -> Tensor:
+def scaled_product(
+    x: Tensor, scale: Tensor, weights: Tensor, kernel: Kernel, out: Tensor | None = None
+) -> Tensor:
     """(x * scale) @ weights. Each token is rounded to 8 bits on its own, so rows never interact."""
-    x = x * scale
+    x = torch.mul(x, scale, out=scratch("scaled", x, len(scale)))
     step = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
     step = step.div_(127).clamp_(min=1e-30)
-    return kernel(x.div_(step).round_().to(torch.int8), weights).mul_(step)
+    rounded = scratch("rounded", x, len(scale), torch.int8).copy_(x.div_(step).round_())
+    out = x.new_empty(len(x), weights.shape[1]) if out is None else out
+    return kernel(rounded, weights, out).mul_(step)

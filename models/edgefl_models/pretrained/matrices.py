@@ -11,6 +11,7 @@ from edgefl_models.backbones.base import Runtime, parameter
 from edgefl_models.pretrained.graph import ExportedProduct, exported_unpack
 from edgefl_models.pretrained.kernels import kernel_for, scaled_product
 from edgefl_models.pretrained.quantization import GROUP, quantize, unpack
+from edgefl_models.pretrained.scratch import scratch
 
 # An adapter's second matrix starts at zero, and gains from learning faster than its first (LoRA+).
 UP_LR_SCALE = 4.0
@@ -99,6 +100,17 @@ class Matrix(nn.Module):
             return unpack(self.codes, self.multipliers)
         return self.codes.t() if self._by_column else self.codes
 
+    def product(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """With the quantized matrix and its bias; without its adapter, and without autograd."""
+        y = scaled_product(x, self.column_scale, self.integers().t(), kernel_for(self.runtime), out)
+        if self.bias is None:
+            return y.mul_(self.row_scale)
+        return torch.addcmul(self.bias, y, self.row_scale, out=y)
+
+    def input_gradient(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
+        dx = scaled_product(dy, self.row_scale, self.integers(), kernel_for(self.runtime), out)
+        return dx.mul_(self.column_scale)
+
     def look_up(self, ids: Tensor) -> Tensor:
         if self.bits == 32:
             return functional.embedding(ids, self.weight)
@@ -131,29 +143,22 @@ class _IntegerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor | None, b: Tensor, matrix: Matrix) -> Tensor:
         ctx.matrix = matrix
-        kernel = kernel_for(matrix.runtime)
-        y = scaled_product(x, matrix.column_scale, matrix.integers().t(), kernel)
-        if matrix.bias is None:
-            y.mul_(matrix.row_scale)
-        else:
-            torch.addcmul(matrix.bias, y, matrix.row_scale, out=y)
+        y = matrix.product(x)
         if a is not None:
             narrow = x @ a.t()
             y.addmm_(narrow, b)
-            ctx.save_for_backward(x, narrow, a, b)
+            ctx.save_for_backward(x.bfloat16(), narrow, a, b)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         matrix, dx, da, db = ctx.matrix, None, None, None
         if ctx.needs_input_grad[0]:
-            kernel = kernel_for(matrix.runtime)
-            dx = scaled_product(dy, matrix.row_scale, matrix.integers(), kernel)
-            dx.mul_(matrix.column_scale)
+            dx = matrix.input_gradient(dy)
         if saved := ctx.saved_tensors:
             x, narrow, a, b = saved
             dnarrow = dy @ b.t()
-            da, db = dnarrow.t() @ x, narrow.t() @ dy
+            da, db = dnarrow.t() @ scratch("scaled", x, x.shape[1]).copy_(x), narrow.t() @ dy
             if dx is not None:
                 dx.addmm_(dnarrow, a)
         return dx, da, db, None

@@ -2,38 +2,20 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from edgefl_models.backbones.base import Packing
-from edgefl_models.pretrained.attention import (
-    Batch,
-    CrossAttention,
-    SelfAttention,
-    distance_buckets,
-    hiding,
-    rotation,
-)
+from edgefl_models.pretrained.attention import CrossAttention, SelfAttention
 from edgefl_models.pretrained.feed_forward import FeedForward, Mixture
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
-
-
-class Norm(nn.Module):
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, layout: Layout, holding: Holding) -> None:
-        super().__init__()
-        self.layout = layout
-        holding.add(self, "weight", layout.width)
-        if layout.biases:
-            holding.add(self, "bias", layout.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        width, epsilon = self.layout.width, self.layout.epsilon
-        if self.layout.biases:
-            return functional.layer_norm(x, (width,), self.weight, self.bias, epsilon)
-        return x / (x.pow(2).mean(-1, keepdim=True) + epsilon).sqrt() * self.weight
+from edgefl_models.pretrained.norms import Norm
+from edgefl_models.pretrained.positions import (
+    Group,
+    distance_buckets,
+    group_by_length,
+    hiding,
+    rotation,
+)
 
 
 class Layer(nn.Module):
@@ -47,16 +29,16 @@ class Layer(nn.Module):
         self.feed_norm = Norm(layout, holding)
 
     def forward(
-        self, x: Tensor, batch: Batch, past: list[Tensor], memory: list[Tensor]
+        self, x: Tensor, groups: list[Group], past: list[Tensor], memory: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         if self.norm_after:
-            attended, present = self.attention(x, batch, past)
+            attended, present = self.attention(x, groups, past)
             x = self.attention_norm(x + attended)
             return self.feed_norm(x + self.feed(x)), present
-        attended, present = self.attention(self.attention_norm(x), batch, past)
+        attended, present = self.attention(self.attention_norm(x), groups, past)
         x = x + attended
         if memory:
-            x = x + self.cross(self.cross_norm(x), batch, memory)
+            x = x + self.cross(self.cross_norm(x), groups[0], memory)
         return x + self.feed(self.feed_norm(x)), present
 
 
@@ -92,16 +74,16 @@ class Stack(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         layout, past, memory = self.layout, past or [], memory or []
         rows, length = ids.shape
-        packing = Packing(rows, length, None if self.runtime.exporting else mask)
         seen = past[0].shape[2] if past else 0
         keys = torch.arange(seen + length, device=ids.device)
         queries = keys[seen:]
-        batch = Batch(
-            packing,
-            self._bias(queries, keys, mask),
-            rotation(queries, layout) if layout.positions == "rotary" else None,
-            None if memory_mask is None else hiding(memory_mask)[:, None, None],
-        )
+        if mask is None or memory or self.runtime.exporting:
+            packing = Packing(rows, length, None if self.runtime.exporting else mask)
+            groups = [self._group(packing, queries, keys, mask, memory_mask)]
+        else:
+            packing, masks = group_by_length(mask)
+            places = [(each, keys[: each.shape[1]]) for each in masks]
+            groups = [self._group(Packing(len(m), len(at), m), at, at, m) for m, at in places]
 
         x = tokens.look_up(packing.pack(ids))  # (T, W)
         if layout.positions == "learned":
@@ -114,12 +96,33 @@ class Stack(nn.Module):
         present = []
         for index, layer in enumerate(self.layers):
             own = slice(2 * index, 2 * index + 2)
-            x, cached = self.runtime.layer(layer, x, batch, past[own], memory[own])
+            x, cached = self.runtime.layer(layer, x, groups, past[own], memory[own])
             present += cached
         return packing.unpack(x if layout.norm_after else self.norm(x)), present
 
-    def _bias(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+    def _group(
+        self,
+        packing: Packing,
+        queries: Tensor,
+        keys: Tensor,
+        mask: Tensor | None,
+        memory_mask: Tensor | None = None,
+    ) -> Group:
+        return Group(
+            packing,
+            self._bias(queries, keys, mask),
+            rotation(queries, self.layout) if self.layout.positions == "rotary" else None,
+            None if memory_mask is None else hiding(memory_mask)[:, None, None],
+        )
+
+    def _bias(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.causal:  # padding is on the right, where no real token looks
+            if (
+                mask is not None
+                and not self.runtime.exporting
+                and self.layout.positions != "relative"
+            ):
+                return None
             bias = hiding(keys <= queries.unsqueeze(1))
         else:
             assert mask is not None
