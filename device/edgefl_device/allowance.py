@@ -62,7 +62,7 @@ class Allowance:
         self._limits, self._database = limits, database
         self._budgeted = bool(limits.sent_per_day or limits.written_per_day)
         self._counted = (0, 0)
-        self._round_began = self._counted
+        self._round_began: tuple[int, int] | None = None
         self._day_began = self._saved_at = time.monotonic()
         self._saved = structs.replace(self.spending)
         self._ticks = _cpu_ticks() if limits.busiest else (0, 0)
@@ -93,9 +93,8 @@ class Allowance:
         self._round_began = self._counted
 
     def end_round(self) -> None:
-        """Call after `pause` has counted the round's update."""
-        self.spending.round_sent = self._counted[0] - self._round_began[0]
-        self.spending.round_written = self._counted[1] - self._round_began[1]
+        """At the update's verdict, as a large update leaves long after its training ends."""
+        self._round_began = None
         self.save()
 
     def save(self) -> None:
@@ -111,6 +110,9 @@ class Allowance:
         self.spending.sent += sent - self._counted[0]
         self.spending.written += written - self._counted[1]
         self._counted = sent, written
+        if self._round_began:
+            self.spending.round_sent = sent - self._round_began[0]
+            self.spending.round_written = written - self._round_began[1]
         if now - self._saved_at >= SAVE_EVERY_S:
             self.save()
 

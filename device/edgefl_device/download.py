@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import random
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -21,6 +22,8 @@ class Download:
         self._kit = folder / KIT
         self._partial = folder / "kit.partial"
         self._offer = offer
+        for unpacked in folder.glob(f".{KIT}.*.partial"):  # left by a crash
+            shutil.rmtree(unpacked)
         self._partial.touch()
         self._finish_if_whole()
 

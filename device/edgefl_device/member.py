@@ -74,6 +74,8 @@ class Member:
         self._perform(rules.on_session(serial, now) if contact.fresh else rules.on_contact(now))
 
     def on_message(self, message: Message) -> None:
+        if self.rules.state.pending:  # its verdict may come with the next call
+            self._check_pause(time.monotonic())
         self._perform(self.rules.on_message(message, time.monotonic()))
 
     def on_outcome(self, outcome: Outcome) -> None:
@@ -93,9 +95,8 @@ class Member:
         self._report_capacity(now)
         if outcome.trained:
             self._perform(self.rules.on_trained(outcome.contribution, now))
-            self._check_pause(now)
-            self.allowance.end_round()
-            self._check_pause_at = now
+            if outcome.contribution is None:
+                self.allowance.end_round()
 
     def on_tick(self, now: float) -> None:
         if self._learner and now >= self._survey_at:
@@ -140,6 +141,8 @@ class Member:
                     self._store.save_snapshot(version, weights)
                 case SavePending(pending, memory):
                     self._store.save_pending(pending, memory)
+                    if pending is None:
+                        self.allowance.end_round()
                 case Train():
                     assert self._learner
                     log.info("training for round %d", action.call.base.round + 1)
