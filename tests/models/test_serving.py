@@ -10,7 +10,9 @@ from edgefl_models import Predictor
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
 from edgefl_models.settings import TrainSettings
+from edgefl_models.training.trainer import Trainer
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
 
@@ -35,9 +37,6 @@ def test_quantized_weights_are_a_fraction_of_float32(toy, make_kit, make_bundle,
 
 
 def test_odd_sizes_survive_packing_into_four_bits(toy, make_kit, make_bundle):
-    from edgefl_models.examples import load_examples
-    from edgefl_models.training.trainer import Trainer
-
     pairs = toy("pairs")
     kit = make_kit(pairs.train_file, train=TrainSettings(bits=4), width=15, heads=3)
     weights = kit.initial_weights(0)

@@ -69,7 +69,7 @@ def load(folder: Path, blueprint: Blueprint, role: Role, runtime: Runtime) -> Ba
             f"{path} is not the job's {file}, whose SHA-256 is {blueprint.code_sha256}. "
             "Copy the file that the gateway was given."
         )
-    vocabulary = blueprint.vocabulary and blueprint.vocabulary.size
+    vocabulary = blueprint.vocabulary.size if blueprint.vocabulary else None
     shape = (len(blueprint.inputs), blueprint.data.window, vocabulary, blueprint.max_tokens)
     torch.backends.mha.set_fastpath_enabled(False)  # its fused operators cannot be exported
     try:

@@ -24,7 +24,7 @@ def write_checked_graphs(kit: Kit, network: Network) -> None:
         except Exception as error:
             if symbolic:
                 raise EdgeflError(
-                    f"{network.runtime.code}: the model cannot be exported to ONNX: {error!s:.300}. "
+                    f"{network.runtime.code}: it cannot be exported to ONNX: {error!s:.300}. "
                     "Use operators that ONNX has, and no Python branch or loop on an input."
                 ) from error
 

@@ -92,7 +92,7 @@ def _export_symbolically(
 
 
 def _drop_debugging_notes(graph: onnx.GraphProto) -> None:
-    """Paths and stack traces make up most of a traced graph, and every device has to download it."""
+    """Paths and stack traces make up most of a graph, and every device has to download it."""
     short: dict[str, str] = {}
     outputs = {output.name for output in graph.output}
     for node in graph.node:

@@ -70,7 +70,7 @@ class PooledTask(Task):
             return batch if targets is None else {**batch, "target": targets(rows)}
 
         if size := data.window:
-            windows = cut_windows(size, usable, table.text.get(data.group or ""))
+            windows = cut_windows(size, usable, table.text.get(data.group or ""), table.gaps)
 
             def take_windows(indexes: Indexes, random: np.random.Generator | None) -> Batch:
                 rows = windows.first_rows(indexes, random)[:, None] + np.arange(size)

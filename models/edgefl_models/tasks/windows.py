@@ -1,5 +1,6 @@
 """Cuts a sensor log into windows, which are only indexes into its columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,9 +22,12 @@ class Windows:
         return self.starts[indexes] + random.integers(self.slack[indexes] + 1)
 
 
-def cut_windows(size: int, usable: NDArray[np.bool_], group: TextColumn | None) -> Windows:
-    """Back-to-back windows that cross neither a change of group nor an unusable row."""
+def cut_windows(
+    size: int, usable: NDArray[np.bool_], group: TextColumn | None, gaps: Sequence[int] = ()
+) -> Windows:
+    """Back-to-back windows that cross no change of group, unusable row or gap in the file."""
     breaks = usable[1:] != usable[:-1]
+    breaks[np.array(gaps, np.intp) - 1] = True
     if group is not None:
         breaks |= group.codes[1:] != group.codes[:-1]
     edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(usable)]])

@@ -42,7 +42,10 @@ class TextEncoder:
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # users' text stays text
         self.max_tokens, self.vocabulary = blueprint.max_tokens, blueprint.tokens
-        self._templates = {n: _template(self.tokenizer.encode(*["a"] * n)) for n in (1, 2)}
+        self._templates = {
+            1: _template(self.tokenizer.encode("a")),
+            2: _template(self.tokenizer.encode("a", "a")),
+        }
 
     def pieces(self, text: str) -> Encoding:
         """All of a text, without special tokens."""

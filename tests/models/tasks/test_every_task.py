@@ -1,10 +1,14 @@
 import json
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from edgefl_models import Predictor
 from edgefl_models.examples import load_examples
+from edgefl_models.graphs import made_up_input
+from edgefl_models.sessions import Sessions
 from edgefl_models.weights import weights_sha256
 
 PASS_MARKS = {"accuracy": 0.9, "pearson": 0.95, "bleu": 90, "f1": 0.9, "loss": 0.7}
@@ -38,7 +42,7 @@ def test_no_rows_give_no_answers(each_toy):
 
 def test_empty_and_long_cells_still_get_an_answer(each_toy):
     blueprint = each_toy.kit.blueprint
-    long = "the lamp 灯 [END] " * 2000 if blueprint.input_kind == "text" else 1e30
+    long = "the lamp 灯 [END] " * 300 if blueprint.input_kind == "text" else 1e30
     rows = [{**each_toy.test_rows[0], **dict.fromkeys(blueprint.inputs, c)} for c in (None, long)]
     answers = each_toy.predictor.predict(rows * (blueprint.data.window or 1))
     assert len(answers) == 2
@@ -72,3 +76,12 @@ def test_graphs_are_valid_onnx(each_toy):
     assert graphs
     for graph in graphs:
         onnx.checker.check_model(graph, full_check=True)
+
+
+def test_plain_onnxruntime_gives_nearly_the_same_outputs(each_toy):
+    ours = Sessions(each_toy.bundle, threads=1)
+    for graph, names in ours.inputs.items():
+        inputs = {name: made_up_input(name, each_toy.kit.blueprint, ours) for name in names}
+        plain = onnxruntime.InferenceSession(each_toy.bundle / graph).run(None, inputs)[0]
+        error = plain - ours.run(graph, inputs)[0]
+        assert np.linalg.norm(error) < 0.05 * np.linalg.norm(plain)

@@ -50,6 +50,12 @@ def test_window_crosses_neither_a_group_nor_a_bad_row(runs, size):
         assert reach.stop <= len(usable) and usable[reach].all() and len(set(groups[reach])) == 1
 
 
+def test_window_does_not_span_two_files(toy, tmp_path):
+    for name in ("monday.csv", "tuesday.csv"):
+        (tmp_path / name).write_text("run,x,y,label\n" + "1,0.5,0.25,slow\n" * 15)
+    assert len(load_examples(toy("windows").kit, tmp_path)) == 2
+
+
 def test_windows_take_less_memory_than_their_readings(toy, tmp_path):
     path = tmp_path / "log.csv"
     path.write_text("run,x,y,label\n" + "1,0.5,0.25,slow\n" * 100_000)

@@ -14,6 +14,8 @@ from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256
 
+CLOSE = {"rtol": 1e-3, "atol": 1e-5}
+
 
 def gradient(toy, trainer, *, training=False):
     load_weights(trainer.network, toy.kit.blueprint, toy.kit.initial_weights(0))
@@ -35,9 +37,6 @@ def test_micro_batches_add_up_to_the_whole_batch(each_toy):
     whole, split = Trainer(each_toy.kit), Trainer(each_toy.kit)
     split.micro_batch = 5
     torch.testing.assert_close(*(gradient(each_toy, each) for each in (split, whole)), **CLOSE)
-
-
-CLOSE = {"rtol": 1e-3, "atol": 1e-5}
 
 
 def test_checkpointing_keeps_the_gradient(toy):
