@@ -1,0 +1,176 @@
+import math
+from random import Random
+
+import msgspec
+import numpy as np
+import pytest
+
+from edgefl.harness.rehearsal.gateway import Disk
+from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE
+from edgefl.job import Job, RoundSettings
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.rounds.gateway_state import Commit, GatewayState, Progress, Send
+from edgefl.wire.messages import Notice, Snapshot, Status, Update, Version, Want
+from edgefl_models.weights import weights_sha256
+
+
+class Table:
+    """A coordinator, with the named devices present."""
+
+    def __init__(self, names, **settings):
+        weights = METHOD.first_weights()
+        self.first = Version(0, weights_sha256(weights))
+        self.disk = Disk(GatewayState(Progress(self.first), weights, {}))
+        settings = RoundSettings(**{"min_devices": len(names), "release_every": 99} | settings)
+        self.job, self.now, self.commits, self.notices = Job(round=settings), 0.0, [], {}
+        self.restart()
+        for name in names:
+            self.hear(name, Status("idle", rows=10))
+
+    def restart(self):
+        self.rules = Coordinator(self.job, METHOD, self.disk.state, None, self.disk, 0, Random(0))
+        self.wait(0)
+
+    def perform(self, actions):
+        for action in actions:
+            if isinstance(action, Commit):
+                self.disk.commit(action.state, action.step)
+                self.commits.append(action.devices)
+            elif isinstance(action, Send) and isinstance(action.message, Notice):
+                self.notices[action.recipient] = action.message
+        return actions
+
+    def hear(self, name, message):
+        return self.perform(self.rules.on_message(name, message, self.now))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.perform(self.rules.on_tick(self.now))
+
+    def update(self, name, base=None, value=0.5, rows=10, loss=1.0):
+        base = base or self.rules.version
+        payload = CODEC.encode({"w": np.full(SIZE, value, np.float32)}, b"")
+        self.hear(name, Update(f"{name}{base.round}".encode(), base, rows, loss, payload))
+
+    @property
+    def mean(self):
+        return float(self.rules.round.sum.mean()["w"][0])
+
+    def verdict(self, name):
+        return self.notices[name].verdict.outcome
+
+
+def test_round_closes_early_once_everyone_has_answered():
+    table = Table("ab")
+    table.update("a")
+    assert table.commits == []
+    table.update("b")
+    assert table.commits == [("a", "b")]
+
+
+def test_round_closes_at_its_deadline_only_with_its_quorum():
+    table = Table("abc", quorum=2, deadline_s=60)
+    table.update("a")
+    table.wait(61)
+    assert table.commits == []
+    table.update("b")
+    assert table.commits == [("a", "b")]
+
+
+def test_first_round_waits_for_the_quorum_even_with_fewer_min_devices():
+    assert Table("ab", min_devices=1, quorum=3).rules.round is None
+
+
+def test_update_sent_twice_is_counted_once():
+    table = Table("abc")
+    for name, value in (("a", 1), ("a", 1), ("b", 0)):
+        table.update(name, value=value)
+    assert table.mean == 0.5
+
+
+def test_update_sent_again_after_a_restart_is_not_counted_again():
+    table = Table("a")
+    table.update("a")
+    table.restart()
+    table.update("a", table.first)
+    assert (len(table.commits), table.verdict("a")) == (1, "counted")
+
+
+@pytest.mark.parametrize("behind", [1, 2, 3])
+def test_late_update_counts_for_less_up_to_the_stated_staleness(behind):
+    table = Table("ab", quorum=1, deadline_s=1, staleness=2)
+    for _ in range(behind):
+        table.update("a")
+        table.wait(1)
+    table.update("b", table.first, value=1)
+    if behind > 2:
+        assert table.verdict("b") == "late" and not table.rules.round.held
+    else:
+        assert table.mean == pytest.approx(1 / math.sqrt(1 + behind))
+
+
+def test_device_that_claims_many_rows_is_capped():
+    table = Table("abc")
+    table.update("a", value=1, rows=10**9)
+    table.update("b", value=0)
+    assert table.mean == pytest.approx(4 / 5)
+
+
+def test_unusable_update_is_refused_and_not_waited_for():
+    table = Table("ab")
+    table.update("a")
+    table.update("b", loss=math.nan)
+    assert (table.verdict("b"), table.commits) == ("refused", [("a",)])
+
+
+def test_sample_changes_from_round_to_round_and_survives_a_restart():
+    table, samples = Table("abcdefgh", sample=2), set()
+    for _ in range(6):
+        for name in sorted(table.rules.round.chosen):
+            table.update(name)
+        chosen = table.rules.round.chosen
+        table.restart()
+        assert table.rules.round.chosen == chosen and len(chosen) == 2
+        samples.add(frozenset(chosen))
+    assert len(samples) > 2
+
+
+def test_newcomer_joins_the_open_round_and_a_leaver_is_not_waited_for():
+    table = Table("ab")
+    table.hear("c", Status("idle", rows=10))
+    assert table.notices["c"].call.base == table.first
+    table.update("a")
+    table.update("c")
+    table.hear("b", Status("stopped"))
+    assert table.commits == [("a", "c")]
+
+
+def test_full_buffer_closes_a_round_without_waiting():
+    table = Table("abcd", buffer=2)
+    for name in "abcd":
+        table.update(name, table.first)
+    assert table.commits == [("a", "b"), ("c", "d")]
+
+
+def test_silent_device_shows_as_absent_within_half_an_hour():
+    table = Table("a", min_devices=2)
+    table.wait(1300)
+    assert table.rules.roster.members["a"].state == "idle"
+    table.wait(500)
+    assert table.rules.roster.members["a"].state == "absent"
+
+
+def test_device_catches_up_by_steps_or_a_snapshot_whichever_is_smaller():
+    table = Table("a")
+    for done in range(1, 6):
+        table.update("a", value=0.1)
+        way = table.hear("b", Want(table.first, done))[0].message
+        assert isinstance(way, Snapshot) if done == 5 else len(way.steps) == done
+
+
+def test_step_asked_for_is_the_message_that_was_broadcast_so_its_transfer_resumes():
+    table = Table("a")
+    update = Update(b"id", table.first, 10, 1.0, bytes(SIZE))
+    broadcast = table.hear("a", update)[1].message
+    asked_for = table.hear("a", Want(table.first, 1))[0].message
+    assert msgspec.msgpack.encode(asked_for) == msgspec.msgpack.encode(broadcast)

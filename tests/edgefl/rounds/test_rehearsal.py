@@ -1,0 +1,131 @@
+from collections import Counter
+
+import pytest
+
+from edgefl.harness.rehearsal import BrokenPromise, rehearse
+from edgefl.rounds import follower
+from edgefl.rounds.backoff import Backoff
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.rounds.device_state import Install
+from edgefl.rounds.open_round import OpenRound
+from edgefl.rounds.participant import Participant
+from edgefl.wire.messages import Verdict
+
+
+def test_promise_holds_under_every_kind_of_fault():
+    seen = Counter()
+    for seed in range(400):
+        ending = rehearse(seed)
+        seen += ending.faults + ending.updates
+    assert set(seen) == {
+        *("lost", "repeated", "reordered", "crash", "kill", "cut", "leave", "pause"),
+        *("corrupt_weights", "lose_weights", "garble_update", "counted", "taken back"),
+    }
+
+
+def test_seed_replays_event_for_event():
+    first, second = [], []
+    assert rehearse(7, first.append) == rehearse(7, second.append)
+    assert first == second and len(first) > 20
+
+
+def broadcast_before_the_commit(patch):
+    close = Coordinator._close
+    patch(Coordinator, "_close", lambda *arguments: close(*arguments)[::-1])
+
+
+def add_a_repeated_update_again(patch):
+    judge = Coordinator._judge
+
+    def careless(self, device, update):
+        if self.round:
+            self.round.held.pop(device, None)
+        return judge(self, device, update)
+
+    patch(Coordinator, "_judge", careless)
+
+
+def forget_what_was_counted_on_restart(patch):
+    start = Coordinator.__init__
+
+    def forgetful(self, *arguments):
+        start(self, *arguments)
+        self.state.progress.counted.clear()
+
+    patch(Coordinator, "__init__", forgetful)
+
+
+def take_held_for_counted(patch):
+    on_verdict = Participant._on_verdict
+
+    def trusting(self, verdict, fresh):
+        held = verdict and verdict.outcome == "held"
+        return on_verdict(self, Verdict(verdict.update, "counted") if held else verdict, fresh)
+
+    patch(Participant, "_on_verdict", trusting)
+
+
+def take_back_a_counted_update(patch):
+    on_verdict = Participant._on_verdict
+
+    def muddled(self, verdict, fresh):
+        counted = verdict and verdict.outcome == "counted"
+        return on_verdict(self, Verdict(verdict.update, "late") if counted else verdict, fresh)
+
+    patch(Participant, "_on_verdict", muddled)
+
+
+def serve_without_checking_the_hash(patch):
+    def install(self, version, weights):
+        if self._wanted is None or self._wanted[0].version != version:
+            return []
+        (release, signed), self._wanted = self._wanted, None
+        self._handed_over = release.number
+        return [Install(signed, weights)]
+
+    patch(follower.Follower, "_install", install)
+
+
+def close_without_the_quorum(patch):
+    patch(OpenRound, "may_close", lambda self, now: bool(self.held))
+
+
+def never_repair_weights(patch):
+    patch(follower.Follower, "on_snapshot", lambda *_: [])
+
+
+def never_try_again(patch):
+    fires = Backoff.fires
+
+    def once(self, now):
+        fired = fires(self, now)
+        self._due += 1e9 * fired
+        return fired
+
+    patch(Backoff, "fires", once)
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (broadcast_before_the_commit, "never committed"),
+        (add_a_repeated_update_again, "in the sum twice"),
+        (forget_what_was_counted_on_restart, "counted twice"),
+        (take_held_for_counted, "neither counted nor taken back"),
+        (take_back_a_counted_update, "both counted and taken back"),
+        (serve_without_checking_the_hash, "did not release"),
+        (close_without_the_quorum, "without its quorum"),
+        (never_repair_weights, "does not end"),
+        (never_try_again, "does not end"),
+    ],
+)
+def test_fault_planted_in_the_rules_is_caught(monkeypatch, plant, finding):
+    def catches(seed):
+        try:
+            rehearse(seed)
+        except BrokenPromise as broken:
+            assert f"rehearsal {seed}`" in str(broken)
+            return finding in str(broken)
+
+    plant(monkeypatch.setattr)
+    assert any(map(catches, range(2000)))
