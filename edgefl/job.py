@@ -45,12 +45,18 @@ class RoundSettings(Struct, frozen=True, kw_only=True):
     buffer: Devices | None = None
     staleness: Annotated[int, Meta(ge=0, le=1000)] | None = None
     release_every: Annotated[int, Meta(ge=1)] = 10
+    new_rows: Annotated[int, Meta(ge=1)] | None = None
 
     @property
     def most_staleness(self) -> int:
         if self.staleness is not None:
             return self.staleness
         return 20 if self.buffer else 2
+
+
+class ReleaseSettings(Struct, frozen=True, kw_only=True):
+    margin: Annotated[float, Meta(ge=0, le=1)] = 0.02
+    canaries: Annotated[int, Meta(ge=0, le=1000)] = 3
 
 
 class SimulateSettings(Struct, frozen=True, kw_only=True):
@@ -71,7 +77,12 @@ class Job(Struct, frozen=True, kw_only=True):
     exchange: ExchangeSettings = ExchangeSettings()
     aggregate: AggregateSettings = AggregateSettings()
     round: RoundSettings = RoundSettings()
+    release: ReleaseSettings = ReleaseSettings()
     simulate: SimulateSettings = SimulateSettings()
+
+    def ends_with(self, round_number: int) -> bool:
+        """With round.new_rows a job runs for good."""
+        return round_number >= self.rounds and self.round.new_rows is None
 
     def for_devices(self) -> "Job":
         """Without the operator's paths. A device finds data and model settings in the kit."""

@@ -1,7 +1,9 @@
 """Results go to standard output; progress and logs go to standard error."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,14 +13,27 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UntilDone = Annotated[
     bool, typer.Option("--until-done", help="Exit once the job's last release is settled.")
 ]
+LogJson = Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")]
+ClientCertificate = Annotated[
+    Path | None, typer.Option("--cert", help="PEM certificate that your own broker asks for.")
+]
+ClientKey = Annotated[Path | None, typer.Option("--key", help="Its key, if in another file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one job key, as in train.steps=8."),
 ]
 
 
-def log_to_stderr(pattern: str = "%(asctime)s %(message)s") -> None:
-    logging.basicConfig(format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {"time": round(record.created, 3), "level": record.levelname.lower()}
+        return json.dumps(fields | {"source": record.name, "message": super().format(record)})
+
+
+def log_to_stderr(pattern: str = "%(asctime)s %(message)s", *, as_json: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines() if as_json else logging.Formatter(pattern, "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     for package in ("edgefl", "edgefl_models", "edgefl_gateway", "edgefl_device"):
         logging.getLogger(package).setLevel(logging.INFO)
 

@@ -100,7 +100,7 @@ class Fleet:
 
     @property
     def kit(self) -> Kit:
-        return Kit(self.gateway_folder / "kit")
+        return Kit(self.gateway_folder / "job-1" / "kit")
 
     def device_folder(self, name: str) -> Path:
         return self.folder / "devices" / name

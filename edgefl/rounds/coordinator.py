@@ -16,7 +16,7 @@ from edgefl.job import Job
 from edgefl.methods.method import Method
 from edgefl.rounds.catch_up import History, catch_up, steps_message
 from edgefl.rounds.gateway_state import (
-    BuildRelease,
+    Candidate,
     Commit,
     GatewayAction,
     GatewayState,
@@ -26,12 +26,13 @@ from edgefl.rounds.gateway_state import (
     Send,
 )
 from edgefl.rounds.open_round import OpenRound
+from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.roster import Member, Roster
 from edgefl.wire.errors import Dropped
-from edgefl.wire.keys import Signed
 from edgefl.wire.messages import (
     Activity,
     Call,
+    Ending,
     Message,
     Notice,
     Outcome,
@@ -41,7 +42,6 @@ from edgefl.wire.messages import (
     Verdict,
     Version,
     Want,
-    read_release,
 )
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import weights_sha256
@@ -60,22 +60,23 @@ class Coordinator:
         job: Job,
         method: Method,
         state: GatewayState,
-        release: Signed | None,
+        rollout: Rollout,
         history: History,
         now: float,
         random: Random,
+        *,
+        paused: bool = False,
     ) -> None:
         self.state = state
         self.roster = Roster(state.progress.members, now, random)
         self.round: OpenRound | None = None
-        self.release = read_release(release) if release else None
-        self._signed_release = release
+        self.rollout = rollout
+        self.paused = paused
         self._job = job
         self._method = method
         self._history = history
         self._serials = itertools.count(1)
         self._gathered_at = now
-        self._building_release = False
         self._to_notify: set[str] = set()
 
     @property
@@ -84,7 +85,12 @@ class Coordinator:
 
     @property
     def finished(self) -> bool:
-        return self.release is not None and self.release.final
+        done = self.version.round
+        return self._job.ends_with(done) and not self.rollout.is_due(done)
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(self.version.round, self.rollout.releases.refusal) if self.finished else None
 
     @property
     def needed(self) -> int:
@@ -93,10 +99,22 @@ class Coordinator:
             return self.round.quorum
         settings = self._job.round
         quorum = settings.buffer or settings.quorum or 1
-        return max(settings.min_devices or 0, quorum) if self.version.round == 0 else quorum
+        gathers = not 0 < self.version.round < self._job.rounds
+        return max(settings.min_devices or 0, quorum) if gathers else quorum
 
-    def lacks_release(self, member: Member) -> bool:
-        return self.release is not None and member.status.release < self.release.number
+    @property
+    def ready(self) -> set[str]:
+        """The devices that count towards `needed`."""
+        least = self._job.round.new_rows
+        if least and self.round is None and self.version.round >= self._job.rounds:
+            return self.roster.with_new_rows(least)
+        return self.roster.available()
+
+    def lags(self, device: str) -> bool:
+        """Whether it has yet to take its release, or to hear that the job has ended."""
+        status = self.roster.members[device].status
+        ended = self.version.round if self.finished else 0
+        return status.release < self.rollout.offer_to(device)[0] or status.ended != ended
 
     def on_message(self, device: str, message: Message, now: float) -> Actions:
         member = self.roster.hear(device, now)
@@ -107,7 +125,7 @@ class Coordinator:
             case Update():
                 actions += self._on_update(device, member, message, now)
             case Want():
-                way = catch_up(message, self.state, self._signed_release, self._history)
+                way = catch_up(message, self.state, self.rollout.releases.current, self._history)
                 actions.append(Send(device, way))
         return actions + self._advance(now)
 
@@ -120,11 +138,10 @@ class Coordinator:
     def on_progress(self, device: str, now: float) -> None:
         self.roster.hear(device, now).nudge.postpone(now)
 
-    def on_release(self, release: Signed, now: float) -> Actions:
-        self.release, self._signed_release = read_release(release), release
-        self._building_release = False
-        self._to_notify |= {n for n, m in self.roster.members.items() if not m.has_left}
-        return self._advance(now)
+    def on_candidate(self, candidate: Candidate, now: float) -> Actions:
+        actions = self.rollout.on_candidate(candidate, now)
+        self._notify_those_who_lag()
+        return actions + self._advance(now)
 
     def on_tick(self, now: float) -> Actions:
         self.roster.mark_silent(now, max(self._job.round.deadline_s, LEAST_PATIENCE_S))
@@ -139,15 +156,20 @@ class Coordinator:
     def _waits_for(self, device: str, member: Member) -> bool:
         if member.has_left:
             return False
-        if self.finished:
-            return self.lacks_release(member)
+        if self.finished or device in self.rollout.canaries:
+            return self.lags(device)
         return member.absent or (self.round is not None and self.round.awaits(device))
+
+    def _notify_those_who_lag(self) -> None:
+        members = self.roster.members
+        self._to_notify |= {n for n in members if not members[n].has_left and self.lags(n)}
 
     def _on_status(self, device: str, member: Member, status: Status, now: float) -> None:
         if status.serial < member.status.serial:
             return
         was_available = member.available
-        member.status, member.rows = status, status.rows or member.rows
+        member.status = status
+        member.count_rows(status.rows)
         if member.available and not was_available:
             self._gathered_at = now + GATHER_S
         if status.activity == "training":
@@ -159,7 +181,7 @@ class Coordinator:
         verdict = self._verdict(device)
         return (
             member.status.version != self.version
-            or self.lacks_release(member)
+            or self.lags(device)
             or (verdict is not None and verdict.outcome != "held")
             or (self.round is not None and self.round.awaits(device))
         )
@@ -168,7 +190,7 @@ class Coordinator:
         member.status = structs.replace(
             member.status, activity="idle", rows=update.rows, pending=update.id
         )
-        member.rows = update.rows
+        member.count_rows(update.rows)
         actions: Actions = []
         try:
             outcome = self._judge(device, update)
@@ -189,7 +211,7 @@ class Coordinator:
             return "counted" if update.id == last.id else "refused"
         if not math.isfinite(update.loss):
             raise PayloadError("its loss is not finite")
-        if self.version.round >= self._job.rounds:
+        if self._job.ends_with(self.version.round):
             return "late"
         if update.base != progress.version and update.base not in progress.earlier:
             return "late" if update.base.round < self.version.round else "refused"
@@ -209,7 +231,10 @@ class Coordinator:
             return Verdict(pending, "held")
         if member.verdict and member.verdict.update == pending:
             return member.verdict
-        return Verdict(pending, "missing")
+        if self._job.ends_with(self.version.round):
+            return Verdict(pending, "late")
+        # With no round to take it, sending it again would be wasted.
+        return Verdict(pending, "missing" if self.round else "held")
 
     def _advance(self, now: float) -> Actions:
         actions: Actions = []
@@ -217,10 +242,10 @@ class Coordinator:
             self._call(self.round.choose(self.roster.available(), now), now)
         if self.round and self.round.may_close(now):
             actions += self._close(self.round, now)
+        if self.round is None and self.rollout.is_due(self.version.round):
+            actions += self._roll_out(now)
         if self.round is None:
             actions += self._begin_next(now)
-        if self._building_release:
-            return actions
         actions += [Send(name, self._notice(name, ask=False)) for name in sorted(self._to_notify)]
         self._to_notify.clear()
         return actions
@@ -233,6 +258,8 @@ class Coordinator:
         step = Step(progress.version.sha256, version, payload)
         earlier = (progress.version, *progress.earlier)[: self._job.round.most_staleness]
         counted = progress.counted | closing.held
+        for device in closing.held:
+            self.roster.members[device].new_rows = 0
         progress = Progress(version, earlier, counted, self.roster.remembered())
         self.state, self.round = GatewayState(progress, weights, memory), None
         self._to_notify |= closing.held.keys()
@@ -240,21 +267,23 @@ class Coordinator:
             Commit(
                 self.state, step, tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
             ),
-            Send(EVERYONE, steps_message([step], self._signed_release, wanted=False)),
+            Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
         ]
 
+    def _roll_out(self, now: float) -> Actions:
+        canaries = set(self.rollout.canaries)
+        actions = self.rollout.advance(self.version, self.state.weights, self.roster, now)
+        self._call(self.rollout.canaries - canaries, now)
+        if actions:
+            self._notify_those_who_lag()
+        return actions
+
     def _begin_next(self, now: float) -> Actions:
-        done, settings = self.version.round, self._job.round
-        if self._building_release or self.finished:
+        done = self.version.round
+        if self.paused or self.rollout.is_due(done) or self._job.ends_with(done):
             return []
-        final = done >= self._job.rounds
-        released = self.release.version.round if self.release else 0
-        if done > released and (final or done % settings.release_every == 0):
-            self._building_release = True
-            number = self.release.number + 1 if self.release else 1
-            return [BuildRelease(number, self.version, self.state.weights, final)]
-        gathering = settings.min_devices is None and now < self._gathered_at
-        if done == 0 and (gathering or len(self.roster.available()) < self.needed):
+        gathering = done == 0 and self._job.round.min_devices is None and now < self._gathered_at
+        if not 0 < done < self._job.rounds and (gathering or len(self.ready) < self.needed):
             return []
         call = Call(self.version, self._method.up.plan(self.state.weights, done + 1))
         self.round = OpenRound(self._job, self._method, call, self.roster.median_rows(), now)
@@ -268,12 +297,15 @@ class Coordinator:
 
     def _notice(self, device: str, ask: bool) -> Notice:
         member = self.roster.members[device]
+        number, release = self.rollout.offer_to(device)
         return Notice(
             next(self._serials),
             member.status.serial,
             ask,
             self.version,
-            self._signed_release if self.lacks_release(member) else None,
+            release if member.status.release < number else None,
             self.round.call if self.round and self.round.awaits(device) else None,
             self._verdict(device),
+            device in self.rollout.canaries,
+            self.ending,
         )

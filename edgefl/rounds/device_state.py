@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from edgefl.methods.method import Method
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import Call, Message, Step, Update, Version
+from edgefl.wire.messages import Call, Ending, Message, Step, Trial, Update, Version
 from edgefl_models.weights import Weights
 
 
@@ -19,17 +19,21 @@ class LastRelease(Struct, frozen=True):
     """The newest release that the device has dealt with. `refusal` says why it is not served."""
 
     number: int = 0
-    final: bool = False
     refusal: str = ""
+    trial: Trial | None = None
 
 
 @dataclass
 class DeviceState:
+    """`bundled` holds the versions whose bundles are on disk."""
+
     version: Version
     weights: Weights
     memory: Weights
     pending: Update | None
     release: LastRelease
+    ending: Ending | None = None
+    bundled: tuple[Version, ...] = ()
 
 
 class Pause(NamedTuple):
@@ -60,6 +64,10 @@ class SavePending(NamedTuple):
     memory: Weights | None
 
 
+class SaveEnding(NamedTuple):
+    ending: Ending | None
+
+
 class Contribution(NamedTuple):
     update: Update
     memory: Weights
@@ -82,10 +90,14 @@ class Train(NamedTuple):
 
 
 class Install(NamedTuple):
-    """The program builds and checks the bundle, and answers with `on_installed`."""
+    """The program builds and checks the bundle, and answers with `on_installed`.
+
+    Without a model, the bundle is one that the device has kept.
+    """
 
     release: Signed
-    model: Weights
+    model: Weights | None
+    on_trial: bool = False
 
 
-DeviceAction = Tell | SaveStep | SaveSnapshot | SavePending | Train | Install
+DeviceAction = Tell | SaveStep | SaveSnapshot | SavePending | SaveEnding | Train | Install

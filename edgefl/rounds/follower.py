@@ -19,7 +19,7 @@ class Follower:
         self._method = method
         self._state = state
         self._handed_over = state.release.number
-        self._wanted: tuple[Release, Signed] | None = None
+        self._wanted: tuple[Release, Signed, bool] | None = None
 
     def want(self) -> Want | None:
         version = self._state.version
@@ -38,11 +38,17 @@ class Follower:
         if fresh and latest != version and latest.round <= version.round:
             self.diverged = True
 
-    def offer(self, signed: Signed | None) -> list[DeviceAction]:
+    def withdraw_trial(self) -> None:
+        if self._wanted and self._wanted[2]:
+            self._wanted = None
+
+    def offer(self, signed: Signed | None, on_trial: bool = False) -> list[DeviceAction]:
         if signed:
             release = read_release(signed)
             if release.number > (self._wanted[0].number if self._wanted else self._handed_over):
-                self._wanted = release, signed
+                self._wanted = release, signed, on_trial
+        if self._wanted and self._wanted[0].version in self._state.bundled:
+            return [self._hand_over(None)]
         return [] if self.diverged else self._install(self._state.version, self._state.weights)
 
     def on_steps(self, message: Steps) -> list[DeviceAction]:
@@ -83,6 +89,10 @@ class Follower:
         if weights_sha256(weights) != version.sha256:
             self.diverged = True
             return []
-        (release, signed), self._wanted = self._wanted, None
+        return [self._hand_over(self._method.device.model(weights, self._state.memory))]
+
+    def _hand_over(self, model: Weights | None) -> Install:
+        assert self._wanted
+        (release, signed, on_trial), self._wanted = self._wanted, None
         self._handed_over = release.number
-        return [Install(signed, self._method.device.model(weights, self._state.memory))]
+        return Install(signed, model, on_trial)

@@ -1,13 +1,15 @@
 """What the gateway commits, and what its rules ask the program to do."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from edgefl.rounds.open_round import Counted
 from edgefl.rounds.roster import Remembered
 from edgefl.wire.errors import Dropped
+from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Message, Step, Version
+from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
 
@@ -41,13 +43,41 @@ class Commit(NamedTuple):
     seconds: float
 
 
-class BuildRelease(NamedTuple):
-    """The program signs and stores it, and answers with `on_release`."""
+class Releases(Struct, frozen=True):
+    """`current` is for everyone and `trial` for a few. `settled` is the last round decided on."""
 
-    number: int
+    last_number: int = 0
+    current: Signed | None = None
+    trial: Signed | None = None
+    score: float | None = None  # of `current`, on the gateway's validation file
+    trial_score: float | None = None
+    settled: int = 0
+    refusal: str = ""  # why the round last decided on was not released
+
+
+class Candidate(NamedTuple):
+    """What the program found when it ran a round's weights. A `fault` rules them out."""
+
+    probe: tuple[float, ...] = ()
+    score: Score | None = None
+    fault: str = ""
+
+
+class Examine(NamedTuple):
+    """The program answers with `on_candidate`."""
+
     version: Version
     weights: Weights
-    final: bool
+
+
+class SaveReleases(NamedTuple):
+    """Must be on disk before any later action is carried out."""
+
+    releases: Releases
+    event: Literal["trial", "current", "refused"]
+    round: int
+    number: int | None
+    score: float | None
 
 
 class Opened(NamedTuple):
@@ -59,4 +89,4 @@ class Reject(NamedTuple):
     why: Dropped
 
 
-GatewayAction = Send | Commit | BuildRelease | Opened | Reject
+GatewayAction = Send | Commit | Examine | SaveReleases | Opened | Reject

@@ -17,12 +17,23 @@ from edgefl.rounds.device_state import (
     DeviceState,
     LastRelease,
     Pause,
+    SaveEnding,
     SavePending,
     Tell,
     Train,
 )
 from edgefl.rounds.follower import Follower
-from edgefl.wire.messages import Activity, Call, Message, Notice, Snapshot, Status, Steps, Verdict
+from edgefl.wire.messages import (
+    Activity,
+    Call,
+    Message,
+    Notice,
+    Snapshot,
+    Status,
+    Steps,
+    Verdict,
+    Version,
+)
 
 HEARTBEAT_S = 600.0
 FIRST_ASK_S = 2.0
@@ -43,7 +54,8 @@ class Participant:
         self._rows, self._problem = 0, ""
         self._pause: Pause | None = None
         self._call: Call | None = None
-        self._in_touch = False
+        self._ending = state.ending
+        self.in_touch = False
         self._held = False
         self._serial = 0
         self._fresh_from = 1
@@ -61,16 +73,17 @@ class Participant:
 
     @property
     def done(self) -> bool:
-        return self.state.release.final
+        return self.state.ending is not None
 
     def on_session(self, first_serial: int, now: float) -> Actions:
         """Either side has started afresh. `first_serial` is above any that the gateway has seen."""
         self._serial, self._last_notice, self._call = first_serial, 0, None
         return self.on_contact(now)
 
-    def on_contact(self, now: float) -> Actions:
+    def on_contact(self, now: float, first_serial: int = 0) -> Actions:
         """The link is back, and may have lost anything."""
-        self._in_touch = self._held = False
+        self._serial = max(self._serial, first_serial)
+        self.in_touch = self._held = False
         self._changed(now)
         self._asking.run_while(not self._frozen, now)
         return [self._report(now, ask=not self._frozen)]
@@ -118,12 +131,12 @@ class Participant:
         self._held = False
         self._changed(now)
         if self._reported:  # the update itself says that training is over
-            self._reported = structs.replace(self._reported, activity="idle")
+            self._reported = structs.replace(self._reported, activity="idle", rows=self._rows)
         return [SavePending(*contribution), Tell(contribution.update), *self._settle(now)]
 
-    def on_installed(self, release: LastRelease, now: float) -> None:
-        self.state.release = release
-        self._report_at = min(self._report_at, now + REPORT_CHANGE_AFTER_S)
+    def on_installed(self, release: LastRelease, bundled: tuple[Version, ...], now: float) -> None:
+        self.state.release, self.state.bundled = release, bundled
+        self._report_at = now
 
     def on_tick(self, now: float) -> Actions:
         if self._asking.fires(now):
@@ -145,14 +158,18 @@ class Participant:
     @property
     def _settled(self) -> bool:
         answered = self.state.pending is None or self._held
-        return self._frozen or (self._in_touch and answered and self._follower.want() is None)
+        return self._frozen or (self.in_touch and answered and self._follower.want() is None)
 
     def _on_notice(self, notice: Notice, now: float) -> Actions:
         fresh = notice.answers >= self._fresh_from
         self._last_notice, self._call = notice.serial, notice.call
-        self._in_touch |= fresh
+        self.in_touch |= fresh
+        self._ending = notice.ending
         self._follower.learn(notice.version, fresh)
-        actions = self._on_verdict(notice.verdict, fresh) + self._follower.offer(notice.release)
+        if not notice.on_trial:
+            self._follower.withdraw_trial()
+        actions = self._on_verdict(notice.verdict, fresh)
+        actions += self._follower.offer(notice.release, notice.on_trial)
         return actions + self._request() if fresh else actions
 
     def _on_verdict(self, verdict: Verdict | None, fresh: bool) -> Actions:
@@ -190,6 +207,9 @@ class Participant:
         if call and call.base == state.version and free and self._can_train:
             self.training = True
             actions.append(Train(call, state.weights, state.memory))
+        if self._ending != state.ending and not (self._ending and self._follower.want()):
+            state.ending = self._ending
+            actions.append(SaveEnding(state.ending))
         self._asking.run_while(not self._settled, now)
         if self._reported and self._gist(self._reported) != self._gist(self._status(ask=False)):
             self._report_at = min(self._report_at, now + REPORT_CHANGE_AFTER_S)
@@ -197,7 +217,7 @@ class Participant:
 
     @staticmethod
     def _gist(status: Status) -> tuple[object, ...]:
-        return status.activity, status.rows > 0, status.release, status.problem
+        return status.activity, status.rows, status.release, status.ended, status.problem
 
     def _report(self, now: float, ask: bool) -> Tell:
         self._serial += 1
@@ -216,4 +236,6 @@ class Participant:
             self.problem[:500],
             self._serial,
             ask,
+            state.ending.round if state.ending else 0,
+            state.release.trial,
         )

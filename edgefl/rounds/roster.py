@@ -20,6 +20,7 @@ class Remembered(Struct, frozen=True):
 
     rows: int = 0
     available: bool = False
+    new_rows: int = 0
 
 
 @dataclass
@@ -28,14 +29,23 @@ class Member:
     nudge: Backoff
     heard_at: float
     rows: int = 0  # the last count above zero
+    new_rows: int = 0  # since its last counted update
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
     verdict: Verdict | None = None  # on its last update, if that will not be counted
 
     @property
+    def present(self) -> bool:
+        return self.status.activity in ("idle", "training") and not self.absent
+
+    @property
     def available(self) -> bool:
-        ready = self.status.activity in ("idle", "training") and self.status.rows > 0
-        return ready and not self.absent
+        return self.present and self.status.rows > 0
+
+    def count_rows(self, rows: int) -> None:
+        if rows:
+            self.new_rows += max(0, rows - self.rows)
+            self.rows = rows
 
     @property
     def has_left(self) -> bool:
@@ -54,9 +64,11 @@ class Roster:
             member = self.hear(name, now)
             member.status = Status("idle", known.rows)
             member.rows, member.absent = known.rows, not known.available
+            member.new_rows = known.new_rows
 
     def expect(self, names: list[str], now: float) -> None:
-        """Adds devices that enrolled since the last commit, so that they are nudged."""
+        """Leaves the enrolled devices: the revoked go, and the newest come, to be nudged."""
+        self.members = {name: self.members[name] for name in names if name in self.members}
         for name in names:
             if name not in self.members:
                 self.hear(name, now).absent = True
@@ -77,8 +89,11 @@ class Roster:
     def available(self) -> set[str]:
         return {name for name, member in self.members.items() if member.available}
 
+    def with_new_rows(self, least: int) -> set[str]:
+        return {name for name in self.available() if self.members[name].new_rows >= least}
+
     def median_rows(self) -> int:
         return statistics.median_low([m.rows for m in self.members.values() if m.rows] or [1])
 
     def remembered(self) -> dict[str, Remembered]:
-        return {name: Remembered(m.rows, m.available) for name, m in self.members.items()}
+        return {name: Remembered(m.rows, m.available, m.new_rows) for name, m in self.members.items()}

@@ -3,7 +3,7 @@
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,6 +67,10 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[None]:
+        """Within another one, it is part of that."""
+        if self._sqlite.in_transaction:
+            yield
+            return
         self._run("BEGIN IMMEDIATE" if write else "BEGIN")
         try:
             yield
@@ -90,6 +94,15 @@ class Database:
     def all(self, kind: str, shape: type[T]) -> dict[Any, T]:
         rows = self._run("SELECT key, checksum, value FROM records WHERE kind=? ORDER BY key", kind)
         return {key: self._decode(kind, shape, *stored) for key, *stored in rows}
+
+    def last_key(self, kind: str) -> Any:
+        return self._run("SELECT max(key) FROM records WHERE kind=?", kind)[0][0]
+
+    def copy_to(self, path: Path) -> None:
+        """One consistent state, even while another process writes."""
+        path.touch(0o600)
+        with self._explained(), closing(sqlite3.connect(path)) as copy:
+            self._sqlite.backup(copy)
 
     def sizes(self, kind: str) -> dict[Any, int]:
         return dict(self._run("SELECT key, length(value) FROM records WHERE kind=?", kind))

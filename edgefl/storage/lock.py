@@ -2,7 +2,7 @@
 
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -19,8 +19,8 @@ def _try_lock(file: IO[str], mode: int) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    with (folder / "lock").open("a") as file:
+def locked(folder: Path, name: str = "lock") -> Iterator[None]:
+    with (folder / name).open("a") as file:
         # `is_running` holds the lock for a moment.
         for _ in range(10):
             if _try_lock(file, fcntl.LOCK_EX):
@@ -35,3 +35,33 @@ def is_running(folder: Path) -> bool:
         return False
     with (folder / "lock").open() as file:
         return not _try_lock(file, fcntl.LOCK_SH)
+
+
+@contextmanager
+def _waiting_for(path: Path, mode: int) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield
+
+
+@contextmanager
+def interrupting(folder: Path) -> Iterator[None]:
+    """Has the running program, if there is one, stand aside while a command changes its state."""
+    with _waiting_for(folder / "wanted", fcntl.LOCK_EX), _waiting_for(folder / "turn", fcntl.LOCK_EX):
+        yield
+
+
+@contextmanager
+def taking_turn(folder: Path) -> Iterator[Callable[[], bool]]:
+    """For the running program. Yields a test of whether a command waits for the folder."""
+    with (folder / "wanted").open("a") as wanted:
+
+        def is_wanted() -> bool:
+            free = _try_lock(wanted, fcntl.LOCK_SH)
+            fcntl.flock(wanted, fcntl.LOCK_UN)
+            return not free
+
+        fcntl.flock(wanted, fcntl.LOCK_SH)
+        with _waiting_for(folder / "turn", fcntl.LOCK_EX):
+            fcntl.flock(wanted, fcntl.LOCK_UN)
+            yield is_wanted

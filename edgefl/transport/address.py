@@ -11,7 +11,10 @@ _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
 
 
 class Address(NamedTuple):
-    """`authority` holds PEM certificates to trust in place of the system's."""
+    """`authority` holds PEM certificates to trust in place of the system's.
+
+    `certificate` and `key` are paths of the PEM files with which a client proves who it is.
+    """
 
     host: str
     port: int
@@ -19,6 +22,8 @@ class Address(NamedTuple):
     username: str | None = None
     password: str | None = None
     authority: str = ""
+    certificate: str = ""
+    key: str = ""
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -58,3 +63,23 @@ def read_authority(path: Path) -> str:
     except (ValueError, ssl.SSLError) as error:
         raise EdgeflError(f"{path} holds no certificate in PEM form.") from error
     return certificates
+
+
+def check_client_files(certificate: Path | None, key: Path | None) -> tuple[str, str]:
+    """Their absolute paths. They are read at each connection, so they can be renewed in place."""
+    if certificate is None:
+        if key:
+            raise EdgeflError("--key needs --cert.")
+        return "", ""
+    paths = str(certificate.absolute()), str((key or certificate).absolute())
+    load_client_files(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), *paths)
+    return paths
+
+
+def load_client_files(context: ssl.SSLContext, certificate: str, key: str) -> None:
+    try:
+        context.load_cert_chain(certificate, key or None, password="")
+    except OSError as error:
+        raise EdgeflError(
+            f"{certificate}: not a PEM certificate with its unencrypted key ({error.strerror})."
+        ) from error

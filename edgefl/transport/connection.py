@@ -10,7 +10,7 @@ from typing import Any, Literal
 from paho.mqtt.client import Client, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion
 
-from edgefl.transport.address import Address
+from edgefl.transport.address import Address, load_client_files
 from edgefl_models.errors import EdgeflError
 
 # Longer than a device's heartbeat, which then makes pings needless.
@@ -116,10 +116,14 @@ class Connection:
         try:
             if address.tls:
                 context = ssl.create_default_context(cadata=address.authority or None)
+                if address.certificate:
+                    load_client_files(context, address.certificate, address.key)
                 self._client.tls_set_context(context)
             self._client.connect(address.host, address.port, KEEPALIVE_S)
         except OSError as error:
             raise _explain(address, error) from error
+        except EdgeflError as error:
+            raise BrokerError(address, "tls", str(error).rstrip("."), "Replace it.") from error
         self._client.loop_start()
         self._settled.wait(CONNECT_TIMEOUT_S)
         if self._error:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from edgefl.transport.address import Address
 from edgefl.transport.connection import BrokerError, Connection
+from edgefl.wire.topics import MAIN
 
 log = logging.getLogger(__name__)
 
@@ -21,24 +22,32 @@ class Packet(NamedTuple):
     payload: bytes
 
 
+class Route(NamedTuple):
+    address: Address
+    subscriptions: Sequence[str]
+    lane: str = MAIN
+
+
 class Connected(NamedTuple):
-    pass
+    lane: str
 
 
 class Link:
-    """Reconnects with a jittered back-off. What is published while it is down is discarded."""
+    """Reconnects with a jittered back-off. What is published while it is down is discarded.
+
+    `route` is asked before each attempt, and is told the route that has just failed, if one has.
+    """
 
     def __init__(
         self,
-        address: Address,
+        route: Callable[[Route | None], Route],
         client_id: str,
-        subscriptions: Sequence[str],
         post: Callable[[Packet | Connected], None],
     ) -> None:
         self.problem = ""
-        self._address = address
+        self._route = route
+        self._failed: Route | None = None
         self._client_id = client_id
-        self._subscriptions = subscriptions
         self._post = post
         self._connection: Connection | None = None
         self._closing = threading.Event()
@@ -57,6 +66,10 @@ class Link:
             connection.publish(topic, packet)
         return connection is not None
 
+    def reconnect(self) -> None:
+        if connection := self._connection:
+            connection.lost.set()
+
     def _stay_connected(self) -> None:
         delay = FIRST_RETRY_S
         while not self._closing.is_set():
@@ -68,24 +81,26 @@ class Link:
             self._closing.wait(random.uniform(delay / 2, delay))
 
     def _hold_connection(self) -> None:
+        route = self._route(self._failed)
         try:
             connection = Connection(
-                self._address,
+                route.address,
                 self._client_id,
-                self._subscriptions,
+                route.subscriptions,
                 lambda topic, payload: self._post(Packet(topic, payload)),
             )
         except BrokerError as error:
-            if self.problem != str(error):
+            if self.problem != str(error) and (route.lane == MAIN or not self.problem):
                 log.warning("%s Trying again until it works.", error)
-            self.problem = str(error)
+                self.problem = str(error)
+            self._failed = route
             return
-        self._connection, self.problem = connection, ""
-        log.info("connected to %s", self._address)
-        self._post(Connected())
+        self._connection, self._failed, self.problem = connection, None, ""
+        log.info("connected to %s", route.address)
+        self._post(Connected(route.lane))
         if not self._closing.is_set():
             connection.lost.wait()
         self._connection = None
         connection.close()
-        if not self._closing.is_set():
-            log.warning("lost the connection to %s", self._address)
+        if not self._closing.is_set() and route.lane == MAIN:
+            log.warning("lost the connection to %s", route.address)

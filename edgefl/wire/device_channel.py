@@ -42,8 +42,6 @@ class DeviceChannel:
     def __init__(
         self, invitation: Invitation, identity: Identity, certificate: Certificate | None
     ) -> None:
-        fleet, name = invitation.fleet, invitation.device
-        self.subscriptions = [topics.down(fleet, name), topics.down(fleet, topics.EVERYONE)]
         self.certificate = certificate
         self.needs_hello = True
         self._invitation = invitation
@@ -55,9 +53,6 @@ class DeviceChannel:
     def incarnation(self) -> bytes | None:
         """That of the gateway, once it has welcomed this process."""
         return self._session.incarnation if self._session else None
-
-    def topic_to(self, recipient: str) -> str:
-        return topics.up(self._invitation.fleet, self._invitation.device)
 
     def hello(self, codecs: Iterable[str], runtime: str) -> Hello:
         self._challenges.append(secrets.token_bytes(16))
@@ -75,7 +70,7 @@ class DeviceChannel:
         header = Header(
             Suite.HPKE, *address, self._session.incarnation, next(self._session.sequence)
         )
-        return seal(header, message, self._identity, self.certificate.keys.sealing)
+        return seal(header, message, self._identity, self.certificate.keys)
 
     def open(self, sender: str, packet: bytes) -> Message:
         envelope = parse(packet)
@@ -96,7 +91,7 @@ class DeviceChannel:
             raise Dropped("stale", "it is from another start of the gateway")
         envelope.verify(self.certificate.keys)
         self._session.window.admit(header.sequence)
-        key = self._identity.sealing if header.suite is Suite.HPKE else self._session.fleet_key
+        key = self._identity if header.suite is Suite.HPKE else self._session.fleet_key
         return envelope.read(FROM_GATEWAY[header.kind], key)
 
     def _open_answer(self, envelope: Envelope) -> Welcome | Refusal:
@@ -108,7 +103,7 @@ class DeviceChannel:
             raise Dropped("forged", "the gateway's key was replaced by a newer one")
         envelope.verify(certificate.keys)
         kind = FROM_GATEWAY[header.kind]
-        answer = cast(Welcome | Refusal, envelope.read(kind, self._identity.sealing))
+        answer = cast(Welcome | Refusal, envelope.read(kind, self._identity))
         if answer.challenge not in self._challenges:
             raise Dropped("replayed", "it answers no open hello")
         if isinstance(answer, Welcome):
@@ -126,3 +121,6 @@ class DeviceChannel:
                 itertools.count(welcome.next_sequence),
                 ReplayWindow(header.sequence),
             )
+        else:
+            own = next(self._session.sequence)
+            self._session.sequence = itertools.count(max(own, welcome.next_sequence))

@@ -9,22 +9,20 @@ from typing import NamedTuple
 
 import msgspec
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives import hpke
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from edgefl.wire import sealing
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity, PublicKeys, Signed, mac, unpack, verify
 from edgefl.wire.messages import Count, Message, Record, Text, Token
 
 FORMAT = 1
 MAX_PACKET_BYTES = 60 * 1024
-MAX_BODY_BYTES = MAX_PACKET_BYTES - 1024
+MAX_BODY_BYTES = MAX_PACKET_BYTES - 2048
 
 _PREFIX = bytes([FORMAT, 0])
 _START = struct.Struct(">2sH")
 _SIGNATURE_BYTES = 64
-_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
 # Every broadcast has a key of its own, so one nonce is enough.
 _NONCE = bytes(12)
 
@@ -51,13 +49,13 @@ def _broadcast_cipher(fleet_key: bytes, header: Header) -> ChaCha20Poly1305:
     return ChaCha20Poly1305(mac(fleet_key, "broadcast", header.salt))
 
 
-def seal(header: Header, message: Message, sender: Identity, key: bytes = b"") -> bytes:
-    """`key` is the recipient's public sealing key or the fleet key, as the suite demands."""
+def seal(header: Header, message: Message, sender: Identity, key: PublicKeys | bytes = b"") -> bytes:
+    """`key` is the recipient's public keys or the fleet key, as the suite demands."""
     head = msgspec.msgpack.encode(header)
     body = msgspec.msgpack.encode(message)
-    if header.suite is Suite.HPKE:
+    if isinstance(key, PublicKeys):
         try:
-            body = _HPKE.encrypt(body, X25519PublicKey.from_public_bytes(key), info=head)
+            body = sealing.encrypt(body, key, info=head)
         except ValueError as error:
             raise Dropped("misshapen", "nothing can be sealed to this key") from error
     elif header.suite is Suite.FLEET_KEY:
@@ -78,12 +76,12 @@ class Envelope(NamedTuple):
         content, signature = self.packet[:-_SIGNATURE_BYTES], self.packet[-_SIGNATURE_BYTES:]
         verify(sender.signing, "envelope", content, signature)
 
-    def read(self, kind: type[Message], key: bytes = b"") -> Message:
-        """`key` is the reader's private sealing key or the fleet key, as the suite demands."""
+    def read(self, kind: type[Message], key: Identity | bytes = b"") -> Message:
+        """`key` is the reader's identity or the fleet key, as the suite demands."""
         body = self.body
         try:
-            if self.header.suite is Suite.HPKE:
-                body = _HPKE.decrypt(body, X25519PrivateKey.from_private_bytes(key), info=self.head)
+            if isinstance(key, Identity):
+                body = sealing.decrypt(body, key, info=self.head)
             elif self.header.suite is Suite.FLEET_KEY:
                 body = _broadcast_cipher(key, self.header).decrypt(_NONCE, body, self.head)
         except (InvalidTag, ValueError):

@@ -14,6 +14,7 @@ from edgefl.wire.keys import Identity, PublicKeys, Signed
 from edgefl.wire.messages import (
     FROM_DEVICE,
     PROTOCOL,
+    Credential,
     Hello,
     Knock,
     Message,
@@ -29,8 +30,11 @@ _SEQUENCE_LEAP = 2**16
 
 
 class Registration(NamedTuple):
+    """`bar` is a reason to refuse the device, such as its revocation."""
+
     secret: bytes
     keys: PublicKeys | None
+    bar: str = ""
 
 
 class Registry(Protocol):
@@ -48,7 +52,7 @@ class GatewayChannel:
     def __init__(
         self, fleet: str, identity: Identity, certificate: Signed, registry: Registry
     ) -> None:
-        self.subscriptions = [topics.up(fleet, "+")]
+        self.subscriptions = [topics.up(fleet, "+", "+")]
         self._fleet = fleet
         self._identity = identity
         self._certificate = certificate
@@ -59,17 +63,16 @@ class GatewayChannel:
         self._windows: defaultdict[str, ReplayWindow] = defaultdict(ReplayWindow)
         self._challenges: defaultdict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=16))
 
-    def topic_to(self, recipient: str) -> str:
-        return topics.down(self._fleet, recipient)
-
-    def welcome(self, device: str, hello: Hello, offer: Offer) -> Welcome:
+    def welcome(
+        self, device: str, hello: Hello, offer: Offer, credential: Credential | None = None
+    ) -> Welcome:
         next_sequence = self._windows[device].highest + _SEQUENCE_LEAP
-        return Welcome(hello.challenge, PROTOCOL, self._fleet_key, next_sequence, offer)
+        return Welcome(hello.challenge, PROTOCOL, self._fleet_key, next_sequence, offer, credential)
 
     def seal(self, recipient: str, message: Message) -> bytes:
         if recipient == topics.EVERYONE:
             return self._seal(recipient, message, Suite.FLEET_KEY, self._fleet_key)
-        return self._seal(recipient, message, Suite.HPKE, self._keys_of(recipient).sealing)
+        return self._seal(recipient, message, Suite.HPKE, self._keys_of(recipient))
 
     def open(self, sender: str, packet: bytes) -> Message:
         envelope = parse(packet)
@@ -82,18 +85,28 @@ class GatewayChannel:
         if header.kind == "hello":
             return self._open_hello(sender, envelope)
         envelope.verify(self._keys_of(sender))
+        window = self._windows[sender]
+        if bar := self._bar(sender):
+            raise Dropped("refused", bar, reply=self.seal(sender, Knock(greet=True)))
         if header.incarnation != self._incarnation:
-            knock = self.seal(sender, Knock())
+            knock = self.seal(sender, Knock(greet=True))
             raise Dropped("stale", "it predates the gateway's start", reply=knock)
-        self._windows[sender].admit(header.sequence)
-        return envelope.read(FROM_DEVICE[header.kind], self._identity.sealing)
+        if header.sequence <= window.floor - _SEQUENCE_LEAP // 2:
+            knock = self.seal(sender, Knock(greet=True))
+            raise Dropped("replayed", "it is from an earlier start of the device", reply=knock)
+        window.admit(header.sequence)
+        return envelope.read(FROM_DEVICE[header.kind], self._identity)
+
+    def _bar(self, device: str) -> str:
+        registration = self._registry.registration(device)
+        return registration.bar if registration else ""
 
     def _open_hello(self, device: str, envelope: Envelope) -> Hello:
         hello = cast(Hello, envelope.read(Hello))
         keys = hello.enrolment.keys if hello.enrolment else self._keys_of(device)
         envelope.verify(keys)
         if reason := self._reason_to_refuse(device, hello):
-            refusal = self._seal(device, Refusal(hello.challenge, reason), Suite.HPKE, keys.sealing)
+            refusal = self._seal(device, Refusal(hello.challenge, reason), Suite.HPKE, keys)
             raise Dropped("refused", reason, reply=refusal)
         if hello.challenge in self._challenges[device]:
             raise Dropped("replayed", "this hello came before")
@@ -102,9 +115,9 @@ class GatewayChannel:
             self._registry.enrol(device, keys)
         return hello
 
-    def _reason_to_refuse(self, device: str, hello: Hello) -> str | None:
+    def _reason_to_refuse(self, device: str, hello: Hello) -> str:
         if hello.enrolment is None:
-            return None
+            return self._bar(device)
         keys, registration = hello.enrolment.keys, self._registry.registration(device)
         if registration is None:
             return "the gateway has no invitation for this name"
@@ -114,7 +127,9 @@ class GatewayChannel:
             return "the token was replaced by a newer one"
         if registration.keys not in (None, keys):
             return "another device has already used the token"
-        return None
+        if self._identity.lattice and not keys.lattice:
+            return "this fleet needs a post-quantum key"
+        return registration.bar
 
     def _keys_of(self, device: str) -> PublicKeys:
         registration = self._registry.registration(device)
@@ -122,7 +137,7 @@ class GatewayChannel:
             raise Dropped("unknown", "no such device is enrolled")
         return registration.keys
 
-    def _seal(self, recipient: str, message: Message, suite: Suite, key: bytes) -> bytes:
+    def _seal(self, recipient: str, message: Message, suite: Suite, key: PublicKeys | bytes) -> bytes:
         header = Header(
             suite,
             self._fleet,

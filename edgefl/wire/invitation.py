@@ -13,17 +13,21 @@ _PREFIX = "edgefl1"
 
 
 class Invitation(Record, frozen=True):
+    """`enrolment` is the URL of a listener where a device gets its certificate for `broker`."""
+
     fleet: str
     device: str
     broker: str
     root: Key
     secret: Key
     authority: str = ""
+    enrolment: str = ""
+    post_quantum: bool = False
 
 
 def enrolment_proof(secret: bytes, keys: PublicKeys) -> bytes:
     """Binds a device's keys to its invitation, whose secret never travels."""
-    return mac(secret, "enrolment", keys.signing + keys.sealing)
+    return mac(secret, "enrolment", keys.signing + keys.sealing + keys.lattice)
 
 
 def _checksum(body: str) -> str:

@@ -7,13 +7,16 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import Meta, Struct
 
 from edgefl.wire.errors import Dropped
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Purpose = Literal["envelope", "certificate", "release", "enrolment", "chunks", "broadcast"]
+Purpose = Literal[
+    "envelope", "certificate", "release", "enrolment", "chunks", "broadcast", "client", "tls"
+]
 T = TypeVar("T")
 
 
@@ -41,8 +44,11 @@ def verify(key: bytes, purpose: Purpose, content: bytes, signature: bytes) -> No
 
 
 class PublicKeys(Struct, frozen=True, array_like=True):
+    """`lattice` is an ML-KEM-768 key, in a fleet that seals against quantum computers too."""
+
     signing: Key
     sealing: Key
+    lattice: Annotated[bytes, Meta(max_length=1184)] = b""
 
 
 class Signed(Struct, frozen=True, array_like=True):
@@ -68,20 +74,29 @@ class Identity(Struct, frozen=True):
     signing: Key
     sealing: Key
     chunking: Key
+    lattice: bytes = b""
 
     @classmethod
-    def generate(cls) -> "Identity":
-        return cls(*(secrets.token_bytes(32) for _ in range(3)))
+    def generate(cls, post_quantum: bool = False) -> "Identity":
+        signing, sealing, chunking = (secrets.token_bytes(32) for _ in range(3))
+        return cls(signing, sealing, chunking, secrets.token_bytes(64) if post_quantum else b"")
 
     def __repr__(self) -> str:
         return "Identity(...)"
 
     @property
     def public(self) -> PublicKeys:
+        lattice = MLKEM768PrivateKey.from_seed_bytes(self.lattice) if self.lattice else None
         return PublicKeys(
             Ed25519PrivateKey.from_private_bytes(self.signing).public_key().public_bytes_raw(),
             X25519PrivateKey.from_private_bytes(self.sealing).public_key().public_bytes_raw(),
+            lattice.public_key().public_bytes_raw() if lattice else b"",
         )
+
+    @property
+    def client_id(self) -> str:
+        """Hard to guess, as a broker cuts a client off when another one takes its id."""
+        return "edgefl" + mac(self.chunking, "client", b"")[:8].hex()
 
     def sign(self, purpose: Purpose, content: bytes) -> bytes:
         return Ed25519PrivateKey.from_private_bytes(self.signing).sign(labelled(purpose, content))

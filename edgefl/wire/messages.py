@@ -15,6 +15,7 @@ PROTOCOL = 1
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Token = Annotated[bytes, Meta(max_length=32)]
 Text = Annotated[str, Meta(max_length=500)]
+Reading = Annotated[int, Meta(ge=0, le=10**9)]
 Activity = Literal["joining", "idle", "training", "paused", "stopped", "needs-upgrade"]
 Outcome = Literal["missing", "held", "counted", "late", "refused"]
 
@@ -55,12 +56,35 @@ class Release(Record, frozen=True):
     version: Version
     kit: Key
     probe: tuple[float, ...]
-    final: bool
 
 
 def read_release(signed: Signed) -> Release:
     """Reads a release without checking its signature, which is checked on installing."""
     return unpack(signed.content, Release)
+
+
+class Ending(Record, frozen=True):
+    """The job's last round is settled. `refusal` says why its model was not released."""
+
+    round: Count
+    refusal: str = ""
+
+
+class Trial(Record, frozen=True):
+    """How much worse a release did than the one before, on a device's held-out examples."""
+
+    worsening: Annotated[float, Meta(ge=-1, le=1)]
+    examples: Count
+
+
+class Vitals(Record, frozen=True):
+    """`run` is random for each start of the program. `validates`: it has held-out examples."""
+
+    run: Token = b""
+    validates: bool = False
+    examples_per_s: Reading | None = None
+    memory_mb: Reading | None = None
+    temperature_c: Reading | None = None
 
 
 class Enrolment(Record, frozen=True):
@@ -83,6 +107,8 @@ class Hello(Message, frozen=True):
     codecs: tuple[Text, ...]
     runtime: Text
     enrolment: Enrolment | None = None
+    tls_key: Key | None = None  # Ed25519, where the gateway issues the broker's certificates
+    tls_expires: Count = 0
 
 
 class Status(Message, frozen=True):
@@ -97,6 +123,9 @@ class Status(Message, frozen=True):
     problem: Text = ""
     serial: Count = 0
     ask: bool = False
+    ended: Count = 0
+    trial: Trial | None = None
+    vitals: Vitals = Vitals()
 
 
 class Update(Message, frozen=True):
@@ -122,11 +151,18 @@ class Fetch(Message, frozen=True):
 
 
 class Offer(Record, frozen=True):
-    """The job, and the kit that a device needs for it."""
+    """The job, and the kit that a device needs for it. `era` changes with each restore."""
 
     job: bytes
     kit: Key
     kit_bytes: Count
+    number: Count = 1
+    era: Token = b""
+
+
+class Credential(Record, frozen=True):
+    certificate: str
+    expires: Count
 
 
 class Welcome(Message, frozen=True):
@@ -135,6 +171,7 @@ class Welcome(Message, frozen=True):
     fleet_key: Key
     next_sequence: Count
     offer: Offer
+    credential: Credential | None = None
 
 
 class Refusal(Message, frozen=True):
@@ -143,7 +180,9 @@ class Refusal(Message, frozen=True):
 
 
 class Knock(Message, frozen=True):
-    """Asks a device to speak up: the gateway has started, or has been off the broker."""
+    """Asks a device to speak up, as the gateway was away. With `greet`, by a new hello."""
+
+    greet: bool = False
 
 
 class Notice(Message, frozen=True):
@@ -156,6 +195,8 @@ class Notice(Message, frozen=True):
     release: Signed | None
     call: Call | None
     verdict: Verdict | None
+    on_trial: bool = False
+    ending: Ending | None = None
 
 
 class Steps(Message, frozen=True):

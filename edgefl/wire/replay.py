@@ -9,16 +9,16 @@ WINDOW = 128
 
 class ReplayWindow:
     def __init__(self, floor: int = 0) -> None:
-        self._floor = floor
+        self.floor = floor
         self._recent: list[int] = []
 
     @property
     def highest(self) -> int:
-        return max(self._recent, default=self._floor)
+        return max(self._recent, default=self.floor)
 
     def admit(self, sequence: int) -> None:
-        if sequence <= self._floor or sequence in self._recent:
+        if sequence <= self.floor or sequence in self._recent:
             raise Dropped("replayed", f"message {sequence} came before, or is too old")
         heapq.heappush(self._recent, sequence)
         if len(self._recent) > WINDOW:
-            self._floor = heapq.heappop(self._recent)
+            self.floor = heapq.heappop(self._recent)

@@ -8,6 +8,10 @@ from edgefl_models.errors import EdgeflError
 GATEWAY = ""
 EVERYONE = "*"
 
+# A topic's last level. A device without a valid certificate reaches only the second.
+MAIN = "m"
+ENROLMENT = "enrol"
+
 NAME = re.compile(r"[a-z0-9-]{1,63}")
 
 
@@ -18,14 +22,18 @@ def check_name(name: str) -> None:
         )
 
 
-def up(fleet: str, device: str) -> str:
-    return f"edgefl/{fleet}/up/{device}/m"
+def up(fleet: str, device: str, lane: str = MAIN) -> str:
+    return f"edgefl/{fleet}/up/{device}/{lane}"
 
 
-def down(fleet: str, recipient: str) -> str:
+def down(fleet: str, recipient: str, lane: str = MAIN) -> str:
     if recipient == EVERYONE:
-        return f"edgefl/{fleet}/all/m"
-    return f"edgefl/{fleet}/down/{recipient}/m"
+        return f"edgefl/{fleet}/all/{lane}"
+    return f"edgefl/{fleet}/down/{recipient}/{lane}"
+
+
+def lane_of(topic: str) -> str:
+    return topic.rpartition("/")[2]
 
 
 def sender_of(topic: str) -> str:

@@ -5,21 +5,20 @@ from pathlib import Path
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import export_bundle, is_vacant
 from edgefl.wire.messages import read_release
-from edgefl_gateway.store import KIT, Store
+from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights
 
 
-def export_model(store: Store, path: Path, adapters: bool) -> int:
+def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) -> int:
     """Returns the round whose weights it wrote."""
-    kit = Kit(store.folder / KIT)
     try:
-        number, weights = _newest(store)
+        kit, number, weights = _newest(store, last_round)
     except Damaged:
         # A running gateway may have pruned the file since its row was read.
-        number, weights = _newest(store)
+        kit, number, weights = _newest(store, last_round)
     if number == 0:
         raise EdgeflError(f"{store.folder}: no round is committed yet. Run the gateway first.")
     if not adapters:
@@ -34,9 +33,11 @@ def export_model(store: Store, path: Path, adapters: bool) -> int:
     return number
 
 
-def _newest(store: Store) -> tuple[int, Weights]:
+def _newest(store: Store, last_round: bool) -> tuple[Kit, int, Weights]:
     with store.database.transaction(write=False):
-        if release := store.release():
-            return read_release(release).version.round, store.released_weights()
-        state = store.state()
-        return state.progress.version.round, state.weights
+        if (release := store.book().releases.current) and not last_round:
+            number, name = read_release(release).version.round, store.book().weights
+        else:
+            number, name = store.progress().version.round, store.checkpoint().weights
+        weights = store.tensors.load(name)
+        return store.kit(), number, weights

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from edgefl.rounds.gateway_state import Commit
-from edgefl_gateway.store import ROUNDS_KEPT, RoundRecord
+from edgefl_gateway.records import RoundRecord
+from edgefl_gateway.store import ROUNDS_KEPT
+from edgefl_models.scores import Score
 
 
 class Ledger:
@@ -32,9 +34,9 @@ class Ledger:
         record.seconds = round(commit.seconds, 3)
         self._unsaved.add(record.round)
 
-    def score(self, number: int, score: float) -> None:
+    def score(self, number: int, score: Score) -> None:
         if record := self._records.get(number):
-            record.score = score
+            record.score, record.metric = score.value, score.metric
             self._changed(record)
 
     def take_unsaved(self, *, stopping: bool = False) -> list[RoundRecord]:

@@ -1,73 +1,95 @@
-"""Runs weights as a device will, to vouch for a release or to score a round."""
+"""Keeps the book of releases: what is served, what was before, and what was refused."""
 
 import logging
-import queue
-import shutil
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+import time
 
-from edgefl_models.bundle import write_bundle
+from msgspec.structs import replace
+
+from edgefl.rounds.gateway_state import GatewayState, Progress, SaveReleases
+from edgefl.rounds.rollout import Sign, reissued
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import Release, Version, read_release
+from edgefl_gateway.records import Kept, ReleaseNote
+from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
-from edgefl_models.kit import Kit
-from edgefl_models.scores import Score
-from edgefl_models.serving import Predictor
-from edgefl_models.weights import Weights
 
 log = logging.getLogger(__name__)
 
-MOST_SCORED_EXAMPLES = 1000
+NOTES_KEPT = 20
 
 
-class Scored(NamedTuple):
-    round: int
-    score: Score
+def signer(store: Store) -> Sign:
+    identity, kit = store.setup().identity, store.assignment().kit
+
+    def sign(number: int, version: Version, probe: tuple[float, ...]) -> Signed:
+        return identity.signed("release", Release(number, version, kit, probe))
+
+    return sign
 
 
-class Proving:
-    def __init__(self, kit: Kit, scratch: Path) -> None:
-        self._kit = kit
-        self._scratch = scratch
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-
-    @contextmanager
-    def predictor(self, weights: Weights) -> Iterator[Predictor]:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            write_bundle(self._kit, weights, Path(folder))
-            yield Predictor(folder, threads=1)
-
-    def probe(self, weights: Weights) -> tuple[float, ...]:
-        with self.predictor(weights) as predictor:
-            return predictor.probe()
+def _noted(notes: tuple[ReleaseNote, ...], new: ReleaseNote, **moves: str) -> tuple[ReleaseNote, ...]:
+    """`moves` says what becomes of the notes in each state."""
+    older = [replace(n, state=moves.get(n.state, n.state)) for n in notes if n.state != "trial"]
+    return (*older, new)[-NOTES_KEPT:]
 
 
-class Scorer:
-    """Scores on a thread of its own. A round that finds it behind goes unscored."""
+def save_releases(store: Store, save: SaveReleases) -> None:
+    book, reason = store.book(), save.releases.refusal if save.event == "refused" else ""
+    note = ReleaseNote(save.number, save.round, save.event, save.score, reason, int(time.time()))
+    before, notes = book.releases, _noted(book.notes, note)
+    if save.event == "current":
+        notes = _noted(book.notes, note, current="previous", previous="replaced")
+        previous = Kept(before.current, book.weights, before.score) if before.current else None
+        book = replace(book, weights=store.checkpoint().weights, previous=previous)
+    elif (current := save.releases.current) and current != before.current:
+        again = read_release(current)
+        note = ReleaseNote(again.number, again.version.round, "current", before.score, "", note.time)
+        notes = _noted(notes, replace(note, reason="put back"), current="replaced")
+    with store.database.transaction():
+        store.database.put("releases", replace(book, releases=save.releases, notes=notes))
+        store.audit.append(
+            "release", state=save.event, number=save.number, round=save.round, reason=reason
+        )
+    store.prune()
+    if reason:
+        log.warning("the model of round %d is refused: %s", save.round, reason)
+    else:
+        how = "is on trial" if save.event == "trial" else "goes to every device"
+        log.info("release %s, from round %d, %s", save.number, save.round, how)
 
-    def __init__(self, proving: Proving, data: Path, post: Callable[[Scored], None]) -> None:
-        self._proving, self._data, self._post = proving, data, post
-        self._waiting: queue.Queue[tuple[int, Weights]] = queue.Queue()
-        threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, round_number: int, weights: Weights, *, always: bool) -> None:
-        if always or self._waiting.empty():
-            self._waiting.put((round_number, weights))
-
-    def finish(self) -> None:
-        self._waiting.join()
-
-    def _work(self) -> None:
-        while True:
-            round_number, weights = self._waiting.get()
-            try:
-                with self._proving.predictor(weights) as predictor:
-                    score = predictor.score_file(self._data, most=MOST_SCORED_EXAMPLES)
-                self._post(Scored(round_number, score))
-            except (EdgeflError, OSError) as error:
-                log.warning("round %d has no score: %s", round_number, error)
-            finally:
-                self._waiting.task_done()
+def roll_back(store: Store, *, retrain: bool) -> Release:
+    """With `retrain`, the job also goes on from those weights, and makes up the lost rounds."""
+    book, assignment, progress = store.book(), store.assignment(), store.progress()
+    if book.previous is None:
+        raise EdgeflError(f"{store.folder}: this job has no earlier release to go back to.")
+    earlier, done = read_release(book.previous.signed), progress.version.round
+    releases = replace(
+        reissued(book.releases, earlier, signer(store)),
+        trial=None,
+        score=book.previous.score,
+        settled=done + retrain,
+        refusal="the operator rolled it back",
+    )
+    assert releases.current
+    release, weights = read_release(releases.current), store.tensors.load(book.previous.weights)
+    note = ReleaseNote(
+        release.number, earlier.version.round, "current", releases.score, "rollback", int(time.time())
+    )
+    notes = _noted(book.notes, note, current="refused", previous="replaced")
+    with store.database.transaction():
+        if retrain:
+            # A round of its own, so that versions only ever rise. No step leads to it.
+            version = Version(done + 1, earlier.version.sha256)
+            restarted = Progress(version, (), progress.counted, progress.members)
+            store.commit(GatewayState(restarted, weights, {}), None, [])
+            rounds = assignment.job.rounds + version.round - earlier.version.round
+            job = replace(assignment.job, rounds=rounds)
+            store.database.put("assignment", replace(assignment, job=job))
+        book = replace(book, releases=releases, weights=book.previous.weights, previous=None)
+        store.database.put("releases", replace(book, notes=notes))
+        store.audit.append(
+            "rollback", number=release.number, round=earlier.version.round, retrain=retrain
+        )
+    store.prune()
+    return release

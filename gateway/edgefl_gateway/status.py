@@ -1,107 +1,74 @@
-"""What `gateway status` shows."""
+"""What `gateway status` and the dashboard show."""
 
-from collections import Counter
+import time
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import asdict, replace
 
-from edgefl.commands.console import one_line
-from edgefl.rounds.coordinator import Coordinator
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
+from edgefl_gateway.live_view import DeviceView, LiveView
+from edgefl_gateway.records import DeviceRecord
 from edgefl_gateway.store import Store
 
 
-class DeviceView(Struct, frozen=True):
-    state: str = "absent"
-    rows: int = 0
-    release: int = 0
-    problem: str = ""
-
-
-class LiveView(Struct, frozen=True):
-    devices: dict[str, DeviceView] = {}
-    present: int = 0
-    needed: int = 0
-    awaited: tuple[str, ...] = ()
-    dropped: dict[str, int] = {}
-    problem: str = ""
-
-
-def live_view(rules: Coordinator, dropped: Counter[str], problem: str) -> LiveView:
-    devices = {
-        name: DeviceView(member.state, member.rows, member.status.release, member.status.problem)
-        for name, member in rules.roster.members.items()
-    }
-    awaited = tuple(sorted(rules.round.awaited)) if rules.round else ()
-    needed = 0 if rules.finished else rules.needed
-    return LiveView(devices, len(rules.roster.available()), needed, awaited, dict(dropped), problem)
+def status_of(folder: Path) -> dict[str, Any]:
+    store = Store(folder)
+    with closing(store.database):
+        return read_status(store)
 
 
 def read_status(store: Store) -> dict[str, Any]:
     live, running = read_live(store.folder, LiveView), is_running(store.folder)
     with store.database.transaction(write=False):
-        setup, version, signed = store.setup(), store.progress().version, store.release()
-        registrations, records = store.registrations(), store.records()
-    release = read_release(signed) if signed else None
-    devices = []
-    for name, registration in registrations.items():
-        view = live.devices.get(name, DeviceView())
-        if registration.keys is None:
-            view = DeviceView("invited")
-        elif not running and view.state != "stopped":
-            view = msgspec.structs.replace(view, state="unknown")
-        devices.append({"name": name, **msgspec.structs.asdict(view)})
-    done = release is not None and release.final
-    taking_part = ("idle", "training")
+        fleet, assignment, version = store.setup().fleet, store.assignment(), store.progress().version
+        book, records, known = store.book(), store.records(), store.devices()
+    job, releases = assignment.job, book.releases
+    release = read_release(releases.current) if releases.current else None
+    history = [record for number, record in records.items() if 0 < number <= version.round]
+    devices = [
+        {"name": name, **asdict(_view(record, live.devices.get(name, DeviceView()), running))}
+        for name, record in known.items()
+    ]
+    done = job.ends_with(version.round) and releases.settled >= version.round
     return {
-        "fleet": setup.fleet,
+        "fleet": fleet,
+        "job": assignment.number,
         "running": running,
+        "paused": assignment.paused,
+        "continuous": job.round.new_rows is not None,
         "done": done,
         "round": version.round,
-        "rounds": setup.job.rounds,
+        "rounds": job.rounds,
         "weights_sha256": version.sha256.hex(),
         "release": release.number if release else None,
         "release_round": release.version.round if release else None,
+        "refusal": releases.refusal,
+        "waiting_for": "" if done else live.waiting_for if running else "The gateway is not running.",
         "present": live.present if running else 0,
         "needed": live.needed,
-        "missing": [d["name"] for d in devices if not (d["state"] in taking_part and d["rows"])],
+        "missing": [device["name"] for device in devices if _is_missing(device)],
         "awaited": list(live.awaited) if running else [],
         "devices": devices,
         "dropped": live.dropped,
         "problem": live.problem if running else "",
-        "history": msgspec.to_builtins([r for n, r in records.items() if 0 < n <= version.round]),
+        "metric": next((record.metric for record in history if record.metric), None),
+        "releases": [asdict(note) for note in book.notes],
+        "history": msgspec.to_builtins(history),
     }
 
 
-def status_lines(status: dict[str, Any]) -> list[str]:
-    state = "done" if status["done"] else "running" if status["running"] else "not running"
-    lines = [
-        f"{status['fleet']}: round {status['round']} of {status['rounds']}, {state}",
-        f"Weights: {status['weights_sha256']}",
-    ]
-    if status["release"]:
-        lines.append(f"Release {status['release']}, from round {status['release_round']}")
-    if scored := [record for record in status["history"] if record["score"] is not None]:
-        lines.append(f"Validation score: {scored[-1]['score']:.4f} at round {scored[-1]['round']}")
-    if status["running"] and not status["done"]:
-        lines.append(f"Devices: {status['present']} present, {status['needed']} needed")
-        lines += [
-            f"{title}: {', '.join(status[key])}"
-            for key, title in (("missing", "Missing"), ("awaited", "Waiting for updates from"))
-            if status[key]
-        ]
-    if status["dropped"]:
-        counts = ", ".join(f"{count} {cause}" for cause, count in status["dropped"].items())
-        lines.append(f"Messages dropped since the last start: {counts}")
-    if status["problem"]:
-        lines.append(status["problem"])
-    width = max((len(device["name"]) for device in status["devices"]), default=0)
-    for device in status["devices"]:
-        lines.append(
-            f"  {device['name']:{width}}  {device['state']:13} {device['rows']:>9,} examples  "
-            f"release {device['release']}  {one_line(device['problem'])}".rstrip()
-        )
-    return lines
+def _view(record: DeviceRecord, view: DeviceView, running: bool) -> DeviceView:
+    if record.revoked:
+        return DeviceView("revoked")
+    if record.keys is None:
+        return DeviceView("expired" if time.time() > record.expires else "invited")
+    return view if running or view.state == "stopped" else replace(view, state="unknown")
+
+
+def _is_missing(device: dict[str, Any]) -> bool:
+    return device["state"] not in ("idle", "training", "revoked", "expired")

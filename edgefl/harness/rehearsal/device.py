@@ -17,6 +17,7 @@ from edgefl.rounds.device_state import (
     Install,
     LastRelease,
     Pause,
+    SaveEnding,
     SavePending,
     SaveSnapshot,
     SaveStep,
@@ -36,6 +37,7 @@ class Device(Party):
         self.disk = DeviceState(*self._first, {}, None, LastRelease())
         self._gateway = gateway
         self._hellos = itertools.count()
+        self._bundles: dict[Version, Weights] = {}
         self._garbles_next = False
         self._garbled: set[bytes] = set()
 
@@ -56,6 +58,7 @@ class Device(Party):
         """As when the store finds its checkpoint damaged."""
         self.kill(down_s)
         self.disk.version, self.disk.weights = self._first
+        self.disk.ending = None
 
     def garble_update(self, _: float) -> None:
         self._garbles_next = True
@@ -132,11 +135,20 @@ class Device(Party):
                 case Train():
                     training_s = self.board.training_s
                     self.world.after(training_s, self._attempt, self._trained, action, self.life)
-                case Install(signed, model):
-                    self.promise.on_served(self.name, signed, model)
-                    release = read_release(signed)
-                    self.disk.release = LastRelease(release.number, release.final)
-                    self.rules.on_installed(self.disk.release, self.world.now)
+                case SaveEnding(ending):
+                    self.disk.ending = ending
+                case Install():
+                    self._install(action)
+
+    def _install(self, order: Install) -> None:
+        release, disk = read_release(order.release), self.disk
+        fails = order.on_trial and self.world.random.random() < self.world.storm.bad_releases
+        disk.release = LastRelease(release.number, "made up" if fails else "")
+        if not fails:
+            model = self._bundles.setdefault(release.version, order.model or {})
+            self.promise.on_served(self.name, order.release, model, order.on_trial)
+            disk.bundled = (release.version, *(v for v in disk.bundled if v != release.version))[:2]
+        self.rules.on_installed(disk.release, disk.bundled, self.world.now)
 
     def _save_weights(self, version: Version, weights: Weights) -> None:
         self.promise.on_weights_saved(version, weights)

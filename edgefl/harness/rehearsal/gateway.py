@@ -11,15 +11,29 @@ from edgefl.harness.rehearsal.world import Letter, World
 from edgefl.job import Job
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
-    BuildRelease,
+    Candidate,
     Commit,
+    Examine,
     GatewayAction,
     GatewayState,
     Progress,
+    Releases,
+    SaveReleases,
     Send,
 )
+from edgefl.rounds.rollout import Rollout
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import PROTOCOL, Hello, Knock, Message, Offer, Release, Step, Welcome
+from edgefl.wire.messages import (
+    PROTOCOL,
+    Hello,
+    Knock,
+    Message,
+    Offer,
+    Release,
+    Step,
+    Version,
+    Welcome,
+)
 from edgefl.wire.topics import EVERYONE, GATEWAY
 from edgefl_models.weights import Weights
 
@@ -33,7 +47,7 @@ class Disk:
     def __init__(self, state: GatewayState) -> None:
         self.state = state
         self.steps: dict[int, Step] = {}
-        self.release: Signed | None = None
+        self.releases = Releases()
         self.released: Weights = {}
         self.enrolled: list[str] = []
 
@@ -62,9 +76,8 @@ class Gateway(Party):
         disk, now = self.disk, self.world.now
         self.promise.on_gateway_start(disk.state)
         method = METHOD._replace(gateway=self.promise)
-        self.rules = Coordinator(
-            self._job, method, disk.state, disk.release, disk, now, self.world.random
-        )
+        rollout = Rollout(self._job, disk.releases, _unsigned, now)
+        self.rules = Coordinator(self._job, method, disk.state, rollout, disk, now, self.world.random)
         self.rules.roster.expect(disk.enrolled, now)
         self._sequence = itertools.count(1)
         self._highest: dict[str, int] = {}
@@ -107,12 +120,23 @@ class Gateway(Party):
                     self.world.note("gateway commits", action.step.version.round, action.devices)
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
-                case BuildRelease():
-                    self._release(action)
+                case Examine():
+                    self.world.after(0.3, self._attempt, self._examined, self.life)
+                case SaveReleases():
+                    self._save_releases(action)
 
-    def _release(self, order: BuildRelease) -> None:
-        release = Release(order.number, order.version, _NO_KEY, (), order.final)
-        signed = Signed(msgspec.msgpack.encode(release), b"")
-        self.promise.on_release(order.number, order.version)
-        self.disk.release, self.disk.released = signed, self.disk.state.weights
-        self._perform(self.rules.on_release(signed, self.world.now))
+    def _examined(self, life: int) -> None:
+        if life == self.life:
+            fault = "made up" if self.world.random.random() < self.world.storm.bad_releases else ""
+            self._perform(self.rules.on_candidate(Candidate(fault=fault), self.world.now))
+
+    def _save_releases(self, save: SaveReleases) -> None:
+        self.world.note("gateway saves release", save.number, "as", save.event)
+        self.promise.on_releases(save.releases)
+        self.disk.releases = save.releases
+        if save.event == "current":
+            self.disk.released = self.disk.state.weights
+
+
+def _unsigned(number: int, version: Version, probe: tuple[float, ...]) -> Signed:
+    return Signed(msgspec.msgpack.encode(Release(number, version, _NO_KEY, probe)), b"")

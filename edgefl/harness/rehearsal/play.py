@@ -86,7 +86,11 @@ class Play:
         self._gateway.tick()
         for device in self._devices:
             device.tick()
-        self._ended = all(d.disk.release.final for d in self._devices if not d.retired)
+        staying = [device for device in self._devices if not device.retired]
+        if all(device.disk.ending for device in staying):
+            self._ended = True
+            for device in staying:
+                self._promise.on_end(device.disk)
         if len(self._promise.versions) > self._rounds:
             self._moved_at, self._rounds = world.now, len(self._promise.versions)
         # Long waits pass in long strides.

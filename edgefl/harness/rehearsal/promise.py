@@ -7,7 +7,8 @@ import numpy as np
 from edgefl.harness.rehearsal.toy import METHOD
 from edgefl.job import Job
 from edgefl.methods.method import Encoded
-from edgefl.rounds.gateway_state import Commit, GatewayState
+from edgefl.rounds.device_state import DeviceState
+from edgefl.rounds.gateway_state import Commit, GatewayState, Releases
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Update, Version, read_release
 from edgefl_models.weights import Weights, weights_sha256
@@ -34,6 +35,7 @@ class Promise:
         self._updates: dict[tuple[str, bytes], Update] = {}
         self._trained_from: set[tuple[str, int]] = set()
         self._releases: dict[int, Version] = {}
+        self._for_everyone: list[int] = []
         self._served: dict[str, int] = {}
 
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
@@ -62,10 +64,18 @@ class Promise:
         require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
         self.versions.append(step.version)
 
-    def on_release(self, number: int, version: Version) -> None:
-        require(number not in self._releases, "a release's number was used twice")
-        require(version in self.versions, "weights were released before their commit")
-        self._releases[number] = version
+    def on_releases(self, releases: Releases) -> None:
+        for release in map(read_release, filter(None, (releases.trial, releases.current))):
+            named = self._releases.setdefault(release.number, release.version)
+            require(named == release.version, "a release's number was used twice")
+            require(named in self.versions, "weights were released before their commit")
+        if releases.current:
+            self._for_everyone.append(read_release(releases.current).number)
+
+    def on_end(self, device: DeviceState) -> None:
+        require(device.version == self.versions[-1], "a device ended without the last round")
+        last = self._for_everyone[-1] if self._for_everyone else 0
+        require(device.release.number >= last, "a device ended without the last release")
 
     def on_weights_saved(self, version: Version, weights: Weights) -> None:
         require(version in self.versions, "a device holds a round that was never committed")
@@ -84,8 +94,9 @@ class Promise:
         elif sound:
             require(fate == "counted", "an update was neither counted nor taken back")
 
-    def on_served(self, device: str, signed: Signed, model: Weights) -> None:
+    def on_served(self, device: str, signed: Signed, model: Weights, on_trial: bool) -> None:
         number = read_release(signed).number
+        require(on_trial or number in self._for_everyone, "a release got past its trial")
         released = self._releases.get(number)
         require(
             released is not None and released.sha256 == weights_sha256(model),

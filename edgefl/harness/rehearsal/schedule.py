@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from edgefl.job import Job, RoundSettings
+from edgefl.job import Job, ReleaseSettings, RoundSettings
 
 
 class Board(NamedTuple):
@@ -27,6 +27,7 @@ class Storm(NamedTuple):
     crash: float = 0.0
     mishaps_per_s: float = 0.0
     damages: bool = False
+    bad_releases: float = 0.0
 
 
 class Schedule(NamedTuple):
@@ -55,6 +56,7 @@ def draw_schedule(random: Random) -> Schedule:
         crash=perhaps(0.04),
         mishaps_per_s=perhaps(0.25),
         damages=random.random() < 0.4,
+        bad_releases=perhaps(0.4),
     )
     needed = max(settings.quorum or 1, settings.buffer or 1, settings.min_devices or 1)
     boards = [
@@ -67,7 +69,8 @@ def draw_schedule(random: Random) -> Schedule:
         )
         for index in range(count)
     ]
-    return Schedule(Job(rounds=random.randint(2, 16), round=settings), boards, storm)
+    release = ReleaseSettings(canaries=random.choice((0, 1, 3)))
+    return Schedule(Job(rounds=random.randint(2, 16), round=settings, release=release), boards, storm)
 
 
 def _draw_settings(random: Random, count: int) -> RoundSettings:

@@ -1,0 +1,130 @@
+"""The way from a committed round to a release: a score, a few devices, then everyone.
+
+The next round waits meanwhile, so devices still hold the weights, and download nothing.
+"""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.rounds.gateway_state import Candidate, Examine, GatewayAction, Releases, SaveReleases
+from edgefl.rounds.roster import Roster
+from edgefl.seeds import derive_seed
+from edgefl.wire.keys import Signed
+from edgefl.wire.messages import Release, Status, Version, read_release
+from edgefl_models.weights import Weights
+
+Sign = Callable[[int, Version, tuple[float, ...]], Signed]
+
+
+def worsening(before: float, after: float, higher_is_better: bool) -> float:
+    """As a share of the larger score, from -1 to 1. A score that is no number is the worst."""
+    loss = (before - after if higher_is_better else after - before) / (
+        max(abs(before), abs(after)) or 1
+    )
+    return max(-1.0, loss) if loss <= 1 else 1.0
+
+
+def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
+    """Going back is a new release that names older weights, so no old one can be replayed."""
+    number = releases.last_number + 1
+    return replace(releases, last_number=number, current=sign(number, earlier.version, earlier.probe))
+
+
+class Rollout:
+    def __init__(self, job: Job, releases: Releases, sign: Sign, now: float) -> None:
+        self.canaries: set[str] = set()
+        self._job, self._sign = job, sign
+        self._examining: Version | None = None
+        self._began_at = now
+        self._adopt(releases)
+
+    def is_due(self, done: int) -> bool:
+        regular = done % self._job.round.release_every == 0 or done >= self._job.rounds
+        return done > self.releases.settled and regular
+
+    def offer_to(self, device: str) -> tuple[int, Signed | None]:
+        if self.trial and device in self.canaries:
+            return self.trial.number, self.releases.trial
+        return self.current.number if self.current else 0, self.releases.current
+
+    def advance(
+        self, version: Version, weights: Weights, roster: Roster, now: float
+    ) -> list[GatewayAction]:
+        if self.trial:
+            return self._follow_trial(self.trial, roster, now)
+        if self._examining is None:
+            self._examining = version
+            return [Examine(version, weights)]
+        return []
+
+    def on_candidate(self, candidate: Candidate, now: float) -> list[GatewayAction]:
+        assert self._examining
+        version, self._examining, self._began_at = self._examining, None, now
+        score, before, fault = candidate.score, self.releases.score, candidate.fault
+        value = score.value if score else None
+        if (
+            score
+            and before is not None
+            and worsening(before, score.value, score.higher_is_better) > self._job.release.margin
+        ):
+            fault = f"its validation {score.metric} is {value:.4f}, after {before:.4f}"
+        if fault:
+            self._adopt(replace(self.releases, settled=version.round, refusal=fault))
+            return [SaveReleases(self.releases, "refused", version.round, None, value)]
+        number = self.releases.last_number + 1
+        signed = self._sign(number, version, candidate.probe)
+        self._adopt(replace(self.releases, last_number=number, trial=signed, trial_score=value))
+        return [SaveReleases(self.releases, "trial", version.round, number, value)]
+
+    def _follow_trial(self, trial: Release, roster: Roster, now: float) -> list[GatewayAction]:
+        members, settings = roster.members, self._job.release
+        reports = {n: m.status for n, m in members.items() if m.status.release == trial.number}
+        present = {name for name, member in members.items() if member.present}
+        wanted = min(settings.canaries, max(1, len(present) // 2))
+        self.canaries = (self.canaries & present) | reports.keys()
+        if (places := wanted - len(self.canaries)) > 0:
+            self.canaries.update(
+                sorted(
+                    present - self.canaries,
+                    key=lambda name: (
+                        not members[name].status.vitals.validates,
+                        derive_seed(self._job.seed, "canary", trial.number, name),
+                    ),
+                )[:places]
+            )
+        overdue = now >= self._began_at + self._job.round.deadline_s
+        if overdue and not reports:
+            self.canaries.update(sorted(present - self.canaries)[:1])
+            self._began_at = now
+        if settings.canaries and not (reports and (overdue or self.canaries <= reports.keys())):
+            return []
+        return [self._conclude(trial, self._objection(reports))]
+
+    def _objection(self, reports: dict[str, Status]) -> str:
+        failed = sorted(name for name, status in reports.items() if status.release_refused)
+        if failed and 2 * len(failed) >= len(reports):
+            return f"it failed its check on {', '.join(failed)}"
+        trials = [status.trial for status in reports.values() if status.trial]
+        examples = sum(trial.examples for trial in trials)
+        worse = sum(trial.worsening * trial.examples for trial in trials) / (examples or 1)
+        if worse > self._job.release.margin:
+            return f"it scored {worse:.1%} worse on the devices' held-out examples"
+        return ""
+
+    def _conclude(self, trial: Release, objection: str) -> SaveReleases:
+        tried, done = self.releases, trial.version.round
+        releases = replace(tried, trial=None, trial_score=None, settled=done, refusal=objection)
+        if not objection:
+            releases = replace(releases, current=tried.trial, score=tried.trial_score)
+        elif self.current:
+            releases = reissued(releases, self.current, self._sign)
+        self._adopt(releases)
+        self.canaries = set()
+        return SaveReleases(releases, "refused" if objection else "current", done, trial.number, tried.trial_score)
+
+    def _adopt(self, releases: Releases) -> None:
+        self.releases = releases
+        self.current = read_release(releases.current) if releases.current else None
+        self.trial = read_release(releases.trial) if releases.trial else None

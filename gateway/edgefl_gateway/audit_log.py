@@ -1,0 +1,60 @@
+"""What happened to the fleet, each entry chained by hash to all before it.
+
+An entry's hash is SHA-256 of the hash before it and the entry's JSON. Entries are stored in
+compressed blocks with the hash at each end, so a round costs some tens of bytes.
+"""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from edgefl.storage.database import Damaged, Database
+
+BLOCK_BYTES = 16 * 1024
+BLOCKS_KEPT = 4096
+
+
+class Block(Struct, frozen=True):
+    before: bytes
+    lines: bytes
+    after: bytes
+
+
+def _chained(before: bytes, line: bytes) -> bytes:
+    return hashlib.sha256(before + line).digest()
+
+
+class AuditLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def append(self, event: str, **details: object) -> None:
+        """Within a transaction, the entry commits together with what it records."""
+        line = msgspec.json.encode({"time": int(time.time()), "event": event, **details})
+        with self._database.transaction():
+            key = self._database.last_key("audit") or 0
+            block = self._database.get("audit", Block, key)
+            before, after = (block.before, block.after) if block else (bytes(32), bytes(32))
+            lines = zlib.decompress(block.lines) if block else b""
+            if len(lines) >= BLOCK_BYTES:
+                key, before, lines = key + 1, after, b""
+                self._database.delete("audit", before=key - BLOCKS_KEPT + 1)
+            packed = zlib.compress(lines + line + b"\n")
+            self._database.put("audit", Block(before, packed, _chained(after, line)), key)
+
+    def entries(self) -> Iterator[dict[str, Any]]:
+        """Oldest first, each with its `hash`. Raises where the chain is broken."""
+        head = None
+        for key, block in self._database.all("audit", Block).items():
+            head, entries = head or block.before, []
+            for line in zlib.decompress(block.lines).splitlines():
+                head = _chained(head, line)
+                entries.append(msgspec.json.decode(line) | {"hash": head.hex()})
+            if head != block.after:
+                raise Damaged(self._database.path, f"its audit log was altered in block {key}")
+            yield from entries

@@ -1,0 +1,95 @@
+"""A gateway's folder as one file, made while it runs."""
+
+import secrets
+import shutil
+import tempfile
+import zipfile
+import zlib
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgefl.storage.exporting import is_vacant
+from edgefl_gateway.membership import rotate_keys
+from edgefl_gateway.mosquitto import write_mosquitto
+from edgefl_gateway.store import DASHBOARD_TOKEN, DATABASE, TENSORS, Store
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import new_folder, sync
+
+ATTEMPTS = 50
+
+
+def back_up(store: Store, path: Path) -> int:
+    """Returns the round that the backup holds."""
+    if path.exists() and not _is_backup(path):
+        raise EdgeflError(f"{path} exists and is not a gateway's backup. Name a new file.")
+    if not path.absolute().parent.is_dir():
+        raise EdgeflError(f"{path.parent}: no such folder.")
+    with (
+        tempfile.TemporaryDirectory(prefix=".backup-", dir=store.folder) as staging,
+        tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.absolute().parent) as near,
+    ):
+        folder, done = _freeze(store, Path(staging))
+        archive = Path(shutil.make_archive(f"{near}/backup", "zip", folder))
+        archive.chmod(0o600)
+        sync(archive)
+        archive.replace(path)
+    sync(path.absolute().parent)
+    return done
+
+
+def restore(path: Path, folder: Path) -> int:
+    """Returns the round that the fleet goes on from."""
+    if not _is_backup(path):
+        raise EdgeflError(f"{path} is not a whole file that `edgefl gateway backup` wrote.")
+    if not is_vacant(folder):
+        raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the gateway.")
+    with new_folder(folder) as building:
+        building.chmod(0o700)
+        try:
+            shutil.unpack_archive(path, building, "zip")
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise EdgeflError(f"{path} is damaged: {error}.") from error
+        for secret in (DATABASE, DASHBOARD_TOKEN):
+            (building / secret).chmod(0o600)
+        store = Store(building)
+        with closing(store.database), store.database.transaction():
+            store.database.check()
+            done = store.state().progress.version.round
+            store.database.put("setup", replace(store.setup(), era=secrets.token_bytes(8)))
+            for name, record in store.devices().items():
+                if record.keys is None:
+                    store.database.put("device", replace(record, expires=0.0), name)
+            store.audit.append("restore", round=done)
+            rotate_keys(store)
+            write_mosquitto(store.setup(), building, folder)
+    return done
+
+
+def _is_backup(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return DATABASE in archive.namelist()
+
+
+def _freeze(store: Store, staging: Path) -> tuple[Path, int]:
+    """Copies the database, then the files that it names, before a later round prunes them."""
+    for attempt in range(ATTEMPTS):
+        folder = staging / str(attempt)
+        (folder / TENSORS).mkdir(parents=True)
+        store.database.copy_to(folder / DATABASE)
+        copy = Store(folder)
+        with closing(copy.database):
+            names, job, done = copy.tensor_names(), copy.job_folder(), copy.progress().version.round
+        try:
+            for name in names:
+                (folder / TENSORS / name).hardlink_to(store.folder / TENSORS / name)
+        except FileNotFoundError:
+            shutil.rmtree(folder)
+            continue
+        shutil.copytree(store.folder / job.name, job)
+        shutil.copy(store.folder / DASHBOARD_TOKEN, folder)
+        return folder, done
+    raise EdgeflError(f"{store.folder / TENSORS} lacks a file that {DATABASE} names.")

@@ -1,0 +1,120 @@
+"""Commands that start and steer a job."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edgefl.commands.console import ClientCertificate, ClientKey, Overrides
+from edgefl_gateway.cli.options import Folder, JobFile, Sample, Validate
+from edgefl_models.errors import EdgeflError
+
+
+def init(
+    folder: Folder,
+    job: JobFile,
+    broker: Annotated[str, typer.Option(metavar="URL", help="mqtt://HOST:PORT or mqtts://...")],
+    sample: Sample = None,
+    validate: Validate = None,
+    overrides: Overrides = None,
+    mosquitto: Annotated[
+        bool, typer.Option("--mosquitto", help="Also configure a Mosquitto with TLS for the fleet.")
+    ] = False,
+    certificate_days: Annotated[
+        float, typer.Option(min=1e-5, max=9000, help="Life of a device's certificate.")
+    ] = 90,
+    ca: Annotated[
+        Path | None, typer.Option(help="PEM file of the authority behind your own broker.")
+    ] = None,
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
+    post_quantum: Annotated[
+        bool, typer.Option("--post-quantum", help="Seal with ML-KEM-768 as well as X25519.")
+    ] = False,
+    simulated: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Make a new fleet for a job."""
+    from edgefl.job_file import load_job
+    from edgefl.transport.address import check_client_files, parse_address, read_authority
+    from edgefl_gateway.founding import found_fleet, new_fleet_name
+    from edgefl_gateway.jobs import JobSource
+    from edgefl_gateway.mosquitto import CONFIGURATION, FOLDER, private_broker
+    from edgefl_gateway.records import Broker
+    from edgefl_gateway.store import Store
+
+    source, fleet = JobSource(load_job(job, overrides or ()), sample, validate, simulated), new_fleet_name()
+    if (ca or cert) and (mosquitto or not parse_address(broker).tls):
+        raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
+    parse_address(broker)
+    if mosquitto:
+        way = private_broker(fleet, broker, certificate_days)
+    else:
+        way = Broker(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
+    found_fleet(folder, fleet, way, source, post_quantum=post_quantum)
+    kit = Store(folder).kit()
+    print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {kit.trainable_parameters:,} trainable parameters.")
+    if mosquitto:
+        print(f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}")
+
+
+def new_job(
+    folder: Folder,
+    job: JobFile,
+    sample: Sample = None,
+    validate: Validate = None,
+    overrides: Overrides = None,
+) -> None:
+    """Give the fleet another job. Export the present model first: the gateway drops it."""
+    from edgefl.job_file import load_job
+    from edgefl_gateway.jobs import JobSource, replace_job
+    from edgefl_gateway.store import Store
+
+    number = replace_job(Store(folder), JobSource(load_job(job, overrides or ()), sample, validate))
+    print(f"Job {number} is set. Devices serve their present model until its first release.")
+
+
+def pause(folder: Folder) -> None:
+    """Open no more rounds until `resume`. Devices keep serving."""
+    from edgefl_gateway.jobs import set_paused
+    from edgefl_gateway.store import Store
+
+    set_paused(Store(folder), True)
+    print("Paused.")
+
+
+def resume(folder: Folder) -> None:
+    """Go on after `pause`."""
+    from edgefl_gateway.jobs import set_paused
+    from edgefl_gateway.store import Store
+
+    set_paused(Store(folder), False)
+    print("Resumed.")
+
+
+def extend(
+    folder: Folder,
+    rounds: Annotated[int, typer.Argument(metavar="ROUNDS", min=1, max=10**6, help="How many.")],
+) -> None:
+    """Add rounds to the job, finished or not."""
+    from edgefl_gateway import jobs
+    from edgefl_gateway.store import Store
+
+    print(f"The job now has {jobs.extend(Store(folder), rounds)} rounds.")
+
+
+def rollback(
+    folder: Folder,
+    retrain: Annotated[
+        bool, typer.Option("--retrain", help="Also go on training from those weights.")
+    ] = False,
+) -> None:
+    """Serve the release before the present one."""
+    from edgefl.storage.lock import interrupting
+    from edgefl_gateway.releases import roll_back
+    from edgefl_gateway.store import Store
+
+    store = Store(folder)
+    with interrupting(folder):
+        release = roll_back(store, retrain=retrain)
+    print(f"Release {release.number} puts back the model of round {release.version.round}.")

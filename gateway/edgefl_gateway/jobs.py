@@ -1,0 +1,126 @@
+"""Gives a fleet a job, and pauses, extends or replaces it."""
+
+import hashlib
+import math
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.methods import check_choices, make_method
+from edgefl.rounds.gateway_state import GatewayState, Progress, Releases
+from edgefl.storage.lock import interrupting, locked
+from edgefl.wire.chunks import MAX_MESSAGE_BYTES
+from edgefl.wire.messages import Version
+from edgefl_gateway.examiner import examine
+from edgefl_gateway.records import Assignment, ReleaseBook
+from edgefl_gateway.store import KIT, KIT_ARCHIVE, Store
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.files import new_folder
+from edgefl_models.kit import Kit
+from edgefl_models.weights import Shapes, weights_sha256
+
+
+class JobSource(NamedTuple):
+    job: Job
+    sample: Path | None
+    validation: Path | None
+    simulated: bool = False
+
+
+def most_update_bytes(shapes: Shapes) -> int:
+    """Room for every value as float32 and a plan, which no honest update exceeds."""
+    return sum(4 * (math.prod(shape) + math.prod(shape[:-1])) for shape in shapes.values()) + 2**16
+
+
+def build_job(store: Store, number: int, source: JobSource) -> Assignment:
+    """Makes the job's folder, which changes nothing until `assign`."""
+    check_choices(source.job, simulated=source.simulated)
+    # Imported late: it needs torch, and bad arguments should fail at once.
+    from edgefl.kits import build_job_kit
+
+    with new_folder(store.job_folder(number)) as folder:
+        kit = build_job_kit(folder / KIT, source.job, source.sample or source.validation)
+        if most_update_bytes(make_method(source.job, kit).shapes) > MAX_MESSAGE_BYTES:
+            raise EdgeflError(
+                f"The model has {kit.trainable_parameters:,} trainable parameters, and a fleet "
+                "carries about 55 million. Choose a smaller one, or train adapters."
+            )
+        validation = source.validation and _copy_validation(kit, source.validation, folder)
+        return Assignment(number, source.job, _archive(kit, folder / KIT_ARCHIVE), validation)
+
+
+def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
+    """Release numbers go on rising, and devices serve the last job's release until the next."""
+    weights = make_method(assignment.job, Kit(store.job_folder(assignment.number) / KIT)).first_weights()
+    releases = Releases(store.book().releases.last_number, score=score_to_beat)
+    with store.database.transaction():
+        store.database.put("assignment", assignment)
+        store.database.put("releases", ReleaseBook(releases))
+        store.database.delete("round")
+        store.commit(GatewayState(Progress(Version(0, weights_sha256(weights))), weights, {}), None, [])
+        store.audit.append(
+            "job", number=assignment.number, rounds=assignment.job.rounds, kit=assignment.kit.hex()
+        )
+    store.prune()
+
+
+def replace_job(store: Store, source: JobSource) -> int:
+    with locked(store.folder, "building"):
+        assignment = build_job(store, store.assignment().number + 1, source)
+        with interrupting(store.folder):
+            assign(store, assignment, _score_to_beat(store, assignment))
+            for folder in set(store.folder.glob("job-*")) - {store.job_folder()}:
+                shutil.rmtree(folder)
+    return assignment.number
+
+
+def set_paused(store: Store, paused: bool) -> None:
+    with interrupting(store.folder), store.database.transaction():
+        store.database.put("assignment", replace(store.assignment(), paused=paused))
+        store.audit.append("pause" if paused else "resume", round=store.progress().version.round)
+
+
+def extend(store: Store, more: int) -> int:
+    with interrupting(store.folder), store.database.transaction():
+        assignment = store.assignment()
+        rounds = max(assignment.job.rounds, store.progress().version.round) + more
+        job = replace(assignment.job, rounds=rounds)
+        store.database.put("assignment", replace(assignment, job=job))
+        store.audit.append("extension", rounds=rounds)
+    return rounds
+
+
+def _score_to_beat(store: Store, new: Assignment) -> float | None:
+    """The served model's score on the new validation file, if both jobs answer one question."""
+    folder, old = store.job_folder(new.number), store.kit()
+    before, after = old.blueprint, Kit(folder / KIT).blueprint
+    same = all(
+        getattr(before.data, key) == getattr(after.data, key)
+        for key in ("task", "inputs", "target", "labels", "window", "group")
+    )
+    # A language model's loss depends on its vocabulary.
+    if not (same and before.data.target and new.validation and store.book().releases.current):
+        return None
+    with tempfile.TemporaryDirectory(dir=store.folder) as scratch:
+        score = examine(old, store.released_weights(), folder / new.validation, Path(scratch)).score
+    return score.value if score else None
+
+
+def _archive(kit: Kit, path: Path) -> bytes:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in sorted(kit.folder.iterdir()):
+            archive.write(file, file.name)
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _copy_validation(kit: Kit, source: Path, folder: Path) -> str:
+    load_examples(kit, source)
+    if source.is_dir():
+        return shutil.copytree(source, folder / "validation").name
+    return shutil.copyfile(source, folder / f"validation{source.suffix}").name

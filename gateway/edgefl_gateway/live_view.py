@@ -1,0 +1,89 @@
+"""What only the running gateway knows, in the form that it leaves for `status`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from edgefl_gateway.sightings import Sighting
+
+if TYPE_CHECKING:
+    from edgefl.rounds.coordinator import Coordinator
+    from edgefl_gateway.switchboard import Switchboard
+
+MOST_NAMED = 5
+
+
+class DeviceView(Struct, frozen=True):
+    state: str = "absent"
+    rows: int = 0
+    round: int | None = None
+    release: int = 0
+    last_seen: int | None = None
+    runtime: str = ""
+    examples_per_s: int | None = None
+    memory_mb: int | None = None
+    temperature_c: int | None = None
+    cloned: bool = False
+    problem: str = ""
+
+
+class LiveView(Struct, frozen=True):
+    devices: dict[str, DeviceView] = {}
+    present: int = 0
+    needed: int = 0
+    awaited: tuple[str, ...] = ()
+    waiting_for: str = "The gateway is starting."
+    dropped: dict[str, int] = {}
+    problem: str = ""
+
+
+def live_view(rules: Coordinator, board: Switchboard) -> LiveView:
+    devices = {}
+    for name, member in rules.roster.members.items():
+        status, seen = member.status, board.sightings.get(name) or Sighting()
+        devices[name] = DeviceView(
+            member.state,
+            member.rows,
+            status.version.round if status.version else None,
+            status.release,
+            int(seen.last_seen) or None,
+            seen.runtime,
+            status.vitals.examples_per_s,
+            status.vitals.memory_mb,
+            status.vitals.temperature_c,
+            seen.cloned,
+            status.problem,
+        )
+    return LiveView(
+        devices,
+        len(rules.roster.available()),
+        0 if rules.finished else rules.needed,
+        tuple(sorted(rules.round.awaited)) if rules.round else (),
+        _waiting_for(rules),
+        dict(board.endpoint.dropped),
+        board.link.problem,
+    )
+
+
+def _named(names: set[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(sorted(names)[:MOST_NAMED]) + more
+
+
+def _waiting_for(rules: Coordinator) -> str:
+    rollout, done = rules.rollout, rules.version.round
+    if rules.finished:
+        return ""
+    if rollout.trial:
+        who = _named({name for name in rollout.canaries if rules.lags(name)}) or "a device"
+        return f"Waiting for {who} to try release {rollout.trial.number}."
+    if rollout.is_due(done):
+        return f"Checking the model of round {done}."
+    if rules.paused:
+        return "Paused. `edgefl gateway resume` goes on."
+    if rules.round and len(rules.round.chosen) >= rules.needed:
+        return f"Waiting for updates from {_named(rules.round.awaited)}."
+    which = "devices with new rows" if done and not rules.round else "devices"
+    return f"Waiting for {which}: {len(rules.ready)} present, {rules.needed} needed."

@@ -1,0 +1,92 @@
+"""Who belongs to the fleet: invitations, revocations and the gateway's own keys."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+from msgspec.structs import replace
+
+from edgefl.storage.lock import interrupting
+from edgefl.transport.address import parse_address
+from edgefl.wire.invitation import Invitation, write_token
+from edgefl.wire.keys import Certificate, Identity, Signed, unpack
+from edgefl.wire.messages import read_release
+from edgefl.wire.topics import check_name
+from edgefl_gateway.mosquitto import enrolment_url
+from edgefl_gateway.records import DeviceRecord
+from edgefl_gateway.store import Store
+from edgefl_models.errors import EdgeflError
+
+DAY_S = 86_400
+
+
+def invite(
+    store: Store,
+    names: Sequence[str],
+    deliver: Callable[[dict[str, str]], None],
+    *,
+    days: float,
+    broker: str | None = None,
+    replacing: bool = False,
+) -> None:
+    """A new token voids an open one for the same name. If `deliver` fails, nothing changes."""
+    setup, tokens = store.setup(), {}
+    url = broker or setup.broker.url
+    parse_address(url)
+    if len(set(names)) < len(names):
+        raise EdgeflError("A name is given twice. Each device needs its own.")
+    with interrupting(store.folder) if replacing else nullcontext(), store.database.transaction():
+        for name in names:
+            check_name(name)
+            if (known := store.device(name)) and known.keys:
+                if not replacing:
+                    raise EdgeflError(
+                        f'"{name}" has already enrolled. For a new board under that name, add '
+                        "--replace, which revokes the old one."
+                    )
+                store.audit.append("revocation", device=name)
+            record = DeviceRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
+            store.database.put("device", record, name)
+            store.audit.append("invitation", device=name, expires=int(record.expires))
+            invitation = Invitation(
+                setup.fleet,
+                name,
+                url,
+                setup.root.public.signing,
+                record.secret,
+                setup.broker.authority,
+                enrolment_url(replace(setup.broker, url=url)),
+                post_quantum=bool(setup.identity.lattice),
+            )
+            tokens[name] = write_token(invitation)
+        deliver(tokens)
+
+
+def revoke(store: Store, name: str) -> None:
+    """The gateway goes on with a new fleet key, and without the open round's updates."""
+    if store.device(name) is None:
+        raise EdgeflError(f"No device is called {name!r}. `edgefl gateway status` lists them.")
+    with interrupting(store.folder), store.database.transaction():
+        if (record := store.device(name)) and not record.revoked:
+            store.database.put("device", replace(record, revoked=True), name)
+            store.audit.append("revocation", device=name)
+
+
+def rotate_keys(store: Store) -> None:
+    """Devices take the new keys on the root key's word, and then refuse the old ones."""
+    with store.database.transaction():
+        setup, book = store.setup(), store.book()
+        identity = Identity.generate(post_quantum=bool(setup.identity.lattice))
+        # By the clock too: a restored gateway cannot know the numbers used since its backup.
+        number = max(unpack(setup.certificate.content, Certificate).number + 1, time.time_ns() // 10**6)
+        certificate = setup.root.signed("certificate", Certificate(setup.fleet, number, identity.public))
+
+        def signed_anew(release: Signed | None) -> Signed | None:
+            return release and identity.signed("release", read_release(release))
+
+        current, trial = map(signed_anew, (book.releases.current, book.releases.trial))
+        releases = replace(book.releases, current=current, trial=trial)
+        store.database.put("releases", replace(book, releases=releases))
+        store.database.put("setup", replace(setup, identity=identity, certificate=certificate))
+        store.audit.append("rotation", key=identity.public.signing.hex())

@@ -1,0 +1,119 @@
+"""Writes a Mosquitto configuration that admits only the fleet, each device to its own topics."""
+
+import base64
+import getpass
+import hashlib
+import secrets
+from pathlib import Path
+
+from edgefl.commands.listening import is_loopback
+from edgefl.transport.address import Address, parse_address
+from edgefl.wire import topics
+from edgefl_gateway.certificates import Authority, new_key
+from edgefl_gateway.records import Broker, PrivateAuthority, Setup
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import write_file
+
+FOLDER = "mosquitto"
+CONFIGURATION = "mosquitto.conf"
+GATEWAY_PEM = "tls.pem"
+# No device can have these names.
+GATEWAY_USER, ENROLMENT_USER = "_gateway", "_enrol"
+_ITERATIONS = 101  # Mosquitto's own; the password is 128 random bits
+
+_CONFIGURATION = """\
+# Started by root, Mosquitto becomes this user, who can read the files below.
+user {user}
+per_listener_settings true
+persistence false
+set_tcp_nodelay true
+max_packet_size 65536
+
+# The gateway and the enrolled devices, known by their certificates.
+listener {port}{bind}
+cafile {folder}/ca.pem
+certfile {folder}/broker.pem
+keyfile {folder}/broker.pem
+require_certificate true
+use_identity_as_username true
+acl_file {folder}/fleet.acl
+
+# Devices that have no certificate yet, or whose certificate has expired.
+listener {enrolment_port}{bind}
+certfile {folder}/broker.pem
+keyfile {folder}/broker.pem
+allow_anonymous false
+password_file {folder}/enrolment.passwords
+acl_file {folder}/enrolment.acl
+"""
+
+
+def private_broker(fleet: str, url: str, certificate_days: float) -> Broker:
+    address = parse_address(url)
+    if not address.tls or address.username or address.port == 65_535:
+        raise EdgeflError(
+            "--mosquitto needs --broker mqtts://HOST:PORT, with the host as devices reach it. "
+            "It also uses the next port, for enrolment."
+        )
+    private = PrivateAuthority(new_key(), secrets.token_hex(16), certificate_days)
+    return Broker(url, Authority(fleet, private.key).own_certificate(), private=private)
+
+
+def enrolment_url(broker: Broker) -> str:
+    if broker.private is None:
+        return ""
+    main = parse_address(broker.url)
+    place = str(main._replace(port=main.port + 1)).removeprefix("mqtts://")
+    return f"mqtts://{ENROLMENT_USER}:{broker.private.enrolment_password}@{place}"
+
+
+def gateway_address(broker: Broker, folder: Path) -> Address:
+    address = parse_address(broker.url, broker.authority)
+    if broker.private:
+        return address._replace(certificate=str(folder / GATEWAY_PEM))
+    return address._replace(certificate=broker.certificate, key=broker.key)
+
+
+def write_mosquitto(setup: Setup, building: Path, home: Path) -> None:
+    """Writes into `building`, which will become the gateway's folder at `home`."""
+    if (private := setup.broker.private) is None:
+        return
+    folder = home.resolve() / FOLDER
+    if not str(folder).isprintable():
+        raise EdgeflError(f"Mosquitto cannot name the folder {str(home)!r}. Choose a plainer name.")
+    fleet, address = setup.fleet, parse_address(setup.broker.url)
+    authority = Authority(fleet, private.key)
+    files = {
+        CONFIGURATION: _CONFIGURATION.format(
+            user=getpass.getuser(),
+            port=address.port,
+            enrolment_port=address.port + 1,
+            bind=f" {address.host}" if is_loopback(address.host) else "",
+            folder=folder,
+        ),
+        "ca.pem": setup.broker.authority,
+        "broker.pem": authority.for_broker(address.host),
+        "fleet.acl": (
+            f"user {GATEWAY_USER}\n"
+            f"topic readwrite edgefl/{fleet}/#\n\n"
+            f"pattern write {topics.up(fleet, '%u', '#')}\n"
+            f"pattern read {topics.down(fleet, '%u', '#')}\n"
+            f"pattern read {topics.down(fleet, topics.EVERYONE, '#')}\n"
+        ),
+        "enrolment.acl": (
+            f"user {ENROLMENT_USER}\n"
+            f"topic write {topics.up(fleet, '+', topics.ENROLMENT)}\n"
+            f"topic read {topics.down(fleet, '+', topics.ENROLMENT)}\n"
+        ),
+        "enrolment.passwords": f"{ENROLMENT_USER}:{_hashed(private.enrolment_password)}\n",
+    }
+    (building / FOLDER).mkdir()
+    for name, text in files.items():
+        write_file(building / FOLDER / name, text.encode(), 0o600)
+    write_file(building / GATEWAY_PEM, authority.for_gateway(GATEWAY_USER).encode(), 0o600)
+
+
+def _hashed(password: str) -> str:
+    salt = secrets.token_bytes(12)
+    digest = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, _ITERATIONS)
+    return f"$7${_ITERATIONS}${base64.b64encode(salt).decode()}${base64.b64encode(digest).decode()}"

@@ -1,0 +1,102 @@
+"""What the gateway's database holds. A later version may add fields that have defaults."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgefl.job import Job
+from edgefl.rounds.gateway_state import Progress, Releases
+from edgefl.wire.keys import Identity, PublicKeys, Signed
+
+
+class PrivateAuthority(Struct, frozen=True):
+    """Issues the certificates of the fleet's own Mosquitto. Its certificate is `Broker.authority`."""
+
+    key: str
+    enrolment_password: str
+    certificate_days: float
+
+
+class Broker(Struct, frozen=True):
+    """`certificate` and `key` are paths of the operator's own files."""
+
+    url: str
+    authority: str = ""
+    certificate: str = ""
+    key: str = ""
+    private: PrivateAuthority | None = None
+
+
+class Setup(Struct, frozen=True):
+    """The fleet, whatever its job. `era` changes with each restore."""
+
+    fleet: str
+    broker: Broker
+    root: Identity
+    identity: Identity
+    certificate: Signed
+    era: bytes
+
+
+class Assignment(Struct, frozen=True):
+    """The fleet's present job. `validation` is a name within the job's folder."""
+
+    number: int
+    job: Job
+    kit: bytes
+    validation: str | None = None
+    paused: bool = False
+
+
+class DeviceRecord(Struct, frozen=True):
+    """Without keys, it is an open invitation."""
+
+    secret: bytes
+    expires: float
+    keys: PublicKeys | None = None
+    revoked: bool = False
+
+
+class Checkpoint(Struct, frozen=True):
+    progress: Progress
+    weights: str
+    memory: str
+
+
+class Kept(Struct, frozen=True):
+    """An earlier release, and the file with its weights."""
+
+    signed: Signed
+    weights: str
+    score: float | None
+
+
+class ReleaseNote(Struct, frozen=True):
+    number: int | None
+    round: int
+    state: Literal["trial", "current", "previous", "replaced", "refused"]
+    score: float | None
+    reason: str
+    time: int
+
+
+class ReleaseBook(Struct, frozen=True):
+    """`weights` is the current release's file."""
+
+    releases: Releases = Releases()
+    weights: str = ""
+    previous: Kept | None = None
+    notes: tuple[ReleaseNote, ...] = ()
+
+
+class RoundRecord(Struct):
+    """Bytes are MQTT payload for the whole fleet, with a broadcast once per enrolled device."""
+
+    round: int
+    devices: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+    up_bytes: int = 0
+    down_bytes: int = 0
+    score: float | None = None
+    metric: str | None = None

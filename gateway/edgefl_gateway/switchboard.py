@@ -1,0 +1,78 @@
+"""The gateway's side of the broker: opens packets, greets devices, and hands on the rest."""
+
+import logging
+import time
+
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.transport.endpoint import Endpoint
+from edgefl.transport.events import Events
+from edgefl.transport.link import Link, Packet, Route
+from edgefl.transport.spool import Spool
+from edgefl.transport.transfers import Inbox, Outbox
+from edgefl.wire import topics
+from edgefl.wire.gateway_channel import GatewayChannel
+from edgefl.wire.messages import Fetch, Hello, Knock, Message, Status
+from edgefl_gateway.ledger import Ledger
+from edgefl_gateway.mosquitto import gateway_address
+from edgefl_gateway.reception import Reception
+from edgefl_gateway.sightings import Sightings
+from edgefl_gateway.store import SPOOL, Store
+
+log = logging.getLogger(__name__)
+
+
+class Switchboard:
+    def __init__(
+        self, store: Store, rules: Coordinator, ledger: Ledger, events: Events, most_bytes: int
+    ) -> None:
+        setup = store.setup()
+        self.sightings = Sightings()
+        self._fleet, self._rules, self._ledger = setup.fleet, rules, ledger
+        self._reception = Reception(store)
+        self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
+        self._lane = topics.MAIN
+        route = Route(gateway_address(setup.broker, store.folder), self._channel.subscriptions)
+        self.link = Link(lambda failed: route, setup.identity.client_id, events.post)
+        self.endpoint = Endpoint(
+            self._channel,
+            Outbox(setup.identity.chunking),
+            Inbox(Spool(store.folder / SPOOL), most_bytes),
+            self._publish,
+            lambda device: rules.on_progress(device, time.monotonic()),
+        )
+
+    def receive(self, packet: Packet) -> tuple[str, Message] | None:
+        """Returns a message for the round's rules, with its sender."""
+        device = topics.sender_of(packet.topic)
+        self._ledger.count(up=len(packet.payload))
+        enrolling = topics.lane_of(packet.topic) == topics.ENROLMENT
+        self._lane = topics.ENROLMENT if enrolling else topics.MAIN
+        try:
+            message = self.endpoint.receive(device, packet.payload)
+            if message is None:
+                return None
+            self.sightings.see(device, message)
+            if isinstance(message, Hello):
+                self._greet(device, message, enrolling)
+                return None
+        finally:
+            self._lane = topics.MAIN
+        if isinstance(message, Fetch):
+            self._rules.on_progress(device, time.monotonic())
+            self.endpoint.send(device, self._reception.piece(message))
+            return None
+        if isinstance(message, Status) and self._reception.needs_renewal(device):
+            self.endpoint.send(device, Knock(greet=True))
+        return device, message
+
+    def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
+        credential = self._reception.credential(device, hello, locked_out=locked_out)
+        log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
+        self._rules.on_hello(device, self._reception.suits(hello), time.monotonic())
+        welcome = self._channel.welcome(device, hello, self._reception.offer, credential)
+        self.endpoint.send(device, welcome)
+
+    def _publish(self, recipient: str, packet: bytes) -> None:
+        if self.link.publish(topics.down(self._fleet, recipient, self._lane), packet):
+            copies = len(self._rules.roster.members) if recipient == topics.EVERYONE else 1
+            self._ledger.count(down=copies * len(packet))
