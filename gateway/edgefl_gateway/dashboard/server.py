@@ -1,0 +1,160 @@
+"""The dashboard's paths, and who may read them."""
+
+import gzip
+import hmac
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs
+
+import msgspec
+
+from edgefl.commands.listening import Handler, is_loopback, parse_listen, serve_http
+from edgefl_gateway.dashboard import metrics
+from edgefl_gateway.dashboard.status_cache import StatusCache
+from edgefl_models.errors import EdgeflError
+
+_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
+_VIEWS: dict[str, tuple[Callable[[dict[str, Any]], bytes], str]] = {
+    "/status.json": (msgspec.json.encode, "application/json"),
+    "/metrics": (metrics.render, metrics.CONTENT_TYPE),
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Referrer-Policy": "no-referrer",
+}
+_COOKIE_S = 30 * 24 * 3600
+_HOW_TO_ENTER = (
+    "Open /?token=TOKEN, or send the header `Authorization: Bearer TOKEN`. "
+    "The token is in dashboard.token in the gateway's folder."
+)
+
+
+class _Site(NamedTuple):
+    status: StatusCache
+    pages: dict[str, tuple[bytes, str]]
+    token: str
+    on_loopback: bool
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
+
+
+class _Dashboard(Handler):
+    def __init__(self, site: _Site, *connection: Any) -> None:
+        self._site = site
+        super().__init__(*connection)
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        offered = parse_qs(query).get("token", [""])[0].strip()
+        if path == "/healthz":
+            self._health()
+        elif path == "/" and _same(offered, self._site.token):
+            # The redirect takes the token out of the address bar.
+            cookie = f"{self._cookie()}; Max-Age={_COOKIE_S}; HttpOnly; SameSite=Lax"
+            self._say(HTTPStatus.SEE_OTHER, "Go to /.", {"Location": "./", "Set-Cookie": cookie})
+        elif not self._may_read():
+            self._refuse()
+        elif path in self._site.pages:
+            self._send(*self._site.pages[path])
+        elif path in _VIEWS:
+            self._view(*_VIEWS[path])
+        else:
+            self._say(HTTPStatus.NOT_FOUND, "Try /, /status.json, /metrics or /healthz.")
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        words = "The dashboard is read-only."
+        self._say(HTTPStatus.METHOD_NOT_ALLOWED, words, {"Allow": "GET, HEAD"})
+
+    do_PUT = do_PATCH = do_DELETE = do_POST
+
+    def _cookie(self) -> str:
+        """A browser shares cookies between a host's ports, so each gateway has its own name."""
+        proof = hmac.digest(self._site.token.encode(), b"edgefl dashboard cookie", "sha256").hex()
+        return f"edgefl-{proof[:8]}={proof[8:]}"
+
+    def _may_read(self) -> bool:
+        if self._site.on_loopback and self.names_loopback():
+            return True
+        scheme, _, bearer = self.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and _same(bearer.strip(), self._site.token):
+            return True
+        ours = self._cookie()
+        return any(_same(one.strip(), ours) for one in self.headers.get("Cookie", "").split(";"))
+
+    def _refuse(self) -> None:
+        if self._site.on_loopback:
+            words = f"Under any name but localhost the dashboard needs its token. {_HOW_TO_ENTER}"
+            self._say(HTTPStatus.FORBIDDEN, words)
+        else:
+            words = f"The dashboard needs its token. {_HOW_TO_ENTER}"
+            self._say(HTTPStatus.UNAUTHORIZED, words, {"WWW-Authenticate": "Bearer"})
+
+    def _health(self) -> None:
+        """Anyone may ask, so the words are fixed: an error's own would name hosts and files."""
+        try:
+            cause = "The broker is unreachable." if self._site.status.get()["problem"] else ""
+        except EdgeflError:
+            cause = "The status cannot be read."
+        self._say(HTTPStatus.SERVICE_UNAVAILABLE if cause else HTTPStatus.OK, cause or "ok")
+
+    def _view(self, render: Callable[[dict[str, Any]], bytes], content_type: str) -> None:
+        try:
+            status = self._site.status.get()
+        except EdgeflError as error:
+            self._say(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        else:
+            self._send(render(status), content_type)
+
+    def _send(self, body: bytes, content_type: str) -> None:
+        headers = _HEADERS
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            body, headers = gzip.compress(body, 3), headers | {"Content-Encoding": "gzip"}
+        self.reply(HTTPStatus.OK, body, content_type, headers)
+
+    def _say(self, status: int, words: str, headers: dict[str, str] | None = None) -> None:
+        body = f"{words}\n".encode(errors="replace")
+        self.reply(status, body, "text/plain; charset=utf-8", _HEADERS | (headers or {}))
+
+
+def _pages() -> dict[str, tuple[bytes, str]]:
+    pages = {
+        f"/{file.name}": (file.read_bytes(), content_type)
+        for file in files("edgefl_gateway.dashboard").joinpath("static").iterdir()
+        if (content_type := _TYPES.get(PurePath(file.name).suffix))
+    }
+    pages["/"] = pages.pop("/index.html")
+    return pages
+
+
+@contextmanager
+def serve_dashboard(
+    listen: str, read_status: Callable[[], dict[str, Any]], token: str
+) -> Iterator[str]:
+    """Yields the page's URL, which does not hold the token."""
+    address, token = parse_listen(listen), token.strip()
+    if not token:
+        raise EdgeflError(
+            "The dashboard's token is empty. Delete dashboard.token in the gateway's folder "
+            "to get a new one."
+        )
+    site = _Site(StatusCache(read_status), _pages(), token, is_loopback(address.host))
+    with serve_http(address, partial(_Dashboard, site)) as bound:
+        yield f"http://{bound}/"

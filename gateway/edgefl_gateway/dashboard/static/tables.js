@@ -1,0 +1,108 @@
+// The devices and the releases.
+
+import { badge, byId, empty, html, table, update } from "./elements.js";
+import { ago, count, score, short } from "./units.js";
+
+const FIRST_DEVICES = 25, FIRST_RELEASES = 6;
+// A Raspberry Pi slows itself down from here.
+const HOT_C = 80;
+const ALL = "all", ATTENTION = "needs attention";
+const TONES = {
+  training: "busy", joining: "busy", trial: "busy",
+  idle: "good", current: "good",
+  paused: "warn", absent: "warn", expired: "warn",
+  "needs-upgrade": "bad", refused: "bad",
+};
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const chosen = { group: ALL, allDevices: false, allReleases: false };
+
+const stateBadge = ({ state }) => badge(state, TONES[state]);
+const note = (words, tone) => html("p", { class: tone }, words);
+const isHot = (device) => device.temperature_c >= HOT_C;
+
+function urgency(device) {
+  if (device.state === "revoked") return 0;
+  if (device.cloned) return 3;
+  if (device.problem || device.outlier || device.state === "needs-upgrade") return 2;
+  return isHot(device) || ["absent", "expired"].includes(device.state) ? 1 : 0;
+}
+
+const isIn = (group, device) =>
+  group === ALL || (group === ATTENTION ? urgency(device) > 0 : device.state === group);
+
+function offerAll(id, showsAll, total, first, noun) {
+  byId(id).hidden = total <= first;
+  update(byId(id), showsAll ? "Show fewer" : `Show all ${count(total)} ${noun}`);
+}
+
+function showGroups(devices) {
+  const states = [...new Set(devices.map((device) => device.state))].sort();
+  const buttons = [...new Set([ALL, ATTENTION, ...states, chosen.group])].map((group) => {
+    const members = devices.filter((device) => isIn(group, device)).length;
+    const pressed = group === chosen.group;
+    const attributes = { value: group, "aria-pressed": pressed };
+    return (members || pressed) && html("button", attributes, group, " ", html("b", {}, count(members)));
+  });
+  update(byId("states"), ...(devices.length ? buttons : []));
+}
+
+export function showDevices({ devices, awaited }, now) {
+  showGroups(devices);
+  const late = new Set(awaited);
+  const sought = byId("search").value.trim().toLowerCase();
+  const found = devices
+    .filter((device) => isIn(chosen.group, device))
+    .filter((d) => [d.name, d.state, d.runtime, d.problem].join("\n").toLowerCase().includes(sought))
+    .sort((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
+  const temperature = (d) =>
+    isHot(d) ? html("b", { class: "warn" }, count(d.temperature_c, " °C")) : count(d.temperature_c, " °C");
+  const state = (d) => html("span", {}, stateBadge(d), late.has(d.name) && html("small", {}, " awaited"));
+  const columns = [
+    ["Device", (d) => d.name, "name"],
+    ["State", state, "state"],
+    ["Last seen", (d) => ago(d.last_seen, now), "figure"],
+    ["Round", (d) => count(d.round), "figure"],
+    ["Release", (d) => count(d.release || null), "figure"],
+    ["Examples", (d) => count(d.rows || null), "figure"],
+    ["Speed", (d) => short(d.examples_per_s, "/s"), "figure"],
+    ["Memory", (d) => count(d.memory_mb, " MB"), "figure"],
+    ["Temp.", temperature, "figure"],
+    ["Runtime", (d) => d.runtime, "words"],
+  ];
+  const notes = (d) => [
+    d.cloned && note("Two live copies share this identity.", "bad"),
+    d.outlier && note("Its last update was unusually large.", "warn"),
+    d.problem && note(d.problem, "bad"),
+  ];
+  const shown = chosen.allDevices ? found : found.slice(0, FIRST_DEVICES);
+  const none = devices.length ? "No device matches." : "No devices yet. Add one with edgefl gateway invite.";
+  update(byId("device-table"), shown.length ? table(columns, shown, notes) : empty(none));
+  offerAll("all-devices", chosen.allDevices, found.length, FIRST_DEVICES, "devices");
+}
+
+export function showReleases({ releases, metric }, now) {
+  const columns = [
+    ["Release", (r) => (r.number == null ? "Not released" : `Release ${r.number}`), "name"],
+    ["State", stateBadge, "state"],
+    ["Round", (r) => count(r.round), "figure"],
+    ["Score", (r) => score(r.score, metric), "figure"],
+    ["When", (r) => ago(r.time, now), "figure"],
+  ];
+  const notes = (r) => [r.reason && note(r.reason, r.state === "refused" ? "bad" : "")];
+  const shown = [...releases].reverse().filter((release, index) =>
+    chosen.allReleases || index < FIRST_RELEASES || ["trial", "current"].includes(release.state));
+  update(byId("release-table"), shown.length ? table(columns, shown, notes) : empty("No release yet."));
+  offerAll("all-releases", chosen.allReleases, releases.length, FIRST_RELEASES, "releases");
+}
+
+export function onChoice(redraw) {
+  const onClick = (id, choose) => byId(id).addEventListener("click", (event) => {
+    choose(event.target.closest("button"));
+    redraw();
+  });
+  onClick("states", (button) => (chosen.group = button?.value ?? chosen.group));
+  onClick("all-devices", () => (chosen.allDevices = !chosen.allDevices));
+  onClick("all-releases", () => (chosen.allReleases = !chosen.allReleases));
+  byId("search").addEventListener("input", redraw);
+}

@@ -1,0 +1,132 @@
+"""The status for a terminal."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from edgefl.commands.console import one_line
+
+Record = Mapping[str, Any]
+
+DEVICE_STATES = (
+    *("training", "idle", "paused", "joining", "invited"),
+    *("absent", "stopped", "needs-upgrade", "expired", "revoked", "unknown"),
+)
+MOST_RELEASES = 5
+MOST_NAMES = 10
+WIDEST_COLUMN = 63
+
+
+def _size(count: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if count >= 0.9995 * factor:
+            return f"{count / factor:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
+def _ago(moment: float | None) -> str:
+    if moment is None:
+        return ""
+    seconds = max(0.0, time.time() - moment)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago"
+
+
+def _shown(value: float | None, pattern: str = "{}") -> str:
+    return "" if value is None else pattern.format(value)
+
+
+def _table(rows: Sequence[dict[str, str]]) -> Iterator[str]:
+    """Leaves out a column that is empty throughout."""
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    lines = [titles, *([one_line(row[title]) for title in titles] for row in rows)]
+    widths = [min(WIDEST_COLUMN, max(map(len, column))) for column in zip(*lines, strict=True)]
+    for cells in lines:
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+        yield f"  {'  '.join(padded)}".rstrip()
+
+
+def _state(status: Record) -> str:
+    if status["done"]:
+        return "done"
+    if status["running"]:
+        return "paused" if status["paused"] else "running"
+    return "paused, not running" if status["paused"] else "not running"
+
+
+def _summary(status: Record) -> Iterator[str]:
+    end = " (continuous)" if status["continuous"] else f" of {status['rounds']}"
+    yield f"{status['fleet']}, job {status['job']}: round {status['round']}{end}, {_state(status)}"
+    yield from filter(None, (status["waiting_for"], status["problem"]))
+    if status["running"] and not status["done"]:
+        yield f"Devices: {status['present']} present, {status['needed']} needed"
+        if missing := status["missing"]:
+            more = len(missing) - MOST_NAMES
+            yield f"Missing: {', '.join(missing[:MOST_NAMES])}" + f" and {more:,} more" * (more > 0)
+    history = status["history"]
+    if scored := [record for record in history if record["score"] is not None]:
+        last = scored[-1]
+        metric = status["metric"] or "score"
+        yield f"Validation {metric}: {last['score']:.4f} at round {last['round']}"
+    if history:
+        last = history[-1]
+        yield (
+            f"Last round: {last['seconds']:,.1f} s, {_size(last['up_bytes'])} up, "
+            f"{_size(last['down_bytes'])} down, from {last['devices']:,} of the devices"
+        )
+    if status["release"]:
+        yield f"Release {status['release']}, from round {status['release_round']}"
+    yield f"Weights: {status['weights_sha256']}"
+    if status["dropped"]:
+        counts = ", ".join(f"{count} {cause}" for cause, count in status["dropped"].items())
+        yield f"Messages dropped since the last start: {counts}"
+
+
+def _release(release: Record) -> dict[str, str]:
+    return {
+        "RELEASE": _shown(release["number"]),
+        "ROUND": _shown(release["round"]),
+        "STATE": release["state"],
+        "SCORE": _shown(release["score"], "{:.4f}"),
+        "WHEN": _ago(release["time"]),
+        "REASON": release["reason"],
+    }
+
+
+def _device(device: Record) -> dict[str, str]:
+    notes = [
+        "Two live copies share this identity." * device["cloned"],
+        "Its last update was unusually large." * device["outlier"],
+        device["problem"],
+    ]
+    return {
+        "DEVICE": device["name"],
+        "STATE": device["state"],
+        "SEEN": _ago(device["last_seen"]),
+        "ROUND": _shown(device["round"]),
+        "RELEASE": _shown(device["release"] or None),
+        "EXAMPLES": _shown(device["rows"] or None, "{:,}"),
+        "SPEED": _shown(device["examples_per_s"], "{:,.1f}/s"),
+        "MEMORY": _shown(device["memory_mb"], "{:,.0f} MB"),
+        "TEMP": _shown(device["temperature_c"], "{:.0f} C"),
+        "RUNTIME": device["runtime"],
+        "NOTES": " ".join(filter(None, notes)),
+    }
+
+
+def status_lines(status: dict[str, Any]) -> list[str]:
+    lines = [one_line(line) for line in _summary(status)]
+    if releases := status["releases"][::-1]:
+        newest = releases[:MOST_RELEASES]
+        in_use = [r for r in releases[MOST_RELEASES:] if r["state"] in ("trial", "current")]
+        lines += ["", "Latest releases:", *_table([_release(r) for r in newest + in_use])]
+    if devices := status["devices"]:
+        counts = Counter(device["state"] for device in devices).most_common()
+        states = ", ".join(f"{count:,} {one_line(state)}" for state, count in counts)
+        lines += ["", f"Fleet: {states}", *_table([_device(device) for device in devices])]
+    else:
+        lines += ["", "No devices yet. Add one with `edgefl gateway invite`."]
+    return lines
