@@ -38,11 +38,8 @@ def check(
     import msgspec
 
     from edgefl.harness.broker_check import check_broker, describe
-    from edgefl_models.errors import EdgeflError
+    from edgefl.transport.address import read_authority
 
-    authority = ca.read_text(encoding="ascii", errors="ignore") if ca else ""
-    if ca and "-----BEGIN CERTIFICATE-----" not in authority:
-        raise EdgeflError(f"{ca} holds no certificate in PEM form. Give the authority's .pem file.")
-    report = check_broker(url, authority=authority, timeout_s=timeout)
+    report = check_broker(url, authority=read_authority(ca) if ca else "", timeout_s=timeout)
     typer.echo(msgspec.json.encode(report).decode() if as_json else describe(report))
     raise typer.Exit(0 if report.ok else 1)

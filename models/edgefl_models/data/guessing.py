@@ -73,8 +73,9 @@ def _target(columns: _Columns, data: DataSettings) -> str | None:
     by_name = {folded(name): name for name in free}
     if data.task == "regress":
         by_name = {key: name for key, name in by_name.items() if columns.is_numeric(name)}
-    if "x" in by_name and "z" in by_name:
-        by_name.pop("y", None)
+    # Beside x and other columns, a numeric y is a coordinate.
+    if {"x", "y"} < by_name.keys() and columns.is_numeric(by_name["y"]):
+        del by_name["y"]
     for key in _TARGETS:
         if key in by_name:
             return by_name[key]

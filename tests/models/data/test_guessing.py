@@ -19,6 +19,8 @@ def table(folder, header, row, rows=60):
         ("Mood,Review", "m{few},it was {n} times fine", ("classify", ("Review",), "Mood")),
         ("id,a,b,species", "{n},{n}.5,1,s{few}", ("classify", ("a", "b"), "species")),
         ("x,y,z,kind", "{n},{n},{n},{few}", ("classify", ("x", "y", "z"), "kind")),
+        ("x,y,side", "{n},{n}.5,s{few}", ("classify", ("x", "y"), "side")),
+        ("x,y", "{n},{n}.5", ("regress", ("x",), "y")),
         ("rooms,area,price", "{few},{n},{n}999.5", ("regress", ("rooms", "area"), "price")),
         ("a,code", "{n},00{n}", ("classify", ("a",), "code")),
         ("text_pair,text,score", "a {n},b {n},{n}.5", ("regress", ("text", "text_pair"), "score")),
