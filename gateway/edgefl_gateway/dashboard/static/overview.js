@@ -18,7 +18,8 @@ function showRound(status) {
   const progress = { value: status.round, max: status.rounds, "aria-label": "Rounds committed" };
   update(byId("round"),
     html("div", { class: "heading" },
-      html("h2", {}, `Round ${count(status.round)}${end}`),
+      html("h2", {}, `Round ${count(status.round)}${end}`,
+        status.round > 0 && html("small", {}, " committed")),
       html("span", { class: "job" }, job, jobState(status))),
     !status.continuous && html("progress", progress),
     status.waiting_for && html("p", {}, status.waiting_for));
@@ -66,8 +67,8 @@ function showCharts(status) {
     lines: [{ name, key }],
     show: (value) => score(value, metric),
   });
-  showChart("bytes", "The fleet's bytes by round", status, {
-    lines: [{ name: "Sent", key: "up_bytes" }, { name: "Received", key: "down_bytes" }],
+  showChart("bytes", "Bytes by round", status, {
+    lines: [{ name: "From devices", key: "up_bytes" }, { name: "To devices", key: "down_bytes" }],
     show: size,
     fromZero: true,
   });
