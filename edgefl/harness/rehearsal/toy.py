@@ -43,4 +43,4 @@ METHOD = Method(
 def train(weights: Weights, device: str, round_number: int) -> Weights:
     digest = hashlib.sha256(f"{device} {round_number}".encode()).digest()
     goal = np.frombuffer(digest, np.int8, SIZE) / np.float32(256)
-    return {"w": (weights["w"] + goal) / 2}
+    return {"w": np.divide(weights["w"] + goal, 2, dtype=np.float32)}

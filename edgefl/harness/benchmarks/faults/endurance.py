@@ -12,8 +12,8 @@ WINDOW = 40
 MOST_GROWTH = 1.1
 
 
-def measure_endurance(early: int = 100, late: int = 1000) -> dict[str, Any]:
-    with open_site(devices=2) as site:
+def measure_endurance(early: int = 100, late: int = 1000, devices: int = 2) -> dict[str, Any]:
+    with open_site(devices) as site:
         site.found(f"rounds={2 * late}", "train.steps=1")
         site.start_all()
         before, after = _peaks(site, early), _peaks(site, late)
@@ -36,7 +36,7 @@ def _peaks(site: Site, last_round: int) -> dict[str, int]:
         return site.round >= last_round
 
     site.wait(lambda: site.round >= last_round - WINDOW, every_s=0.05)
-    site.wait(sampled_enough, every_s=0.002)
+    site.wait(sampled_enough, every_s=0.01)
     return peaks
 
 
