@@ -7,7 +7,7 @@ from torch.nn import functional
 from edgefl_models.backbones.base import Packing
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
-from edgefl_models.pretrained.positions import Group
+from edgefl_models.pretrained.positions import Group, Rotation
 
 
 class _Attention(nn.Module):
@@ -50,9 +50,11 @@ class SelfAttention(_Attention):
         self.inputs = Matrix(layout.width, outputs, holding, bias=layout.biases, adapted=True)
 
     def forward(
-        self, x: Tensor, groups: list[Group], past: list[Tensor]
+        self, x: Tensor, groups: list[Group], rotation: Rotation | None, past: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         x = self.inputs(x)
+        if rotation is not None:
+            x = rotation.traced(x) if self.runtime.exporting else rotation.in_place(x)
         if len(groups) == 1:
             mixed, present = self._mix(x, groups[0], past)
             return self.output(mixed), present
@@ -62,16 +64,9 @@ class SelfAttention(_Attention):
     def _mix(self, x: Tensor, group: Group, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         counts = (self.layout.heads, self.layout.key_heads, self.layout.key_heads)
         q, k, v = self.heads(x, group.packing, *counts)
-        if group.rotation is not None:
-            q, k = self._rotate(q, *group.rotation), self._rotate(k, *group.rotation)
-            v = v.contiguous()  # a view would keep the unrotated queries and keys alive
         if past:
             k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
         return self.attend(q, k, v, group.bias, group.packing), [k, v] if past else []
-
-    def _rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
-        first, second = x.split([self.layout.head_width // 2] * 2, dim=3)
-        return x * cosines + torch.cat([second, first], dim=3) * sines
 
 
 class CrossAttention(_Attention):

@@ -1,5 +1,8 @@
 """One backbone for every family, holding only the parts that its role needs."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from edgefl_models.backbones.base import Backbone, Packing, parameter
@@ -8,6 +11,7 @@ from edgefl_models.pretrained.feed_forward import ACTIVATIONS, Mixture
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
 from edgefl_models.pretrained.norms import Norm
+from edgefl_models.pretrained.scratch import scratch
 from edgefl_models.pretrained.stack import Stack
 
 
@@ -37,6 +41,25 @@ class NewUnmask(nn.Module):
 
     def forward(self, x: Tensor, output: Matrix) -> Tensor:
         return output(x + x @ self.change) + self.prior
+
+
+class _IntegerLoss(torch.autograd.Function):
+    """Summed cross-entropy. The logits turn into their own gradient, in scratch memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor, output: Matrix) -> Tensor:
+        logits = output.product(x, scratch("wide", x, output.shape[0]))
+        logits -= logits.amax(1, keepdim=True)
+        right = logits.gather(1, target[:, None])
+        sums = logits.exp_().sum(1, keepdim=True)
+        # Rounded beside the target's -1, the many small chances would all vanish.
+        expected = output.input_gradient(logits.scatter_(1, target[:, None], 0.0)).div_(sums)
+        ctx.save_for_backward(expected.addcmul_(right.exp() / sums - 1, output.look_up(target)))
+        return (sums.log() - right).sum()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * dloss, None, None
 
 
 class PretrainedBackbone(Backbone):
@@ -82,10 +105,18 @@ class PretrainedBackbone(Backbone):
         return self.decoder(self.tokens, ids, mask, None, past, memory, memory_mask)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        output = self.tokens if self.layout.tied_output else self.output
+        output = self._output()
         x = hidden.reshape(-1, self.width) * self.layout.output_scale
         logits = self.unmask(x, output) if self.role == "masked-encoder" else output(x)
         return logits.view(*hidden.shape[:-1], self.layout.vocabulary)
+
+    def summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        if self.role == "masked-encoder" or self._output().bits == 32:
+            return torch.nn.functional.cross_entropy(self.logits(hidden), target, reduction="sum")
+        return _IntegerLoss.apply(hidden * self.layout.output_scale, target, self._output())
+
+    def _output(self) -> Matrix:
+        return self.tokens if self.layout.tied_output else self.output
 
     def take_expert_counts(self) -> list[list[int]]:
         return [module.take_counts() for module in self.modules() if isinstance(module, Mixture)]

@@ -114,7 +114,7 @@ class Matrix(nn.Module):
     def look_up(self, ids: Tensor) -> Tensor:
         if self.bits == 32:
             return functional.embedding(ids, self.weight)
-        rows = self.codes[ids]
+        rows = (self.codes.t() if self._by_column else self.codes)[ids]
         if self.bits == 4:
             unpacking = exported_unpack if self.runtime.exporting else unpack
             rows = unpacking(rows, self.multipliers[ids])

@@ -1,13 +1,14 @@
 """Which tokens attend to which, and how the families tell them apart by position."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from edgefl_models.backbones.base import Packing
 from edgefl_models.pretrained.layout import Layout
+from edgefl_models.pretrained.scratch import scratch
 
 SHORTEST_IN_GROUP = 0.6  # as a share of the group's longest row
 
@@ -17,7 +18,6 @@ class Group(NamedTuple):
 
     packing: Packing
     bias: Tensor | None  # None: plainly causal, for which torch skips half the work
-    rotation: tuple[Tensor, Tensor] | None
     memory_bias: Tensor | None
 
     @property
@@ -44,13 +44,45 @@ def hiding(visible: Tensor) -> Tensor:
     return (visible.float() - 1) * 1e30
 
 
-def rotation(positions: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines, each (L, head width)."""
-    half = layout.head_width // 2
-    speeds = [layout.rotary_base ** (-index / half) for index in range(half)]
-    both_ways = torch.tensor([-speed for speed in speeds] + speeds, device=positions.device)
-    angles = positions.float().unsqueeze(1) * both_ways
-    return angles.cos(), angles.sin()
+class Rotation:
+    """Rotary positions for packed tokens whose queries, keys and values lie side by side."""
+
+    def __init__(self, positions: Tensor, layout: Layout) -> None:
+        self.half, self.heads = layout.head_width // 2, layout.heads + layout.key_heads
+        self.values = layout.key_heads
+        speeds = [layout.rotary_base ** (-index / self.half) for index in range(self.half)]
+        angles = positions.float()[:, None, None] * torch.tensor(speeds, device=positions.device)
+        self.cosines, self.sines = angles.cos(), angles.sin()  # (T, 1, half)
+
+    def traced(self, x: Tensor) -> Tensor:
+        heads = x.view(-1, self.heads + self.values, 2 * self.half)
+        turning, values = heads.split([self.heads, self.values], dim=1)
+        first, second = turning.split([self.half] * 2, dim=2)
+        cosines, sines = self.cosines, self.sines
+        halves = [first * cosines - second * sines, second * cosines + first * sines]
+        return torch.cat([torch.cat(halves, dim=2), values], dim=1)
+
+    def in_place(self, x: Tensor) -> Tensor:
+        return _Rotate.apply(x, self)
+
+    def turn(self, x: Tensor, direction: int) -> Tensor:
+        first, second = x.view(len(x), -1, 2, self.half)[:, : self.heads].unbind(2)
+        kept = scratch("scaled", x, self.heads * self.half).view_as(first).copy_(first)
+        first.mul_(self.cosines).addcmul_(second, self.sines, value=-direction)
+        second.mul_(self.cosines).addcmul_(kept, self.sines, value=direction)
+        return x
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rotation: Rotation) -> Tensor:
+        ctx.rotation = rotation
+        ctx.mark_dirty(x)
+        return rotation.turn(x, 1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.rotation.turn(dy.clone(memory_format=torch.contiguous_format), -1), None
 
 
 def distance_buckets(layout: Layout, causal: bool) -> list[int]:

@@ -22,6 +22,8 @@ _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of the first BERTs' norms
 class Published:
     def __init__(self, name: str) -> None:
         self.name, self._source = name, name.removeprefix("hf:")
+        if self._source.startswith(("/", ".")) and not Path(self._source).is_dir():
+            raise EdgeflError(f"{name}: there is no such folder. Check model.name.")
         try:
             import transformers
         except ImportError as error:

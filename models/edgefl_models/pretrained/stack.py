@@ -11,10 +11,10 @@ from edgefl_models.pretrained.matrices import Holding, Matrix
 from edgefl_models.pretrained.norms import Norm
 from edgefl_models.pretrained.positions import (
     Group,
+    Rotation,
     distance_buckets,
     group_by_length,
     hiding,
-    rotation,
 )
 
 
@@ -29,17 +29,22 @@ class Layer(nn.Module):
         self.feed_norm = Norm(layout, holding)
 
     def forward(
-        self, x: Tensor, groups: list[Group], past: list[Tensor], memory: list[Tensor]
+        self,
+        x: Tensor,
+        groups: list[Group],
+        rotation: Rotation | None,
+        past: list[Tensor],
+        memory: list[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
         if self.norm_after:
-            attended, present = self.attention(x, groups, past)
-            x = self.attention_norm(x + attended)
-            return self.feed_norm(x + self.feed(x)), present
-        attended, present = self.attention(self.attention_norm(x), groups, past)
-        x = x + attended
+            attended, present = self.attention(x, groups, rotation, past)
+            x = self.attention_norm(attended.add_(x))
+            return self.feed_norm(self.feed(x).add_(x)), present
+        attended, present = self.attention(self.attention_norm(x), groups, rotation, past)
+        x = attended.add_(x)
         if memory:
-            x = x + self.cross(self.cross_norm(x), groups[0], memory)
-        return x + self.feed(self.feed_norm(x)), present
+            x = self.cross(self.cross_norm(x), groups[0], memory).add_(x)
+        return self.feed(self.feed_norm(x)).add_(x), present
 
 
 class Stack(nn.Module):
@@ -86,8 +91,10 @@ class Stack(nn.Module):
             groups = [self._group(Packing(len(m), len(at), m), at, at, m) for m, at in places]
 
         x = tokens.look_up(packing.pack(ids))  # (T, W)
+        positions = packing.pack(queries.expand_as(ids))
+        rotation = Rotation(positions, layout) if layout.positions == "rotary" else None
         if layout.positions == "learned":
-            x = x + self.positions.look_up(packing.pack(queries.expand_as(ids)))
+            x = x + self.positions.look_up(positions)
         if layout.segments:
             segments = torch.zeros_like(ids) if segments is None else segments.long()
             x = x + self.segments.look_up(packing.pack(segments).clamp(max=layout.segments - 1))
@@ -96,7 +103,7 @@ class Stack(nn.Module):
         present = []
         for index, layer in enumerate(self.layers):
             own = slice(2 * index, 2 * index + 2)
-            x, cached = self.runtime.layer(layer, x, groups, past[own], memory[own])
+            x, cached = self.runtime.layer(layer, x, groups, rotation, past[own], memory[own])
             present += cached
         return packing.unpack(x if layout.norm_after else self.norm(x)), present
 
@@ -111,7 +118,6 @@ class Stack(nn.Module):
         return Group(
             packing,
             self._bias(queries, keys, mask),
-            rotation(queries, self.layout) if self.layout.positions == "rotary" else None,
             None if memory_mask is None else hiding(memory_mask)[:, None, None],
         )
 

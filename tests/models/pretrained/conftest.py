@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from edgefl_models.backbones.base import Runtime
 from edgefl_models.blueprint import Blueprint
+from edgefl_models.kit_building import build_kit
 from edgefl_models.pretrained import architecture
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
@@ -104,3 +105,43 @@ def batch():
     ids = torch.from_numpy(np.random.default_rng(0).integers(5, len(WORDS), (3, 10)))
     mask = torch.arange(10) < torch.tensor([[10], [4], [7]])
     return ids * mask, mask
+
+
+@pytest.fixture(scope="session")
+def data_of(tmp_path_factory):
+    """task -> (its settings, a file in which every answer follows from a row's first word)."""
+    folder, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    lines = ["text,other,label,number,answer"]
+    for first, length in zip(random.integers(3, size=40), random.integers(2, 9, 40), strict=True):
+        text = " ".join(f"w{10 * first + place}" for place in range(length))
+        lines.append(f"{text},w{40 + first},kind {first},{first},w{10 * first + 1}")
+    (folder / "rows.csv").write_text("\n".join(lines) + "\n")
+    columns = {
+        "classify": (("text",), "label"),
+        "regress": (("text", "other"), "number"),
+        "masked-lm": (("text",), None),
+        "causal-lm": (("text",), None),
+        "seq2seq": (("text",), "answer"),
+        "span-qa": (("other", "text"), "answer"),
+    }
+
+    def settings(task):
+        inputs, target = columns[task]
+        data = DataSettings(task=task, inputs=inputs, target=target, max_tokens=16)
+        return data, folder / "rows.csv"
+
+    return settings
+
+
+@pytest.fixture(scope="session")
+def kit_of(published, data_of, tmp_path_factory):
+    @functools.cache
+    def build(name, task, **train):
+        data, sample = data_of(task)
+        model = ModelSettings(name=f"hf:{published(name)[1]}")
+        folder = tmp_path_factory.mktemp("kit")
+        return build_kit(
+            folder, data, model, TrainSettings(batch=8, **train), sample=sample, seed=0
+        )
+
+    return build

@@ -71,6 +71,17 @@ def test_integers_stay_near_floats_both_ways(name, bits, allowed, backbone, batc
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5"])
+def test_the_loss_on_integers_is_the_cross_entropy(name, backbone):
+    model = backbone(name, ROLES[name])
+    hidden = torch.randn(9, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    target = torch.arange(9)
+    ours = model.summed_loss(hidden, target)
+    plain = torch.nn.functional.cross_entropy(model.logits(hidden), target, reduction="sum")
+    assert_close(ours, plain)
+    assert error(*(torch.autograd.grad(loss / 2, hidden)[0] for loss in (ours, plain))) < 0.03
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5"])
 def test_decoding_from_a_cache_equals_decoding_at_once(name, backbone, batch):
     model, (ids, mask) = backbone(name, ROLES[name], bits=32), batch
     memory = [model.remember(model.encode(ids, mask), mask), mask] if name == "t5" else []

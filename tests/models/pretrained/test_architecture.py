@@ -1,0 +1,164 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from edgefl_models.bundle import write_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.serving import Predictor
+from edgefl_models.training.trainer import Trainer
+from edgefl_models.weights import weights_sha256
+
+
+def train(kit, path, steps=20):
+    trainer, examples = Trainer(kit), load_examples(kit, path)
+    weights, _ = trainer.train(kit.initial_weights(0), examples, seed=0, progress=0, steps=steps)
+    return trainer, examples, weights
+
+
+def loss_of(score):
+    if score.metric == "f1":
+        return 1 - score.value
+    return score.others.get("loss", score.others.get("rmse", score.value))
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "settings"),
+    [
+        ("bare-bert", "classify", {}),
+        ("bert", "classify", {"bits": 4}),
+        ("bert", "classify", {"lora_rank": 0}),
+        ("gpt2", "regress", {}),
+        ("t5", "classify", {}),
+        ("distilbert", "span-qa", {}),
+        ("bert", "masked-lm", {}),
+        ("bare-bert", "masked-lm", {"bits": 4}),
+        ("gpt2", "causal-lm", {"bits": 32}),
+        ("llama", "causal-lm", {}),
+        ("mixtral", "causal-lm", {"bits": 4}),
+        ("mixtral", "classify", {}),
+        ("gated-t5", "seq2seq", {}),
+    ],
+    ids=str,
+)
+def test_it_learns_and_its_bundle_scores_alike(name, task, settings, kit_of, data_of, tmp_path):
+    kit, (_, path) = kit_of(name, task, lr=3e-3, **settings), data_of(task)
+    trainer, examples, weights = train(kit, path)
+    before, after = (trainer.evaluate(each, examples) for each in (kit.initial_weights(0), weights))
+    assert loss_of(after) < 0.9 * loss_of(before)
+
+    write_bundle(kit, weights, tmp_path)
+    predictor = Predictor(tmp_path, threads=1)
+    assert loss_of(predictor.score_file(path)) == pytest.approx(loss_of(after), rel=0.03, abs=0.01)
+    rows = [{"text": text, "other": "w40"} for text in ("w0 w1 w2", "w20", "")]
+    assert predictor.predict(rows)[1] == predictor.predict(rows[1:2])[0]
+
+
+def test_a_device_trains_to_the_same_bits_without_transformers(kit_of, data_of):
+    kit, (_, path) = kit_of("bare-bert", "classify", lr=3e-3), data_of("classify")
+    script = """
+import pathlib, sys
+sys.modules["transformers"] = sys.modules["huggingface_hub"] = None
+from edgefl_models import examples, kit, weights
+from edgefl_models.training import choices, trainer
+held, made = kit.Kit(pathlib.Path(sys.argv[1])), choices.Choices()
+made.remember("integer kernel", lambda: "onnxruntime")
+rows = examples.load_examples(held, pathlib.Path(sys.argv[2]))
+learner = trainer.Trainer(held, choices=made)
+trained = learner.train(held.initial_weights(0), rows, seed=0, progress=0, steps=3)
+print(weights.weights_sha256(trained.weights).hex())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, kit.folder, path], text=True)
+    assert printed.strip() == weights_sha256(train(kit, path, steps=3)[2]).hex()
+
+
+@pytest.mark.parametrize(("only", "part"), [("head", "head."), ("adapters", ".lora_")])
+def test_one_part_can_be_trained_alone(only, part, kit_of, data_of):
+    kit = kit_of("bert", "classify", only=only)
+    first, weights = kit.initial_weights(0), train(kit, data_of("classify")[1], steps=3)[2]
+    changed = [name for name in weights if not np.array_equal(weights[name], first[name])]
+    assert changed and changed == [name for name in weights if part in name]
+
+
+def test_training_every_weight_starts_from_the_published_ones(kit_of, published):
+    weights = kit_of("bert", "classify", lr=3e-3, lora_rank=0).initial_weights(0)
+    theirs = published("bert")[0].bert.encoder.layer[1].output.dense.weight
+    assert np.array_equal(weights["backbone.encoder.layers.1.feed.down.weight"], theirs.detach())
+
+
+def configured(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+    return change
+
+
+def pickled(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def without_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["bert.encoder.layer.1.output.dense.bias"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def without_a_tokenizer(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (configured(model_type="mamba"), 'its type is "mamba", not one of bert'),
+        (configured(hidden_act="mish"), 'its activation is "mish"'),
+        (configured(is_decoder=True), "it sets is_decoder"),
+        (configured(quantization_config={}), "already quantized"),
+        (configured(auto_map={}), "code of its own"),
+        (configured(intermediate_size=96), "does not have the shape"),
+        (configured(vocab_size=20), "embeds 20 tokens"),
+        (pickled, "pickled weights are never opened"),
+        (without_a_tensor, r"lacks encoder\.layer\.1\.output\.dense\.bias"),
+        (without_a_tokenizer, "no usable tokenizer"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be read"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is damaged"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (shutil.rmtree, "no such folder"),
+    ],
+)
+def test_an_unusable_model_is_refused_with_the_reason(spoil, reason, published, prepare, tmp_path):
+    folder = shutil.copytree(published("bert")[1], tmp_path / "model")
+    spoil(folder)
+    with pytest.raises(EdgeflError, match=reason):
+        prepare(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "settings", "reason"),
+    [
+        ("bert", "decoder", {}, "is an encoder, like BERT. For this task, choose a decoder"),
+        ("gpt2", "encoder-decoder", {}, "like T5"),
+        ("gpt2", "decoder", {"only": "head"}, "adds none"),
+        ("bert", "encoder", {"only": "adapters", "lora_rank": 0}, "lora_rank is 0"),
+    ],
+)
+def test_a_job_that_does_not_suit_the_model_is_refused(
+    name, role, settings, reason, published, prepare
+):
+    with pytest.raises(EdgeflError, match=reason):
+        prepare(published(name)[1], role, **settings)
+
+
+def test_a_gateway_without_transformers_is_told_what_to_install(prepare, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(EdgeflError, match=r"edgefl\[pretrained\]"):
+        prepare(tmp_path)
