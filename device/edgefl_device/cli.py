@@ -141,3 +141,8 @@ def host(hosting_file: Path) -> None:
     hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
     code = Path(hosting.code) if hosting.code else None
     hosts.host(hosting, Workshop(TrainingOptions(hosting.threads, code=code)), stop)
+
+
+from edgefl_device import board_cli  # noqa: E402
+
+app.add_typer(board_cli.app)

@@ -1,0 +1,1 @@
+"""`device doctor`. Native libraries load only in child processes, as they may crash."""

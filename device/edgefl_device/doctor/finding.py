@@ -1,0 +1,12 @@
+"""What one check came to."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Finding(Struct, frozen=True):
+    name: str
+    state: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    fix: str = ""

@@ -1,0 +1,69 @@
+"""Checks of the device's folder, and of its way to the broker."""
+
+import ssl
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from edgefl.transport.address import Address, parse_address
+from edgefl.transport.connection import BrokerError, Connection
+from edgefl_device.doctor.finding import Finding
+from edgefl_device.doctor.machine import SET_THE_CLOCK, check_clock
+from edgefl_device.status import read_status
+from edgefl_device.store import KIT, Store
+from edgefl_models.errors import EdgeflError
+
+# OpenSSL's codes for a certificate outside its dates.
+_NOT_YET_VALID, _EXPIRED = 9, 10
+
+
+class Holdings(NamedTuple):
+    broker: Address | None = None
+    kit: Path | None = None
+    bundle: Path | None = None
+
+
+def check_folder(folder: Path) -> tuple[Finding, Holdings]:
+    try:
+        store = Store(folder)
+        with closing(store.database):
+            store.database.check()
+            status, invitation = read_status(store), store.membership().invitation
+            broker = parse_address(invitation.broker, invitation.authority)
+    except (EdgeflError, OSError) as error:
+        fix = "Name the folder that `edgefl device enrol` made, and run as the user who owns it."
+        return Finding("device", "failed", str(error), fix), Holdings()
+    kit = folder / KIT if (folder / KIT).exists() else None
+    holdings = Holdings(broker, kit, status["bundle"] and Path(status["bundle"]))
+    detail = f"{status['name']} of {status['fleet']}: {status['state']}, round {status['round']}"
+    if not status["enrolled"]:
+        fix = "Start the gateway, and `edgefl device run` here, which finishes enrolling."
+        return Finding("device", "warning", f"{detail}; no word from the gateway", fix), holdings
+    if status["problem"]:
+        fix = "Mend what the checks below find, then see the log of `edgefl device run`."
+        return Finding("device", "warning", f"{detail}; {status['problem']}", fix), holdings
+    return Finding("device", "ok", detail), holdings
+
+
+def check_clock_and_broker(address: Address | None, now: datetime) -> tuple[Finding, Finding]:
+    clock = check_clock(now)
+    if address is None:
+        return clock, Finding("broker", "skipped", "the device's folder names the broker")
+    try:
+        # Without a client id, the broker never takes this for the running device.
+        Connection(address, "", (), lambda topic, payload: None).close()
+    except BrokerError as error:
+        failure = Finding("broker", "failed", f"{address}: {error.cause}", error.fix)
+        cause = error.__cause__
+        code = cause.verify_code if isinstance(cause, ssl.SSLCertVerificationError) else None
+        if code not in (_NOT_YET_VALID, _EXPIRED):
+            return clock, failure
+        if code == _NOT_YET_VALID:
+            why, fix = "is behind: the broker's certificate starts later", SET_THE_CLOCK
+        else:
+            why = "is ahead, or else the broker's certificate has expired"
+            fix = f"{SET_THE_CLOCK} If the date is right, renew the broker's certificate."
+        clock = Finding("clock", "failed", f"{now:%Y-%m-%d %H:%M} UTC {why}", fix)
+        return clock, Finding("broker", "failed", failure.detail, "See the clock, above.")
+    return clock, Finding("broker", "ok", str(address))

@@ -1,0 +1,1 @@
+"""`device serve`: predictions and labelled rows over local HTTP. Nothing here needs torch."""

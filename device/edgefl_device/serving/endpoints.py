@@ -1,0 +1,147 @@
+"""The HTTP interface for the application on a device."""
+
+import ipaddress
+import logging
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from edgefl.commands.listening import Handler
+from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
+from edgefl_device.serving.row_folder import RowFolder, TooManyRows
+from edgefl_device.serving.switching import Loaded, Switch
+from edgefl_models.errors import EdgeflError
+
+log = logging.getLogger(__name__)
+
+MOST_BODY_BYTES = 2**20
+# Others wait their turn, as each request in work holds its own activations.
+MOST_IN_WORK = 4
+
+Answer = dict[str, Any]
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, **headers: str) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+@dataclass
+class Endpoints:
+    switch: Switch
+    columns: JobColumns
+    rows: RowFolder
+    host: str
+    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MOST_IN_WORK))
+
+    def predict(self, body: bytes) -> Answer:
+        rows, loaded = read_rows(body), self._loaded()
+        answers = loaded.predictor.predict(rows) if rows else []
+        return {"release": loaded.release, "predictions": answers}
+
+    def take_rows(self, body: bytes) -> Answer:
+        rows, task = read_rows(body), self.columns.task()
+        if task is None:
+            raise Refusal(503, "The job has not arrived yet. Keep `edgefl device run` going.")
+        try:
+            if rows:
+                self.rows.append(learnable(rows, task))
+        except TooManyRows as error:
+            raise Refusal(413, str(error)) from error
+        except OSError as error:
+            message = f"{self.rows.folder}: {error.strerror}. No row was saved. Check the disk."
+            raise Refusal(507, message) from error
+        return {"saved": len(rows)}
+
+    def health(self) -> Answer:
+        return {"release": self._loaded().release}
+
+    def status(self) -> Answer:
+        switch, task = self.switch, self.columns.task()
+        return switch.status | {
+            "answering_with": switch.loaded and switch.loaded.release,
+            "problem": switch.problem or switch.status["problem"],
+            "inputs": task and task.blueprint.inputs,
+            "target": task and task.blueprint.data.target,
+            "labels": task and task.blueprint.labels,
+            "row_bytes": self.rows.held_bytes,
+            "most_row_bytes": self.rows.most_bytes,
+        }
+
+    def _loaded(self) -> Loaded:
+        if loaded := self.switch.loaded:
+            return loaded
+        waiting = "There is no release yet. Keep `edgefl device run` going until there is."
+        raise Refusal(503, self.switch.problem or waiting)
+
+
+GETS = {"/healthz": Endpoints.health, "/status": Endpoints.status}
+POSTS = {"/predict": Endpoints.predict, "/rows": Endpoints.take_rows}
+
+
+class Requests(Handler):
+    def __init__(self, endpoints: Endpoints, *arguments: Any) -> None:
+        self._endpoints = endpoints
+        super().__init__(*arguments)
+
+    def do_GET(self) -> None:
+        with ExitStack() as turn:  # held until the answer is sent, so that stopping can wait
+            self._answer(turn)
+
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
+
+    def _answer(self, turn: ExitStack) -> None:
+        status, headers = 200, {}
+        try:
+            answer = self._route(turn)
+        except Refusal as refusal:
+            status, headers, answer = refusal.status, refusal.headers, {"error": str(refusal)}
+        except EdgeflError as error:
+            status, answer = 400, {"error": str(error)}
+        except (ConnectionError, TimeoutError):
+            raise
+        except Exception:
+            log.exception("a request failed")
+            status, answer = 500, {"error": "The request failed. The server's log says why."}
+        self.reply(status, msgspec.json.encode(answer) + b"\n", "application/json", headers)
+
+    def _route(self, turn: ExitStack) -> Answer:
+        self._refuse_web_pages()
+        path, endpoints = self.path.partition("?")[0], self._endpoints
+        if path in GETS and self.command in ("GET", "HEAD"):
+            return GETS[path](endpoints)
+        if path in POSTS and self.command == "POST":
+            body = self._body()
+            turn.enter_context(endpoints.turns)
+            return POSTS[path](endpoints, body)
+        if path in GETS or path in POSTS:
+            method = "GET" if path in GETS else "POST"
+            raise Refusal(405, f"{path} takes {method}.", Allow=method)
+        raise Refusal(404, f"No such path. There are {', '.join([*POSTS, *GETS])}.")
+
+    def _refuse_web_pages(self) -> None:
+        """A page can aim a DNS name of its own at this machine, but cannot own an address."""
+        if "Origin" in self.headers:
+            raise Refusal(403, "Web pages may not use this server. Call it from a program.")
+        try:
+            host = urlsplit(f"//{self.headers.get('Host', 'localhost').strip()}").hostname
+            if host not in ("localhost", self._endpoints.host.lower()):
+                ipaddress.ip_address(host or "")
+        except ValueError:
+            fix = "Reach it by its IP address, localhost or the name given to --http."
+            raise Refusal(403, f"The Host header does not name this server. {fix}") from None
+
+    def _body(self) -> bytes:
+        if self.headers.get_content_type() != "application/json":
+            raise Refusal(415, "Send the header Content-Type: application/json.")
+        length = self.headers.get("Content-Length", "").strip()
+        if "Transfer-Encoding" in self.headers or not (length.isascii() and length.isdigit()):
+            raise Refusal(411, "Send the body in one piece, with a Content-Length header.")
+        if len(length) > 20 or int(length) > MOST_BODY_BYTES:
+            raise Refusal(413, f"The body is over {MOST_BODY_BYTES:,} bytes. Send it in parts.")
+        return self.read_body(int(length))

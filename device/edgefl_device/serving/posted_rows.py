@@ -1,0 +1,108 @@
+"""The rows in a request's body, and whether a job can learn from them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edgefl_models.blueprint import BLUEPRINT_FILE
+from edgefl_models.errors import EdgeflError
+from edgefl_models.given_rows import table_of
+from edgefl_models.kit import Kit
+from edgefl_models.tasks.base import Task
+
+MOST_ROWS = 10_000
+
+Row = dict[str, object]
+
+_SHAPE = 'Send a list of objects, as in [{"text": "hello"}].'
+_HINTS = {
+    "unknown label": "Use one of the labels that GET /status lists.",
+    "empty cell": "Give a value for each input and the target.",
+}
+# Later requests may complete a window.
+_NOT_YET = "too few rows for a window"
+
+
+def read_rows(body: bytes) -> list[Row]:
+    """A list of rows, an object with that list under "rows", or one row."""
+    try:
+        posted = msgspec.json.decode(body)
+    except (ValueError, RecursionError) as error:
+        raise EdgeflError(f"The body is not JSON ({error}). {_SHAPE}") from None
+    if isinstance(posted, dict):
+        posted = posted["rows"] if isinstance(posted.get("rows"), list) else [posted]
+    if not isinstance(posted, list):
+        raise EdgeflError(f"The body holds no rows. {_SHAPE}")
+    if len(posted) > MOST_ROWS:
+        raise EdgeflError(f"The body has over {MOST_ROWS:,} rows. Send them in parts.")
+    return [_flat(row, number) for number, row in enumerate(posted, 1)]
+
+
+def _flat(row: object, number: int) -> Row:
+    if not isinstance(row, dict):
+        raise EdgeflError(f"Row {number} is not an object. {_SHAPE}")
+    for name, cell in row.items():
+        if isinstance(cell, list | dict):
+            raise EdgeflError(
+                f'Row {number}: "{name:.40}" holds a list or an object. '
+                "Give each value a key of its own."
+            )
+        if isinstance(cell, bool):
+            row[name] = str(cell).lower()  # as a file spells it
+    return row
+
+
+class JobColumns:
+    """Follows the kit in a folder, which arrives after enrolment and changes with the job."""
+
+    def __init__(self, kit_folder: Path) -> None:
+        self._folder = kit_folder
+        self._loaded: tuple[tuple[int, int], Task] | None = None
+
+    def task(self) -> Task | None:
+        try:
+            found = (self._folder / BLUEPRINT_FILE).stat()
+        except FileNotFoundError:
+            return None
+        stamp = found.st_ino, found.st_mtime_ns
+        if self._loaded is None or self._loaded[0] != stamp:
+            self._loaded = stamp, Kit(self._folder).task
+        return self._loaded[1]
+
+
+def learnable(rows: Sequence[Row], task: Task) -> list[Row]:
+    """The job's columns of each row. Raises at the first row that training would leave out."""
+    columns = task.columns()
+    blanks = dict.fromkeys(columns.optional)
+    rows = [blanks | row for row in rows]
+    if _left_out(rows, task):
+        number, (cause, *_) = next(
+            (number, own) for number, row in enumerate(rows, 1) if (own := _left_out([row], task))
+        )
+        raise EdgeflError(f"Row {number}: {cause}. {_HINTS.get(cause, 'Correct it.')}")
+    return [
+        {name: _text(row[name], name, number) for name in columns.text}
+        | {name: _number(row[name]) for name in columns.numbers}
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def _left_out(rows: Sequence[Mapping[str, object]], task: Task) -> list[str]:
+    with np.errstate(over="ignore"):
+        table = table_of(rows, task.columns(), strip=True)
+    skipped = task.examples(table).skipped
+    return [cause for cause, count in skipped.items() if count and cause != _NOT_YET]
+
+
+def _text(cell: object, name: str, number: int) -> str:
+    text = "" if cell is None else str(cell)
+    if "\0" in text:
+        raise EdgeflError(f'Row {number}: "{name}" holds a zero byte. Remove it.')
+    return text
+
+
+def _number(cell: Any) -> float | None:
+    return None if cell in (None, "") else float(cell)

@@ -1,0 +1,80 @@
+"""The loop of `device serve`."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from edgefl.commands.listening import Address, is_loopback, serve_http
+from edgefl.storage.lock import locked
+from edgefl.watchdog import Watchdog
+from edgefl_device.serving.endpoints import MOST_IN_WORK, Endpoints, Requests
+from edgefl_device.serving.posted_rows import JobColumns
+from edgefl_device.serving.row_folder import RowFolder, prepare_row_folder
+from edgefl_device.serving.switching import Switch
+from edgefl_device.status import read_status
+from edgefl_device.store import KIT, Store
+from edgefl_models.errors import EdgeflError
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY_S = 0.25
+FINISH_WITHIN_S = 10.0
+
+
+class ServingOptions(NamedTuple):
+    address: Address
+    rows: Path
+    most_row_bytes: int
+    threads: int
+    follow: bool
+
+
+def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
+    store, switch, watchdog = Store(folder), Switch(options.threads), Watchdog()
+    with closing(store.database), ExitStack() as stack:
+        prepare_row_folder(options.rows)
+        stack.enter_context(locked(options.rows))
+        rows = RowFolder(options.rows, options.most_row_bytes)
+        endpoints = Endpoints(switch, JobColumns(folder / KIT), rows, options.address.host)
+        switch.follow(read_status(store), time.monotonic())
+        bound = stack.enter_context(serve_http(options.address, partial(Requests, endpoints)))
+        stack.callback(_finish_requests, endpoints)
+        log.info("listening on http://%s", bound)
+        if not is_loopback(bound.host):
+            log.warning("anyone who reaches %s can ask for predictions and add rows", bound)
+        if options.follow:
+            following = stack.enter_context(ThreadPoolExecutor(1)).submit(_follow, folder, stop)
+            following.add_done_callback(lambda _: stop.set())
+            stack.callback(stop.set)
+        watchdog.ready()
+        while not stop.wait(LOOK_EVERY_S):
+            try:
+                switch.follow(read_status(store), time.monotonic())
+            except (EdgeflError, OSError) as error:  # the loaded model needs no disk
+                if switch.problem != str(error):
+                    log.warning("%s", error)
+                switch.problem = str(error)
+            watchdog.beat()
+    if options.follow:
+        following.result()
+
+
+def _follow(folder: Path, stop: threading.Event) -> None:
+    """What `device run` does without data."""
+    from edgefl_device.agent import Agent
+    from edgefl_device.allowance import Limits
+
+    store = Store(folder)
+    with locked(folder), closing(store.database):
+        Agent(store, None, Limits()).run(stop, until_done=False)
+
+
+def _finish_requests(endpoints: Endpoints) -> None:
+    deadline = time.monotonic() + FINISH_WITHIN_S
+    for _ in range(MOST_IN_WORK):
+        endpoints.turns.acquire(timeout=max(0, deadline - time.monotonic()))

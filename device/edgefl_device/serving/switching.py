@@ -1,0 +1,65 @@
+"""Keeps the device's current release loaded, and changes it between two requests."""
+
+import ctypes
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgefl_models.errors import EdgeflError
+from edgefl_models.serving import Predictor
+
+log = logging.getLogger(__name__)
+
+RETRY_AFTER_S = 30.0
+
+
+class Loaded(NamedTuple):
+    release: int
+    bundle: str
+    predictor: Predictor
+
+
+class Switch:
+    """A request takes `loaded` once, and so finishes on the model with which it began."""
+
+    def __init__(self, threads: int) -> None:
+        self.loaded: Loaded | None = None
+        self.status: dict[str, Any] = {}
+        self.problem = ""
+        self._threads = threads
+        self._failed: str | None = None
+        self._retry_at = 0.0
+        self._has_garbage = False
+
+    def follow(self, status: dict[str, Any], now: float) -> None:
+        """Takes what `device status` reports."""
+        self.status, bundle = status, status["bundle"]
+        if self._has_garbage:  # by now the old model's last requests are answered
+            self._has_garbage = False
+            _return_freed_memory()
+        if bundle is None or (self.loaded and self.loaded.bundle == bundle):
+            self.problem = ""
+        elif bundle != self._failed or now >= self._retry_at:
+            self._load(status["release"], bundle, now)
+
+    def _load(self, release: int, bundle: str, now: float) -> None:
+        _return_freed_memory()
+        self._has_garbage = True
+        try:
+            predictor = Predictor(Path(bundle), threads=self._threads)
+            predictor.probe()
+        except Exception as error:  # whatever it is, the model before goes on serving
+            cause = error if isinstance(error, EdgeflError) else repr(error)
+            problem = f"release {release} cannot be served: {cause}"
+            if problem != self.problem:
+                log.warning("%s", problem)
+            self.problem, self._failed, self._retry_at = problem, bundle, now + RETRY_AFTER_S
+            return
+        self.loaded, self.problem, self._failed = Loaded(release, bundle, predictor), "", None
+        log.info("answering with release %d", release)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the pages of a model that is gone."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,40 @@
+"""Calls `edgefl device serve` as an application on the device would."""
+
+import json
+import re
+from contextlib import closing
+from http.client import HTTPConnection
+
+from deployment import wait_for
+from edgefl.harness.fleet import EDGEFL
+from edgefl.harness.processes import Child
+
+JSON = {"Content-Type": "application/json"}
+
+
+class Server(Child):
+    def __init__(self, folder, *options, env=None):
+        log = folder.with_name(f"{folder.name}-serve.log")
+        log.unlink(missing_ok=True)
+        arguments = ("device", "serve", folder, "--http", "127.0.0.1:0", *options)
+        super().__init__([*EDGEFL, *map(str, arguments)], log=log, env=env)
+        self.port = int(wait_for(self._announced_port)[0])
+
+    def _announced_port(self):
+        assert self.process.poll() is None, self.last_words()
+        return re.findall(r"listening on http://127.0.0.1:(\d+)", self.log.read_text())
+
+    def connect(self):
+        return closing(HTTPConnection("127.0.0.1", self.port, timeout=60))
+
+    def ask(self, method, path, body=None, headers=JSON):
+        with self.connect() as connection:
+            connection.request(method, path, body, headers)
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def get(self, path):
+        return self.ask("GET", path)
+
+    def post(self, path, value):
+        return self.ask("POST", path, json.dumps(value))

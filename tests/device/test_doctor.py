@@ -1,0 +1,137 @@
+import json
+import os
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from deployment import run
+from edgefl.harness.benchmarks.faults.tls import tls_listener
+from edgefl.harness.brokers import Broker, free_port
+from edgefl.transport.address import parse_address
+from edgefl_device.doctor.examination import run_trial
+from edgefl_device.doctor.fleet import check_clock_and_broker, check_folder
+from edgefl_device.doctor.trials import Order
+
+ILLEGAL_INSTRUCTION = """
+import os, resource, signal
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+os.kill(os.getpid(), signal.SIGILL)
+"""
+
+
+def doctor(folder, *options):
+    done = run("device", "doctor", folder, "--json", *options)
+    report = json.loads(done.stdout)
+    assert report["ok"] == (done.returncode == 0)
+    checks = {check["name"]: check for check in report["checks"]}
+    assert all(check["fix"] for check in checks.values() if check["state"] == "failed")
+    return checks
+
+
+def failed(checks):
+    return {name for name, check in checks.items() if check["state"] == "failed"}
+
+
+@pytest.fixture
+def replace_module(tmp_path, monkeypatch):
+    def replace(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    return replace
+
+
+def test_healthy_device_passes_and_goes_on_running_undisturbed(finished_fleet):
+    fleet = finished_fleet
+    with fleet.start_device("a", trains=False) as running:
+        said_before = len(running.log.read_text())
+        checks = doctor(fleet.device("a"), "--data", fleet.data("a"))
+        assert running.process.poll() is None
+        assert "lost" not in running.log.read_text()[said_before:]
+    assert not failed(checks)
+    assert "90 examples" in checks["data"]["detail"]
+    assert "the job's model" in checks["training"]["detail"]
+    assert "the release" in checks["prediction"]["detail"]
+    assert "CPUExecutionProvider" in checks["providers"]["detail"]
+    assert checks["broker"]["state"] == "ok"
+
+
+def test_illegal_instruction_is_reported_with_its_fix(device, replace_module):
+    replace_module("torch", ILLEGAL_INSTRUCTION)
+    done = run("device", "doctor", device)
+    assert done.returncode == 1
+    assert "torch died of an illegal instruction" in done.stdout
+    assert "Fix: Install another version of torch" in done.stdout
+    assert "ok       prediction" in done.stdout
+
+
+def test_doctor_outlives_a_numpy_that_cannot_run(device, replace_module):
+    replace_module("numpy", ILLEGAL_INSTRUCTION)
+    assert "numpy died" in doctor(device)["libraries"]["detail"]
+
+
+def test_device_with_no_torch_and_no_kit_passes_unless_it_should_train(
+    finished_fleet, replace_module, rows_file
+):
+    replace_module("sitecustomize", "import sys; sys.modules['torch'] = None")
+    checks = doctor(finished_fleet.device("newcomer"))
+    assert not failed(checks)
+    assert (checks["training"]["state"], checks["prediction"]["state"]) == ("skipped", "ok")
+    assert "Install torch" in run_trial(Order("training", data=str(rows_file))).fix
+
+
+def test_trials_work_before_a_kit_or_a_release(device, rows_file):
+    assert run_trial(Order("training")).state == "ok"
+    assert run_trial(Order("data", data=str(rows_file))).state == "ok"
+    assert "untrained" in run_trial(Order("prediction", str(device / "kit"))).detail
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("x,side\n1,east\n", '"y"'), ("x,y,side\n1,1,up\n2,2,up\n", "unknown label: 2")],
+)
+def test_data_that_does_not_fit_the_job_fails(device, tmp_path, content, words):
+    (tmp_path / "wrong.csv").write_text(content)
+    finding = run_trial(Order("data", str(device / "kit"), data=str(tmp_path / "wrong.csv")))
+    assert finding.state == "failed" and words in finding.detail
+
+
+def test_damaged_release_fails_the_prediction(device):
+    bundle = check_folder(device)[1].bundle
+    (bundle / "model.onnx").write_bytes(b"noise")
+    finding = run_trial(Order("prediction", bundle=str(bundle)))
+    assert finding.state == "failed" and "model.onnx" in finding.detail
+
+
+def test_folder_of_no_device_fails(tmp_path):
+    finding, holdings = check_folder(tmp_path / "missing")
+    assert (finding.state, holdings.broker) == ("failed", None)
+
+
+def test_without_tls_a_wrong_clock_is_only_a_warning():
+    with Broker() as broker:
+        address = parse_address(broker.url)
+        clock, link = check_clock_and_broker(address, datetime.fromtimestamp(0, timezone.utc))
+    assert (clock.state, link.state) == ("warning", "ok")
+    clock, link = check_clock_and_broker(address, datetime.now(timezone.utc))
+    assert (clock.state, link.state) == ("ok", "failed") and "refused" in link.detail
+
+
+@pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
+@pytest.mark.parametrize(("days", "words"), [(20_000, "is behind"), (-365, "is ahead")])
+def test_with_tls_a_wrong_clock_is_named_as_the_cause(
+    broker_kind, tmp_path, monkeypatch, days, words
+):
+    class Elsewhen(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=days)
+
+    # To this machine, a certificate made at another time is what a wrong clock looks like.
+    monkeypatch.setattr(f"{tls_listener.__module__}.datetime", Elsewhen)
+    settings, authority = tls_listener(tmp_path, port := free_port())
+    address = parse_address(f"mqtts://127.0.0.1:{port}", authority.read_text())
+    with Broker(broker_kind, settings):
+        clock, link = check_clock_and_broker(address, datetime.now(timezone.utc))
+    assert (clock.state, link.state) == ("failed", "failed")
+    assert words in clock.detail and "timedatectl" in clock.fix
