@@ -1,4 +1,4 @@
-"""The device's loop: joins the fleet, then feeds events to the rules and does what they ask."""
+"""The device's loop: joins the fleet's job, and hands events to the member that takes part."""
 
 import logging
 import threading
@@ -12,11 +12,11 @@ from edgefl.methods import check_choices
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
-from edgefl.wire.messages import Message, Notice, Piece, Status
-from edgefl_device.allowance import Limits
+from edgefl.watchdog import Watchdog
+from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.download import Download
-from edgefl_device.learner import DataSource, Outcome
-from edgefl_device.member import Member
+from edgefl_device.learner import Outcome
+from edgefl_device.member import Duties, Member
 from edgefl_device.session import Contact, Session
 from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
@@ -24,33 +24,37 @@ from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
 
+# A device that was done waits this long to hear whether its job has been extended.
+CONFIRM_DONE_S = 4.0
+
 
 class Agent:
-    """With `strict`, any trouble with the data or the training ends the program."""
-
-    def __init__(
-        self, store: Store, source: DataSource | None, limits: Limits, *, strict: bool = False
-    ) -> None:
+    def __init__(self, store: Store, duties: Duties) -> None:
         store.database.check()
         self.member: Member | None = None
-        self._store, self._source, self._limits, self._strict = store, source, limits, strict
+        self._store, self._duties = store, duties
         self._events = Events()
         self._session = Session(store, self._events, self._on_progress)
         self._live = LiveFile(store.folder)
+        self._offer = store.membership().offer
         self._download: Download | None = None
         self._needs_upgrade = False
+        self._started_at = time.monotonic()
 
     def run(self, stop: threading.Event, until_done: bool) -> None:
+        watchdog = Watchdog()
         self._join()
-        if until_done and self.member and self.member.rules.done:
-            return
         with self._session.link, closing(self._events):
+            watchdog.ready()
             try:
                 while not (stop.is_set() or (until_done and self._is_done())):
+                    watchdog.beat()
                     self._handle(self._events.next())
                     self._on_tick(time.monotonic())
             finally:
-                self._session.send(self.member.rules.farewell() if self.member else self._leaving())
+                self._session.send(
+                    self.member.rules.farewell() if self.member else self._status("stopped")
+                )
         if self.member:
             self.member.allowance.save()
         self._show(time.monotonic())
@@ -58,35 +62,53 @@ class Agent:
     def _is_done(self) -> bool:
         if self._needs_upgrade:
             raise EdgeflError("This fleet's job needs a newer edgefl. Upgrade it on this device.")
-        return self.member is not None and self.member.rules.done
+        if self._session.refusal:
+            raise EdgeflError(f"The gateway refuses this device: {self._session.refusal}.")
+        if self.member is None or not self.member.rules.done:
+            return False
+        return self.member.rules.in_touch or time.monotonic() > self._started_at + CONFIRM_DONE_S
 
-    def _leaving(self) -> Status:
-        return Status("stopped", serial=self._session.first_serial or 0)
+    def _status(self, activity: Activity) -> Status:
+        return Status(activity, serial=self._session.first_serial)
+
+    def _on_contact(self, contact: Contact) -> None:
+        offer = self._session.offer
+        if offer and offer != self._offer:
+            if self._offer and offer.number != self._offer.number:
+                log.info("the fleet has a new job")
+            if self.member:
+                self.member.allowance.save()
+                self._duties = self._duties._replace(attended=False)
+            self._store.adopt(offer)
+            self._offer, self.member, self._download, self._needs_upgrade = offer, None, None, False
+        if self.member:
+            self.member.on_contact(contact)
+        else:
+            self._join()
 
     def _join(self) -> None:
         """Goes as far towards taking part as what the gateway has sent allows."""
-        offer = self._session.membership.offer
-        if offer is None or self._needs_upgrade:
+        if self._offer is None:
             return
         try:
-            job = msgspec.json.decode(offer.job, type=Job)
+            job = msgspec.json.decode(self._offer.job, type=Job)
             check_choices(job, simulated=True)
         except (msgspec.DecodeError, EdgeflError) as error:
             log.warning("this job needs a newer edgefl: %s", error)
             self._needs_upgrade = True
+        if self._needs_upgrade:
+            self._session.send(self._status("needs-upgrade"))
             return
         if not (self._store.folder / KIT).exists():
             if self._download is None:
-                log.info("fetching the model's files: %s bytes", f"{offer.kit_bytes:,}")
-                self._download = Download(self._store.folder, offer)
+                log.info("fetching the model's files: %s bytes", f"{self._offer.kit_bytes:,}")
+                self._download = Download(self._store.folder, self._offer)
             if not self._download.done:
                 self._download.retry.restart(time.monotonic(), after_s=0)
                 return
         self._download = None
-        self.member = Member(
-            job, self._store, self._session, self._events, self._source, self._limits, self._strict
-        )
-        if self._session.first_serial is not None:
+        self.member = Member(job, self._store, self._session, self._events, self._duties)
+        if self._session.offer:
             self.member.on_contact(Contact(fresh=True))
 
     def _handle(self, event: object) -> None:
@@ -94,27 +116,22 @@ class Agent:
             event = self._session.handle(event)
         if not self._session.compatible:
             self._needs_upgrade = True
+        elif isinstance(event, Contact):
+            self._on_contact(event)
         elif self.member is None:
             self._handle_while_joining(event)
-        elif isinstance(event, Contact):
-            self.member.on_contact(event)
         elif isinstance(event, Outcome):
             self.member.on_outcome(event)
         elif isinstance(event, Message):
             self.member.on_message(event)
 
     def _handle_while_joining(self, event: object) -> None:
-        if isinstance(event, Contact):
-            self._join()
-        elif isinstance(event, Piece) and self._download:
+        if isinstance(event, Piece) and self._download:
             self._download.on_piece(event, time.monotonic())
             if self._download.done:
                 self._join()
         elif isinstance(event, Notice) and event.ask:
-            serial = self._session.first_serial or 0
-            self._session.send(
-                Status("needs-upgrade" if self._needs_upgrade else "joining", serial=serial)
-            )
+            self._session.send(self._status("needs-upgrade" if self._needs_upgrade else "joining"))
 
     def _on_progress(self) -> None:
         if self._download:
@@ -132,11 +149,12 @@ class Agent:
             self._show(now)
 
     def _show(self, now: float) -> None:
-        view = self.member.view() if self.member else LiveView()
+        session, view = self._session, self.member.view() if self.member else LiveView()
+        trouble = "revoked" if session.refusal else "needs-upgrade" if self._needs_upgrade else ""
         view = msgspec.structs.replace(
             view,
-            state="needs-upgrade" if self._needs_upgrade else view.state,
-            dropped=dict(self._session.endpoint.dropped),
-            problem=self._session.link.problem or view.problem,
+            state=trouble or view.state,
+            dropped=dict(session.endpoint.dropped),
+            problem=session.link.problem or session.refusal or view.problem,
         )
         self._live.show(view, now)

@@ -8,7 +8,16 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import AsJson, UntilDone, log_to_stderr, print_json, print_predictions
+from edgefl.commands.console import (
+    AsJson,
+    ClientCertificate,
+    ClientKey,
+    LogJson,
+    UntilDone,
+    log_to_stderr,
+    print_json,
+    print_predictions,
+)
 from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(help="Run a device, which trains on its own data and serves the result.")
@@ -27,13 +36,16 @@ def enrol(
     token: Annotated[
         str, typer.Argument(metavar="TOKEN", help="From `gateway invite`; - reads standard input.")
     ],
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
 ) -> None:
     """Make this device's keys and join a fleet."""
+    from edgefl.transport.address import check_client_files
     from edgefl.wire.invitation import read_token
     from edgefl_device import enrolment
 
-    invitation = read_token(sys.stdin.read(2**20) if token == "-" else token)
-    if enrolment.enrol(folder, invitation):
+    invitation = read_token(sys.stdin.read(enrolment.MOST_TOKEN_BYTES) if token == "-" else token)
+    if enrolment.enrol(folder, invitation, check_client_files(cert, key)):
         print(f"Enrolled {invitation.device} in {invitation.fleet}.")
     else:
         print(
@@ -49,6 +61,13 @@ def run(
         Path | None, typer.Option(help="A file or folder to train on. Without it, only serve.")
     ] = None,
     until_done: UntilDone = False,
+    validate: Annotated[
+        Path | None, typer.Option(help="Held-out rows, on which a release on trial must do well.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(help="Enrol with this token first, unless already enrolled.")
+    ] = None,
+    log_json: LogJson = False,
     code: Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")] = None,
     threads: Annotated[
         int | None, _amount("Threads for training; all cores by default.", min=1)
@@ -70,13 +89,21 @@ def run(
     from edgefl.storage.lock import locked
     from edgefl_device.agent import Agent
     from edgefl_device.allowance import Limits
+    from edgefl_device.enrolment import prepare_from_file
     from edgefl_device.learner import DataSource
+    from edgefl_device.member import Duties
+    from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
+    from edgefl_device.status import parting_words
     from edgefl_device.store import Store
     from edgefl_device.workshop import TrainingOptions, Workshop
 
-    log_to_stderr()
+    log_to_stderr(as_json=log_json)
+    if token_file:
+        prepare_from_file(folder, token_file)
     store = Store(folder)
-    for path in filter(None, (data, code)):
+    if data and data.resolve() == (folder / ROWS).resolve():
+        prepare_row_folder(data)
+    for path in filter(None, (data, validate, code)):
         if not path.exists():
             raise EdgeflError(f"{path}: no such file or folder.")
     sent, written = (round(mb * 1e6) if mb else None for mb in (send_mb_per_day, write_mb_per_day))
@@ -84,14 +111,8 @@ def run(
     options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
     source = DataSource(data, Workshop(options)) if data else None
     with locked(folder), closing(store.database):
-        Agent(store, source, limits).run(stop, until_done)
-        standing = store.standing()
-    done, release = standing.version.round if standing.version else 0, standing.release
-    if release.final:
-        settled = release.refusal or f"release {release.number} is in place"
-        print(f"Done: round {done} is committed, and {settled}.")
-    else:
-        print(f"Stopped after round {done}.")
+        Agent(store, Duties(source, validate, limits)).run(stop, until_done)
+        print(parting_words(store))
 
 
 @app.command()
@@ -122,7 +143,7 @@ def predict(
         raise EdgeflError(
             f"{folder} has no release yet. Keep `edgefl device run` going until it has."
         )
-    print_predictions(Predictor(store.bundle(served)).predict_file(file), as_json)
+    print_predictions(Predictor(store.path_of(served)).predict_file(file), as_json)
 
 
 @app.command(hidden=True)
@@ -141,3 +162,8 @@ def host(hosting_file: Path) -> None:
     hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
     code = Path(hosting.code) if hosting.code else None
     hosts.host(hosting, Workshop(TrainingOptions(hosting.threads, code=code)), stop)
+
+
+from edgefl_device import board_cli  # noqa: E402
+
+app.add_typer(board_cli.app)

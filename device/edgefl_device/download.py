@@ -10,7 +10,7 @@ from pathlib import Path
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
 from edgefl.wire.messages import Fetch, Offer, Piece
-from edgefl_device.store import KIT
+from edgefl_device.store import KIT, KIT_PARTIAL
 from edgefl_models.files import new_folder
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class Download:
     def __init__(self, folder: Path, offer: Offer) -> None:
         self.retry = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
         self._kit = folder / KIT
-        self._partial = folder / "kit.partial"
+        self._partial = folder / KIT_PARTIAL
         self._offer = offer
         for unpacked in folder.glob(f".{KIT}.*.partial"):  # left by a crash
             shutil.rmtree(unpacked)

@@ -4,38 +4,36 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from edgefl.storage.exporting import is_vacant
 from edgefl.storage.lock import locked
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
-from edgefl.wire.invitation import Invitation
+from edgefl.wire.invitation import Invitation, read_token
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
+from edgefl_device.routes import TLS_FILE
 from edgefl_device.session import Contact, Session
 from edgefl_device.store import DATABASE, Membership, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 
 WAIT_FOR_GATEWAY_S = 8.0
+MOST_TOKEN_BYTES = 2**20
+NO_FILES = ("", "")
 
 
-def prepare_folder(folder: Path, invitation: Invitation) -> None:
+def prepare_folder(
+    folder: Path, invitation: Invitation, client_files: tuple[str, str] = NO_FILES
+) -> None:
     """Saves the keys before anyone sees them, so enrolling can be repeated after a crash."""
+    membership = Membership(invitation, Identity.generate(invitation.post_quantum), client_files)
     if (folder / DATABASE).exists():
-        store = Store(folder)
-        with closing(store.database):
-            known = store.membership()
-            if known.invitation == invitation:
-                return
-            if known.certificate is not None:
-                raise EdgeflError(
-                    f'{folder} already belongs to device "{known.invitation.device}" of '
-                    f"{known.invitation.fleet}. Name a new folder."
-                )
-            with locked(folder):
-                store.save_membership(Membership(invitation, known.identity))
+        with closing((store := Store(folder)).database):
+            _enrol_again(store, membership)
         return
     if not is_vacant(folder):
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the device.")
@@ -43,14 +41,56 @@ def prepare_folder(folder: Path, invitation: Invitation) -> None:
         building.chmod(0o700)
         store = Store(building, create=True)
         with closing(store.database):
-            store.save_membership(Membership(invitation, Identity.generate()))
+            store.save_membership(membership)
 
 
-def enrol(folder: Path, invitation: Invitation) -> bool:
-    """False if the gateway did not answer. `device run` then finishes the enrolment."""
-    address = parse_address(invitation.broker, invitation.authority)
-    Connection(address, "", (), lambda topic, payload: None).close()
+def _enrol_again(store: Store, new: Membership) -> None:
+    """A new token for the same name keeps what the device holds, and gives it new keys."""
+    known = store.membership()
+    if known.invitation == new.invitation:
+        if new.client_files not in (known.client_files, NO_FILES):
+            with locked(store.folder):
+                store.save_membership(replace(known, client_files=new.client_files))
+        return
+    if known.offer or known.certificate:
+        _check_same_device(store, new.invitation)
+    with locked(store.folder):
+        (store.folder / TLS_FILE).unlink(missing_ok=True)
+        store.save_membership(replace(new, offer=known.offer))
+
+
+def _check_same_device(store: Store, invitation: Invitation) -> None:
+    own = store.membership().invitation
+    if (own.fleet, own.device) != (invitation.fleet, invitation.device):
+        raise EdgeflError(
+            f'{store.folder} already belongs to device "{own.device}" of {own.fleet}, and the '
+            f'token is for "{invitation.device}" of {invitation.fleet}. Name a new folder.'
+        )
+
+
+def prepare_from_file(folder: Path, token_file: Path) -> None:
+    """For a first boot. Once the device has enrolled, the file may go."""
+    if (folder / DATABASE).exists() and not token_file.exists():
+        return
+    try:
+        with token_file.open(encoding="utf-8-sig") as file:
+            invitation = read_token(file.read(MOST_TOKEN_BYTES))
+    except (EdgeflError, UnicodeDecodeError) as error:
+        raise EdgeflError(f"{token_file}: {error}") from error
+    if (folder / DATABASE).exists():
+        with closing((store := Store(folder)).database):
+            if store.membership().certificate:
+                _check_same_device(store, invitation)
+                return
     prepare_folder(folder, invitation)
+
+
+def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -> bool:
+    """False if the gateway did not answer. `device run` then finishes the enrolment."""
+    address = parse_address(invitation.enrolment or invitation.broker, invitation.authority)
+    certificate, key = client_files
+    Connection(address._replace(certificate=certificate, key=key), "", (), lambda *_: None).close()
+    prepare_folder(folder, invitation, client_files)
     store, events = Store(folder), Events()
     with closing(store.database):
         if store.membership().certificate is not None:
@@ -63,6 +103,6 @@ def enrol(folder: Path, invitation: Invitation) -> bool:
                 event = events.next()
                 heard = session.handle(event) if isinstance(event, Packet | Connected) else None
                 if isinstance(heard, Contact):
-                    session.send(Status("stopped", serial=session.first_serial or 0))
-                    return True
-    return False
+                    session.send(Status("stopped", serial=session.first_serial))
+                    break
+        return store.membership().certificate is not None

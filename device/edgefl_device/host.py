@@ -11,9 +11,9 @@ from edgefl.harness.hosting import Guest, Hosting
 from edgefl.storage.lock import locked
 from edgefl.wire.invitation import read_token
 from edgefl_device.agent import Agent
-from edgefl_device.allowance import Limits
 from edgefl_device.enrolment import prepare_folder
 from edgefl_device.learner import DataSource
+from edgefl_device.member import Duties
 from edgefl_device.store import Store
 from edgefl_device.workshop import Workshop
 from edgefl_models.errors import EdgeflError
@@ -46,7 +46,7 @@ def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
     store = Store(folder)
     with locked(folder), closing(store.database):
         source = DataSource(Path(guest.data), workshop, guest.least_training_s)
-        agent = Agent(store, source, Limits(), strict=True)
+        agent = Agent(store, Duties(source, strict=True))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:
             state = agent.member.rules.state

@@ -1,39 +1,75 @@
 """Turns a release into the bundle that is served, if it proves to be the gateway's model."""
 
+import hashlib
 import logging
+from pathlib import Path
 
 from edgefl.rounds.device_state import Install, LastRelease
+from edgefl.rounds.rollout import worsening
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Release, read_release
-from edgefl_device.store import Membership, Store
+from edgefl.wire.messages import Release, Trial, read_release
+from edgefl_device.store import Bundle, Store
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder
 from edgefl_models.kit import Kit
 
 log = logging.getLogger(__name__)
 
+MOST_TRIAL_EXAMPLES = 300
+
 
 def install(
-    order: Install, store: Store, membership: Membership, kit: Kit, *, personal: bool
+    order: Install, store: Store, kit: Kit, validation: Path | None, *, personal: bool
 ) -> LastRelease:
     """A refused release leaves the one before it in place."""
-    from edgefl_models.serving import Predictor
-
+    membership, served = store.membership(), store.standing().served
     assert membership.certificate and membership.offer
-    release, refusal = read_release(order.release), ""
+    release = read_release(order.release)
+    name = hashlib.sha256(release.kit + release.version.sha256).hexdigest()[:8]
+    bundle = Bundle(f"{release.version.round}-{name}", release.number, release.version, release.kit)
+    probe = None if personal else release.probe
     try:
         order.release.verified(membership.certificate.keys.signing, "release", Release)
         if release.kit != membership.offer.kit:
             raise EdgeflError("it is for another model")
-        with new_folder(store.bundle(release.number)) as folder:
-            write_bundle(kit, order.model, folder)
-            if not (personal or Predictor(folder, threads=1).matches(release.probe)):
-                raise EdgeflError("its outputs here differ from the gateway's")
-        log.info("serving release %d, from round %d", release.number, release.version.round)
+        if order.model is None:
+            _check(store.path_of(bundle), probe)
+        else:
+            with new_folder(store.path_of(bundle)) as folder:
+                write_bundle(kit, order.model, folder)
+                _check(folder, probe)
     except (Dropped, EdgeflError) as error:
-        refusal = f"release {release.number} was refused: {error}"
-        log.warning("%s", refusal)
-    outcome = LastRelease(release.number, release.final, refusal)
-    store.save_release(outcome, release.version.round)
+        outcome = LastRelease(release.number, f"release {release.number} was refused: {error}")
+        log.warning("%s", outcome.refusal)
+        store.save_release(outcome, None)
+        return outcome
+    trial = None
+    if order.on_trial and validation and served and served.kit == release.kit:
+        trial = _compare(store.path_of(served), store.path_of(bundle), kit, validation)
+    outcome = LastRelease(release.number, trial=trial)
+    store.save_release(outcome, bundle)
+    log.info("serving release %d, from round %d", release.number, release.version.round)
     return outcome
+
+
+def _check(folder: Path, probe: tuple[float, ...] | None) -> None:
+    from edgefl_models.serving import Predictor
+
+    if probe is not None and not Predictor(folder, threads=1).matches(probe):
+        raise EdgeflError("its outputs here differ from the gateway's")
+
+
+def _compare(old: Path, new: Path, kit: Kit, validation: Path) -> Trial | None:
+    from edgefl_models.serving import Predictor
+
+    try:
+        count = min(len(load_examples(kit, validation)), MOST_TRIAL_EXAMPLES)
+        before, after = (
+            Predictor(b, threads=1).score_file(validation, most=count) for b in (old, new)
+        )
+    except (EdgeflError, OSError) as error:
+        log.warning("cannot compare the releases on this device's examples: %s", error)
+        return None
+    return Trial(worsening(before.value, after.value, after.higher_is_better), count)

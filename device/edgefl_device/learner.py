@@ -33,6 +33,8 @@ class Outcome(NamedTuple):
     skipped: tuple[tuple[str, int], ...] = ()
     contribution: Contribution | None = None
     error: Exception | None = None
+    examples_per_s: int | None = None
+    learner: object = None
 
 
 class Learner:
@@ -41,13 +43,14 @@ class Learner:
         name: str,
         job: Job,
         kit: Kit,
+        kit_hash: bytes,
         method: Method,
         source: DataSource,
         post: Callable[[Outcome], None],
     ) -> None:
         self.path = source.path
         self._name, self._job, self._kit, self._method = name, job, kit, method
-        self._source, self._post = source, post
+        self._source, self._post, self._kit_hash = source, post, kit_hash
         self._loaded: tuple[object, Examples] | None = None
 
     def start(self, order: Train | None) -> None:
@@ -60,7 +63,9 @@ class Learner:
                 outcome = self._work(order)
             except Exception as error:  # the device's loop decides whether it is fatal
                 outcome = Outcome(order is not None, error=error)
-            timer = threading.Timer(not_before - time.monotonic(), self._post, [outcome])
+            timer = threading.Timer(
+                not_before - time.monotonic(), self._post, [outcome._replace(learner=self)]
+            )
             timer.daemon = True
             timer.start()
 
@@ -68,22 +73,24 @@ class Learner:
 
     def _work(self, order: Train | None) -> Outcome:
         examples = self._examples()
-        trainer = self._source.workshop.trainer(self._kit)
+        trainer = self._source.workshop.trainer(self._kit, self._kit_hash)
         outcome = Outcome(order is not None, len(examples), tuple(examples.skipped.items()))
         if order is None or not examples:
             return outcome
-        done = order.call.base.round
+        done, started = order.call.base.round, time.monotonic()
         weights, loss = trainer.train(
             self._method.device.model(order.weights, order.memory),
             examples,
             seed=derive_seed(self._job.seed, self._name, done + 1),
-            progress=done / self._job.rounds,
+            progress=min(done, self._job.rounds - 1) / self._job.rounds,
         )
         try:
             contribution = order.contribution(self._method, weights, len(examples), loss)
         except PayloadError as error:
             raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
-        return outcome._replace(contribution=contribution)
+        seen = self._job.train.steps * min(self._job.train.batch, len(examples))
+        speed = round(seen / (time.monotonic() - started))
+        return outcome._replace(contribution=contribution, examples_per_s=speed)
 
     def _examples(self) -> Examples:
         path = self.path

@@ -4,6 +4,10 @@ import logging
 import math
 import random
 import time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from edgefl.job import Job
 from edgefl.methods import make_method
@@ -11,6 +15,7 @@ from edgefl.rounds.device_state import (
     DeviceAction,
     Install,
     Pause,
+    SaveEnding,
     SavePending,
     SaveSnapshot,
     SaveStep,
@@ -19,14 +24,16 @@ from edgefl.rounds.device_state import (
 )
 from edgefl.rounds.participant import Participant
 from edgefl.transport.events import Events
-from edgefl.wire.messages import Message
+from edgefl.wire.messages import Message, Status
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, Outcome
 from edgefl_device.session import Contact, Session
 from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
+from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
 from edgefl_models.kit import Kit
 
 log = logging.getLogger(__name__)
@@ -36,26 +43,42 @@ RETRY_AFTER_ERROR_S = 60.0
 PAUSE_CHECK_S = 1.0
 
 
+class Duties(NamedTuple):
+    """What the owner asks of a device.
+
+    While it is `attended`, data that it cannot use at first ends the program, as someone is
+    there to read why. With `strict`, so does any later trouble.
+    """
+
+    source: DataSource | None = None
+    validation: Path | None = None
+    limits: Limits = Limits()
+    attended: bool = True
+    strict: bool = False
+
+
 class Member:
     def __init__(
-        self,
-        job: Job,
-        store: Store,
-        session: Session,
-        events: Events,
-        source: DataSource | None,
-        limits: Limits,
-        strict: bool,
+        self, job: Job, store: Store, session: Session, events: Events, duties: Duties
     ) -> None:
-        self._kit = Kit(store.folder / KIT)
+        self._kit, membership = Kit(store.folder / KIT), store.membership()
+        assert membership.offer
         self.method = make_method(job, self._kit)
         self.rules = Participant(self.method, store.state(self.method), random.Random())
-        self.allowance = Allowance(limits, store.database)
-        self._store, self._session, self._strict = store, session, strict
-        self._learner = None
-        if source and not self.rules.done:
-            name = session.membership.invitation.device
-            self._learner = Learner(name, job, self._kit, self.method, source, events.post)
+        self.allowance = Allowance(duties.limits, store.database)
+        self._job, self._store, self._session, self._duties = job, store, session, duties
+        if duties.validation and duties.attended:
+            load_examples(self._kit, duties.validation)
+        self._learner = duties.source and Learner(
+            membership.invitation.device,
+            job,
+            self._kit,
+            membership.offer.kit,
+            self.method,
+            duties.source,
+            events.post,
+        )
+        self._examples_per_s: int | None = None
         self._outcome: Outcome | None = None
         self._problem = ""
         self._pause: Pause | None = None
@@ -69,9 +92,10 @@ class Member:
         )
 
     def on_contact(self, contact: Contact) -> None:
-        now, serial = time.monotonic(), self._session.first_serial or 0
-        rules = self.rules
-        self._perform(rules.on_session(serial, now) if contact.fresh else rules.on_contact(now))
+        now, serial, rules = time.monotonic(), self._session.first_serial, self.rules
+        self._perform(
+            rules.on_session(serial, now) if contact.fresh else rules.on_contact(now, serial)
+        )
 
     def on_message(self, message: Message) -> None:
         if self.rules.state.pending:  # its verdict may come with the next call
@@ -79,18 +103,22 @@ class Member:
         self._perform(self.rules.on_message(message, time.monotonic()))
 
     def on_outcome(self, outcome: Outcome) -> None:
-        now, first = time.monotonic(), self._outcome is None
+        if outcome.learner is not self._learner:
+            return  # from before the job changed
+        now, first = time.monotonic(), self._outcome is None and self._duties.attended
+        self._examples_per_s = outcome.examples_per_s or self._examples_per_s
         self._outcome, error = outcome, outcome.error
-        # Whoever starts a device sees its errors. Later, nobody is there, and it keeps serving.
-        if error and (first or self._strict or not isinstance(error, EdgeflError | OSError)):
+        if error and (first or self._duties.strict or not isinstance(error, EdgeflError | OSError)):
             raise error
         problem = str(error) if error else "" if outcome.rows else self._why_no_rows(outcome)
         if problem and problem != self._problem:
             log.warning("cannot train: %s", problem)
-        if problem and (self._strict or (first and self._has_only_bad_rows(outcome))):
+        if problem and (self._duties.strict or (first and self._has_only_bad_rows(outcome))):
             raise EdgeflError(problem)
         if problem:
             self._survey_at = now + (RETRY_AFTER_ERROR_S if error else LOOK_AGAIN_AFTER_S)
+        elif self._job.round.new_rows:
+            self._survey_at = now + LOOK_AGAIN_AFTER_S
         self._problem = problem
         self._report_capacity(now)
         if outcome.trained:
@@ -99,7 +127,7 @@ class Member:
                 self.allowance.end_round()
 
     def on_tick(self, now: float) -> None:
-        if self._learner and now >= self._survey_at:
+        if self._learner and now >= self._survey_at and not self.rules.done:
             self._survey_at = math.inf
             self._learner.start(None)
         if now >= self._check_pause_at:
@@ -132,6 +160,9 @@ class Member:
     def _perform(self, actions: list[DeviceAction]) -> None:
         for action in actions:
             match action:
+                case Tell(Status() as status):
+                    vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
+                    self._session.send(replace(status, vitals=vitals))
                 case Tell(message):
                     self._session.send(message)
                 case SaveStep(step, weights):
@@ -148,7 +179,11 @@ class Member:
                     log.info("training for round %d", action.call.base.round + 1)
                     self.allowance.begin_round()
                     self._learner.start(action)
+                case SaveEnding(ending):
+                    self._store.save_ending(ending)
                 case Install():
-                    membership, personal = self._session.membership, self.method.personal
-                    outcome = install(action, self._store, membership, self._kit, personal=personal)
-                    self.rules.on_installed(outcome, time.monotonic())
+                    store, validation = self._store, self._duties.validation
+                    outcome = install(
+                        action, store, self._kit, validation, personal=self.method.personal
+                    )
+                    self.rules.on_installed(outcome, store.bundled(), time.monotonic())

@@ -1,28 +1,31 @@
 """A device's conversation with the gateway: the link, the greeting, and whole messages."""
 
+import logging
 import random
 import time
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import NamedTuple
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from edgefl.methods import KNOWN_CODECS
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
-from edgefl.transport.address import parse_address
 from edgefl.transport.endpoint import Endpoint
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
+from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.device_channel import DeviceChannel
-from edgefl.wire.messages import PROTOCOL, Knock, Message, Refusal, Welcome
-from edgefl.wire.topics import GATEWAY
+from edgefl.wire.messages import PROTOCOL, Knock, Message, Offer, Refusal, Welcome
+from edgefl_device.routes import Routes, save_certificate, tls_key
 from edgefl_device.store import SPOOL, Store
 from edgefl_models.errors import EdgeflError
+
+log = logging.getLogger(__name__)
 
 
 class Contact(NamedTuple):
@@ -31,29 +34,23 @@ class Contact(NamedTuple):
     fresh: bool
 
 
-class Refused(EdgeflError):
-    pass
-
-
 class Session:
+    """`offer` and `first_serial` are from the last welcome, and `refusal` from the last refusal."""
+
     def __init__(self, store: Store, events: Events, on_progress: Callable[[], None]) -> None:
-        self.membership = membership = store.membership()
-        self.first_serial: int | None = None
+        membership = store.membership()
+        self.offer: Offer | None = None
+        self.first_serial = 0
+        self.refusal = ""
         self.compatible = True
         self.sent_packets = self.sent_bytes = 0
-        invitation = membership.invitation
-        self._store = store
-        self._channel = DeviceChannel(invitation, membership.identity, membership.certificate)
+        self._store, self._invitation = store, membership.invitation
+        self._channel = DeviceChannel(self._invitation, membership.identity, membership.certificate)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
         self._greeted_at = -FIRST_ASK_S
         self._incarnation: bytes | None = None
-        # The key is in the client's id, or two users of one token would keep cutting each other.
-        self.link = Link(
-            parse_address(invitation.broker, invitation.authority),
-            f"{invitation.device}_{membership.identity.public.signing[:6].hex()}",
-            self._channel.subscriptions,
-            events.post,
-        )
+        self._lane = topics.MAIN
+        self.link = Link(Routes(store, membership), membership.identity.client_id, events.post)
         self.endpoint = Endpoint(
             self._channel,
             Outbox(membership.identity.chunking),
@@ -64,52 +61,77 @@ class Session:
 
     def send(self, message: Message) -> None:
         """Before the first welcome nothing can be sealed. The rules will send it again."""
-        if self._incarnation:
-            self.endpoint.send(GATEWAY, message)
+        if self._incarnation and self._lane == topics.MAIN and not self.refusal:
+            self.endpoint.send(topics.GATEWAY, message)
 
     def handle(self, event: Packet | Connected) -> Message | Contact | None:
         if isinstance(event, Connected):
+            self._lane = event.lane
+            self._channel.needs_hello |= event.lane == topics.ENROLMENT
             if not self._channel.needs_hello:
-                return Contact(fresh=False)
+                return self._contact()
             self._greeting.restart(time.monotonic(), after_s=0)
             return None
-        match message := self.endpoint.receive(GATEWAY, event.payload):
+        match message := self.endpoint.receive(topics.GATEWAY, event.payload):
             case Welcome():
                 return self._on_welcome(message)
             case Refusal(reason=reason):
-                if self.membership.certificate is None:
-                    raise Refused(f"The gateway refuses to enrol this device: {reason}.")
-            case Knock():
-                return Contact(fresh=False)
-            case None if self._channel.needs_hello:
-                # The gateway may just have started. A flood still gets few hellos.
-                self._greeting.hasten(self._greeted_at + FIRST_ASK_S / 2)
+                self._on_refusal(reason)
+            case Knock(greet=False):
+                return self._contact()
+            case Knock() | None:
+                self._channel.needs_hello |= message is not None
+                if self._channel.needs_hello and not self.refusal:
+                    # The gateway may just have started. A flood still gets few hellos.
+                    self._greeting.hasten(self._greeted_at + FIRST_ASK_S / 2)
             case _:
                 return message
         return None
 
     def on_tick(self, now: float) -> None:
         self._greeting.run_while(self._channel.needs_hello, now)
-        if self._greeting.fires(now):
-            self._greeted_at = now
-            hello = self._channel.hello(KNOWN_CODECS, f"edgefl {version('edgefl')}")
-            self.endpoint.send(GATEWAY, hello)
+        if not self._greeting.fires(now):
+            return
+        self._greeted_at = now
+        hello = self._channel.hello(KNOWN_CODECS, f"edgefl {version('edgefl')}")
+        if self._invitation.enrolment:
+            membership = self._store.membership()
+            key = tls_key(membership.identity).public_key().public_bytes_raw()
+            hello = replace(hello, tls_key=key, tls_expires=membership.tls_expires)
+        self.endpoint.send(topics.GATEWAY, hello)
 
-    def _on_welcome(self, welcome: Welcome) -> Contact:
-        self.compatible = welcome.protocol == PROTOCOL
-        known = self.membership
-        membership = structs.replace(
-            known, certificate=self._channel.certificate, offer=known.offer or welcome.offer
-        )
+    def _on_refusal(self, reason: str) -> None:
+        if self._channel.certificate is None:
+            raise EdgeflError(f"The gateway refuses to enrol this device: {reason}.")
+        if not self.refusal:
+            log.warning("the gateway refuses this device: %s", reason)
+        self.refusal = reason
+
+    def _on_welcome(self, welcome: Welcome) -> Contact | None:
+        self.compatible, self.refusal = welcome.protocol == PROTOCOL, ""
+        self.offer, self.first_serial = welcome.offer, welcome.next_sequence
+        known = self._store.membership()
+        membership = replace(known, certificate=self._channel.certificate)
+        if welcome.credential:
+            log.info("has a new certificate for the broker")
+            save_certificate(self._store, known.identity, welcome.credential.certificate)
+            membership = replace(membership, tls_expires=welcome.credential.expires)
         if membership != known:
             self._store.save_membership(membership)
-            self.membership = membership
-        fresh = self._incarnation != self._channel.incarnation
-        if fresh:
-            self._incarnation, self.first_serial = self._channel.incarnation, welcome.next_sequence
+        if self._lane == topics.MAIN:
+            return self._contact()
+        self.link.reconnect()
+        return None
+
+    def _contact(self) -> Contact:
+        fresh, self._incarnation = (
+            self._incarnation != self._channel.incarnation,
+            self._channel.incarnation,
+        )
         return Contact(fresh)
 
     def _publish(self, recipient: str, packet: bytes) -> None:
-        if self.link.publish(self._channel.topic_to(recipient), packet):
+        topic = topics.up(self._invitation.fleet, self._invitation.device, self._lane)
+        if self.link.publish(topic, packet):
             self.sent_packets += 1
             self.sent_bytes += len(packet)

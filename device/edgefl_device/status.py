@@ -26,13 +26,15 @@ def read_status(store: Store) -> dict[str, Any]:
         "name": membership.invitation.device,
         "fleet": membership.invitation.fleet,
         "enrolled": membership.certificate is not None,
+        "job": membership.offer.number if membership.offer else None,
+        "certificate_expires": membership.tls_expires or None,
         "state": live.state if running else "stopped",
-        "done": standing.release.final,
+        "done": standing.ending is not None,
         "round": standing.version.round if standing.version else 0,
         "weights_sha256": standing.version.sha256.hex() if standing.version else None,
-        "release": standing.served or None,
-        "release_round": standing.served_round if standing.served else None,
-        "bundle": str(store.bundle(standing.served)) if standing.served else None,
+        "release": standing.served.number if standing.served else None,
+        "release_round": standing.served.version.round if standing.served else None,
+        "bundle": str(store.path_of(standing.served)) if standing.served else None,
         "pending": pending,
         "rows": live.rows,
         "skipped": live.skipped,
@@ -58,3 +60,13 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         lines.append("An update is waiting for the gateway's verdict.")
     lines += [f"Messages dropped, {cause}: {count:,}" for cause, count in status["dropped"].items()]
     return [*lines, status["problem"]] if status["problem"] else lines
+
+
+def parting_words(store: Store) -> str:
+    standing = store.standing()
+    if standing.ending is None:
+        return f"Stopped after round {standing.version.round if standing.version else 0}."
+    settled = standing.release.refusal or f"release {standing.release.number} is in place"
+    if standing.ending.refusal:
+        settled = f"its release was refused: {standing.ending.refusal}"
+    return f"Done: round {standing.ending.round} is committed, and {settled}."

@@ -5,6 +5,7 @@ The weights are a checkpoint and the steps since, so that a round writes kilobyt
 
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -15,14 +16,17 @@ from edgefl.storage.database import Damaged, Database
 from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity
-from edgefl.wire.messages import Offer, Step, Update, Version
+from edgefl.wire.messages import Ending, Offer, Step, Update, Version
 from edgefl_models.errors import EdgeflError
+from edgefl_models.files import sync
 from edgefl_models.weights import Weights, weights_sha256
 
 log = logging.getLogger(__name__)
 
 DATABASE = "device.db"
 KIT = "kit"
+KIT_PARTIAL = "kit.partial"
+CHOICES = "choices.json"
 TENSORS = "tensors"
 RELEASES = "releases"
 SPOOL = "spool"
@@ -31,12 +35,23 @@ STEPS_PER_CHECKPOINT = 32
 
 
 class Membership(Struct, frozen=True):
-    """`certificate` and `offer` come with the gateway's first welcome."""
+    """`client_files` are the owner's certificate and key. The rest comes with a welcome."""
 
     invitation: Invitation
     identity: Identity
+    client_files: tuple[str, str] = ("", "")
     certificate: Certificate | None = None
+    tls_expires: int = 0
     offer: Offer | None = None
+
+
+class Bundle(Struct, frozen=True):
+    """`name` is its folder under releases/, and `number` the last release that named it."""
+
+    name: str
+    number: int
+    version: Version
+    kit: bytes
 
 
 class Standing(Struct, frozen=True):
@@ -46,8 +61,9 @@ class Standing(Struct, frozen=True):
     checkpoint: str = NOTHING
     memory: str = NOTHING
     release: LastRelease = LastRelease()
-    served: int = 0
-    served_round: int = 0
+    served: Bundle | None = None
+    previous: Bundle | None = None
+    ending: Ending | None = None
 
 
 class Store:
@@ -73,8 +89,33 @@ class Store:
     def standing(self) -> Standing:
         return self.database.get("standing", Standing) or Standing()
 
-    def bundle(self, number: int) -> Path:
-        return self.folder / RELEASES / str(number)
+    def path_of(self, bundle: Bundle) -> Path:
+        return self.folder / RELEASES / bundle.name
+
+    def bundled(self) -> tuple[Version, ...]:
+        standing, offer = self.standing(), self.membership().offer
+        kept = filter(None, (standing.served, standing.previous))
+        return tuple(bundle.version for bundle in kept if offer and bundle.kit == offer.kit)
+
+    def adopt(self, offer: Offer) -> None:
+        """Takes a job that is new, extended or restored. What is served stays."""
+        membership = self.membership()
+        known = membership.offer or offer
+        other_job = (known.number, known.kit) != (offer.number, offer.kit)
+        if other_job:
+            self._discard_kit()
+        with self.database.transaction():
+            self.save_membership(structs.replace(membership, offer=offer))
+            self._update(ending=None)
+            if other_job or known.era != offer.era:
+                self.database.delete("pending")
+                self._update(memory=NOTHING)
+            if known.era != offer.era:
+                self._update(release=LastRelease())
+            if other_job:
+                self.database.delete("step")
+                self._update(version=None, checkpoint=NOTHING)
+        self._prune()
 
     def state(self, method: Method) -> DeviceState:
         """Damaged weights or a damaged residual are dropped: the gateway has what matters."""
@@ -83,6 +124,7 @@ class Store:
             version, weights = self._weights(standing, method)
         except Damaged as damage:
             log.warning("%s is damaged; fetching the weights again", damage.path)
+            self.save_ending(None)
             self.save_snapshot(None, {})
             version, weights = self._weights(self.standing(), method)
         try:
@@ -91,8 +133,10 @@ class Store:
             log.warning("%s is damaged; going on without the residual", damage.path)
         if standing.version is None:
             self._update(version=version)
-        pending = self.database.get("pending", Update)
-        return DeviceState(version, weights, memory, pending, standing.release)
+        pending, ending = self.database.get("pending", Update), self.standing().ending
+        return DeviceState(
+            version, weights, memory, pending, standing.release, ending, self.bundled()
+        )
 
     def save_step(self, step: Step, weights: Weights) -> None:
         sizes = self.database.sizes("step").values()
@@ -121,16 +165,30 @@ class Store:
             self._update(**changes)
         self._prune()
 
-    def save_release(self, release: LastRelease, round_number: int) -> None:
-        """The bundle served before stays, as a reader may still be opening it."""
-        before = self.standing().served
-        if release.refusal:
-            self._update(release=release)
-            return
-        self._update(release=release, served=release.number, served_round=round_number)
-        for path in (self.folder / RELEASES).iterdir():
-            if path not in (self.bundle(before), self.bundle(release.number)):
-                shutil.rmtree(path)
+    def save_release(self, release: LastRelease, bundle: Bundle | None) -> None:
+        """The bundle served before stays, for a rollback and for readers that are opening it."""
+        served, previous = (standing := self.standing()).served, standing.previous
+        if bundle and served and bundle.name != served.name:
+            previous = served
+        served = bundle or served
+        self._update(release=release, served=served, previous=previous)
+        kept = {self.path_of(each) for each in (served, previous) if each}
+        for path in set((self.folder / RELEASES).iterdir()) - kept:
+            shutil.rmtree(path)
+
+    def save_ending(self, ending: Ending | None) -> None:
+        self._update(ending=ending)
+
+    def _discard_kit(self) -> None:
+        # Renamed first, so that a crash leaves it whole or gone.
+        discarded = self.folder / f".{KIT}.old.partial"
+        shutil.rmtree(discarded, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            (self.folder / KIT).rename(discarded)
+        for leftover in (KIT_PARTIAL, CHOICES):
+            (self.folder / leftover).unlink(missing_ok=True)
+        sync(self.folder)
+        shutil.rmtree(discarded, ignore_errors=True)
 
     def _weights(self, standing: Standing, method: Method) -> tuple[Version, Weights]:
         weights = self._tensors.load(standing.checkpoint) or method.first_weights()

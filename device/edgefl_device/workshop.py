@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgefl_device.store import CHOICES
 from edgefl_models.kit import Kit
 from edgefl_models.training.choices import Choices
 
@@ -29,22 +30,24 @@ class Workshop:
     def __init__(self, options: TrainingOptions) -> None:
         self._options = options
         self._trainer: Trainer | None = None
+        self._kit_hash = b""
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True, name="workshop").start()
 
     def submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
 
-    def trainer(self, kit: Kit) -> Trainer:
+    def trainer(self, kit: Kit, kit_hash: bytes) -> Trainer:
         """For tasks only. A device that only serves never gets here, and needs no torch."""
-        if self._trainer is None:
+        if self._trainer is None or kit_hash != self._kit_hash:
+            self._trainer, self._kit_hash = None, kit_hash
             from edgefl_models.training.trainer import Trainer
 
             self._trainer = Trainer(
                 kit,
                 threads=self._options.threads,
                 memory_limit_mb=self._options.memory_limit_mb,
-                choices=Choices(kit.folder.parent / "choices.json"),
+                choices=Choices(kit.folder.parent / CHOICES),
                 code=self._options.code,
             )
         return self._trainer

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from edgefl.commands.console import ClientCertificate, ClientKey
+
 app = typer.Typer(help="Run or check an MQTT broker.", no_args_is_help=True)
 
 
@@ -29,6 +31,8 @@ def check(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Certificate authority to trust, as PEM."),
     ] = None,
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
     timeout: Annotated[
         float, typer.Option(min=0.1, max=3600, help="Seconds to wait for a small message.")
     ] = 10.0,
@@ -38,11 +42,13 @@ def check(
     import msgspec
 
     from edgefl.harness.broker_check import check_broker, describe
-    from edgefl_models.errors import EdgeflError
+    from edgefl.transport.address import check_client_files, read_authority
 
-    authority = ca.read_text(encoding="ascii", errors="ignore") if ca else ""
-    if ca and "-----BEGIN CERTIFICATE-----" not in authority:
-        raise EdgeflError(f"{ca} holds no certificate in PEM form. Give the authority's .pem file.")
-    report = check_broker(url, authority=authority, timeout_s=timeout)
+    report = check_broker(
+        url,
+        authority=read_authority(ca) if ca else "",
+        client_files=check_client_files(cert, key),
+        timeout_s=timeout,
+    )
     typer.echo(msgspec.json.encode(report).decode() if as_json else describe(report))
     raise typer.Exit(0 if report.ok else 1)

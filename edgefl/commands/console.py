@@ -32,7 +32,9 @@ class _JsonLines(logging.Formatter):
 
 def log_to_stderr(pattern: str = "%(asctime)s %(message)s", *, as_json: bool = False) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines() if as_json else logging.Formatter(pattern, "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(
+        _JsonLines() if as_json else logging.Formatter(pattern, "%Y-%m-%d %H:%M:%S")
+    )
     logging.basicConfig(handlers=[handler])
     for package in ("edgefl", "edgefl_models", "edgefl_gateway", "edgefl_device"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -166,9 +166,17 @@ def _checks(address: Address, probe: Probe) -> Iterator[Check]:
         yield _throughput(probe, largest)
 
 
-def check_broker(url: str, *, authority: str = "", timeout_s: float = 10.0) -> BrokerReport:
+def check_broker(
+    url: str,
+    *,
+    authority: str = "",
+    client_files: tuple[str, str] = ("", ""),
+    timeout_s: float = 10.0,
+) -> BrokerReport:
     """`authority` holds PEM certificates to trust in place of the system's."""
-    address = parse_address(url, authority)
+    address = parse_address(url, authority)._replace(
+        certificate=client_files[0], key=client_files[1]
+    )
     checks: list[Check] = []
     with closing(Probe(address, timeout_s)) as probe:
         try:

@@ -83,4 +83,9 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         data=structs.replace(job.data, **structs.asdict(data)),
         round=structs.replace(job.round, min_devices=job.round.min_devices or len(shares)),
     )
+    if job.round.new_rows:
+        raise EdgeflError("With round.new_rows a job never ends. Leave it out to simulate.")
+    if validation is None:
+        # The test data is only plotted. It must not decide what is released.
+        job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
     return Prepared(job, train, validation, test, shares)

@@ -79,8 +79,12 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         with fleet:
             fleet.wait(on_record)
     hashes: list[str | None] = [fleet.weights_sha256(name) for name in data]
-    gateway_hash = fleet.status()["weights_sha256"]
-    return Run(fleet.kit, fleet.final_models(), hashes, gateway_hash, fleet.records)
+    status = fleet.status()
+    if status["refusal"]:
+        progress.note(
+            f"This is the last round's model. Its release was refused: {status['refusal']}."
+        )
+    return Run(fleet.kit, fleet.final_models(), hashes, status["weights_sha256"], fleet.records)
 
 
 def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:

@@ -110,7 +110,11 @@ def _score(
 
 def _per_device(record: Record, devices: int) -> Record:
     shared = {key: record[key] / devices for key in ("up_bytes", "down_bytes")}
-    return {key: value for key, value in (record | shared).items() if value is not None}
+    return {
+        key: value
+        for key, value in (record | shared).items()
+        if value is not None and key != "metric"
+    }
 
 
 def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:

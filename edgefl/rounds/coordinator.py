@@ -258,8 +258,10 @@ class Coordinator:
         step = Step(progress.version.sha256, version, payload)
         earlier = (progress.version, *progress.earlier)[: self._job.round.most_staleness]
         counted = progress.counted | closing.held
+        outliers = closing.outliers()
         for device in closing.held:
-            self.roster.members[device].new_rows = 0
+            member = self.roster.members[device]
+            member.new_rows, member.outlier = 0, device in outliers
         progress = Progress(version, earlier, counted, self.roster.remembered())
         self.state, self.round = GatewayState(progress, weights, memory), None
         self._to_notify |= closing.held.keys()

@@ -1,6 +1,7 @@
 """The round that is collecting updates. A crash loses it, and the devices send them again."""
 
 import math
+import statistics
 
 from msgspec import Struct
 
@@ -9,6 +10,9 @@ from edgefl.methods.method import Method
 from edgefl.methods.running_sum import RunningSum
 from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Call, Update
+from edgefl_models.weights import norm
+
+OUTLIER_FACTOR = 3
 
 
 class Counted(Struct, frozen=True, array_like=True):
@@ -30,6 +34,7 @@ class OpenRound:
         self._method = method
         self._most_rows = job.aggregate.weight_cap * median_rows
         self._losses: list[float] = []
+        self._norms: dict[str, float] = {}
         self._excused_until: dict[str, float] = {}
 
     @property
@@ -66,13 +71,19 @@ class OpenRound:
     def hold(self, device: str, update: Update) -> None:
         """Adds an update to the sum, or raises PayloadError and changes nothing."""
         staleness = self.call.base.round - update.base.round
+        change = self._method.up.decode(update.payload)
         self.sum.add(
-            self._method.up.decode(update.payload),
+            change,
             weight=min(1.0, update.rows / self._most_rows),
             discount=1 / math.sqrt(1 + staleness),
         )
         self.held[device] = Counted(update.id, update.base.round)
         self._losses.append(update.loss)
+        self._norms[device] = norm(change)
+
+    def outliers(self) -> set[str]:
+        usual = statistics.median_low(self._norms.values())
+        return {device for device, size in self._norms.items() if size > OUTLIER_FACTOR * usual}
 
     def may_close(self, now: float) -> bool:
         if len(self.held) < self.quorum:

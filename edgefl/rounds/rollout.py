@@ -29,7 +29,9 @@ def worsening(before: float, after: float, higher_is_better: bool) -> float:
 def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
     """Going back is a new release that names older weights, so no old one can be replayed."""
     number = releases.last_number + 1
-    return replace(releases, last_number=number, current=sign(number, earlier.version, earlier.probe))
+    return replace(
+        releases, last_number=number, current=sign(number, earlier.version, earlier.probe)
+    )
 
 
 class Rollout:
@@ -122,7 +124,9 @@ class Rollout:
             releases = reissued(releases, self.current, self._sign)
         self._adopt(releases)
         self.canaries = set()
-        return SaveReleases(releases, "refused" if objection else "current", done, trial.number, tried.trial_score)
+        return SaveReleases(
+            releases, "refused" if objection else "current", done, trial.number, tried.trial_score
+        )
 
     def _adopt(self, releases: Releases) -> None:
         self.releases = releases

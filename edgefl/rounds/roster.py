@@ -30,6 +30,7 @@ class Member:
     heard_at: float
     rows: int = 0  # the last count above zero
     new_rows: int = 0  # since its last counted update
+    outlier: bool = False  # its last counted update was unusually large
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
     verdict: Verdict | None = None  # on its last update, if that will not be counted
@@ -96,4 +97,6 @@ class Roster:
         return statistics.median_low([m.rows for m in self.members.values() if m.rows] or [1])
 
     def remembered(self) -> dict[str, Remembered]:
-        return {name: Remembered(m.rows, m.available, m.new_rows) for name, m in self.members.items()}
+        return {
+            name: Remembered(m.rows, m.available, m.new_rows) for name, m in self.members.items()
+        }

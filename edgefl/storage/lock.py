@@ -1,5 +1,6 @@
 """One running program to a folder. The system frees the lock however the program ends."""
 
+import errno
 import fcntl
 import time
 from collections.abc import Callable, Iterator
@@ -19,12 +20,24 @@ def _try_lock(file: IO[str], mode: int) -> bool:
 
 
 @contextmanager
+def _naming(folder: Path) -> Iterator[None]:
+    """A failed write or sync names no file, so its error would not say which disk it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
+            error.filename = error.filename or str(folder)
+        raise
+
+
+@contextmanager
 def locked(folder: Path, name: str = "lock") -> Iterator[None]:
     with (folder / name).open("a") as file:
         # `is_running` holds the lock for a moment.
         for _ in range(10):
             if _try_lock(file, fcntl.LOCK_EX):
-                yield
+                with _naming(folder):
+                    yield
                 return
             time.sleep(0.05)
     raise EdgeflError(f"{folder}: another edgefl process is using this folder. Stop it first.")
@@ -47,7 +60,10 @@ def _waiting_for(path: Path, mode: int) -> Iterator[None]:
 @contextmanager
 def interrupting(folder: Path) -> Iterator[None]:
     """Has the running program, if there is one, stand aside while a command changes its state."""
-    with _waiting_for(folder / "wanted", fcntl.LOCK_EX), _waiting_for(folder / "turn", fcntl.LOCK_EX):
+    with (
+        _waiting_for(folder / "wanted", fcntl.LOCK_EX),
+        _waiting_for(folder / "turn", fcntl.LOCK_EX),
+    ):
         yield
 
 

@@ -49,7 +49,9 @@ def _broadcast_cipher(fleet_key: bytes, header: Header) -> ChaCha20Poly1305:
     return ChaCha20Poly1305(mac(fleet_key, "broadcast", header.salt))
 
 
-def seal(header: Header, message: Message, sender: Identity, key: PublicKeys | bytes = b"") -> bytes:
+def seal(
+    header: Header, message: Message, sender: Identity, key: PublicKeys | bytes = b""
+) -> bytes:
     """`key` is the recipient's public keys or the fleet key, as the suite demands."""
     head = msgspec.msgpack.encode(header)
     body = msgspec.msgpack.encode(message)

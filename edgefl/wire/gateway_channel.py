@@ -137,7 +137,9 @@ class GatewayChannel:
             raise Dropped("unknown", "no such device is enrolled")
         return registration.keys
 
-    def _seal(self, recipient: str, message: Message, suite: Suite, key: PublicKeys | bytes) -> bytes:
+    def _seal(
+        self, recipient: str, message: Message, suite: Suite, key: PublicKeys | bytes
+    ) -> bytes:
         header = Header(
             suite,
             self._fleet,

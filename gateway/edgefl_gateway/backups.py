@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from edgefl.storage.exporting import is_vacant
 from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
-from edgefl_gateway.store import DASHBOARD_TOKEN, DATABASE, TENSORS, Store
+from edgefl_gateway.store import DATABASE, TENSORS, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder, sync
 
@@ -51,8 +51,7 @@ def restore(path: Path, folder: Path) -> int:
             shutil.unpack_archive(path, building, "zip")
         except (zipfile.BadZipFile, zlib.error) as error:
             raise EdgeflError(f"{path} is damaged: {error}.") from error
-        for secret in (DATABASE, DASHBOARD_TOKEN):
-            (building / secret).chmod(0o600)
+        (building / DATABASE).chmod(0o600)
         store = Store(building)
         with closing(store.database), store.database.transaction():
             store.database.check()
@@ -90,6 +89,5 @@ def _freeze(store: Store, staging: Path) -> tuple[Path, int]:
             shutil.rmtree(folder)
             continue
         shutil.copytree(store.folder / job.name, job)
-        shutil.copy(store.folder / DASHBOARD_TOKEN, folder)
         return folder, done
     raise EdgeflError(f"{store.folder / TENSORS} lacks a file that {DATABASE} names.")

@@ -39,7 +39,9 @@ class Authority:
 
     def own_certificate(self) -> str:
         signs_certificates = x509.KeyUsage(*(index in (5, 6) for index in range(9)))
-        return self._issue(self._name, self._key.public_key(), LONG_DAYS, signs_certificates).certificate
+        return self._issue(
+            self._name, self._key.public_key(), LONG_DAYS, signs_certificates
+        ).certificate
 
     def for_device(self, name: str, key: bytes, days: float) -> Credential:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
@@ -61,7 +63,9 @@ class Authority:
 
     def _with_key(self, name: str, *extensions: x509.ExtensionType) -> str:
         key = ec.generate_private_key(ec.SECP256R1())
-        return self._issue(name, key.public_key(), LONG_DAYS, *extensions).certificate + _key_pem(key)
+        return self._issue(name, key.public_key(), LONG_DAYS, *extensions).certificate + _key_pem(
+            key
+        )
 
     def _issue(
         self, name: str, key: PublicKey, days: float, *extensions: x509.ExtensionType
@@ -69,7 +73,12 @@ class Authority:
         expires = datetime.now(timezone.utc) + timedelta(days=days)
         is_authority = name == self._name
         builder = x509.CertificateBuilder(
-            _name(self._name), _name(name), key, x509.random_serial_number(), _SINCE, expires.replace(tzinfo=None)
+            _name(self._name),
+            _name(name),
+            key,
+            x509.random_serial_number(),
+            _SINCE,
+            expires.replace(tzinfo=None),
         ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
         for extension in (
             x509.SubjectKeyIdentifier.from_public_key(key),

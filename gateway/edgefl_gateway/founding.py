@@ -9,9 +9,9 @@ from edgefl.wire.keys import Certificate, Identity
 from edgefl_gateway.jobs import JobSource, assign, build_job
 from edgefl_gateway.mosquitto import write_mosquitto
 from edgefl_gateway.records import Broker, Setup
-from edgefl_gateway.store import DASHBOARD_TOKEN, Store
+from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import new_folder, write_file
+from edgefl_models.files import new_folder
 
 
 def new_fleet_name() -> str:
@@ -34,4 +34,3 @@ def found_fleet(
             store.database.put("setup", setup)
             store.audit.append("founding", fleet=fleet, root=root.public.signing.hex())
             assign(store, build_job(store, 1, source))
-        write_file(building / DASHBOARD_TOKEN, secrets.token_urlsafe(24).encode() + b"\n", 0o600)

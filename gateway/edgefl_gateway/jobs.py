@@ -57,13 +57,17 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
 
 def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next."""
-    weights = make_method(assignment.job, Kit(store.job_folder(assignment.number) / KIT)).first_weights()
+    weights = make_method(
+        assignment.job, Kit(store.job_folder(assignment.number) / KIT)
+    ).first_weights()
     releases = Releases(store.book().releases.last_number, score=score_to_beat)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
         store.database.delete("round")
-        store.commit(GatewayState(Progress(Version(0, weights_sha256(weights))), weights, {}), None, [])
+        store.commit(
+            GatewayState(Progress(Version(0, weights_sha256(weights))), weights, {}), None, []
+        )
         store.audit.append(
             "job", number=assignment.number, rounds=assignment.job.rounds, kit=assignment.kit.hex()
         )

@@ -26,6 +26,7 @@ class DeviceView(Struct, frozen=True):
     memory_mb: int | None = None
     temperature_c: int | None = None
     cloned: bool = False
+    outlier: bool = False
     problem: str = ""
 
 
@@ -54,6 +55,7 @@ def live_view(rules: Coordinator, board: Switchboard) -> LiveView:
             status.vitals.memory_mb,
             status.vitals.temperature_c,
             seen.cloned,
+            member.outlier,
             status.problem,
         )
     return LiveView(

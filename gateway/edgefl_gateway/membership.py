@@ -79,8 +79,12 @@ def rotate_keys(store: Store) -> None:
         setup, book = store.setup(), store.book()
         identity = Identity.generate(post_quantum=bool(setup.identity.lattice))
         # By the clock too: a restored gateway cannot know the numbers used since its backup.
-        number = max(unpack(setup.certificate.content, Certificate).number + 1, time.time_ns() // 10**6)
-        certificate = setup.root.signed("certificate", Certificate(setup.fleet, number, identity.public))
+        number = max(
+            unpack(setup.certificate.content, Certificate).number + 1, time.time_ns() // 10**6
+        )
+        certificate = setup.root.signed(
+            "certificate", Certificate(setup.fleet, number, identity.public)
+        )
 
         def signed_anew(release: Signed | None) -> Signed | None:
             return release and identity.signed("release", read_release(release))

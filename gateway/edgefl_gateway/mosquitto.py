@@ -95,7 +95,7 @@ def write_mosquitto(setup: Setup, building: Path, home: Path) -> None:
         "broker.pem": authority.for_broker(address.host),
         "fleet.acl": (
             f"user {GATEWAY_USER}\n"
-            f"topic readwrite edgefl/{fleet}/#\n\n"
+            "topic readwrite edgefl/#\n\n"
             f"pattern write {topics.up(fleet, '%u', '#')}\n"
             f"pattern read {topics.down(fleet, '%u', '#')}\n"
             f"pattern read {topics.down(fleet, topics.EVERYONE, '#')}\n"

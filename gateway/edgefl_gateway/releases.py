@@ -27,7 +27,9 @@ def signer(store: Store) -> Sign:
     return sign
 
 
-def _noted(notes: tuple[ReleaseNote, ...], new: ReleaseNote, **moves: str) -> tuple[ReleaseNote, ...]:
+def _noted(
+    notes: tuple[ReleaseNote, ...], new: ReleaseNote, **moves: str
+) -> tuple[ReleaseNote, ...]:
     """`moves` says what becomes of the notes in each state."""
     older = [replace(n, state=moves.get(n.state, n.state)) for n in notes if n.state != "trial"]
     return (*older, new)[-NOTES_KEPT:]
@@ -43,7 +45,9 @@ def save_releases(store: Store, save: SaveReleases) -> None:
         book = replace(book, weights=store.checkpoint().weights, previous=previous)
     elif (current := save.releases.current) and current != before.current:
         again = read_release(current)
-        note = ReleaseNote(again.number, again.version.round, "current", before.score, "", note.time)
+        note = ReleaseNote(
+            again.number, again.version.round, "current", before.score, "", note.time
+        )
         notes = _noted(notes, replace(note, reason="put back"), current="replaced")
     with store.database.transaction():
         store.database.put("releases", replace(book, releases=save.releases, notes=notes))
@@ -74,7 +78,12 @@ def roll_back(store: Store, *, retrain: bool) -> Release:
     assert releases.current
     release, weights = read_release(releases.current), store.tensors.load(book.previous.weights)
     note = ReleaseNote(
-        release.number, earlier.version.round, "current", releases.score, "rollback", int(time.time())
+        release.number,
+        earlier.version.round,
+        "current",
+        releases.score,
+        "rollback",
+        int(time.time()),
     )
     notes = _noted(book.notes, note, current="refused", previous="replaced")
     with store.database.transaction():

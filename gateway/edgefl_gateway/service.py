@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from edgefl.methods import make_method
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
@@ -23,7 +21,6 @@ from edgefl.rounds.gateway_state import (
     Send,
 )
 from edgefl.rounds.rollout import Rollout
-from edgefl.rounds.roster import Remembered
 from edgefl.storage.live import LiveFile
 from edgefl.storage.lock import locked, taking_turn
 from edgefl.transport.events import TICK_S, Events
@@ -71,7 +68,11 @@ class Service:
     def __init__(self, store: Store, announce: Announce) -> None:
         store.database.check()
         assignment, kit, now = store.assignment(), store.kit(), time.monotonic()
-        self._store, self._job, self._method = store, assignment.job, make_method(assignment.job, kit)
+        self._store, self._job, self._method = (
+            store,
+            assignment.job,
+            make_method(assignment.job, kit),
+        )
         self._rules = Coordinator(
             self._job,
             self._method,
@@ -82,7 +83,9 @@ class Service:
             random.Random(),
             paused=assignment.paused,
         )
-        enrolled = [name for name, known in store.devices().items() if known.keys and not known.revoked]
+        enrolled = [
+            name for name, known in store.devices().items() if known.keys and not known.revoked
+        ]
         self._rules.roster.expect(enrolled, now)
         self._events = Events()
         self._ledger = Ledger(store.records(), self._rules.version.round, announce)

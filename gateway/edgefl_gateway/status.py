@@ -25,7 +25,11 @@ def status_of(folder: Path) -> dict[str, Any]:
 def read_status(store: Store) -> dict[str, Any]:
     live, running = read_live(store.folder, LiveView), is_running(store.folder)
     with store.database.transaction(write=False):
-        fleet, assignment, version = store.setup().fleet, store.assignment(), store.progress().version
+        fleet, assignment, version = (
+            store.setup().fleet,
+            store.assignment(),
+            store.progress().version,
+        )
         book, records, known = store.book(), store.records(), store.devices()
     job, releases = assignment.job, book.releases
     release = read_release(releases.current) if releases.current else None
@@ -48,7 +52,11 @@ def read_status(store: Store) -> dict[str, Any]:
         "release": release.number if release else None,
         "release_round": release.version.round if release else None,
         "refusal": releases.refusal,
-        "waiting_for": "" if done else live.waiting_for if running else "The gateway is not running.",
+        "waiting_for": ""
+        if done
+        else live.waiting_for
+        if running
+        else "The gateway is not running.",
         "present": live.present if running else 0,
         "needed": live.needed,
         "missing": [device["name"] for device in devices if _is_missing(device)],

@@ -1,5 +1,6 @@
 """The gateway's folder."""
 
+import secrets
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from edgefl_gateway.records import (
     Setup,
 )
 from edgefl_models.errors import EdgeflError
+from edgefl_models.files import write_file
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights
 
@@ -62,6 +64,11 @@ class Store:
 
     def kit(self) -> Kit:
         return Kit(self.job_folder() / KIT)
+
+    def dashboard_token(self) -> str:
+        if not (path := self.folder / DASHBOARD_TOKEN).exists():
+            write_file(path, f"{secrets.token_urlsafe(24)}\n".encode(), 0o600)
+        return path.read_text(errors="replace").strip()
 
     def checkpoint(self) -> Checkpoint:
         return self.database.require("checkpoint", Checkpoint)

@@ -77,7 +77,9 @@ class Gateway(Party):
         self.promise.on_gateway_start(disk.state)
         method = METHOD._replace(gateway=self.promise)
         rollout = Rollout(self._job, disk.releases, _unsigned, now)
-        self.rules = Coordinator(self._job, method, disk.state, rollout, disk, now, self.world.random)
+        self.rules = Coordinator(
+            self._job, method, disk.state, rollout, disk, now, self.world.random
+        )
         self.rules.roster.expect(disk.enrolled, now)
         self._sequence = itertools.count(1)
         self._highest: dict[str, int] = {}

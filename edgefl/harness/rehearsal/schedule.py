@@ -70,7 +70,9 @@ def draw_schedule(random: Random) -> Schedule:
         for index in range(count)
     ]
     release = ReleaseSettings(canaries=random.choice((0, 1, 3)))
-    return Schedule(Job(rounds=random.randint(2, 16), round=settings, release=release), boards, storm)
+    return Schedule(
+        Job(rounds=random.randint(2, 16), round=settings, release=release), boards, storm
+    )
 
 
 def _draw_settings(random: Random, count: int) -> RoundSettings:

@@ -43,7 +43,10 @@ def init(
     from edgefl_gateway.records import Broker
     from edgefl_gateway.store import Store
 
-    source, fleet = JobSource(load_job(job, overrides or ()), sample, validate, simulated), new_fleet_name()
+    source, fleet = (
+        JobSource(load_job(job, overrides or ()), sample, validate, simulated),
+        new_fleet_name(),
+    )
     if (ca or cert) and (mosquitto or not parse_address(broker).tls):
         raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
     parse_address(broker)
@@ -53,9 +56,13 @@ def init(
         way = Broker(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
     found_fleet(folder, fleet, way, source, post_quantum=post_quantum)
     kit = Store(folder).kit()
-    print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {kit.trainable_parameters:,} trainable parameters.")
+    print(
+        f"Made {fleet} in {folder}: {kit.blueprint.task}, {kit.trainable_parameters:,} trainable parameters."
+    )
     if mosquitto:
-        print(f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}")
+        print(
+            f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}"
+        )
 
 
 def new_job(

@@ -26,7 +26,7 @@ def run(
     stop = stop_on_signals()
     from edgefl_gateway.service import run_gateway
     from edgefl_gateway.status import status_of
-    from edgefl_gateway.store import DASHBOARD_TOKEN
+    from edgefl_gateway.store import DASHBOARD_TOKEN, Store
 
     log_to_stderr(as_json=log_json)
     status_of(folder)
@@ -34,9 +34,11 @@ def run(
         if http:
             from edgefl_gateway.dashboard import serve_dashboard
 
-            token = (folder / DASHBOARD_TOKEN).read_text().strip()
+            token = Store(folder).dashboard_token()
             url = stack.enter_context(serve_dashboard(http, lambda: status_of(folder), token))
-            logging.getLogger(__name__).info("the dashboard is at %s", url)
+            logging.getLogger(__name__).info(
+                "the dashboard is at %s; its token is in %s", url, folder / DASHBOARD_TOKEN
+            )
         run_gateway(folder, stop, until_done, print_json if events else lambda record: None)
     if events:
         return
@@ -44,9 +46,13 @@ def run(
     if not found["done"]:
         print(f"Stopped after round {found['round']}.")
     elif found["refusal"]:
-        print(f"Done: round {found['round']} is committed, and its release was refused: {found['refusal']}.")
+        print(
+            f"Done: round {found['round']} is committed, and its release was refused: {found['refusal']}."
+        )
     else:
-        print(f"Done: round {found['round']} is committed, and release {found['release']} is in place.")
+        print(
+            f"Done: round {found['round']} is committed, and release {found['release']} is in place."
+        )
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:

@@ -49,7 +49,8 @@ def log(
     folder: Folder,
     as_json: AsJson = False,
     since: Annotated[
-        str | None, typer.Option(metavar="HASH", help="Prove that this entry is still in the chain.")
+        str | None,
+        typer.Option(metavar="HASH", help="Prove that this entry is still in the chain."),
     ] = None,
 ) -> None:
     """Check and print the audit log."""

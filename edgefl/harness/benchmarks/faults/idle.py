@@ -52,7 +52,7 @@ def _while_training(site: Site) -> dict[str, Any]:
     site.wait(lambda: site.round >= ROUNDS)
     after = _written(site)
     return {
-        "float32_bytes": 4 * Kit(site.folder / GATEWAY / "kit").trainable_parameters,
+        "float32_bytes": 4 * Kit(site.folder / GATEWAY / "job-1" / "kit").trainable_parameters,
         "written_bytes_per_round": {n: (after[n] - before[n]) // (ROUNDS - first) for n in after},
     }
 

@@ -20,10 +20,18 @@ def open_gateway(folder: Path) -> object:
     with closing(store.database):
         store.database.check()
         progress, weights, memory = store.state()
-        release = store.release() and (store.release(), weights_sha256(store.released_weights()))
+        release = store.book(), weights_sha256(store.released_weights())
         steps = [store.step(number) for number in sorted(store.step_sizes())]
         tensors = weights_sha256(weights), weights_sha256(memory)
-        return progress, tensors, release, steps, store.records(), store.registrations()
+        return (
+            progress,
+            tensors,
+            release,
+            steps,
+            store.records(),
+            store.devices(),
+            [*store.audit.entries()],
+        )
 
 
 def open_device(folder: Path) -> object:
@@ -38,7 +46,7 @@ def open_device(folder: Path) -> object:
             return membership
         job, kit = msgspec.json.decode(membership.offer.job, type=Job), Kit(folder / "kit")
         state = store.state(make_method(job, kit))
-        bundle = store.bundle(standing.served).iterdir() if standing.served else ()
+        bundle = store.path_of(standing.served).iterdir() if standing.served else ()
         files = {
             path.relative_to(folder): path.read_bytes()
             for path in sorted((*bundle, *kit.folder.iterdir()))

@@ -19,7 +19,7 @@ def measure_transfer() -> dict[str, Any]:
     with open_site(devices=1) as site, FaultyLink(site.broker.url, SLOW) as link:
         settings = "rounds=1", "exchange.codec=none", "train.steps=1", "train.batch=2"
         site.found(*settings, *FIVE_MILLION_WEIGHTS, route=link.url)
-        size = 4 * Kit(site.folder / GATEWAY / "kit").trainable_parameters
+        size = 4 * Kit(site.folder / GATEWAY / "job-1" / "kit").trainable_parameters
         site.start_all()
         for traffic in (link.up, link.down):
             _cut_along(site, link, traffic, size)
