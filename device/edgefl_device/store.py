@@ -3,6 +3,7 @@
 The weights are a checkpoint and the steps since, so that a round writes kilobytes of them.
 """
 
+import hashlib
 import logging
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity
 from edgefl.wire.messages import Offer, Step, Update, Version
+from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import Weights, weights_sha256
 
@@ -48,6 +50,7 @@ class Standing(Struct, frozen=True):
     release: LastRelease = LastRelease()
     served: int = 0
     served_round: int = 0
+    served_sha256: bytes = b""
 
 
 class Store:
@@ -77,7 +80,8 @@ class Store:
         return self.folder / RELEASES / str(number)
 
     def state(self, method: Method) -> DeviceState:
-        """Damaged weights or a damaged residual are dropped: the gateway has what matters."""
+        """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
+        self._check_served()
         standing, memory = self.standing(), {}
         try:
             version, weights = self._weights(standing, method)
@@ -127,10 +131,25 @@ class Store:
         if release.refusal:
             self._update(release=release)
             return
-        self._update(release=release, served=release.number, served_round=round_number)
+        self._update(
+            release=release,
+            served=release.number,
+            served_round=round_number,
+            served_sha256=self._bundle_sha256(release.number),
+        )
         for path in (self.folder / RELEASES).iterdir():
             if path not in (self.bundle(before), self.bundle(release.number)):
                 shutil.rmtree(path)
+
+    def _check_served(self) -> None:
+        standing = self.standing()
+        if standing.served and standing.served_sha256 != self._bundle_sha256(standing.served):
+            log.warning("%s is damaged; fetching the release again", self.bundle(standing.served))
+            self._update(release=LastRelease(), served=0)
+
+    def _bundle_sha256(self, number: int) -> bytes:
+        path = self.bundle(number) / WEIGHTS_FILE
+        return hashlib.sha256(path.read_bytes()).digest() if path.exists() else b""
 
     def _weights(self, standing: Standing, method: Method) -> tuple[Version, Weights]:
         weights = self._tensors.load(standing.checkpoint) or method.first_weights()

@@ -1,5 +1,6 @@
 """The round that is collecting updates. A crash loses it, and the devices send them again."""
 
+import heapq
 import math
 
 from msgspec import Struct
@@ -54,10 +55,12 @@ class OpenRound:
         self.chosen &= available | self.held.keys()
         newcomers = available - self.chosen - self.held.keys()
         if sample := self._job.round.sample:
-            drawn = sorted(newcomers, key=lambda n: derive_seed(self._job.seed, self.number, n))
-            newcomers = set(drawn[: max(0, sample - len(self.chosen))])
+            newcomers = set(heapq.nsmallest(sample - len(self.chosen), newcomers, key=self._lot))
         self.chosen |= newcomers
         return newcomers
+
+    def _lot(self, device: str) -> int:
+        return derive_seed(self._job.seed, self.number, device)
 
     def excuse(self, device: str, now: float) -> None:
         """Stops waiting for a device whose update was refused; it would send the same again."""

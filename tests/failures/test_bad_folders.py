@@ -1,11 +1,14 @@
 import copy
 import resource
+import shutil
+from pathlib import Path
 
 import pytest
 
-from deployment import fail, wait_for
+from deployment import fail, finish, wait_for
 from edgefl.harness.benchmarks.faults.endurance import measure_endurance
 from edgefl.harness.benchmarks.faults.power_cuts import cut_at_each_write, record
+from edgefl_models.blueprint import WEIGHTS_FILE
 
 # The log goes to a pipe, which has room when files have none.
 LOG_TO_PIPE = "\nimport os; os.dup2(1, 2)"
@@ -82,6 +85,19 @@ def test_device_whose_weights_fail_their_hash_repairs_itself(scene, template):
     scene.start_device("a")
     scene.final_weights("a")
     assert "fetching the weights again" in scene.log("a")
+
+
+def test_device_fetches_a_damaged_bundle_or_a_deleted_kit_again(scene, template):
+    scene.found(template)
+    scene.enrol("a")
+    with scene.start_device("a"):
+        scene.final_weights("a")
+    served = Path(scene.status("a")["bundle"], WEIGHTS_FILE)
+    whole = served.read_bytes()
+    served.write_bytes(whole[:-4] + b"flip")
+    shutil.rmtree(scene.device("a") / "kit")
+    finish(scene.start_device("a", "--until-done", trains=False))
+    assert served.read_bytes() == whole
 
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)

@@ -57,6 +57,10 @@ class Device(Party):
         self.kill(down_s)
         self.disk.version, self.disk.weights = self._first
 
+    def lose_bundle(self, down_s: float) -> None:
+        self.kill(down_s)
+        self.disk.release = LastRelease()
+
     def garble_update(self, _: float) -> None:
         self._garbles_next = True
 

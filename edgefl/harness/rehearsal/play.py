@@ -111,7 +111,8 @@ class Play:
         device = world.random.choice(self._devices)
         mishaps = [gateway.kill, gateway.cut, device.kill, device.cut, device.leave, device.pause]
         if world.storm.damages:
-            mishaps += [device.corrupt_weights, device.lose_weights, device.garble_update]
+            mishaps += [device.corrupt_weights, device.lose_weights]
+            mishaps += [device.lose_bundle, device.garble_update]
         mishap = world.random.choice(mishaps)
         world.faults[mishap.__name__] += 1
         world.note("fault:", mishap.__name__)

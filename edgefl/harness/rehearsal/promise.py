@@ -91,7 +91,7 @@ class Promise:
             released is not None and released.sha256 == weights_sha256(model),
             "a device serves weights that the gateway did not release",
         )
-        require(number > self._served.get(device, 0), "a device went back to an older release")
+        require(number >= self._served.get(device, 0), "a device went back to an older release")
         self._served[device] = number
 
     def _count(self, device: str, update_id: bytes, done: int) -> Update:

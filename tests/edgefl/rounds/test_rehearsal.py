@@ -19,7 +19,8 @@ def test_promise_holds_under_every_kind_of_fault():
         seen += ending.faults + ending.updates
     assert set(seen) == {
         *("lost", "repeated", "reordered", "crash", "kill", "cut", "leave", "pause"),
-        *("corrupt_weights", "lose_weights", "garble_update", "counted", "taken back"),
+        *("corrupt_weights", "lose_weights", "lose_bundle", "garble_update"),
+        *("counted", "taken back"),
     }
 
 
