@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from edgefl_models.backbones.base import Backbone, Packing, parameter
 from edgefl_models.blueprint import Role
+from edgefl_models.pretrained.attention import CrossAttention
 from edgefl_models.pretrained.feed_forward import ACTIVATIONS, Mixture
 from edgefl_models.pretrained.layout import Layout
 from edgefl_models.pretrained.matrices import Holding, Matrix
@@ -91,7 +92,7 @@ class PretrainedBackbone(Backbone):
         rows, length = mask.shape
         packing = Packing(rows, length, None if self.runtime.exporting else mask)
         packed = packing.pack(encoded)
-        crossings = [layer.get_submodule("cross") for layer in self.decoder.layers]
+        crossings = [module for module in self.modules() if isinstance(module, CrossAttention)]
         return [tensor for cross in crossings for tensor in cross.remember(packed, packing)]
 
     def decode(

@@ -27,7 +27,7 @@ def convert(published: Published, role: Role, holding: Holding, ids: Tensor) -> 
     quantizing = holding.frozen and holding.bits < 32
     peaks = _input_peaks(published, role, ids) if quantizing else {}
     backbone = PretrainedBackbone(published.layout, role, holding)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, module in backbone.named_modules():
         if isinstance(module, Matrix):
             weight = published.tensor(name, "weight", module.shape)
