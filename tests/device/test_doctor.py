@@ -71,9 +71,9 @@ def test_doctor_outlives_a_numpy_that_cannot_run(device, replace_module):
 
 
 def test_device_with_no_torch_and_no_kit_passes_unless_it_should_train(
-    finished_fleet, replace_module, rows_file
+    finished_fleet, serving_only, rows_file, monkeypatch
 ):
-    replace_module("sitecustomize", "import sys; sys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", serving_only["PYTHONPATH"])
     checks = doctor(finished_fleet.device("newcomer"))
     assert not failed(checks)
     assert (checks["training"]["state"], checks["prediction"]["state"]) == ("skipped", "ok")

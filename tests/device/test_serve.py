@@ -5,7 +5,6 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -184,7 +183,9 @@ def ask_steadily(server, stop):
     return releases
 
 
-def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(deployment):
+def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
+    deployment, serving_only
+):
     deployment.init("rounds=3", "round.release_every=1", "round.quorum=2", "train.steps=30")
     deployment.start_gateway()
     for name in ("a", "b", "shop"):
@@ -192,7 +193,7 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(dep
     a, shop = deployment.device("a"), deployment.device("shop")
     collector = deployment.enter_context(Server(a))
     assert collector.post("/rows", LABELLED)[0] == collector.get("/healthz")[0] == 503
-    follower = deployment.enter_context(Server(shop, "--follow"))
+    follower = deployment.enter_context(Server(shop, "--follow", env=serving_only))
     deployment.start("a", "device", "run", a, "--data", a / "rows", "--threads", 1)
     deployment.start_device("b")
     wait_for(lambda: "no usable example" in deployment.status("a")["problem"])
@@ -211,4 +212,3 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(dep
     assert asking.result() == sorted(asking.result())
     assert deployment.status("a")["rows"] == 60
     assert labels(follower.post("/predict", POINTS)[1]) == LABELS
-    assert "libtorch" not in Path(f"/proc/{follower.process.pid}/maps").read_text()

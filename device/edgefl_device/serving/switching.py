@@ -13,9 +13,16 @@ log = logging.getLogger(__name__)
 RETRY_AFTER_S = 30.0
 
 
+class Bundle(NamedTuple):
+    """A damaged release is written again under its old name, hence the time."""
+
+    path: Path
+    written_ns: int
+
+
 class Loaded(NamedTuple):
     release: int
-    bundle: str
+    bundle: Bundle
     predictor: Predictor
 
 
@@ -27,13 +34,13 @@ class Switch:
         self.status: dict[str, Any] = {}
         self.problem = ""
         self._threads = threads
-        self._failed: str | None = None
+        self._failed: Bundle | None = None
         self._retry_at = 0.0
         self._has_garbage = False
 
     def follow(self, status: dict[str, Any], now: float) -> None:
         """Takes what `device status` reports."""
-        self.status, bundle = status, status["bundle"]
+        self.status, bundle = status, status["bundle"] and _bundle_at(Path(status["bundle"]))
         if self._has_garbage:  # by now the old model's last requests are answered
             self._has_garbage = False
             _return_freed_memory()
@@ -42,11 +49,11 @@ class Switch:
         elif bundle != self._failed or now >= self._retry_at:
             self._load(status["release"], bundle, now)
 
-    def _load(self, release: int, bundle: str, now: float) -> None:
+    def _load(self, release: int, bundle: Bundle, now: float) -> None:
         _return_freed_memory()
         self._has_garbage = True
         try:
-            predictor = Predictor(Path(bundle), threads=self._threads)
+            predictor = Predictor(bundle.path, threads=self._threads)
             predictor.probe()
         except Exception as error:  # whatever it is, the model before goes on serving
             cause = error if isinstance(error, EdgeflError) else repr(error)
@@ -57,6 +64,13 @@ class Switch:
             return
         self.loaded, self.problem, self._failed = Loaded(release, bundle, predictor), "", None
         log.info("answering with release %d", release)
+
+
+def _bundle_at(path: Path) -> Bundle:
+    try:
+        return Bundle(path, path.stat().st_mtime_ns)
+    except OSError:  # loading it will say why
+        return Bundle(path, 0)
 
 
 def _return_freed_memory() -> None:

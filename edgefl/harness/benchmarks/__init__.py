@@ -22,6 +22,7 @@ BENCHMARKS = {
     "read": "reading:measure_reading",
     "train": "training:measure_training",
     "serve": "serving:measure_serving",
+    "boards": "boards:measure_boards",
     "faults": "faults:measure_faults",
     "faults-kills": "faults.kills:measure_kills",
     "faults-power": "faults.power_cuts:measure_power_cuts",
