@@ -22,9 +22,11 @@ class Registry(dict):
 
 
 class Pair:
-    def __init__(self, folder):
+    def __init__(self, folder, post_quantum):
         self.folder = folder
-        self.root, self.gateway_keys, self.device_keys = (Identity.generate() for _ in range(3))
+        self.root, self.gateway_keys, self.device_keys = (
+            Identity.generate(post_quantum) for _ in range(3)
+        )
         self.registry = Registry({NAME: Registration(SECRET, None)})
         self.invitation = Invitation(FLEET, NAME, "", self.root.public.signing, SECRET)
         self.up, self.down = [], []

@@ -3,6 +3,7 @@
 The weights are a checkpoint and the steps since, so that a round writes kilobytes of them.
 """
 
+import hashlib
 import logging
 import shutil
 from contextlib import suppress
@@ -17,6 +18,7 @@ from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity
 from edgefl.wire.messages import Ending, Offer, Step, Update, Version
+from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import sync
 from edgefl_models.weights import Weights, weights_sha256
@@ -52,6 +54,7 @@ class Bundle(Struct, frozen=True):
     number: int
     version: Version
     kit: bytes
+    fingerprint: bytes = b""
 
 
 class Standing(Struct, frozen=True):
@@ -118,7 +121,8 @@ class Store:
         self._prune()
 
     def state(self, method: Method) -> DeviceState:
-        """Damaged weights or a damaged residual are dropped: the gateway has what matters."""
+        """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
+        self._check_bundles()
         standing, memory = self.standing(), {}
         try:
             version, weights = self._weights(standing, method)
@@ -170,7 +174,8 @@ class Store:
         served, previous = (standing := self.standing()).served, standing.previous
         if bundle and served and bundle.name != served.name:
             previous = served
-        served = bundle or served
+        if bundle:
+            served = structs.replace(bundle, fingerprint=self.fingerprint(bundle))
         self._update(release=release, served=served, previous=previous)
         kept = {self.path_of(each) for each in (served, previous) if each}
         for path in set((self.folder / RELEASES).iterdir()) - kept:
@@ -189,6 +194,18 @@ class Store:
             (self.folder / leftover).unlink(missing_ok=True)
         sync(self.folder)
         shutil.rmtree(discarded, ignore_errors=True)
+
+    def fingerprint(self, bundle: Bundle) -> bytes:
+        path = self.path_of(bundle) / WEIGHTS_FILE
+        return hashlib.sha256(path.read_bytes()).digest() if path.exists() else b""
+
+    def _check_bundles(self) -> None:
+        standing = self.standing()
+        if (kept := standing.previous) and kept.fingerprint != self.fingerprint(kept):
+            self._update(previous=None)
+        if (kept := standing.served) and kept.fingerprint != self.fingerprint(kept):
+            log.warning("%s is damaged; fetching the release again", self.path_of(kept))
+            self._update(release=LastRelease(), served=None, ending=None)
 
     def _weights(self, standing: Standing, method: Method) -> tuple[Version, Weights]:
         weights = self._tensors.load(standing.checkpoint) or method.first_weights()

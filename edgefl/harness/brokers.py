@@ -51,13 +51,13 @@ def serve_embedded(
     serve(port, host, on_ready)
 
 
-def _program(kind: str) -> str | None:
+def program(kind: str) -> str | None:
     folders = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/usr/local/sbin"])
     return shutil.which(_PROGRAMS[kind], path=folders) if kind in _PROGRAMS else None
 
 
 def installed(kind: str) -> bool:
-    return kind == "embedded" or _program(kind) is not None
+    return kind == "embedded" or program(kind) is not None
 
 
 def free_port() -> int:
@@ -121,7 +121,7 @@ class Broker:
         )
         configuration = folder / "broker.conf"
         configuration.write_text(f"{own}{self._settings}\n", encoding="utf-8")
-        return [str(_program(self.kind)), "-c", str(configuration)]
+        return [str(program(self.kind)), "-c", str(configuration)]
 
     def _wait_until_listening(self, child: Child) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -10,7 +10,7 @@ from edgefl.wire.keys import Identity, PublicKeys, Signed
 
 
 class PrivateAuthority(Struct, frozen=True):
-    """Issues the certificates of the fleet's own Mosquitto. Its certificate is `Broker.authority`."""
+    """For the fleet's own Mosquitto. Its certificate is `Broker.authority`."""
 
     key: str
     enrolment_password: str

@@ -84,6 +84,8 @@ def test_mistakes_get_errors_that_name_their_cause(deployment, tmp_path):
     assert "replaced by a newer one" in fail("device", "enrol", folder, replaced)
     for _ in range(2):
         assert "Enrolled pi" in succeed("device", "enrol", folder, token)
+    expired = deployment.invite("slow", "--days", "0.000001")
+    assert "no longer valid" in fail("device", "enrol", tmp_path / "slow", expired)
     assert "already used the token" in fail("device", "enrol", tmp_path / "thief", token)
     assert "lower-case" in fail("gateway", "invite", deployment.gateway, "a/#")
     nowhere = deployment.invite("far", "--broker", f"mqtt://127.0.0.1:{free_port()}")

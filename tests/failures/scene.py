@@ -9,6 +9,7 @@ from msgspec import structs
 from deployment import Deployment, wait_for
 from edgefl.harness.processes import Child
 from edgefl.job import RoundSettings
+from edgefl_gateway.records import Broker
 from edgefl_gateway.store import Store
 
 ROUNDS = 6
@@ -35,10 +36,11 @@ class Scene(Deployment):
         shutil.copytree(template, self.gateway)
         store, self.rounds = Store(self.gateway), rounds
         with closing(store.database):
-            setup = store.setup()
+            setup, assignment = store.setup(), store.assignment()
             settings = RoundSettings(**{"min_devices": 1, "release_every": 2} | settings)
-            job = structs.replace(setup.job, rounds=rounds, round=settings)
-            store.database.put("setup", structs.replace(setup, job=job, broker=self.broker_url))
+            job = structs.replace(assignment.job, rounds=rounds, round=settings)
+            store.database.put("assignment", structs.replace(assignment, job=job))
+            store.database.put("setup", structs.replace(setup, broker=Broker(self.broker_url)))
         return self.start_gateway()
 
     def start_after(self, prelude, log_name, *arguments, **options):

@@ -60,6 +60,10 @@ class Device(Party):
         self.disk.version, self.disk.weights = self._first
         self.disk.ending = None
 
+    def lose_bundle(self, down_s: float) -> None:
+        self.kill(down_s)
+        self.disk.release = LastRelease()
+
     def garble_update(self, _: float) -> None:
         self._garbles_next = True
 

@@ -76,7 +76,7 @@ class Gateway(Party):
         disk, now = self.disk, self.world.now
         self.promise.on_gateway_start(disk.state)
         method = METHOD._replace(gateway=self.promise)
-        rollout = Rollout(self._job, disk.releases, _unsigned, now)
+        rollout = Rollout(self._job, disk.releases, unsigned, now)
         self.rules = Coordinator(
             self._job, method, disk.state, rollout, disk, now, self.world.random
         )
@@ -140,5 +140,5 @@ class Gateway(Party):
             self.disk.released = self.disk.state.weights
 
 
-def _unsigned(number: int, version: Version, probe: tuple[float, ...]) -> Signed:
+def unsigned(number: int, version: Version, probe: tuple[float, ...]) -> Signed:
     return Signed(msgspec.msgpack.encode(Release(number, version, _NO_KEY, probe)), b"")

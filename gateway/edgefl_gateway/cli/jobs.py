@@ -56,9 +56,8 @@ def init(
         way = Broker(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
     found_fleet(folder, fleet, way, source, post_quantum=post_quantum)
     kit = Store(folder).kit()
-    print(
-        f"Made {fleet} in {folder}: {kit.blueprint.task}, {kit.trainable_parameters:,} trainable parameters."
-    )
+    size = f"{kit.trainable_parameters:,} trainable parameters"
+    print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {size}.")
     if mosquitto:
         print(
             f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}"

@@ -43,16 +43,13 @@ def run(
     if events:
         return
     found = status_of(folder)
-    if not found["done"]:
-        print(f"Stopped after round {found['round']}.")
-    elif found["refusal"]:
-        print(
-            f"Done: round {found['round']} is committed, and its release was refused: {found['refusal']}."
-        )
+    settled = f"release {found['release']} is in place"
+    if found["refusal"]:
+        settled = f"its release was refused: {found['refusal']}"
+    if found["done"]:
+        print(f"Done: round {found['round']} is committed, and {settled}.")
     else:
-        print(
-            f"Done: round {found['round']} is committed, and release {found['release']} is in place."
-        )
+        print(f"Stopped after round {found['round']}.")
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:

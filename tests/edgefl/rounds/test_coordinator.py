@@ -5,11 +5,12 @@ import msgspec
 import numpy as np
 import pytest
 
-from edgefl.harness.rehearsal.gateway import Disk
+from edgefl.harness.rehearsal.gateway import Disk, unsigned
 from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE
 from edgefl.job import Job, RoundSettings
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import Commit, GatewayState, Progress, Send
+from edgefl.rounds.rollout import Rollout
 from edgefl.wire.messages import Notice, Snapshot, Status, Update, Version, Want
 from edgefl_models.weights import weights_sha256
 
@@ -28,7 +29,10 @@ class Table:
             self.hear(name, Status("idle", rows=10))
 
     def restart(self):
-        self.rules = Coordinator(self.job, METHOD, self.disk.state, None, self.disk, 0, Random(0))
+        rollout = Rollout(self.job, self.disk.releases, unsigned, 0)
+        self.rules = Coordinator(
+            self.job, METHOD, self.disk.state, rollout, self.disk, 0, Random(0)
+        )
         self.wait(0)
 
     def perform(self, actions):

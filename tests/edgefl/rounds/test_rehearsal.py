@@ -6,7 +6,6 @@ from edgefl.harness.rehearsal import BrokenPromise, rehearse
 from edgefl.rounds import follower
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.coordinator import Coordinator
-from edgefl.rounds.device_state import Install
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
 from edgefl.wire.messages import Verdict
@@ -19,7 +18,8 @@ def test_promise_holds_under_every_kind_of_fault():
         seen += ending.faults + ending.updates
     assert set(seen) == {
         *("lost", "repeated", "reordered", "crash", "kill", "cut", "leave", "pause"),
-        *("corrupt_weights", "lose_weights", "garble_update", "counted", "taken back"),
+        *("corrupt_weights", "lose_weights", "lose_bundle", "garble_update"),
+        *("counted", "taken back"),
     }
 
 
@@ -79,9 +79,7 @@ def serve_without_checking_the_hash(patch):
     def install(self, version, weights):
         if self._wanted is None or self._wanted[0].version != version:
             return []
-        (release, signed), self._wanted = self._wanted, None
-        self._handed_over = release.number
-        return [Install(signed, weights)]
+        return [self._hand_over(weights)]
 
     patch(follower.Follower, "_install", install)
 

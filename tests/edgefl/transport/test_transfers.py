@@ -4,6 +4,7 @@ import pytest
 
 from edgefl.transport.address import parse_address
 from edgefl.wire import chunks
+from edgefl.wire.envelope import MAX_BODY_BYTES
 from edgefl.wire.messages import Manifest, Piece, Receipt, Update, Version
 from edgefl.wire.topics import EVERYONE, GATEWAY
 from edgefl_models.errors import EdgeflError
@@ -14,12 +15,14 @@ def update_of(size):
     return Update(b"id", Version(1, bytes(32)), 10, 0.5, random.Random(size).randbytes(size))
 
 
-@pytest.fixture
-def pair(tmp_path):
-    return Pair(tmp_path)
+@pytest.fixture(params=["classic", "post-quantum"])
+def pair(tmp_path, request):
+    return Pair(tmp_path, post_quantum=request.param == "post-quantum")
 
 
-@pytest.mark.parametrize("size", [0, 60_000, *range(60_355, 60_365), 61_440, 122_750, 1_000_000])
+@pytest.mark.parametrize(
+    "size", [0, *range(MAX_BODY_BYTES - 58, MAX_BODY_BYTES - 50), 61_440, 122_750, 1_000_000]
+)
 def test_a_message_of_any_size_arrives_in_packets_of_60_kib(pair, size):
     sizes = []
     pair.device.send(GATEWAY, update_of(size))

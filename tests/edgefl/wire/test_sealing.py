@@ -19,9 +19,9 @@ UPDATE = Update(b"id", Version(1, bytes(32)), 10, 0.5, b"secret weights")
 quick = settings(derandomize=True, deadline=None, max_examples=300)
 
 
-@pytest.fixture
-def pair(tmp_path):
-    return Pair(tmp_path)
+@pytest.fixture(params=["classic", "post-quantum"])
+def pair(tmp_path, request):
+    return Pair(tmp_path, post_quantum=request.param == "post-quantum")
 
 
 def test_messages_arrive_as_sent_and_cannot_be_read_on_the_way(pair):
@@ -73,7 +73,7 @@ def test_a_restarted_device_accepts_nothing_recorded_before(pair):
 def test_a_stranger_cannot_speak_for_a_device(pair):
     pair.device.send(GATEWAY, UPDATE)
     header = parse(pair.up[0]).header
-    forged = seal(header, UPDATE, Identity.generate(), pair.gateway_keys.public.sealing)
+    forged = seal(header, UPDATE, Identity.generate(), pair.gateway_keys.public)
     assert pair.gateway.receive(NAME, forged) is None
     assert pair.gateway.receive("other", pair.up[0]) is None
     assert pair.gateway.dropped == {"forged": 2}
@@ -136,3 +136,21 @@ def test_a_token_survives_line_breaks_and_no_other_change(broker, at):
     assert read_token(f" {token[:at]}\r\n{token[at:]}\n") == invitation
     with pytest.raises(EdgeflError):
         read_token(token[:at] + token[at + 1 :])
+
+
+def test_a_revoked_device_is_refused_even_within_the_present_incarnation(pair):
+    pair.registry[NAME] = pair.registry[NAME]._replace(bar="this device was revoked")
+    pair.device.send(GATEWAY, UPDATE)
+    assert UPDATE not in pair.pump()
+    pair.device.send(GATEWAY, pair.device_channel.hello([], ""))
+    assert [message.reason for message in pair.pump()] == ["this device was revoked"]
+
+
+def test_post_quantum_sealing_needs_the_lattice_key_to_open(tmp_path):
+    pair = Pair(tmp_path, post_quantum=True)
+    pair.device.send(GATEWAY, UPDATE)
+    envelope = parse(pair.up[0])
+    for lattice in (b"", bytes(64)):
+        with pytest.raises(Dropped):
+            envelope.read(Update, msgspec.structs.replace(pair.gateway_keys, lattice=lattice))
+    assert envelope.read(Update, pair.gateway_keys) == UPDATE
