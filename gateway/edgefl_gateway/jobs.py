@@ -51,7 +51,7 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
                 f"The model has {kit.trainable_parameters:,} trainable parameters, and a fleet "
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
-        validation = source.validation and _copy_validation(kit, source.validation, folder)
+        validation = _copy_validation(kit, source.validation, folder) if source.validation else None
         return Assignment(number, source.job, _archive(kit, folder / KIT_ARCHIVE), validation)
 
 
