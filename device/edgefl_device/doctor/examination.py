@@ -32,7 +32,7 @@ def examine(folder: Path, data: Path | None, code: Path | None) -> Iterator[Find
     finding, holdings = fleet.check_folder(folder)
     yield finding
     yield from fleet.check_clock_and_broker(holdings.broker, datetime.now(timezone.utc))
-    paths = [path and str(path) for path in (holdings.kit, holdings.bundle, data, code)]
+    paths = [str(path) if path else None for path in (holdings.kit, holdings.bundle, data, code)]
     if data is None:
         yield Finding("data", "skipped", "name the file to train on with --data")
     else:
