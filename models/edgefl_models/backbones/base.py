@@ -149,6 +149,12 @@ class Backbone(nn.Module):
         """(..., W) -> (..., V), with any transform that a masked language model puts first."""
         raise NotImplementedError
 
+    def summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy of the logits of (T, W) against the tokens (T,)."""
+        return nn.functional.cross_entropy(
+            self.logits(hidden), target, reduction="sum", label_smoothing=self.label_smoothing
+        )
+
     def penalty(self) -> Tensor | float:
         """What the passes since the last call add to the loss, such as a balancing term."""
         return 0.0

@@ -1,7 +1,6 @@
 """Heads that predict tokens. The backbone's own output layer gives their logits."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
@@ -19,14 +18,14 @@ class Language(Network):
         hidden, target = hidden.flatten(0, 1).index_select(0, real), target.flatten()[real]
         size = max(FEWEST_TOKENS_AT_ONCE, LOGITS_AT_ONCE // self.blueprint.tokens.size)
         if len(target) <= size:
-            return self._summed_loss(hidden, target) / len(target)
+            return self.backbone.summed_loss(hidden, target) / len(target)
 
         # Each slice's gradient is taken at once, which frees its logits.
         weights = list(self.trainable().values())
         total, slopes = hidden.new_zeros(()), []
         by_weight: dict[Tensor, Tensor] = {}
         for part, part_target in zip(hidden.detach().split(size), target.split(size), strict=True):
-            loss = self._summed_loss(part.requires_grad_(), part_target)
+            loss = self.backbone.summed_loss(part.requires_grad_(), part_target)
             slope, *gradients = torch.autograd.grad(loss, [part, *weights], allow_unused=True)
             total += loss.detach()
             slopes.append(slope)
@@ -57,10 +56,6 @@ class Language(Network):
     def step_graph(self, *more_inputs: str) -> Graph:
         inputs = ["ids", *self.cache_names("past"), *more_inputs]
         return Graph(self.step, inputs, ["logits", *self.cache_names("present")])
-
-    def _summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        logits, smoothing = self.backbone.logits(hidden), self.backbone.label_smoothing
-        return F.cross_entropy(logits, target, reduction="sum", label_smoothing=smoothing)
 
 
 class HiddenTokens(Language):
