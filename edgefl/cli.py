@@ -75,6 +75,11 @@ def main() -> None:
         status = ending.code if isinstance(ending.code, int) else 0
     except (EdgeflError, OSError) as error:
         print(f"Error: {explain(error) if isinstance(error, OSError) else error}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        print(
+            f"Error: {error}. This install only serves; `pip install .` adds the rest.",
+            file=sys.stderr,
+        )
     if any(thread.name == "workshop" for thread in threading.enumerate()):
         # Python's own exit would abort a thread that is inside torch. All state is on disk.
         sys.stdout.flush()

@@ -15,6 +15,9 @@ CHECK_EVERY_S = 10.0
 SAVE_EVERY_S = 3600.0
 # MQTT, TLS and TCP/IP around a packet, and the acknowledgement of its answer.
 PACKET_OVERHEAD_BYTES = 250
+# For the statuses and the release that may follow a round.
+SPARE_SENT_BYTES = 3000
+SPARE_WRITTEN_BYTES = 100_000
 COOLING_C = 5.0
 THERMAL_ZONES = Path("/sys/class/thermal")
 
@@ -76,8 +79,13 @@ class Allowance:
             self._check_board(now)
         spent, limits = self.spending, self._limits
         budgets = (
-            ("sending", limits.sent_per_day, spent.sent, spent.round_sent),
-            ("writing", limits.written_per_day, spent.written, spent.round_written),
+            ("sending", limits.sent_per_day, spent.sent, spent.round_sent + SPARE_SENT_BYTES),
+            (
+                "writing",
+                limits.written_per_day,
+                spent.written,
+                spent.round_written + SPARE_WRITTEN_BYTES,
+            ),
         )
         for what, budget, used, _ in budgets:
             if budget and used >= budget:

@@ -64,7 +64,7 @@ def test_damaged_state_file_is_named_and_left_as_it_is(scene, template):
     for program, folder, path in (
         ("gateway", scene.gateway, scene.gateway / "gateway.db"),
         ("gateway", scene.gateway, weights),
-        ("gateway", scene.gateway, scene.gateway / "kit.zip"),
+        ("gateway", scene.gateway, scene.gateway / "job-1/kit.zip"),
         ("device", scene.device("a"), scene.device("a") / "device.db"),
     ):
         whole = path.read_bytes()

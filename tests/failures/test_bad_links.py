@@ -102,7 +102,7 @@ def test_large_download_resumes_after_a_cut_and_after_a_restart(scene, link):
     scene.start_device("a")
     scene.enrol("late", "--broker", link.url)
     scene.final_weights("a")
-    size = 4 * Kit(scene.gateway / "kit").trainable_parameters
+    size = 4 * Kit(scene.gateway / "job-1/kit").trainable_parameters
     assert size > 4_000_000
     link.faults = Faults(bytes_per_s=1_000_000)
     late = scene.start_device("late", trains=False)
