@@ -31,6 +31,11 @@ from edgefl.codecs.streams import (
 from edgefl.codecs.thinning import largest
 from edgefl_models.weights import Shapes, Weights
 
+# What a device keeps by default of a whole model's update. Small models bear less thinning.
+LEAST_SHARE = 0.038
+FEWEST_VALUES = 36_000
+DOWN_OVER_UP = 1.65  # a step gathers values from many updates
+
 
 @dataclass(frozen=True)
 class KMeansCodec:
@@ -90,8 +95,8 @@ def kmeans_exchange(
     if adapters:
         up, down, centroids = 1.0, 1.0, 4
     else:
-        up = min(1.0, max(0.03, 18_000 / value_count(shapes)))
-        down, centroids = min(1.0, 1.7 * up), 2
+        up = min(1.0, max(LEAST_SHARE, FEWEST_VALUES / value_count(shapes)))
+        down, centroids = min(1.0, DOWN_OVER_UP * up), 2
     centroids = settings.centroids or centroids
     return Exchange(
         KMeansCodec(shapes, settings.keep_up or up, centroids),

@@ -52,4 +52,6 @@ def tuning(blueprint: Blueprint) -> Tuning:
         return Tuning(vocabulary=4096, label_smoothing=0.1)
     if blueprint.task in ("causal-lm", "masked-lm"):
         return Tuning(vocabulary=2048)
-    return Tuning(dropout=0.1, label_smoothing=0.1)
+    return Tuning(
+        lr=1.5e-3, embedding_lr_scale=3.0, decay_from=0.6, token_dropout=0.1, label_smoothing=0.1
+    )
