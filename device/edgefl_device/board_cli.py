@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import AsJson, log_to_stderr, one_line, print_json
+from edgefl.commands.console import AsJson, LogJson, log_to_stderr, one_line, print_json
 
 app = typer.Typer()
 
@@ -28,19 +28,26 @@ def serve(
         float, typer.Option(min=0.001, max=10**6, help="Drop the oldest rows beyond this size.")
     ] = 64,
     threads: Annotated[int, typer.Option(min=1, max=256, help="Threads for a prediction.")] = 1,
+    token_file: Annotated[
+        Path | None, typer.Option(help="Enrol with this token first, unless already enrolled.")
+    ] = None,
+    log_json: LogJson = False,
 ) -> None:
     """Answer predictions over local HTTP, and collect labelled rows to train on."""
     from edgefl.transport.events import stop_on_signals
 
     stop = stop_on_signals()
     from edgefl.commands.listening import parse_listen
+    from edgefl_device.enrolment import prepare_from_file
     from edgefl_device.serving import program
     from edgefl_device.serving.row_folder import ROWS
 
-    log_to_stderr()
+    log_to_stderr(as_json=log_json)
     options = program.ServingOptions(
         parse_listen(http), rows or folder / ROWS, round(rows_mb * 1e6), threads, follow
     )
+    if token_file:
+        prepare_from_file(folder, token_file)
     program.serve(folder, options, stop)
 
 

@@ -4,9 +4,10 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from deployment import run
+from deployment import Deployment, run, wait_for
 from edgefl.harness.benchmarks.faults.tls import tls_listener
-from edgefl.harness.brokers import Broker, free_port
+from edgefl.harness.brokers import Broker, free_port, program
+from edgefl.harness.processes import Child
 from edgefl.transport.address import parse_address
 from edgefl_device.doctor.examination import run_trial
 from edgefl_device.doctor.fleet import check_clock_and_broker, check_folder
@@ -135,3 +136,22 @@ def test_with_tls_a_wrong_clock_is_named_as_the_cause(
         clock, link = check_clock_and_broker(address, datetime.now(timezone.utc))
     assert (clock.state, link.state) == ("failed", "failed")
     assert words in clock.detail and "timedatectl" in clock.fix
+
+
+@pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
+def test_check_with_the_devices_certificate_leaves_its_connection_alone(broker_kind, tmp_path):
+    with Deployment(tmp_path, f"mqtts://127.0.0.1:{free_port()}") as fleet:
+        fleet.init(options=["--mosquitto"])
+        command = [program("mosquitto"), "-c", str(fleet.gateway / "mosquitto/mosquitto.conf")]
+        broker = fleet.enter_context(Child(command, log=tmp_path / "mosquitto.log"))
+        wait_for(lambda: "running" in broker.log.read_text())
+        fleet.start_gateway()
+        fleet.enrol("a")
+        running = fleet.start_device("a", trains=False)
+        wait_for(lambda: (fleet.device("a") / "kit").exists())
+        finding, holdings = check_folder(fleet.device("a"))
+        clock, link = check_clock_and_broker(holdings.broker, datetime.now(timezone.utc))
+        assert (finding.state, clock.state, link.state) == ("ok", "ok", "ok")
+        assert link.detail == fleet.broker_url
+        assert "already connected" not in broker.log.read_text()
+        assert "lost" not in running.log.read_text()

@@ -188,16 +188,21 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
 ):
     deployment.init("rounds=3", "round.release_every=1", "round.quorum=2", "train.steps=30")
     deployment.start_gateway()
-    for name in ("a", "b", "shop"):
-        deployment.enrol(name)
+    deployment.enrol("a")
+    deployment.enrol("b")
+    (token := deployment.folder / "token").write_text(deployment.invite("shop"))
     a, shop = deployment.device("a"), deployment.device("shop")
     collector = deployment.enter_context(Server(a))
     assert collector.post("/rows", LABELLED)[0] == collector.get("/healthz")[0] == 503
-    follower = deployment.enter_context(Server(shop, "--follow", env=serving_only))
+    follower = Server(shop, "--follow", "--token-file", token, env=serving_only)
+    deployment.enter_context(follower)
     deployment.start("a", "device", "run", a, "--data", a / "rows", "--threads", 1)
     deployment.start_device("b")
     wait_for(lambda: "no usable example" in deployment.status("a")["problem"])
     assert collector.post("/rows", LABELLED * 20) == (200, {"saved": 60})
+
+    def both_answer_with(release):
+        return follower.get("/healthz") == collector.get("/healthz") == (200, {"release": release})
 
     wait_for(lambda: follower.get("/healthz")[0] == 200)
     stop = threading.Event()
@@ -205,10 +210,14 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
         asking = pool.submit(ask_steadily, follower, stop)
         try:
             wait_for(lambda: deployment.status("shop")["done"] and deployment.status("a")["done"])
-            last = {"release": deployment.status("shop")["release"]}
-            wait_for(lambda: follower.get("/healthz") == collector.get("/healthz") == (200, last))
+            last = deployment.status("shop")["release"]
+            wait_for(lambda: both_answer_with(last))
+            newest = follower.post("/predict", POINTS)[1]
+            succeed("gateway", "rollback", deployment.gateway)
+            wait_for(lambda: both_answer_with(last + 1))
         finally:
             stop.set()
     assert asking.result() == sorted(asking.result())
     assert deployment.status("a")["rows"] == 60
-    assert labels(follower.post("/predict", POINTS)[1]) == LABELS
+    assert labels(newest) == LABELS
+    assert follower.post("/predict", POINTS)[1]["predictions"] != newest["predictions"]

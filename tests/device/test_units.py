@@ -1,11 +1,15 @@
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+from edgefl.cli import app
 
 ROOT = Path(__file__).parents[2]
 UNITS = sorted([*ROOT.glob("device/*.service"), *ROOT.glob("gateway/*.service")])
@@ -32,3 +36,10 @@ def test_unit_is_hardened_and_watched(unit):
     done = analyze("security", "--offline=true", f"--threshold={MOST_EXPOSURE}", unit)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"^Type=notify$.*^WatchdogSec=[1-9]", unit.read_text(), re.M | re.S)
+
+
+def test_unit_runs_a_command_that_edgefl_has(unit):
+    (line,) = re.findall(r"^ExecStart=(.*)", unit.read_text().replace("\\\n", " "), re.M)
+    program, group, name, *arguments = shlex.split(line)
+    assert program == PROGRAM
+    get_command(app).commands[group].commands[name].make_context(name, arguments)

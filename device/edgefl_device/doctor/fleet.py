@@ -1,6 +1,8 @@
 """Checks of the device's folder, and of its way to the broker."""
 
+import math
 import ssl
+import time
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -40,6 +42,12 @@ def check_folder(folder: Path) -> tuple[Finding, Holdings]:
     if not status["enrolled"]:
         fix = "Start the gateway, and `edgefl device run` here, which finishes enrolling."
         return Finding("device", "warning", f"{detail}; no word from the gateway", fix), holdings
+    if status["state"] == "revoked":
+        fix = "Enrol again with a new token from `edgefl gateway invite`."
+        return Finding("device", "failed", f"{detail}; {status['problem']}", fix), holdings
+    if (status["certificate_expires"] or math.inf) < time.time():
+        fix = "If the clock is right, start `edgefl device run`, which fetches a new one."
+        return Finding("device", "warning", f"{detail}; its certificate has expired", fix), holdings
     if status["problem"]:
         fix = "Mend what the checks below find, then see the log of `edgefl device run`."
         return Finding("device", "warning", f"{detail}; {status['problem']}", fix), holdings

@@ -59,7 +59,8 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
                 if switch.problem != str(error):
                     log.warning("%s", error)
                 switch.problem = str(error)
-            watchdog.beat()
+            if not options.follow:  # the fleet's loop then beats, and must be missed if it stops
+                watchdog.beat()
     if options.follow:
         following.result()
 

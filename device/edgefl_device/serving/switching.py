@@ -44,8 +44,10 @@ class Switch:
         if self._has_garbage:  # by now the old model's last requests are answered
             self._has_garbage = False
             _return_freed_memory()
-        if bundle is None or (self.loaded and self.loaded.bundle == bundle):
+        if bundle is None:
             self.problem = ""
+        elif self.loaded and self.loaded.bundle == bundle:  # two releases may name one bundle
+            self.loaded, self.problem = self.loaded._replace(release=status["release"]), ""
         elif bundle != self._failed or now >= self._retry_at:
             self._load(status["release"], bundle, now)
 
