@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +21,12 @@ def load(tmp_path):
 
 def test_every_key_has_a_default(load):
     assert load("") == Job()
+
+
+def test_the_manual_names_every_key():
+    manual = (Path(__file__).parents[2] / "docs/job-file.md").read_text()
+    keys = (key for key in KEYS if "." in key and not key.startswith("simulate.faults."))
+    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def test_set_takes_a_toml_value_or_a_bare_word_and_wins_over_the_file(load):
