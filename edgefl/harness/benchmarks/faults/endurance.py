@@ -7,7 +7,7 @@ from typing import Any
 
 from edgefl.harness.benchmarks.faults.site import Site, open_site
 
-# Each rises and falls with checkpoints and releases, so its peak over some rounds is taken.
+# Use rises and falls with checkpoints and releases, so it is watched over some rounds.
 WINDOW = 40
 MOST_GROWTH = 1.1
 
@@ -32,7 +32,9 @@ def _peaks(site: Site, last_round: int) -> dict[str, int]:
     def sampled_enough() -> bool:
         for name, child in site.running.items():
             for what, amount in _use(child.process.pid, site.folder / name).items():
-                peaks[f"{name} {what}"] = max(amount, peaks.get(f"{name} {what}", 0))
+                # Files are opened for a moment all the time; only a leak raises the least.
+                pick, key = min if what == "open_files" else max, f"{name} {what}"
+                peaks[key] = pick(amount, peaks.get(key, amount))
         return site.round >= last_round
 
     site.wait(lambda: site.round >= last_round - WINDOW, every_s=0.05)

@@ -8,6 +8,7 @@ import msgspec
 
 from edgefl.job import Job
 from edgefl.methods import make_method
+from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
 from edgefl_models.weights import weights_sha256
 
@@ -35,7 +36,6 @@ def open_gateway(folder: Path) -> object:
 
 
 def open_device(folder: Path) -> object:
-    """What the store repairs on opening differs from what was committed, and so shows."""
     store = resolve_name(_DEVICE_STORE)(folder)
     with closing(store.database):
         store.database.check()
@@ -46,6 +46,8 @@ def open_device(folder: Path) -> object:
             return membership
         job, kit = msgspec.json.decode(membership.offer.job, type=Job), Kit(folder / "kit")
         state = store.state(make_method(job, kit))
+        if store.standing() != standing or (standing.memory and not state.memory):
+            raise EdgeflError("the store had to repair it")
         bundle = store.path_of(standing.served).iterdir() if standing.served else ()
         files = {
             path.relative_to(folder): path.read_bytes()

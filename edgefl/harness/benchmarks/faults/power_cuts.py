@@ -1,5 +1,6 @@
 """Cuts the power, on paper, after each write that the real programs made in a short job."""
 
+import copy
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterable
@@ -41,14 +42,23 @@ def record(rounds: int) -> dict[str, Recording]:
         site.wait(lambda: f"from round {rounds}\n" in site.running[device].log.read_text())
         for child in site.running.values():
             child.stop(timeout_s=60)
-        return {
-            "gateway" if name == GATEWAY else "device": Recording(
-                disk,
-                list(read_calls(site.folder / f"{name}.trace", site.folder / name)),
-                open_gateway if name == GATEWAY else open_device,
-            )
-            for name, disk in disks.items()
-        }
+        recordings = {}
+        for name, disk in disks.items():
+            calls = list(read_calls(site.folder / f"{name}.trace", site.folder / name))
+            _check_complete(copy.deepcopy(disk), calls, site.folder / name)
+            if name == GATEWAY:
+                recordings["gateway"] = Recording(disk, calls, open_gateway)
+            else:
+                recordings["device"] = Recording(disk, calls, open_device)
+        return recordings
+
+
+def _check_complete(disk: VolatileDisk, calls: list[Call], folder: Path) -> None:
+    for call in calls:
+        disk.follow(call)
+    replayed, real = disk.after_cut(nothing_lost), VolatileDisk(folder).after_cut(nothing_lost)
+    if differing := sorted({path for path, _ in replayed.items() ^ real.items()}):
+        raise EdgeflError(f"The recorded system calls do not account for {', '.join(differing)}.")
 
 
 def cut_at_each_write(

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CALLS = (
-    "/^(open|mkdir|unlink|link|rename)(at2?)?$,/^(rmdir|p?write(64|v)?|f(data)?sync|ftruncate)$"
+    "/^(open|mkdir|unlink|link|rename)(at2?)?$,"
+    "/^(rmdir|write|writev|pwrite64|lseek|sendfile|fsync|fdatasync|ftruncate)$"
 )
 _ENDED = re.compile(r"(\w+)\((.*)\) += (\d+)(?:<(.*)>)?")
 _TEXT = r"(?:\\x..)*"
@@ -21,7 +22,8 @@ class Call(NamedTuple):
     descriptor: str = ""
     flags: str = ""
     content: bytes = b""
-    offset: int | None = None
+    offset: int = 0
+    size: int = 0
 
 
 def recorder(trace: Path) -> list[str]:
@@ -60,6 +62,12 @@ def _call(thread: str, name: str, arguments: str, result: str, opened: str | Non
         return Call(thread, name, paths)
     descriptor, _, rest = arguments.partition("<")
     path = _bytes(re.findall(f"^{_TEXT}", rest)[0]).decode()
+    if name == "lseek":
+        return Call(thread, name, [path], descriptor, offset=int(result))
+    if name == "sendfile":
+        source, start = re.findall(rf"<({_TEXT})>, \[(\d+)\]", rest)[0]
+        paths = [path, _bytes(source).decode()]
+        return Call(thread, name, paths, descriptor, offset=int(start), size=int(result))
     content = _bytes("".join(rest.split('"')[1::2]))[: int(result)]
-    offset = int(last) if name in ("pwrite64", "ftruncate") else None
+    offset = int(last) if name in ("pwrite64", "ftruncate") else 0
     return Call(thread, name, [path], descriptor, content=content, offset=offset)

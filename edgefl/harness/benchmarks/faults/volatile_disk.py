@@ -66,9 +66,14 @@ class VolatileDisk:
         match call.name:
             case "open":
                 return self._open(call)
+            case "lseek":
+                self._positions[call.descriptor] = call.offset
+                return False
             case "write" | "writev":
-                entry.changes.append((self._positions[call.descriptor], call.content))
-                self._positions[call.descriptor] += len(call.content)
+                self._write(entry, call.descriptor, call.content)
+            case "sendfile":
+                source = self._find(target).after_cut(nothing_lost)
+                self._write(entry, call.descriptor, source[call.offset :][: call.size])
             case "pwrite64":
                 entry.changes.append((call.offset, call.content))
             case "ftruncate":
@@ -96,6 +101,10 @@ class VolatileDisk:
                 image[str(path)] = None
                 waiting += [(path / name, inner) for name, inner in entry.after_cut(luck).items()]
         return image
+
+    def _write(self, file: _File, descriptor: str, content: bytes) -> None:
+        file.changes.append((self._positions[descriptor], content))
+        self._positions[descriptor] += len(content)
 
     def _open(self, call: Call) -> bool:
         entry = self._find(call.paths[0])
