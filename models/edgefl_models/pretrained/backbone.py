@@ -113,7 +113,7 @@ class PretrainedBackbone(Backbone):
 
     def summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
         if self.role == "masked-encoder" or self._output().bits == 32:
-            return torch.nn.functional.cross_entropy(self.logits(hidden), target, reduction="sum")
+            return super().summed_loss(hidden, target)
         return _IntegerLoss.apply(hidden * self.layout.output_scale, target, self._output())
 
     def _output(self) -> Matrix:
