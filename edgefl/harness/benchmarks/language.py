@@ -68,6 +68,8 @@ def _bertscore(said: list[str], meant: list[str]) -> float | None:
     try:
         from bert_score import score
 
+        # An empty text makes it fail with transformers 5.
+        said = [text.strip() or "." for text in said]
         return float(score(said, meant, model_type=BERTSCORE_MODEL)[2].mean())
     except (ImportError, OSError):  # no bert-score, or no model
         return None
