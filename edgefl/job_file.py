@@ -1,6 +1,7 @@
 """Reads a job from its TOML file and from --set, and explains what is wrong with it."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -75,7 +76,7 @@ def _read(path: Path) -> Table:
         raise EdgeflError(f"{path}: cannot read the job file: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise EdgeflError(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise EdgeflError(f"{path}: not valid TOML: {error}") from error
 
 
@@ -85,7 +86,7 @@ def _parse_override(override: str) -> Table:
         raise EdgeflError(f"--set {override}: write KEY=VALUE, such as train.steps=8.")
     try:
         return {key: msgspec.toml.decode(f"value = {text}")["value"]}
-    except (ValueError, RecursionError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return {key: text}
 
 
@@ -132,7 +133,8 @@ def _converted(key: str, value: Any, source: str) -> Any:
 
 def _resolved(key: str, value: Any, folder: Path) -> Any:
     def absolute(path: str) -> str:
-        return str((folder / Path(path).expanduser()).absolute())
+        # Path.expanduser raises on a name such as "~old.csv".
+        return str((folder / os.path.expanduser(path)).absolute())  # noqa: PTH111
 
     if key in ("data.train", "data.validation", "data.test", "model.start_from"):
         return absolute(value)

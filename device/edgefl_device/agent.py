@@ -7,6 +7,7 @@ from contextlib import closing
 
 import msgspec
 
+from edgefl.features import KNOWN
 from edgefl.job import Job
 from edgefl.methods import check_choices
 from edgefl.storage.live import LiveFile
@@ -14,6 +15,7 @@ from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.watchdog import Watchdog
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
+from edgefl_device.allowance import Allowance
 from edgefl_device.download import Download
 from edgefl_device.learner import Outcome
 from edgefl_device.member import Duties, Member
@@ -33,6 +35,7 @@ class Agent:
         store.database.check()
         self.member: Member | None = None
         self._store, self._duties = store, duties
+        self._allowance = Allowance(duties.limits, store.database)
         self._events = Events()
         self._session = Session(store, self._events, self._on_progress)
         self._live = LiveFile(store.folder)
@@ -55,8 +58,7 @@ class Agent:
                 self._session.send(
                     self.member.rules.farewell() if self.member else self._status("stopped")
                 )
-        if self.member:
-            self.member.allowance.save()
+        self._allowance.save()
         self._show(time.monotonic())
 
     def _is_done(self) -> bool:
@@ -77,7 +79,6 @@ class Agent:
             if self._offer and offer.number != self._offer.number:
                 log.info("the fleet has a new job")
             if self.member:
-                self.member.allowance.save()
                 self._duties = self._duties._replace(attended=False)
             self._store.adopt(offer)
             self._offer, self.member, self._download, self._needs_upgrade = offer, None, None, False
@@ -93,6 +94,8 @@ class Agent:
         try:
             job = msgspec.json.decode(self._offer.job, type=Job)
             check_choices(job, simulated=True)
+            if unknown := set(self._offer.needs) - KNOWN:
+                raise EdgeflError(f"it needs {', '.join(sorted(unknown))}")
         except (msgspec.DecodeError, EdgeflError) as error:
             log.warning("this job needs a newer edgefl: %s", error)
             self._needs_upgrade = True
@@ -106,8 +109,12 @@ class Agent:
             if not self._download.done:
                 self._download.retry.restart(time.monotonic(), after_s=0)
                 return
+        if self._download:
+            self._store.forget_refusal()
         self._download = None
-        self.member = Member(job, self._store, self._session, self._events, self._duties)
+        self.member = Member(
+            job, self._store, self._session, self._events, self._duties, self._allowance
+        )
         if self._session.offer:
             self.member.on_contact(Contact(fresh=True))
 

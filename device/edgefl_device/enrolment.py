@@ -15,7 +15,6 @@ from edgefl.transport.link import Connected, Packet
 from edgefl.wire.invitation import Invitation, read_token
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
-from edgefl_device.routes import TLS_FILE
 from edgefl_device.session import Contact, Session
 from edgefl_device.store import DATABASE, Membership, Store
 from edgefl_models.errors import EdgeflError
@@ -52,11 +51,11 @@ def _enrol_again(store: Store, new: Membership) -> None:
             with locked(store.folder):
                 store.save_membership(replace(known, client_files=new.client_files))
         return
-    if known.offer or known.certificate:
+    if known.certificate or known.earlier:
         _check_same_device(store, new.invitation)
     with locked(store.folder):
-        (store.folder / TLS_FILE).unlink(missing_ok=True)
-        store.save_membership(replace(new, offer=known.offer))
+        earlier = known if known.certificate else known.earlier
+        store.save_membership(replace(new, offer=known.offer, earlier=earlier))
 
 
 def _check_same_device(store: Store, invitation: Invitation) -> None:

@@ -33,7 +33,7 @@ from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
 from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, load_examples
 from edgefl_models.kit import Kit
 
 log = logging.getLogger(__name__)
@@ -59,13 +59,19 @@ class Duties(NamedTuple):
 
 class Member:
     def __init__(
-        self, job: Job, store: Store, session: Session, events: Events, duties: Duties
+        self,
+        job: Job,
+        store: Store,
+        session: Session,
+        events: Events,
+        duties: Duties,
+        allowance: Allowance,
     ) -> None:
         self._kit, membership = Kit(store.folder / KIT), store.membership()
         assert membership.offer
         self.method = make_method(job, self._kit)
         self.rules = Participant(self.method, store.state(self.method), random.Random())
-        self.allowance = Allowance(duties.limits, store.database)
+        self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
         if duties.validation and duties.attended:
             load_examples(self._kit, duties.validation)
@@ -124,7 +130,7 @@ class Member:
         if outcome.trained:
             self._perform(self.rules.on_trained(outcome.contribution, now))
             if outcome.contribution is None:
-                self.allowance.end_round()
+                self._allowance.end_round()
 
     def on_tick(self, now: float) -> None:
         if self._learner and now >= self._survey_at and not self.rules.done:
@@ -136,8 +142,8 @@ class Member:
 
     @staticmethod
     def _has_only_bad_rows(outcome: Outcome) -> bool:
-        # A log that has just begun may have one half-written line.
-        return sum(count for _, count in outcome.skipped) > 1
+        # A log that has just begun may have one half-written line, and no whole window.
+        return sum(count for cause, count in outcome.skipped if cause != TOO_FEW_FOR_A_WINDOW) > 1
 
     def _why_no_rows(self, outcome: Outcome) -> str:
         assert self._learner
@@ -146,11 +152,11 @@ class Member:
 
     def _check_pause(self, now: float) -> None:
         self._check_pause_at = now + PAUSE_CHECK_S
-        pause = self.allowance.pause(self._session.sent_bytes, self._session.sent_packets, now)
+        pause = self._allowance.pause(self._session.sent_bytes, self._session.sent_packets, now)
         if pause != self._pause:
             log.info("%s", f"paused: {pause.reason}" if pause else "no longer paused")
             self._pause = pause
-            self.allowance.save()
+            self._allowance.save()
             self._report_capacity(now)
 
     def _report_capacity(self, now: float) -> None:
@@ -173,11 +179,11 @@ class Member:
                 case SavePending(pending, memory):
                     self._store.save_pending(pending, memory)
                     if pending is None:
-                        self.allowance.end_round()
+                        self._allowance.end_round()
                 case Train():
                     assert self._learner
                     log.info("training for round %d", action.call.base.round + 1)
-                    self.allowance.begin_round()
+                    self._allowance.begin_round()
                     self._learner.start(action)
                 case SaveEnding(ending):
                     self._store.save_ending(ending)

@@ -102,6 +102,8 @@ class Session:
 
     def _on_refusal(self, reason: str) -> None:
         if self._channel.certificate is None:
+            if earlier := self._store.membership().earlier:
+                self._store.save_membership(earlier)
             raise EdgeflError(f"The gateway refuses to enrol this device: {reason}.")
         if not self.refusal:
             log.warning("the gateway refuses this device: %s", reason)
@@ -111,7 +113,7 @@ class Session:
         self.compatible, self.refusal = welcome.protocol == PROTOCOL, ""
         self.offer, self.first_serial = welcome.offer, welcome.next_sequence
         known = self._store.membership()
-        membership = replace(known, certificate=self._channel.certificate)
+        membership = replace(known, certificate=self._channel.certificate, earlier=None)
         if welcome.credential:
             log.info("has a new certificate for the broker")
             save_certificate(self._store, known.identity, welcome.credential.certificate)

@@ -45,6 +45,7 @@ class Membership(Struct, frozen=True):
     certificate: Certificate | None = None
     tls_expires: int = 0
     offer: Offer | None = None
+    earlier: "Membership | None" = None  # put back if the gateway refuses a new token
 
 
 class Bundle(Struct, frozen=True):
@@ -180,6 +181,12 @@ class Store:
         kept = {self.path_of(each) for each in (served, previous) if each}
         for path in set((self.folder / RELEASES).iterdir()) - kept:
             shutil.rmtree(path)
+
+    def forget_refusal(self) -> None:
+        """With a fresh kit, the release that it failed to build deserves another try."""
+        if (standing := self.standing()).release.refusal:
+            served = standing.served.number if standing.served else 0
+            self._update(release=LastRelease(min(served, standing.release.number - 1)), ending=None)
 
     def save_ending(self, ending: Ending | None) -> None:
         self._update(ending=ending)

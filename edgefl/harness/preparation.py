@@ -78,6 +78,11 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
             raise EdgeflError(
                 f"round.{key} is {needed}, but the simulation has only {len(shares)} devices."
             )
+    staying = len(shares) - round(settings.faults.away * len(shares))
+    if staying < (needed := job.round.quorum or job.round.buffer or 1):
+        raise EdgeflError(
+            f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
+        )
     job = structs.replace(
         job,
         data=structs.replace(job.data, **structs.asdict(data)),

@@ -77,6 +77,7 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
 
         progress.say(f"Starting a gateway and {len(data)} devices on {parse_address(url)}")
         with fleet:
+            load_examples(fleet.kit, prepared.test)  # a bad file must not cost the whole run
             fleet.wait(on_record)
     hashes: list[str | None] = [fleet.weights_sha256(name) for name in data]
     status = fleet.status()
@@ -95,6 +96,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     job, shares = prepared.job, prepared.shares
     kit = build_job_kit(folder / "kit", job, prepared.train)
     trainer = Trainer(kit, code=code_of(job))
+    load_examples(kit, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"
     files = {"central": prepared.train} if central else {s.name: s.path for s in shares}
     steps = job.train.steps * (len(shares) if central else 1)

@@ -20,9 +20,8 @@ from edgefl.harness.runs import Run, run_baseline, run_fleet
 from edgefl.job import Job
 from edgefl.job_file import load_job
 from edgefl.methods import BASELINES, check_choices
-from edgefl.storage.exporting import is_vacant
+from edgefl.storage.exporting import check_replaceable
 from edgefl.transport.address import parse_address
-from edgefl_models.blueprint import BLUEPRINT_FILE
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -83,8 +82,7 @@ def _check_output(out: Path) -> None:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise EdgeflError(f"{nearest} is a file. --out must name a folder.")
-    if not (is_vacant(out / "model") or (out / "model" / BLUEPRINT_FILE).exists()):
-        raise EdgeflError(f"{out / 'model'} exists and is not a bundle. Choose another --out.")
+    check_replaceable(out / "model")
     tempfile.TemporaryFile(dir=nearest).close()
 
 

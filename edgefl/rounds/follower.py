@@ -38,8 +38,8 @@ class Follower:
         if fresh and latest != version and latest.round <= version.round:
             self.diverged = True
 
-    def withdraw_trial(self) -> None:
-        if self._wanted and self._wanted[2]:
+    def forget_offer(self, *, only_trial: bool) -> None:
+        if self._wanted and (self._wanted[2] or not only_trial):
             self._wanted = None
 
     def offer(self, signed: Signed | None, on_trial: bool = False) -> list[DeviceAction]:

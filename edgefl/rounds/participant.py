@@ -78,6 +78,9 @@ class Participant:
     def on_session(self, first_serial: int, now: float) -> Actions:
         """Either side has started afresh. `first_serial` is above any that the gateway has seen."""
         self._serial, self._last_notice, self._call = first_serial, 0, None
+        # The gateway's keys may be new. Its next notice offers the release again.
+        self._follower.forget_offer(only_trial=False)
+        self._ending = self.state.ending
         return self.on_contact(now)
 
     def on_contact(self, now: float, first_serial: int = 0) -> Actions:
@@ -167,7 +170,7 @@ class Participant:
         self._ending = notice.ending
         self._follower.learn(notice.version, fresh)
         if not notice.on_trial:
-            self._follower.withdraw_trial()
+            self._follower.forget_offer(only_trial=True)
         actions = self._on_verdict(notice.verdict, fresh)
         actions += self._follower.offer(notice.release, notice.on_trial)
         return actions + self._request() if fresh else actions

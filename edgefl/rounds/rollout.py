@@ -44,7 +44,7 @@ class Rollout:
 
     def is_due(self, done: int) -> bool:
         regular = done % self._job.round.release_every == 0 or done >= self._job.rounds
-        return done > self.releases.settled and regular
+        return self.trial is not None or (done > self.releases.settled and regular)
 
     def offer_to(self, device: str) -> tuple[int, Signed | None]:
         if self.trial and device in self.canaries:

@@ -45,7 +45,7 @@ class Member:
 
     def count_rows(self, rows: int) -> None:
         if rows:
-            self.new_rows += max(0, rows - self.rows)
+            self.new_rows = min(self.new_rows + max(0, rows - self.rows), 2**62)
             self.rows = rows
 
     @property

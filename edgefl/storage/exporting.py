@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edgefl_models.blueprint import BLUEPRINT_FILE, WEIGHTS_FILE
+from edgefl_models.blueprint import BLUEPRINT_FILE, BUNDLE_FILES, WEIGHTS_FILE
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -14,15 +14,18 @@ def is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
+def check_replaceable(path: Path) -> None:
+    """Only an empty folder or an earlier bundle gives way to a bundle."""
+    if is_vacant(path):
+        return
+    if not all((path / name).is_file() for name in (BLUEPRINT_FILE, WEIGHTS_FILE)):
+        raise EdgeflError(f"{path} exists and is not a bundle. Name a new or an empty folder.")
+    for entry in path.iterdir():
+        if entry.name not in BUNDLE_FILES:
+            raise EdgeflError(f"{path} holds {entry.name}, which is no part of a bundle. Move it.")
+
+
 def export_bundle(kit: Kit, weights: Weights, path: Path) -> None:
-    """Only an empty folder or an earlier bundle gives way."""
-    if not is_vacant(path):
-        if not all((path / name).is_file() for name in (BLUEPRINT_FILE, WEIGHTS_FILE)):
-            raise EdgeflError(f"{path} exists and is not a bundle. Name a new or an empty folder.")
-        for entry in path.iterdir():
-            if entry.name != WEIGHTS_FILE and not (kit.folder / entry.name).exists():
-                raise EdgeflError(
-                    f"{path} holds {entry.name}, which this bundle would not. Name a new folder."
-                )
+    check_replaceable(path)
     with new_folder(path) as folder:
         write_bundle(kit, weights, folder, link=False)

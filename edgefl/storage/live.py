@@ -33,5 +33,5 @@ class LiveFile:
 def read_live(folder: Path, shape: type[T]) -> T:
     try:
         return msgspec.json.decode((folder / FILE).read_bytes(), type=shape)
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
         return shape()

@@ -151,13 +151,18 @@ class Fetch(Message, frozen=True):
 
 
 class Offer(Record, frozen=True):
-    """The job, and the kit that a device needs for it. `era` changes with each restore."""
+    """The job, and the kit that a device needs for it. `era` changes with each restore.
+
+    A device stays out of a job if it does not know everything in `needs`. It ignores other keys
+    of the job that it does not know.
+    """
 
     job: bytes
     kit: Key
     kit_bytes: Count
     number: Count = 1
     era: Token = b""
+    needs: tuple[Text, ...] = ()
 
 
 class Credential(Record, frozen=True):

@@ -10,9 +10,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import is_vacant
+from edgefl.transport.address import parse_address
 from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
+from edgefl_gateway.reception import Reception
 from edgefl_gateway.store import DATABASE, TENSORS, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder, sync
@@ -39,7 +42,7 @@ def back_up(store: Store, path: Path) -> int:
     return done
 
 
-def restore(path: Path, folder: Path) -> int:
+def restore(path: Path, folder: Path, broker: str | None) -> int:
     """Returns the round that the fleet goes on from."""
     if not _is_backup(path):
         raise EdgeflError(f"{path} is not a whole file that `edgefl gateway backup` wrote.")
@@ -52,11 +55,14 @@ def restore(path: Path, folder: Path) -> int:
         except (zipfile.BadZipFile, zlib.error) as error:
             raise EdgeflError(f"{path} is damaged: {error}.") from error
         (building / DATABASE).chmod(0o600)
+        _check(building, path)
         store = Store(building)
         with closing(store.database), store.database.transaction():
-            store.database.check()
-            done = store.state().progress.version.round
-            store.database.put("setup", replace(store.setup(), era=secrets.token_bytes(8)))
+            done, setup = store.progress().version.round, store.setup()
+            way = replace(setup.broker, url=broker or setup.broker.url)
+            if not parse_address(way.url).tls and way.authority:
+                raise EdgeflError("This fleet's broker uses TLS. Write mqtts://HOST:PORT.")
+            store.database.put("setup", replace(setup, broker=way, era=secrets.token_bytes(8)))
             for name, record in store.devices().items():
                 if record.keys is None:
                     store.database.put("device", replace(record, expires=0.0), name)
@@ -71,6 +77,21 @@ def _is_backup(path: Path) -> bool:
         return False
     with zipfile.ZipFile(path) as archive:
         return DATABASE in archive.namelist()
+
+
+def _check(folder: Path, origin: Path) -> None:
+    """A damaged copy must neither replace a good backup nor become a gateway."""
+    try:
+        store = Store(folder)
+        with closing(store.database):
+            store.database.check()
+            for name in store.tensor_names():
+                store.tensors.load(name)
+            Reception(store)
+    except Damaged as damage:
+        raise EdgeflError(
+            f"{origin}: {damage.path.relative_to(folder)} is damaged. Nothing was written."
+        ) from damage
 
 
 def _freeze(store: Store, staging: Path) -> tuple[Path, int]:
@@ -89,5 +110,6 @@ def _freeze(store: Store, staging: Path) -> tuple[Path, int]:
             shutil.rmtree(folder)
             continue
         shutil.copytree(store.folder / job.name, job)
+        _check(folder, store.folder)
         return folder, done
     raise EdgeflError(f"{store.folder / TENSORS} lacks a file that {DATABASE} names.")

@@ -78,9 +78,9 @@ def replace_job(store: Store, source: JobSource) -> int:
     with locked(store.folder, "building"):
         assignment = build_job(store, store.assignment().number + 1, source)
         with interrupting(store.folder):
-            assign(store, assignment, _score_to_beat(store, assignment))
-            for folder in set(store.folder.glob("job-*")) - {store.job_folder()}:
-                shutil.rmtree(folder)
+            old = store.assignment()
+            assign(store, replace(assignment, paused=old.paused), _score_to_beat(store, assignment))
+            shutil.rmtree(store.job_folder(old.number))
     return assignment.number
 
 

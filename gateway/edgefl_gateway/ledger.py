@@ -32,7 +32,7 @@ class Ledger:
         record = self._current
         record.devices, record.loss = len(commit.devices), commit.loss
         record.seconds = round(commit.seconds, 3)
-        self._unsaved.add(record.round)
+        self._changed(record)
 
     def score(self, number: int, score: Score) -> None:
         if record := self._records.get(number):

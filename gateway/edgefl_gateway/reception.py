@@ -6,6 +6,7 @@ import time
 
 import msgspec
 
+from edgefl.features import needs_of
 from edgefl.storage.database import Damaged
 from edgefl.wire.messages import PROTOCOL, Credential, Fetch, Hello, Offer, Piece
 from edgefl_gateway.certificates import Authority
@@ -25,7 +26,8 @@ class Reception:
         if hashlib.sha256(content).digest() != assignment.kit:
             raise Damaged(self._archive, "it fails its hash")
         job = msgspec.json.encode(assignment.job.for_devices())
-        self.offer = Offer(job, assignment.kit, len(content), assignment.number, setup.era)
+        needs = needs_of(store.kit().blueprint)
+        self.offer = Offer(job, assignment.kit, len(content), assignment.number, setup.era, needs)
         self._codec = assignment.job.exchange.codec
         private = setup.broker.private
         self._authority = Authority(setup.fleet, private.key) if private else None

@@ -16,6 +16,16 @@ TOKENIZER_FILE = "tokenizer.json"
 BASE_FILE = "base.safetensors"  # frozen tensors; the graphs point into it
 INITIAL_FILE = "initial.safetensors"  # first weights that no seed can make; not in a bundle
 WEIGHTS_FILE = "weights.bin"  # only in a bundle
+LAYOUT_FILE = "pretrained.json"  # a pretrained model's architecture
+BUNDLE_FILES = (
+    BLUEPRINT_FILE,
+    GRAPH_FILE,
+    DECODER_FILE,
+    TOKENIZER_FILE,
+    BASE_FILE,
+    WEIGHTS_FILE,
+    LAYOUT_FILE,
+)
 
 # What a task asks of a backbone.
 Role = Literal["encoder", "masked-encoder", "decoder", "encoder-decoder"]

@@ -32,17 +32,25 @@ def write_file(path: Path, content: bytes, mode: int = 0o644) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `path` if the block ends well."""
     path = path.resolve()
+    # An empty folder may be a mount point or the working folder, so it is filled where it is.
+    in_place = path.is_dir() and not any(path.iterdir())
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=path.parent))
+    beside = path if in_place else path.parent
+    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=beside))
     try:
         building = scratch / "new"
         building.mkdir()
         yield building
         for entry in [*building.rglob("*"), building]:
             sync(entry)
-        if path.exists():
-            path.rename(scratch / "old")
-        building.rename(path)
-        sync(path.parent)
+        if in_place:
+            # A database goes last: it is what makes the folder count as made.
+            for entry in sorted(building.iterdir(), key=lambda entry: entry.suffix == ".db"):
+                entry.rename(path / entry.name)
+        else:
+            if path.exists():
+                path.rename(scratch / "old")
+            building.rename(path)
+        sync(beside)
     finally:
         shutil.rmtree(scratch)

@@ -8,6 +8,7 @@ import pytest
 
 from deployment import LABELS, TINY_JOB, fail, finish, succeed, wait_for
 from edgefl.harness.brokers import free_port
+from edgefl.harness.processes import Child
 
 
 def predictions(output):
@@ -84,6 +85,10 @@ def test_mistakes_get_errors_that_name_their_cause(deployment, tmp_path):
     assert "replaced by a newer one" in fail("device", "enrol", folder, replaced)
     for _ in range(2):
         assert "Enrolled pi" in succeed("device", "enrol", folder, token)
+    assert "replaced by a newer one" in fail("device", "enrol", folder, replaced)
+    assert deployment.status("pi")["enrolled"]
+    (here := tmp_path / "here").mkdir()
+    assert "Enrolled dot" in succeed("device", "enrol", ".", deployment.invite("dot"), cwd=here)
     expired = deployment.invite("slow", "--days", "0.000001")
     assert "no longer valid" in fail("device", "enrol", tmp_path / "slow", expired)
     assert "already used the token" in fail("device", "enrol", tmp_path / "thief", token)
@@ -116,3 +121,17 @@ def test_a_refused_init_leaves_nothing(tmp_path, rows_file, change, cause):
     arguments = ["--job", "job.toml", "--broker", "mqtt://127.0.0.1:1", "--sample", "sample.csv"]
     assert cause in fail("gateway", "init", "fleet", *arguments, *change, cwd=tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.toml", "sample.csv"]
+
+
+def test_a_device_stays_out_of_a_job_that_needs_what_it_does_not_know(deployment):
+    deployment.init()
+    newer = (
+        "import edgefl.features as f; f.needs_of = lambda _: ('privacy',); import edgefl.__main__"
+    )
+    command = [sys.executable, "-c", newer, "gateway", "run", str(deployment.gateway)]
+    deployment.enter_context(Child(command, log=deployment.folder / "gateway.log"))
+    deployment.enrol("old")
+    deployment.start_device("old")
+    wait_for(
+        lambda: deployment.state_of("old") == deployment.status("old")["state"] == "needs-upgrade"
+    )

@@ -53,7 +53,9 @@ def test_a_running_fleet_is_paused_extended_rekeyed_and_given_a_new_job(deployme
         "gateway", "new-job", deployment.gateway, *new_job, "--set=data.target=colour"
     )
     assert deployment.status()["job"] == 1
+    command(deployment, "export", exported := deployment.gateway / "job-1-model")
     command(deployment, "new-job", *new_job, "--set=rounds=2")
+    assert exported.is_dir()
     assert settled(deployment, 2, "a")["job"] == 2
     assert succeed("device", "predict", deployment.device("a"), deployment.sample).startswith(
         "north\n"
@@ -124,6 +126,9 @@ def test_a_fleet_goes_on_from_a_backup_made_while_it_ran(deployment, tmp_path):
     reached = deployment.status()["round"]
     wait_for(lambda: (deployment.status("a")["release_round"] or 0) > reached + 4)
     gateway.kill()
+    for tensors in (deployment.gateway / "tensors").iterdir():
+        tensors.write_bytes(b"worn out")
+    assert "is damaged" in fail("gateway", "backup", deployment.gateway, tmp_path / "backup.zip")
     shutil.rmtree(deployment.gateway)
 
     assert "not a whole file" in fail("gateway", "restore", deployment.gateway, deployment.sample)

@@ -107,6 +107,23 @@ def test_a_bad_row_is_named_and_nothing_is_written(tmp_path, rows_file):
     assert not (tmp_path / "edgefl-out").exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--test", "tset.csv", "--set", "data.validation=rows.csv"], "tset.csv"),
+        (["--set", "simulate.faults.away=0.5", "--set", "round.quorum=3"], "leaves 2 devices"),
+    ],
+)
+def test_a_run_that_cannot_end_well_is_refused_before_its_rounds(
+    tmp_path, rows_file, options, cause
+):
+    (tmp_path / "job.toml").write_text(TINY_JOB)
+    endless = ["--set", "rounds=1000000"]
+    assert cause in fail(
+        "simulate", "job.toml", "--train", rows_file, *endless, *options, cwd=tmp_path
+    )
+
+
 def descendants(pid):
     files = Path(f"/proc/{pid}/task").glob("*/children")
     children = [int(child) for file in files for child in file.read_text().split()]

@@ -33,12 +33,18 @@ def backup(folder: Folder, file: BackupFile) -> None:
     print(f"Backed up round {back_up(Store(folder), file)} to {file}. It holds the fleet's keys.")
 
 
-def restore(folder: Folder, file: BackupFile) -> None:
+def restore(
+    folder: Folder,
+    file: BackupFile,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="The broker's address, if it has changed.")
+    ] = None,
+) -> None:
     """Make a gateway's folder from a backup."""
     from edgefl_gateway import backups
 
     print(
-        f"Restored round {backups.restore(file, folder)} to {folder}.\n"
+        f"Restored round {backups.restore(file, folder, broker)} to {folder}.\n"
         "The backup knows nothing of what came after it: repeat any later revocation before you "
         "run the gateway, and invite again the devices that enrolled later. Open invitations are "
         "void."

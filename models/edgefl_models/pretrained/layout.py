@@ -5,10 +5,10 @@ from typing import Literal
 
 import msgspec
 
+from edgefl_models.blueprint import LAYOUT_FILE
 from edgefl_models.errors import EdgeflError
 
 FORMAT = 1
-LAYOUT_FILE = "pretrained.json"
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):

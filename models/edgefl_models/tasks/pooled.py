@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgefl_models.blueprint import Blueprint, Scaling
 from edgefl_models.data import Table, column_kinds
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, Batch, Examples, Indexes
 from edgefl_models.tasks.base import Columns, Task
 from edgefl_models.tasks.windows import cut_windows
 
@@ -76,7 +76,7 @@ class PooledTask(Task):
                 rows = windows.first_rows(indexes, random)[:, None] + np.arange(size)
                 return with_targets(numbers(rows), rows[:, size // 2])
 
-            skipped = {**skipped, "too few rows for a window": windows.rows_in_short_runs}
+            skipped = {**skipped, TOO_FEW_FOR_A_WINDOW: windows.rows_in_short_runs}
             return Examples(len(windows.starts), take_windows, skipped)
 
         kept = np.flatnonzero(usable)

@@ -178,3 +178,11 @@ def test_step_asked_for_is_the_message_that_was_broadcast_so_its_transfer_resume
     broadcast = table.hear("a", update)[1].message
     asked_for = table.hear("a", Want(table.first, 1))[0].message
     assert msgspec.msgpack.encode(asked_for) == msgspec.msgpack.encode(broadcast)
+
+
+def test_no_count_of_rows_that_a_device_claims_can_stop_a_commit():
+    table = Table("ab")
+    for rows in [1, 2**62] * 9:
+        table.hear("b", Status("stopped", rows=rows))
+    table.update("a")
+    assert table.commits == [("a",)] and msgspec.msgpack.encode(table.disk.state.progress)

@@ -99,3 +99,9 @@ def test_no_release_goes_out_untried_however_long_its_devices_are_silent():
 def test_worse_means_higher_for_a_loss():
     assert worsening(4.0, 5.0, higher_is_better=False) == pytest.approx(0.2)
     assert worsening(0.0, 0.0, higher_is_better=True) == 0
+
+
+def test_a_trial_is_finished_before_an_extended_job_goes_on():
+    stage = Stage()
+    stage.propose(33, 0.95)
+    assert Rollout(Job(rounds=40), stage.rollout.releases, unsigned, 0).is_due(33)
