@@ -44,16 +44,21 @@ class Published:
         self.layout = self._as_found(layout)
 
     def _file(self, file: str) -> Path | None:
+        """None if the model has no such file."""
+        from huggingface_hub import errors, hf_hub_download
+
+        if self._source and Path(self._source).is_dir():
+            return path if (path := Path(self._source, file)).is_file() else None
         try:
-            path = self._transformers.utils.cached_file(
-                self._source, file, _raise_exceptions_for_missing_entries=False
-            )
-        except (OSError, ValueError) as error:
+            return Path(hf_hub_download(self._source, file))
+        except Exception as error:  # the Hub's and its HTTP client's errors share no base class
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+                return None
             raise EdgeflError(
                 f"{self.name} is neither a folder nor a model that the Hugging Face Hub gives "
                 f"this machine ({_first_line(error)}). Check model.name and the connection."
             ) from error
-        return None if path is None else Path(path)
 
     def _read_json(self, file: str) -> dict[str, Any] | None:
         if (path := self._file(file)) is None:

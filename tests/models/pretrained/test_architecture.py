@@ -92,6 +92,15 @@ def test_training_every_weight_starts_from_the_published_ones(kit_of, published)
     assert np.array_equal(weights["backbone.encoder.layers.1.feed.down.weight"], theirs.detach())
 
 
+def test_too_little_memory_is_refused_and_enough_changes_nothing(kit_of, data_of):
+    kit, (_, path) = kit_of("llama", "causal-lm", lr=3e-3), data_of("causal-lm")
+    with pytest.raises(EdgeflError, match=r"needs about \d+ MB"):
+        Trainer(kit, memory_limit_mb=50)
+    limited, examples = Trainer(kit, memory_limit_mb=1_000_000), load_examples(kit, path)
+    weights, _ = limited.train(kit.initial_weights(0), examples, seed=0, progress=0, steps=2)
+    assert weights_sha256(weights) == weights_sha256(train(kit, path, steps=2)[2])
+
+
 def configured(**changes):
     def change(folder):
         path = folder / "config.json"
@@ -156,6 +165,12 @@ def test_a_job_that_does_not_suit_the_model_is_refused(
 ):
     with pytest.raises(EdgeflError, match=reason):
         prepare(published(name)[1], role, **settings)
+
+
+def test_a_name_that_the_hub_does_not_give_is_refused(prepare, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(EdgeflError, match="nobody/nothing is neither a folder nor a model"):
+        prepare("nobody/nothing")
 
 
 def test_a_gateway_without_transformers_is_told_what_to_install(prepare, monkeypatch, tmp_path):
