@@ -29,10 +29,10 @@ def copy_data(data_dir: Path | None, names: dict[str, str], folder: Path) -> str
 
 
 def _make_up(path: Path) -> None:
-    """Requests about as long as CLINC150's, each labelled with the topic that it mentions."""
+    """Requests of 11 +- 3.5 tokens, like CLINC150's, labelled with the topic that each names."""
     draw, rows = random.Random(path.name), []
     for topic in draw.choices(_TOPICS.split(), k=2000):
-        words = [topic, *draw.choices(_FILLERS.split(), k=round(draw.triangular(1, 16, 5)))]
+        words = [topic, *draw.choices(_FILLERS.split(), k=round(draw.gammavariate(5.2, 1.54)))]
         rows.append((" ".join(draw.sample(words, len(words))), topic))
     with path.open("w", newline="") as file:
         if path.suffix == ".csv":
