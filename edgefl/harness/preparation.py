@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from edgefl.job import Job
+from edgefl.job import Job, RoundSettings
 from edgefl_models.data import Share, guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
 
 DEMO_JOB = Path(__file__).with_name("demo.toml")
+AWAY_DEADLINE_S = 10.0
 
 
 class Prepared(NamedTuple):
@@ -83,6 +84,9 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         raise EdgeflError(
             f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
         )
+    if settings.faults.away and job.round.deadline_s == RoundSettings().deadline_s:
+        note(f"As devices are away, round.deadline_s is {AWAY_DEADLINE_S:g}.")
+        job = structs.replace(job, round=structs.replace(job.round, deadline_s=AWAY_DEADLINE_S))
     job = structs.replace(
         job,
         data=structs.replace(job.data, **structs.asdict(data)),
