@@ -59,8 +59,7 @@ def _link_parameter(graph: onnx.GraphProto, name: str, stored: Parameter) -> lis
             _external(levels, kind, [rows, stored.shape[-1]], WEIGHTS_FILE, start + skip, size),
         ]
     )
-    if len(stored.shape) == 2:
-        return [helper.make_node("DequantizeLinear", [levels, scales], [name], axis=0)]
+    # Matrices are reshaped too: ONNX Runtime 1.23 breaks a graph that dequantizes, then transposes.
     dimensions = helper.make_tensor(shape, TensorProto.INT64, [len(stored.shape)], stored.shape)
     graph.initializer.append(dimensions)
     return [
