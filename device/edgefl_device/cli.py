@@ -18,6 +18,7 @@ from edgefl.commands.console import (
     print_json,
     print_predictions,
 )
+from edgefl_device import board_cli
 from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(help="Run a device, which trains on its own data and serves the result.")
@@ -163,7 +164,5 @@ def host(hosting_file: Path) -> None:
     code = Path(hosting.code) if hosting.code else None
     hosts.host(hosting, Workshop(TrainingOptions(hosting.threads, code=code)), stop)
 
-
-from edgefl_device import board_cli  # noqa: E402
 
 app.add_typer(board_cli.app)

@@ -72,7 +72,10 @@ class Learner:
         self._source.workshop.submit(task)
 
     def _work(self, order: Train | None) -> Outcome:
-        examples = self._examples()
+        try:
+            examples = self._examples()
+        except (FileNotFoundError, EdgeflError):
+            examples = self._examples()  # a folder's oldest file may have been dropped just now
         trainer = self._source.workshop.trainer(self._kit, self._kit_hash)
         outcome = Outcome(order is not None, len(examples), tuple(examples.skipped.items()))
         if order is None or not examples:

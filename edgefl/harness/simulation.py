@@ -101,7 +101,7 @@ def _score(
     for model in run.models:
         bundle.mkdir()
         write_bundle(run.kit, model, bundle)
-        served.append(Predictor(bundle).score_file(prepared.test).value)
+        served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
         shutil.rmtree(bundle)
     return [trainer.evaluate(model, examples) for model in run.models], fmean(served)
 

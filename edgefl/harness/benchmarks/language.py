@@ -19,15 +19,15 @@ DISCOUNT = 0.75
 BERTSCORE_MODEL = "distilbert-base-uncased"
 
 EXCHANGES = {
-    "kmeans": (),
     "none": ("exchange.codec=none",),
+    "kmeans": (),
     "local": ("method=local",),
     "central": ("method=central",),
-    "rows": ("exchange.codec=rows",),
     **{
         f"trustformer_{ratio}": ("exchange.codec=trustformer", f"exchange.ratio={ratio}")
         for ratio in (0.1, 0.5, 0.9)
     },
+    "rows": ("exchange.codec=rows",),
 }
 
 
