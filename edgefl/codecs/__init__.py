@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
-from edgefl.codecs.kmeans import kmeans_exchange
+from edgefl.codecs.kmeans import for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
 from edgefl.codecs.rows import rows_exchange
@@ -20,13 +20,15 @@ CODECS: dict[str, Callable[[ExchangeSettings, Shapes, bool, int], Exchange]] = {
 
 
 def make_exchange(
-    settings: ExchangeSettings, shapes: Shapes, *, adapters: bool, seed: int
+    settings: ExchangeSettings, shapes: Shapes, *, adapters: bool, seed: int, language: bool = False
 ) -> Exchange:
     """Builds both directions' codecs. What the job leaves open is chosen from what is trained."""
     if settings.codec not in CODECS:
         raise EdgeflError(
             f'exchange.codec is "{settings.codec}". Choose one of: {", ".join(CODECS)}.'
         )
+    if language and not adapters:
+        settings = for_language(settings)
     exchange = CODECS[settings.codec](settings, shapes, adapters, seed)
     if settings.momentum is None:
         return exchange

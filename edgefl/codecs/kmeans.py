@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from edgefl.codecs.exchange import Exchange, ExchangeSettings
 from edgefl.codecs.payload import (
@@ -33,6 +34,7 @@ from edgefl_models.weights import Shapes, Weights
 
 # What a device keeps by default of a whole model's update. Small models bear less thinning.
 LEAST_SHARE = 0.038
+LANGUAGE_SHARE = 0.2
 FEWEST_VALUES = 36_000
 DOWN_OVER_UP = 1.65  # a step gathers values from many updates
 
@@ -87,6 +89,16 @@ class KMeansCodec:
         ):
             values[positions[start:end]] = table[labels[start:end]]
         return unflatten(values, self.shapes)
+
+
+def for_language(settings: ExchangeSettings) -> ExchangeSettings:
+    """A language model moves all its weights in every round, and bears less thinning."""
+    return replace(
+        settings,
+        keep_up=settings.keep_up or LANGUAGE_SHARE,
+        keep_down=settings.keep_down or DOWN_OVER_UP * LANGUAGE_SHARE,
+        centroids=settings.centroids or 4,
+    )
 
 
 def kmeans_exchange(

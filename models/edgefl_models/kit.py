@@ -32,6 +32,11 @@ class Kit:
     def task(self) -> Task:
         return task_class(self.blueprint.task)(self.blueprint, self.folder)
 
+    @property
+    def language(self) -> bool:
+        """Whether the model predicts tokens."""
+        return task_class(self.blueprint.task).role != "encoder"
+
     def initial_weights(self, seed: int) -> Weights:
         """The same bits on every CPU."""
         given: Weights = {}

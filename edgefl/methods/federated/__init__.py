@@ -8,7 +8,9 @@ from edgefl.methods.method import Learnable, Method
 
 
 def federated(job: Job, model: Learnable) -> Method:
-    exchange = make_exchange(job.exchange, model.shapes, adapters=model.adapters, seed=job.seed)
+    exchange = make_exchange(
+        job.exchange, model.shapes, adapters=model.adapters, seed=job.seed, language=model.language
+    )
     return Method(
         model.shapes,
         lambda: model.initial_weights(job.seed),

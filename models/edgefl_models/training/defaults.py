@@ -47,11 +47,12 @@ class Tuning:
 
 def tuning(blueprint: Blueprint) -> Tuning:
     if blueprint.input_kind != "text":
-        return Tuning(label_smoothing=0.05)
+        noisy = blueprint.input_kind == "windows"
+        return Tuning(label_smoothing=0.05, input_noise=0.2 * noisy, dropout=0.1 * noisy)
     if blueprint.task == "seq2seq":
-        return Tuning(vocabulary=4096, label_smoothing=0.1)
+        return Tuning(lr=1e-3, embedding_lr_scale=3.0, vocabulary=4096, label_smoothing=0.1)
     if blueprint.task in ("causal-lm", "masked-lm"):
-        return Tuning(vocabulary=2048)
+        return Tuning(lr=1e-3, embedding_lr_scale=3.0, vocabulary=2048)
     return Tuning(
         lr=1.5e-3, embedding_lr_scale=3.0, decay_from=0.6, token_dropout=0.1, label_smoothing=0.1
     )

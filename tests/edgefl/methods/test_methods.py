@@ -19,7 +19,7 @@ def drawn(seed):
 
 
 def method_of(*settings):
-    model = SimpleNamespace(shapes=SHAPES, adapters=False, initial_weights=drawn)
+    model = SimpleNamespace(shapes=SHAPES, adapters=False, language=False, initial_weights=drawn)
     return make_method(load_job(None, settings), model)
 
 
