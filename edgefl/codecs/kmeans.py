@@ -33,7 +33,7 @@ from edgefl.codecs.thinning import largest
 from edgefl_models.weights import Shapes, Weights
 
 # What a device keeps by default of a whole model's update. Small models bear less thinning.
-LEAST_SHARE = 0.038
+LEAST_SHARE = 0.04
 LANGUAGE_SHARE = 0.2
 FEWEST_VALUES = 36_000
 DOWN_OVER_UP = 1.65  # a step gathers values from many updates

@@ -41,8 +41,8 @@ def measure_demo() -> Figures:
 
 
 def measure_intents(data_dir: Path | None) -> Figures:
-    local = figures_of("intents-scratch", data_dir, "method=local")
-    return compared(_over_seeds(data_dir), _over_seeds(data_dir, *UNCOMPRESSED)) | {"local": local}
+    both = compared(_over_seeds(data_dir), _over_seeds(data_dir, *UNCOMPRESSED))
+    return both | {"local": figures_of("intents-scratch", data_dir, "method=local")}
 
 
 def measure_intents_moe(data_dir: Path | None) -> Figures:

@@ -54,5 +54,10 @@ def tuning(blueprint: Blueprint) -> Tuning:
     if blueprint.task in ("causal-lm", "masked-lm"):
         return Tuning(lr=1e-3, embedding_lr_scale=3.0, vocabulary=2048)
     return Tuning(
-        lr=1.5e-3, embedding_lr_scale=3.0, decay_from=0.6, token_dropout=0.1, label_smoothing=0.1
+        lr=1.5e-3,
+        embedding_lr_scale=4.0,
+        head_lr_scale=2.0,
+        decay_from=0.6,
+        token_dropout=0.1,
+        label_smoothing=0.1,
     )
