@@ -1,11 +1,14 @@
 """A job's settings: what to learn, and how the fleet goes about it."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
+from edgefl.aggregation.settings import AggregateSettings
 from edgefl.codecs.exchange import ExchangeSettings
+from edgefl.harness.bad_devices import BadDevices
 from edgefl.harness.faults import Faults
+from edgefl.privacy.settings import PrivacySettings
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
 MAX_DEVICES = 100_000
@@ -30,11 +33,6 @@ class JobModel(ModelSettings, frozen=True, kw_only=True):
 
     def settings(self) -> ModelSettings:
         return ModelSettings(**{key: getattr(self, key) for key in ModelSettings.__struct_fields__})
-
-
-class AggregateSettings(Struct, frozen=True, kw_only=True):
-    rule: Literal["mean"] = "mean"
-    weight_cap: Annotated[float, Meta(ge=1, le=1000)] = 4.0
 
 
 class RoundSettings(Struct, frozen=True, kw_only=True):
@@ -65,6 +63,7 @@ class SimulateSettings(Struct, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1, le=256)] | None = None
     training_s: tuple[Seconds, ...] = ()
     faults: Faults = Faults()
+    bad: BadDevices = BadDevices()
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -77,6 +76,7 @@ class Job(Struct, frozen=True, kw_only=True):
     exchange: ExchangeSettings = ExchangeSettings()
     aggregate: AggregateSettings = AggregateSettings()
     round: RoundSettings = RoundSettings()
+    privacy: PrivacySettings = PrivacySettings()
     release: ReleaseSettings = ReleaseSettings()
     simulate: SimulateSettings = SimulateSettings()
 

@@ -1,5 +1,6 @@
 """One device's data, and the training that it has the workshop do."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -15,14 +16,19 @@ from edgefl_device.workshop import Workshop
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples, load_examples
 from edgefl_models.kit import Kit
+from edgefl_models.weights import Weights
 
 
 class DataSource(NamedTuple):
-    """`least_training_s` lets a simulation stand in for a slower board."""
+    """`least_training_s` and `spoil` let a simulation stand in for a slow or a bad device.
+
+    `spoil` takes a round's first weights, its trained ones and its seed, and gives those to send.
+    """
 
     path: Path
     workshop: Workshop
     least_training_s: float = 0.0
+    spoil: Callable[[Weights, Weights, int], Weights] | None = None
 
 
 class Outcome(NamedTuple):
@@ -81,12 +87,16 @@ class Learner:
         if order is None or not examples:
             return outcome
         done, started = order.call.base.round, time.monotonic()
+        seed = derive_seed(self._job.seed, self._name, done + 1)
+        first = self._method.device.model(order.weights, order.memory)
         weights, loss = trainer.train(
-            self._method.device.model(order.weights, order.memory),
+            first,
             examples,
-            seed=derive_seed(self._job.seed, self._name, done + 1),
+            seed=secrets.randbits(56) if order.fresh_draws else seed,
             progress=min(done, self._job.rounds - 1) / self._job.rounds,
         )
+        if self._source.spoil:
+            weights = self._source.spoil(first, weights, seed)
         try:
             contribution = order.contribution(self._method, weights, len(examples), loss)
         except PayloadError as error:

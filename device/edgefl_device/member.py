@@ -22,7 +22,7 @@ from edgefl.rounds.device_state import (
     Tell,
     Train,
 )
-from edgefl.rounds.participant import Participant
+from edgefl.rounds.joining import participant_in
 from edgefl.transport.events import Events
 from edgefl.wire.messages import Message, Status
 from edgefl_device.allowance import Allowance, Limits
@@ -70,7 +70,8 @@ class Member:
         self._kit, membership = Kit(store.folder / KIT), store.membership()
         assert membership.offer
         self.method = make_method(job, self._kit)
-        self.rules = Participant(self.method, store.state(self.method), random.Random())
+        state, identity = store.state(self.method), membership.identity
+        self.rules = participant_in(job, self.method, state, identity, random.Random())
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
         if duties.validation and duties.attended:

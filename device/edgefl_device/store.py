@@ -68,6 +68,7 @@ class Standing(Struct, frozen=True):
     served: Bundle | None = None
     previous: Bundle | None = None
     ending: Ending | None = None
+    offered: int = -1
 
 
 class Store:
@@ -118,7 +119,7 @@ class Store:
                 self._update(release=LastRelease())
             if other_job:
                 self.database.delete("step")
-                self._update(version=None, checkpoint=NOTHING)
+                self._update(version=None, checkpoint=NOTHING, offered=-1)
         self._prune()
 
     def state(self, method: Method) -> DeviceState:
@@ -139,8 +140,9 @@ class Store:
         if standing.version is None:
             self._update(version=version)
         pending, ending = self.database.get("pending", Update), self.standing().ending
+        release, offered = standing.release, standing.offered
         return DeviceState(
-            version, weights, memory, pending, standing.release, ending, self.bundled()
+            version, weights, memory, pending, release, ending, self.bundled(), offered
         )
 
     def save_step(self, step: Step, weights: Weights) -> None:
@@ -165,6 +167,7 @@ class Store:
         with self.database.transaction():
             if pending:
                 self.database.put("pending", pending)
+                self._update(offered=max(pending.base.round, self.standing().offered))
             else:
                 self.database.delete("pending")
             self._update(**changes)

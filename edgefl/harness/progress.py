@@ -29,9 +29,10 @@ class Progress:
         number, score = record["round"], record.get("score")
         if number > self._shown and record["devices"]:
             self._shown = number
+            loss = "" if record.get("loss") is None else f"loss {record['loss']:.3f}, "
             self.say(
                 f"round {number}/{self._rounds}: {record['devices']} devices, "
-                f"loss {record['loss']:.3f}, {record['seconds']:.1f} s"
+                f"{loss}{record['seconds']:.1f} s"
             )
         if score is not None and number not in self._scored:
             self._scored.add(number)

@@ -25,7 +25,8 @@ from edgefl.rounds.gateway_state import (
     Reject,
     Send,
 )
-from edgefl.rounds.open_round import OpenRound
+from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.rounds.opening import open_round
 from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.roster import Member, Roster
 from edgefl.wire.errors import Dropped
@@ -209,7 +210,7 @@ class Coordinator:
         progress, last = self.state.progress, self.state.progress.counted.get(device)
         if last and update.base.round <= last.base:
             return "counted" if update.id == last.id else "refused"
-        if not math.isfinite(update.loss):
+        if not math.isfinite(update.loss or 0):
             raise PayloadError("its loss is not finite")
         if self._job.ends_with(self.version.round):
             return "late"
@@ -252,7 +253,7 @@ class Coordinator:
 
     def _close(self, closing: OpenRound, now: float) -> Actions:
         progress, weights, memory = self.state
-        payload, memory = self._method.gateway.step(closing.sum.mean(), memory, closing.call.plan)
+        payload, memory = self._method.gateway.step(closing.mean(), memory, closing.call.plan)
         weights = self._method.apply(weights, payload)
         version = Version(closing.number, weights_sha256(weights))
         step = Step(progress.version.sha256, version, payload)
@@ -262,7 +263,7 @@ class Coordinator:
         for device in closing.held:
             member = self.roster.members[device]
             member.new_rows, member.outlier = 0, device in outliers
-        progress = Progress(version, earlier, counted, self.roster.remembered())
+        progress = Progress(version, earlier, counted, self.roster.remembered(), closing.notes())
         self.state, self.round = GatewayState(progress, weights, memory), None
         self._to_notify |= closing.held.keys()
         return [
@@ -288,7 +289,8 @@ class Coordinator:
         if not 0 < done < self._job.rounds and (gathering or len(self.ready) < self.needed):
             return []
         call = Call(self.version, self._method.up.plan(self.state.weights, done + 1))
-        self.round = OpenRound(self._job, self._method, call, self.roster.median_rows(), now)
+        notes = self.state.progress.notes
+        self.round = open_round(Opening(self._job, self._method, call, notes, self.roster, now))
         self._call(self.round.choose(self.roster.available(), now), now)
         return [Opened(done + 1)]
 

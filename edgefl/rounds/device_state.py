@@ -25,7 +25,10 @@ class LastRelease(Struct, frozen=True):
 
 @dataclass
 class DeviceState:
-    """`bundled` holds the versions whose bundles are on disk."""
+    """`bundled` holds the versions whose bundles are on disk.
+
+    `offered` is the latest round from whose weights it has sent an update.
+    """
 
     version: Version
     weights: Weights
@@ -34,6 +37,7 @@ class DeviceState:
     release: LastRelease
     ending: Ending | None = None
     bundled: tuple[Version, ...] = ()
+    offered: int = -1
 
 
 class Pause(NamedTuple):
@@ -74,14 +78,18 @@ class Contribution(NamedTuple):
 
 
 class Train(NamedTuple):
-    """The program trains apart from its network loop, and answers with `on_trained`."""
+    """The program trains apart from its network loop, and answers with `on_trained`.
+
+    With `fresh_draws`, it must not repeat the update that the job's seed would give.
+    """
 
     call: Call
     weights: Weights
     memory: Weights
+    fresh_draws: bool = False
 
     def contribution(
-        self, method: Method, trained: Weights, rows: int, loss: float
+        self, method: Method, trained: Weights, rows: int, loss: float | None
     ) -> Contribution:
         payload, memory = method.device.update(self.weights, self.memory, trained, self.call.plan)
         base = self.call.base

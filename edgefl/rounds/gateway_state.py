@@ -20,6 +20,7 @@ class Progress(Struct, frozen=True):
     earlier: tuple[Version, ...] = ()
     counted: dict[str, Counted] = {}
     members: dict[str, Remembered] = {}
+    notes: dict[str, float] = {}
 
 
 class GatewayState(NamedTuple):
@@ -39,7 +40,7 @@ class Commit(NamedTuple):
     state: GatewayState
     step: Step
     devices: tuple[str, ...]
-    loss: float
+    loss: float | None
     seconds: float
 
 

@@ -2,18 +2,17 @@
 
 import heapq
 import math
-import statistics
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from edgefl.job import Job
 from edgefl.methods.method import Method
-from edgefl.methods.running_sum import RunningSum
+from edgefl.rounds.roster import Roster
 from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Call, Update
-from edgefl_models.weights import norm
-
-OUTLIER_FACTOR = 3
+from edgefl_models.weights import Weights
 
 
 class Counted(Struct, frozen=True, array_like=True):
@@ -23,19 +22,29 @@ class Counted(Struct, frozen=True, array_like=True):
     base: int
 
 
-class OpenRound:
-    def __init__(self, job: Job, method: Method, call: Call, median_rows: int, now: float) -> None:
+class Opening(NamedTuple):
+    """What a round starts from. `notes` are those of the round before."""
+
+    job: Job
+    method: Method
+    call: Call
+    notes: dict[str, float]
+    roster: Roster
+    now: float
+
+
+class OpenRound(ABC):
+    def __init__(self, opening: Opening) -> None:
+        job, method, call = opening.job, opening.method, opening.call
         self.call = call
         self.number = call.base.round + 1
-        self.opened_at = now
+        self.opened_at = opening.now
         self.chosen: set[str] = set()
         self.held: dict[str, Counted] = {}
-        self.sum = RunningSum(method.shapes)
         self._job = job
         self._method = method
-        self._most_rows = job.aggregate.weight_cap * median_rows
+        self._most_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
-        self._norms: dict[str, float] = {}
         self._excused_until: dict[str, float] = {}
 
     @property
@@ -48,7 +57,9 @@ class OpenRound:
         return self.chosen - self.held.keys()
 
     @property
-    def loss(self) -> float:
+    def loss(self) -> float | None:
+        if not self._losses:
+            return None
         return math.fsum(loss / len(self._losses) for loss in self._losses)
 
     def awaits(self, device: str) -> bool:
@@ -72,21 +83,28 @@ class OpenRound:
         self._excused_until[device] = now + self._job.round.deadline_s
 
     def hold(self, device: str, update: Update) -> None:
-        """Adds an update to the sum, or raises PayloadError and changes nothing."""
-        staleness = self.call.base.round - update.base.round
-        change = self._method.up.decode(update.payload)
-        self.sum.add(
-            change,
-            weight=min(1.0, update.rows / self._most_rows),
-            discount=1 / math.sqrt(1 + staleness),
-        )
+        """Counts an update in, or raises PayloadError and changes nothing."""
+        self._add(device, update)
         self.held[device] = Counted(update.id, update.base.round)
-        self._losses.append(update.loss)
-        self._norms[device] = norm(change)
+        if update.loss is not None:
+            self._losses.append(update.loss)
+
+    def _weight(self, rows: int) -> float:
+        return min(1.0, rows / self._most_rows)
+
+    @abstractmethod
+    def _add(self, device: str, update: Update) -> None: ...
+
+    @abstractmethod
+    def mean(self) -> Weights:
+        """What the round's updates come to. Asked once, when it closes."""
 
     def outliers(self) -> set[str]:
-        usual = statistics.median_low(self._norms.values())
-        return {device for device, size in self._norms.items() if size > OUTLIER_FACTOR * usual}
+        return set()
+
+    def notes(self) -> dict[str, float]:
+        """Committed with the round, and handed to the next one. Asked after `mean`."""
+        return {}
 
     def may_close(self, now: float) -> bool:
         if len(self.held) < self.quorum:

@@ -132,7 +132,7 @@ class Update(Message, frozen=True):
     id: Token
     base: Version
     rows: Annotated[int, Meta(ge=1, le=2**62)]
-    loss: float
+    loss: float | None
     payload: bytes
 
 

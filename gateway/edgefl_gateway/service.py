@@ -166,8 +166,8 @@ class Service:
             weights = commit.step.version.sha256[:8].hex()
             store.audit.append("round", round=number, weights=weights, devices=commit.devices)
         store.prune()
-        updates = len(commit.devices)
-        log.info("round %d of %d: %d updates, loss %.4f", number, rounds, updates, commit.loss)
+        loss = "" if commit.loss is None else f", loss {commit.loss:.4f}"
+        log.info("round %d of %d: %d updates%s", number, rounds, len(commit.devices), loss)
         examined_anyway = self._rules.rollout.is_due(number) or self._method.personal
         if number % -(-rounds // SCORES_PER_JOB) == 0 and not examined_anyway:
             self._examiner.submit(number, commit.state.weights, for_release=False)

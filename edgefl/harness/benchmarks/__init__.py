@@ -32,7 +32,27 @@ BENCHMARKS = {
     "faults-async": "faults.learning:measure_asynchronous",
     "faults-endurance": "faults.endurance:measure_endurance",
     "faults-idle": "faults.idle:measure_idle",
+    "privacy": "privacy:measure_privacy",
+    "privacy-dropouts": "privacy.secure_sum:measure_dropouts",
+    "privacy-secure": "privacy.secure_sum:measure_learning",
+    "privacy-growth": "privacy.secure_sum:measure_growth",
+    "privacy-records": "privacy.differential:measure_records",
+    "privacy-devices": "privacy.differential:measure_devices",
+    "privacy-bad": "privacy.bad_devices:measure_bad_devices",
+    "privacy-audit": "privacy.audit:measure_audit",
 }
+
+
+def run_parts(prefix: str, data_dir: Path | None) -> dict[str, Any]:
+    """A part that cannot run, for want of data or a program, leaves the others their results."""
+    parts = {}
+    for name in BENCHMARKS:
+        if name.startswith(prefix):
+            try:
+                parts[name] = run_benchmark(name, data_dir)
+            except EdgeflError as error:
+                parts[name] = {"met": False, "error": str(error)}
+    return {"met": all(part["met"] for part in parts.values()), "parts": parts}
 
 
 def run_benchmark(name: str, data_dir: Path | None) -> dict[str, Any]:

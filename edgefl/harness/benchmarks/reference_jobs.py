@@ -26,6 +26,10 @@ _INTENTS = (
 JOBS = {
     "intents-scratch": ("clinc150", f"rounds=30 {_INTENTS} {_SCRATCH}"),
     "intents-minilm": ("clinc150", f"rounds=10 {_INTENTS} {_MINILM}"),
+    "intents-private": (
+        "snips",
+        f"rounds=10 {_INTENTS} {_MINILM} privacy.unit=record privacy.epsilon=1 privacy.delta=1e-5",
+    ),
     "activity": (
         "motionsense",
         "rounds=60 data.task=classify data.target=label data.window=128 data.group=recording "

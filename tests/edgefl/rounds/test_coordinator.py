@@ -58,7 +58,7 @@ class Table:
 
     @property
     def mean(self):
-        return float(self.rules.round.sum.mean()["w"][0])
+        return float(self.rules.round.mean()["w"][0])
 
     def verdict(self, name):
         return self.notices[name].verdict.outcome

@@ -1,0 +1,1 @@
+"""How the gateway combines updates, and guards against bad ones."""

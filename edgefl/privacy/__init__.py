@@ -1,0 +1,1 @@
+"""Secure sum, differential privacy, and a measure of what a job exposes."""

@@ -1,0 +1,15 @@
+"""Picks the rules by which a device takes part in a job."""
+
+from random import Random
+
+from edgefl.job import Job
+from edgefl.methods.method import Method
+from edgefl.rounds.device_state import DeviceState
+from edgefl.rounds.participant import Participant
+from edgefl.wire.keys import Identity
+
+
+def participant_in(
+    job: Job, method: Method, state: DeviceState, identity: Identity, random: Random
+) -> Participant:
+    return Participant(method, state, random)

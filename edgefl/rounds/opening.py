@@ -1,0 +1,8 @@
+"""Picks the kind of round that a job's privacy settings call for."""
+
+from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.rounds.plain_round import PlainRound
+
+
+def open_round(opening: Opening) -> OpenRound:
+    return PlainRound(opening)
