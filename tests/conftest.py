@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import pytest
+from selenium import webdriver
 
 from deployment import Deployment, write_rows
 from edgefl.harness.brokers import Broker, installed
@@ -30,3 +32,17 @@ def deployment(tmp_path, broker):
 @pytest.fixture
 def rows_file(tmp_path):
     return write_rows(tmp_path / "rows.csv", 300, seed=99)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome

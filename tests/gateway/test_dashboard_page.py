@@ -1,10 +1,7 @@
-import os
-import shutil
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from deployment import wait_for
@@ -14,20 +11,6 @@ from sample_status import device, new_fleet, record, release, status
 
 TOKEN = "open-sesame"
 MARKUP = '"><img src=x onerror="document.title=1"></table><script>document.title=1</script>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu"):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
 
 
 class Page(ExitStack):
