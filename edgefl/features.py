@@ -1,11 +1,16 @@
 """What a job may need of a device. A fleet never upgrades all at once."""
 
+from itertools import compress
+
+from edgefl.job import Job
 from edgefl_models.blueprint import FORMAT, Blueprint
 from edgefl_models.tasks import TASKS
 
-KNOWN = frozenset({f"kit:{FORMAT}", *(f"task:{task}" for task in TASKS)})
+PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
+KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *(f"task:{task}" for task in TASKS)})
 
 
-def needs_of(blueprint: Blueprint) -> tuple[str, ...]:
+def needs_of(job: Job, blueprint: Blueprint) -> tuple[str, ...]:
     """A new job key that a device must not ignore belongs here, whenever the job sets it."""
-    return f"kit:{blueprint.format}", f"task:{blueprint.task}"
+    used = job.privacy.secure_sum, job.privacy.protects_records, job.privacy.protects_devices
+    return f"kit:{blueprint.format}", f"task:{blueprint.task}", *compress(PRIVACY, used)

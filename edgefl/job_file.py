@@ -11,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from edgefl.job import Job
+from edgefl.job_conflicts import conflicts
 from edgefl_models.errors import EdgeflError
 
 MAX_JOB_BYTES = 2**20
@@ -47,9 +48,20 @@ def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
             table = table.setdefault(part, {})
         table[name] = value
     job = msgspec.convert(nested, Job)
-    if conflict := _conflict(job):
+    if job.privacy.secure_sum and "exchange.codec" not in values:
+        job = _with_summable_codec(job)
+    if conflict := next(conflicts(job), None):
         raise EdgeflError(f"{path or 'The job'}: {conflict}")
     return job
+
+
+def _with_summable_codec(job: Job) -> Job:
+    """Adapters and heads are small, and their rows have little in common."""
+    whole = not job.model.name.startswith("hf:") or (
+        job.train.lora_rank == 0 and not job.train.only
+    )
+    exchange = structs.replace(job.exchange, codec="rows" if whole else "grid")
+    return structs.replace(job, exchange=exchange)
 
 
 def job_text(job: Job) -> bytes:
@@ -144,13 +156,3 @@ def _resolved(key: str, value: Any, folder: Path) -> Any:
         if code := re.fullmatch(r"(?!hf:)(.+\.py):(\w+)", value):
             return f"{absolute(code[1])}:{code[2]}"
     return value
-
-
-def _conflict(job: Job) -> str | None:
-    settings = job.round
-    if settings.buffer and settings.quorum:
-        return "round.buffer and round.quorum both say when a round closes. Keep one."
-    for key, needed in (("quorum", settings.quorum), ("buffer", settings.buffer)):
-        if needed and settings.sample and needed > settings.sample:
-            return f"round.{key} is {needed}, but round.sample chooses only {settings.sample}."
-    return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
+from edgefl.codecs.grid import grid_exchange, rows_on_grid_exchange
 from edgefl.codecs.kmeans import for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
@@ -15,12 +16,21 @@ __all__ = ["CODECS", "Codec", "Exchange", "ExchangeSettings", "PayloadError", "m
 CODECS: dict[str, Callable[[ExchangeSettings, Shapes, bool, int], Exchange]] = {
     "kmeans": kmeans_exchange,
     "rows": rows_exchange,
+    "grid": grid_exchange,
     "none": none_exchange,
 }
+# What a codec's name means under secure sum.
+SUMMABLE = {"rows": rows_on_grid_exchange, "grid": grid_exchange}
 
 
 def make_exchange(
-    settings: ExchangeSettings, shapes: Shapes, *, adapters: bool, seed: int, language: bool = False
+    settings: ExchangeSettings,
+    shapes: Shapes,
+    *,
+    adapters: bool,
+    seed: int,
+    language: bool = False,
+    summable: bool = False,
 ) -> Exchange:
     """Builds both directions' codecs. What the job leaves open is chosen from what is trained."""
     if settings.codec not in CODECS:
@@ -29,7 +39,7 @@ def make_exchange(
         )
     if language and not adapters:
         settings = for_language(settings)
-    exchange = CODECS[settings.codec](settings, shapes, adapters, seed)
+    exchange = (SUMMABLE if summable else CODECS)[settings.codec](settings, shapes, adapters, seed)
     if settings.momentum is None:
         return exchange
     return exchange._replace(momentum=settings.momentum)

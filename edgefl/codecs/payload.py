@@ -31,6 +31,7 @@ class Kind(IntEnum):
     KMEANS = 1
     ROWS = 2
     ROWS_PLAN = 3
+    GRID = 4
 
 
 def header(kind: Kind, shapes: Shapes) -> bytes:

@@ -47,24 +47,37 @@ class RowsCodec:
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         # The plan travels in the payload, so that a stored step can be decoded on its own.
-        parts = [header(Kind.ROWS, self.shapes), len(plan).to_bytes(4, "little"), plan]
-        for tensor, (clusters, assignment) in zip(
-            flat_tensors(update, self.shapes), self._read_plan(plan), strict=True
-        ):
-            matrix = finite(tensor).reshape(len(assignment), -1)
-            parts.append(cluster_means(matrix, assignment, clusters).astype("<f4").tobytes())
-        return b"".join(parts)
+        means = (each.astype("<f4").tobytes() for each in self.means(update, plan))
+        size = len(plan).to_bytes(4, "little")
+        return b"".join([header(Kind.ROWS, self.shapes), size, plan, *means])
 
     def decode(self, payload: bytes) -> Weights:
         reader = open_payload(payload, Kind.ROWS, self.shapes)
         plan = reader.array(np.uint8, reader.number("<u4")).tobytes()
-        update = {}
-        for name, (_, width), (clusters, assignment) in zip(
-            sorted(self.shapes), self._matrices(), self._read_plan(plan), strict=True
-        ):
-            means = reader.floats(clusters * width).reshape(clusters, width)
-            update[name] = means[assignment].reshape(self.shapes[name])
+        means = [reader.floats(length) for length in self.lengths(plan)]
         reader.finish()
+        return self.spread(means, plan)
+
+    def means(self, update: Weights, plan: bytes) -> list[NDArray[np.float32]]:
+        """Each tensor's mean rows, end to end."""
+        return [
+            cluster_means(finite(tensor).reshape(len(assignment), -1), assignment, clusters).ravel()
+            for tensor, (clusters, assignment) in zip(
+                flat_tensors(update, self.shapes), self._read_plan(plan), strict=True
+            )
+        ]
+
+    def lengths(self, plan: bytes) -> list[int]:
+        pairs = zip(self._read_plan(plan), self._matrices(), strict=True)
+        return [clusters * width for (clusters, _), (_, width) in pairs]
+
+    def spread(self, means: list[NDArray[np.float32]], plan: bytes) -> Weights:
+        update = {
+            name: table.reshape(clusters, -1)[assignment].reshape(self.shapes[name])
+            for name, table, (clusters, assignment) in zip(
+                sorted(self.shapes), means, self._read_plan(plan), strict=True
+            )
+        }
         return {name: update[name] for name in self.shapes}
 
     def _matrices(self) -> list[tuple[int, int]]:

@@ -32,6 +32,7 @@ from edgefl.rounds.roster import Member, Roster
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import (
     Activity,
+    Answer,
     Call,
     Ending,
     Message,
@@ -125,13 +126,16 @@ class Coordinator:
                 self._on_status(device, member, message, now)
             case Update():
                 actions += self._on_update(device, member, message, now)
+            case Answer():
+                actions += self._on_answer(device, message, now)
             case Want():
                 way = catch_up(message, self.state, self.rollout.releases.current, self._history)
                 actions.append(Send(device, way))
         return actions + self._advance(now)
 
-    def on_hello(self, device: str, compatible: bool, now: float) -> None:
+    def on_hello(self, device: str, signing_key: bytes, compatible: bool, now: float) -> None:
         member = self.roster.hear(device, now)
+        member.signing_key = signing_key
         if member.has_left or not compatible:
             activity: Activity = "joining" if compatible else "needs-upgrade"
             member.status = structs.replace(member.status, activity=activity)
@@ -206,6 +210,16 @@ class Coordinator:
             self._to_notify.add(device)
         return actions
 
+    def _on_answer(self, device: str, answer: Answer, now: float) -> Actions:
+        if self.round is None:
+            return []
+        try:
+            self.round.on_answer(device, answer.content)
+        except PayloadError as error:
+            self.round.excuse(device, now)
+            return [Reject(device, Dropped("refused", f"its answer is unusable: {error}"))]
+        return []
+
     def _judge(self, device: str, update: Update) -> Outcome:
         progress, last = self.state.progress, self.state.progress.counted.get(device)
         if last and update.base.round <= last.base:
@@ -219,6 +233,8 @@ class Coordinator:
         if self.round is None:
             return "missing"
         if device not in self.round.held:
+            if not self.round.wants(device, update.id):
+                return "late"
             self.round.hold(device, update)
         return "held"
 
@@ -232,7 +248,8 @@ class Coordinator:
             return Verdict(pending, "held")
         if member.verdict and member.verdict.update == pending:
             return member.verdict
-        if self._job.ends_with(self.version.round):
+        unwanted = self.round and not self.round.wants(device, pending)
+        if unwanted or self._job.ends_with(self.version.round):
             return Verdict(pending, "late")
         # With no round to take it, sending it again would be wasted.
         return Verdict(pending, "missing" if self.round else "held")
@@ -308,8 +325,9 @@ class Coordinator:
             ask,
             self.version,
             release if member.status.release < number else None,
-            self.round.call if self.round and self.round.awaits(device) else None,
+            self.round.call_to(device) if self.round else None,
             self._verdict(device),
             device in self.rollout.canaries,
             self.ending,
+            self.round.request_to(device) if self.round else b"",
         )

@@ -12,4 +12,9 @@ from edgefl.wire.keys import Identity
 def participant_in(
     job: Job, method: Method, state: DeviceState, identity: Identity, random: Random
 ) -> Participant:
+    if job.privacy.secure_sum:
+        # Imported late: a device that only serves may lack its library.
+        from edgefl.rounds.masked_participant import MaskedParticipant
+
+        return MaskedParticipant(method, state, random, identity, job.privacy.threshold)
     return Participant(method, state, random)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from edgefl.codecs import PayloadError
 from edgefl.job import Job
 from edgefl.methods.method import Method
 from edgefl.rounds.roster import Roster
@@ -65,15 +66,32 @@ class OpenRound(ABC):
     def awaits(self, device: str) -> bool:
         return device in self.chosen and device not in self.held
 
+    def call_to(self, device: str) -> Call | None:
+        return self.call if self.awaits(device) else None
+
+    def request_to(self, device: str) -> bytes:
+        return b""
+
+    def on_answer(self, device: str, content: bytes) -> None:
+        """Raises PayloadError if it is unusable."""
+        raise PayloadError("this job asks nothing")
+
+    def wants(self, device: str, update_id: bytes) -> bool:
+        """Whether an update that is not held could still count."""
+        return True
+
     def choose(self, available: set[str], now: float) -> set[str]:
         """Lets go of those who left, and fills the places. Returns the newly chosen."""
-        available = available - {name for name, end in self._excused_until.items() if now < end}
+        available = available - self._excused(now)
         self.chosen &= available | self.held.keys()
         newcomers = available - self.chosen - self.held.keys()
         if sample := self._job.round.sample:
             newcomers = set(heapq.nsmallest(sample - len(self.chosen), newcomers, key=self._lot))
         self.chosen |= newcomers
         return newcomers
+
+    def _excused(self, now: float) -> set[str]:
+        return {name for name, end in self._excused_until.items() if now < end}
 
     def _lot(self, device: str) -> int:
         return derive_seed(self._job.seed, self.number, device)

@@ -31,9 +31,11 @@ from edgefl.wire.messages import (
     Snapshot,
     Status,
     Steps,
+    Update,
     Verdict,
     Version,
 )
+from edgefl_models.weights import Weights
 
 HEARTBEAT_S = 600.0
 FIRST_ASK_S = 2.0
@@ -189,9 +191,14 @@ class Participant:
         if verdict.outcome == "counted":
             return [SavePending(None, None)]
         # Whatever made an update unusable may be in the residual too.
-        late = verdict.outcome == "late"
-        state.memory = self._method.device.take_back(state.memory, pending.payload) if late else {}
+        state.memory = self._taken_back(pending) if verdict.outcome == "late" else {}
         return [SavePending(None, state.memory)]
+
+    def _taken_back(self, late: Update) -> Weights:
+        return self._method.device.take_back(self.state.memory, late.payload)
+
+    def _order(self, call: Call) -> Train | None:
+        return Train(call, self.state.weights, self.state.memory)
 
     def _request(self) -> Actions:
         if (want := self._follower.want()) is None:
@@ -207,9 +214,10 @@ class Participant:
         state, call = self.state, self._call
         actions: Actions = []
         free = not (self.training or state.pending or self._follower.diverged)
-        if call and call.base == state.version and free and self._can_train:
+        called = call and call.base == state.version and free and self._can_train
+        if call and called and (order := self._order(call)):
             self.training = True
-            actions.append(Train(call, state.weights, state.memory))
+            actions.append(order)
         if self._ending != state.ending and not (self._ending and self._follower.want()):
             state.ending = self._ending
             actions.append(SaveEnding(state.ending))

@@ -28,6 +28,7 @@ class Member:
     status: Status
     nudge: Backoff
     heard_at: float
+    signing_key: bytes = b""
     rows: int = 0  # the last count above zero
     new_rows: int = 0  # since its last counted update
     outlier: bool = False  # its last counted update was unusually large

@@ -15,7 +15,16 @@ from edgefl.wire.errors import Dropped
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Purpose = Literal[
-    "envelope", "certificate", "release", "enrolment", "chunks", "broadcast", "client", "tls"
+    "envelope",
+    "certificate",
+    "release",
+    "enrolment",
+    "chunks",
+    "broadcast",
+    "client",
+    "tls",
+    "advert",
+    "consent",
 ]
 T = TypeVar("T")
 

@@ -136,6 +136,12 @@ class Update(Message, frozen=True):
     payload: bytes
 
 
+class Answer(Message, frozen=True):
+    """To the `request` in a notice."""
+
+    content: bytes
+
+
 class Want(Message, frozen=True):
     """Asks for the way from `have` to round `target`. Without `have`, for a snapshot."""
 
@@ -191,7 +197,10 @@ class Knock(Message, frozen=True):
 
 
 class Notice(Message, frozen=True):
-    """Where the job stands for one device. With `ask`, the device answers by a status."""
+    """Where the job stands for one device. With `ask`, the device answers by a status.
+
+    `request` is for a round that takes more than one exchange, such as a secure sum.
+    """
 
     serial: Count
     answers: Count
@@ -202,6 +211,7 @@ class Notice(Message, frozen=True):
     verdict: Verdict | None
     on_trial: bool = False
     ending: Ending | None = None
+    request: bytes = b""
 
 
 class Steps(Message, frozen=True):
@@ -253,6 +263,6 @@ def _by_kind(*classes: type[Message]) -> dict[str, type[Message]]:
 
 
 _EITHER_WAY = _by_kind(Manifest, Receipt, Poll)
-FROM_DEVICE = _by_kind(Hello, Status, Update, Want, Fetch) | _EITHER_WAY
+FROM_DEVICE = _by_kind(Hello, Status, Update, Answer, Want, Fetch) | _EITHER_WAY
 FROM_GATEWAY = _by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece) | _EITHER_WAY
 CHUNKED = _by_kind(Update, Notice, Steps, Snapshot, Piece)

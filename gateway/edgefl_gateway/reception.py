@@ -26,7 +26,7 @@ class Reception:
         if hashlib.sha256(content).digest() != assignment.kit:
             raise Damaged(self._archive, "it fails its hash")
         job = msgspec.json.encode(assignment.job.for_devices())
-        needs = needs_of(store.kit().blueprint)
+        needs = needs_of(assignment.job, store.kit().blueprint)
         self.offer = Offer(job, assignment.kit, len(content), assignment.number, setup.era, needs)
         self._codec = assignment.job.exchange.codec
         private = setup.broker.private

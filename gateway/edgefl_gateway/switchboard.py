@@ -28,7 +28,7 @@ class Switchboard:
         setup = store.setup()
         self.sightings = Sightings()
         self._fleet, self._rules, self._ledger = setup.fleet, rules, ledger
-        self._reception = Reception(store)
+        self._store, self._reception = store, Reception(store)
         self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
         self._lane = topics.MAIN
         route = Route(gateway_address(setup.broker, store.folder), self._channel.subscriptions)
@@ -68,7 +68,9 @@ class Switchboard:
     def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
         credential = self._reception.credential(device, hello, locked_out=locked_out)
         log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
-        self._rules.on_hello(device, self._reception.suits(hello), time.monotonic())
+        known, suits = self._store.registration(device), self._reception.suits(hello)
+        assert known and known.keys
+        self._rules.on_hello(device, known.keys.signing, suits, time.monotonic())
         welcome = self._channel.welcome(device, hello, self._reception.offer, credential)
         self.endpoint.send(device, welcome)
 

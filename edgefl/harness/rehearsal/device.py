@@ -8,7 +8,7 @@ from msgspec import structs
 
 from edgefl.harness.rehearsal.party import Party
 from edgefl.harness.rehearsal.schedule import Board
-from edgefl.harness.rehearsal.toy import METHOD, train
+from edgefl.harness.rehearsal.toy import METHOD, identity_of, train
 from edgefl.harness.rehearsal.world import Letter
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
@@ -24,7 +24,8 @@ from edgefl.rounds.device_state import (
     Tell,
     Train,
 )
-from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S, Participant
+from edgefl.rounds.joining import participant_in
+from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
 from edgefl.wire.messages import Hello, Knock, Message, Version, Welcome, read_release
 from edgefl_models.weights import Weights
 
@@ -68,7 +69,8 @@ class Device(Party):
         self._garbles_next = True
 
     def _boot(self) -> None:
-        self.rules = Participant(METHOD, replace(self.disk), self.world.random)
+        job, method, identity = self.promise.job, self.promise.method, identity_of(self.name)
+        self.rules = participant_in(job, method, replace(self.disk), identity, self.world.random)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, self.world.random)
         self._greeted_at = -FIRST_ASK_S
         self._challenges: set[bytes] = set()
@@ -164,17 +166,21 @@ class Device(Party):
             sound = settled.id not in self._garbled
             self.promise.on_update_settled(self.name, settled, taken_back, sound)
         if save.pending:
-            self.promise.on_update_saved(self.name, save.pending)
+            self.promise.on_update_saved(self.name, save.pending, self._plain)
+            self.promise.on_offered(self.name, self._model)
+            self.disk.offered = max(self.disk.offered, save.pending.base.round)
         self.disk.pending = save.pending
         self.disk.memory = self.disk.memory if save.memory is None else save.memory
 
     def _trained(self, order: Train, life: int) -> None:
         if life != self.life:
             return
-        trained = train(order.weights, self.name, order.call.base.round)
-        done = order.contribution(METHOD, trained, self.board.rows, loss=1.0)
-        if self._garbles_next:
+        draws = self.world.random.random() if order.fresh_draws else order.call.base.round
+        self._model = train(order.weights, self.name, draws)
+        done = order.contribution(self.promise.method, self._model, self.board.rows, loss=1.0)
+        if self._garbles_next and not self.promise.job.privacy.secure_sum:
             self._garbles_next, name = False, b"garbled %d" % len(self._garbled)
             self._garbled.add(name)
             done = done._replace(update=structs.replace(done.update, id=name, loss=math.nan))
+        self._plain = done.update
         self._perform(self.rules.on_trained(done, self.world.now))

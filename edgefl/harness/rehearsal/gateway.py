@@ -6,7 +6,7 @@ import msgspec
 
 from edgefl.harness.rehearsal.party import Party
 from edgefl.harness.rehearsal.promise import Promise
-from edgefl.harness.rehearsal.toy import METHOD
+from edgefl.harness.rehearsal.toy import identity_of
 from edgefl.harness.rehearsal.world import Letter, World
 from edgefl.job import Job
 from edgefl.rounds.coordinator import Coordinator
@@ -75,7 +75,7 @@ class Gateway(Party):
     def _boot(self) -> None:
         disk, now = self.disk, self.world.now
         self.promise.on_gateway_start(disk.state)
-        method = METHOD._replace(gateway=self.promise)
+        method = self.promise.method._replace(gateway=self.promise)
         rollout = Rollout(self._job, disk.releases, unsigned, now)
         self.rules = Coordinator(
             self._job, method, disk.state, rollout, disk, now, self.world.random
@@ -96,7 +96,7 @@ class Gateway(Party):
         if isinstance(message, Hello):
             if device not in self.disk.enrolled:
                 self.disk.enrolled.append(device)
-            self.rules.on_hello(device, True, now)
+            self.rules.on_hello(device, identity_of(device).public.signing, True, now)
             offer, first = Offer(b"", _NO_KEY, 0), highest + SEQUENCE_LEAP
             self._send(device, Welcome(message.challenge, PROTOCOL, _NO_KEY, first, offer))
         elif letter.incarnation != self.life:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from edgefl.harness.rehearsal.device import Device
 from edgefl.harness.rehearsal.gateway import Gateway
 from edgefl.harness.rehearsal.promise import BrokenPromise, Promise, require
-from edgefl.harness.rehearsal.schedule import Schedule, Storm, draw_schedule
+from edgefl.harness.rehearsal.schedule import Schedule, Storm, draw_schedule, under_secure_sum
 from edgefl.harness.rehearsal.world import Trace, World
 
 # Once the faults stop. It allows for a device that left in silence, and every back-off.
 MOST_RECOVERY_S = 3600.0
 MOST_EVENTS = 50_000
 TICK_S = 1.0
+FIRST_SECURE_SEED = 1_000_000
 
 
 class Ending(NamedTuple):
@@ -28,6 +29,8 @@ def rehearse(seed: int, trace: Trace | None = None) -> Ending:
     """Raises BrokenPromise. The same seed gives the same events, which `trace` is told."""
     random = Random(seed)
     schedule = draw_schedule(random)
+    if seed >= FIRST_SECURE_SEED:
+        schedule = under_secure_sum(schedule, random)
     if trace:
         trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")
         trace(f"{schedule.boards}\n{schedule.storm}")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from edgefl.harness.rehearsal.toy import METHOD
+from edgefl.harness.rehearsal.toy import METHOD, SUMMABLE_METHOD
 from edgefl.job import Job
 from edgefl.methods.method import Encoded
 from edgefl.rounds.device_state import DeviceState
@@ -27,13 +27,14 @@ class Promise:
     """It also stands in front of the method's gateway half, to see what a round summed."""
 
     def __init__(self, job: Job) -> None:
+        self.job, self.method = job, SUMMABLE_METHOD if job.privacy.secure_sum else METHOD
         self.weights = METHOD.first_weights()
         self.versions = [Version(0, weights_sha256(self.weights))]
         self.fates: dict[tuple[str, bytes], str] = {}
-        self._job = job
         self._mean: Weights = {}
         self._updates: dict[tuple[str, bytes], Update] = {}
         self._trained_from: set[tuple[str, int]] = set()
+        self._offers: set[tuple[str, bytes]] = set()
         self._releases: dict[int, Version] = {}
         self._for_everyone: list[int] = []
         self._served: dict[str, int] = {}
@@ -46,10 +47,10 @@ class Promise:
         require(state.progress.version == self.versions[-1], "a committed round was lost")
 
     def on_commit(self, commit: Commit) -> None:
-        step, last, settings = commit.step, self.versions[-1], self._job.round
+        step, last, settings = commit.step, self.versions[-1], self.job.round
         follows = (step.version.round, step.parent) == (last.round + 1, last.sha256)
         require(follows, "a committed round was lost")
-        require(step.version.round <= self._job.rounds, "a round ran after the last")
+        require(step.version.round <= self.job.rounds, "a round ran after the last")
         self.weights = METHOD.apply(self.weights, step.payload)
         require(weights_sha256(self.weights) == step.version.sha256, "a step has the wrong hash")
         least = settings.buffer or settings.quorum or 1
@@ -57,10 +58,14 @@ class Promise:
         counted = commit.state.progress.counted
         updates = [self._count(name, counted[name].id, last.round) for name in commit.devices]
         shares = (
-            METHOD.up.decode(u.payload)["w"] * (u.rows / math.sqrt(1 + last.round - u.base.round))
+            self.method.up.decode(u.payload)["w"]
+            * (u.rows / math.sqrt(1 + last.round - u.base.round))
             for u in updates
         )
         error = np.abs(sum(shares) / sum(u.rows for u in updates) - self._mean["w"]).max()
+        if self.job.privacy.secure_sum:
+            require(len(updates) >= self.job.privacy.threshold, "a sum was below the threshold")
+            require(error < 1e-6, "a secure sum is not the plain sum")
         require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
         self.versions.append(step.version)
 
@@ -81,8 +86,16 @@ class Promise:
         require(version in self.versions, "a device holds a round that was never committed")
         require(weights_sha256(weights) == version.sha256, "a device saved broken weights")
 
-    def on_update_saved(self, device: str, update: Update) -> None:
-        self._updates[device, update.id] = update
+    def on_update_saved(self, device: str, update: Update, plain: Update) -> None:
+        if self.job.privacy.secure_sum:
+            require(update.payload != plain.payload, "an update was sent unmasked")
+        self._updates[device, update.id] = plain
+
+    def on_offered(self, device: str, trained: Weights) -> None:
+        offer = device, weights_sha256(trained)
+        again = self.job.privacy.secure_sum and offer in self._offers
+        require(not again, "an update was offered to two sums")
+        self._offers.add(offer)
 
     def on_update_settled(self, device: str, update: Update, taken_back: bool, sound: bool) -> None:
         """An update that is not `sound` may be refused, and so dropped."""
@@ -111,7 +124,7 @@ class Promise:
         require(self.fates.get(key) != "taken back", "an update was both counted and taken back")
         base = self._updates[key].base.round
         require((device, base) not in self._trained_from, "an update was counted twice")
-        require(done - base <= self._job.round.most_staleness, "a stale update was counted")
+        require(done - base <= self.job.round.most_staleness, "a stale update was counted")
         self.fates[key] = "counted"
         self._trained_from.add((device, base))
         return self._updates[key]

@@ -3,7 +3,10 @@
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from edgefl.job import Job, ReleaseSettings, RoundSettings
+from edgefl.privacy.settings import PrivacySettings
 
 
 class Board(NamedTuple):
@@ -38,7 +41,8 @@ class Schedule(NamedTuple):
     @property
     def is_repeatable(self) -> bool:
         """Whether faults must leave the final weights as an unbroken run gives them."""
-        return self.job.round.quorum == len(self.boards) and not self.storm.damages
+        everyone = self.job.round.quorum == len(self.boards)
+        return everyone and not (self.storm.damages or self.job.privacy.secure_sum)
 
 
 def draw_schedule(random: Random) -> Schedule:
@@ -73,6 +77,18 @@ def draw_schedule(random: Random) -> Schedule:
     return Schedule(
         Job(rounds=random.randint(2, 16), round=settings, release=release), boards, storm
     )
+
+
+def under_secure_sum(schedule: Schedule, random: Random) -> Schedule:
+    """The same faults, on boards of equal weight, so that the mean is known exactly."""
+    job, boards = schedule.job, [board._replace(rows=100) for board in schedule.boards]
+    threshold = random.randint(2, 4)
+    boards += [Board(f"e{index}", 100, 1, 0.0, stays=True) for index in range(threshold)]
+    sample = job.round.sample and max(threshold, job.round.sample)
+    settings = replace(job.round, buffer=None, staleness=None, sample=sample)
+    privacy = PrivacySettings(secure_sum=True, threshold=threshold)
+    job = replace(job, rounds=min(job.rounds, 6), round=settings, privacy=privacy)
+    return Schedule(job, boards, schedule.storm)
 
 
 def _draw_settings(random: Random, count: int) -> RoundSettings:

@@ -1,13 +1,16 @@
 """The real federated method around a made-up model, so that a round takes microseconds."""
 
+import functools
 import hashlib
 
 import numpy as np
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.grid import GridCodec
 from edgefl.methods.federated.device import FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
 from edgefl.methods.method import Method
+from edgefl.wire.keys import Identity
 from edgefl_models.weights import Weights
 
 SIZE = 16
@@ -38,9 +41,16 @@ METHOD = Method(
     FederatedGateway(CODEC, momentum=0.5),
     FederatedDevice(CODEC),
 )
+GRID = GridCodec(METHOD.shapes)
+SUMMABLE_METHOD = METHOD._replace(up=GRID, device=FederatedDevice(GRID))
 
 
-def train(weights: Weights, device: str, round_number: int) -> Weights:
+@functools.cache
+def identity_of(device: str) -> Identity:
+    return Identity(*[hashlib.sha256(device.encode()).digest()] * 3)
+
+
+def train(weights: Weights, device: str, round_number: float) -> Weights:
     digest = hashlib.sha256(f"{device} {round_number}".encode()).digest()
     goal = np.frombuffer(digest, np.int8, SIZE) / np.float32(256)
     return {"w": np.divide(weights["w"] + goal, 2, dtype=np.float32)}

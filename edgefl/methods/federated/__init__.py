@@ -9,7 +9,12 @@ from edgefl.methods.method import Learnable, Method
 
 def federated(job: Job, model: Learnable) -> Method:
     exchange = make_exchange(
-        job.exchange, model.shapes, adapters=model.adapters, seed=job.seed, language=model.language
+        job.exchange,
+        model.shapes,
+        adapters=model.adapters,
+        seed=job.seed,
+        language=model.language,
+        summable=job.privacy.secure_sum,
     )
     return Method(
         model.shapes,

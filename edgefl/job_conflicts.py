@@ -1,0 +1,66 @@
+"""Settings that cannot hold together, each with its reason."""
+
+from collections.abc import Iterator
+
+from edgefl.codecs import SUMMABLE
+from edgefl.job import Job
+
+
+def conflicts(job: Job) -> Iterator[str]:
+    yield from _of_rounds(job)
+    if job.privacy.secure_sum:
+        yield from _with_secure_sum(job)
+    yield from _of_differential_privacy(job)
+
+
+def _of_rounds(job: Job) -> Iterator[str]:
+    settings = job.round
+    if settings.buffer and settings.quorum:
+        yield "round.buffer and round.quorum both say when a round closes. Keep one."
+    for key, needed in (("quorum", settings.quorum), ("buffer", settings.buffer)):
+        if needed and settings.sample and needed > settings.sample:
+            yield f"round.{key} is {needed}, but round.sample chooses only {settings.sample}."
+
+
+def _with_secure_sum(job: Job) -> Iterator[str]:
+    hidden = "privacy.secure_sum hides each update from the gateway"
+    threshold, codec = job.privacy.threshold, job.exchange.codec
+    if codec not in SUMMABLE:
+        yield (
+            f'privacy.secure_sum adds up whole numbers on a shared grid, which codec "{codec}" '
+            f"does not send. Leave exchange.codec out, or choose from: {', '.join(SUMMABLE)}."
+        )
+    if job.aggregate.rule != "mean":
+        yield f'{hidden}, and aggregate.rule "{job.aggregate.rule}" compares them. Keep one.'
+    if job.aggregate.norm_bound:
+        yield f"{hidden}, so aggregate.norm_bound cannot be checked. Keep one."
+    if job.privacy.protects_devices:
+        yield f'{hidden}, and privacy.unit "device" must bound each one there. Use "record".'
+    for key, value in (("buffer", job.round.buffer), ("staleness", job.round.staleness)):
+        if value:
+            yield (
+                "Under privacy.secure_sum, masks cancel only within one round, so no late "
+                f"update can count. Remove round.{key}."
+            )
+    for key, most in (
+        ("round.sample", job.round.sample),
+        ("simulate.devices", job.simulate.devices),
+    ):
+        if most and most < threshold:
+            yield f"privacy.threshold asks for a sum of {threshold} devices, but {key} is {most}."
+
+
+def _of_differential_privacy(job: Job) -> Iterator[str]:
+    privacy = job.privacy
+    if privacy.epsilon is None:
+        if privacy.unit != "record" or privacy.clip or privacy.method != "dp-fedavg":
+            yield "Without privacy.epsilon there is no differential privacy. Set it."
+        return
+    if job.round.new_rows:
+        yield "round.new_rows makes a job run for good, and privacy.epsilon is finite. Keep one."
+    if privacy.protects_records and privacy.method != "dp-fedavg":
+        yield f'privacy.method "{privacy.method}" protects devices. Set privacy.unit to "device".'
+    if privacy.protects_devices and job.round.buffer:
+        yield 'privacy.unit "device" is accounted by whole rounds. Remove round.buffer.'
+    if privacy.protects_devices and job.aggregate.rule != "mean":
+        yield 'privacy.unit "device" adds its noise to a sum. Set aggregate.rule to "mean".'

@@ -1,0 +1,171 @@
+"""A round under secure sum: whom each phase waits for, and when to start another attempt."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgefl.codecs import PayloadError
+from edgefl.codecs.grid import LEVELS, GridCodec
+from edgefl.methods.running_sum import LARGEST_VALUE
+from edgefl.privacy.secure_sum import records, ring
+from edgefl.privacy.secure_sum.collector import Collector
+from edgefl.privacy.secure_sum.losses import mean_loss
+from edgefl.privacy.secure_sum.records import MOST_WEIGHT, Refused, Reply, Request, Withdrawal
+from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.wire.errors import Dropped
+from edgefl.wire.messages import Call, Update
+from edgefl_models.weights import Weights
+
+# A tensor's grid reaches this many times as far as the largest value of its last mean.
+HEADROOM = 4
+FIRST_SPACING = 0.002
+LEAST_PATIENCE_S = 10.0
+LEAST_GIVE_UP_S = 300.0
+SECRETS_AT_A_TIME = 4
+
+
+class MaskedRound(OpenRound):
+    """`chosen` holds the devices that are still in the attempt."""
+
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(opening)
+        assert isinstance(self._method.up, GridCodec)
+        self._codec, self._roster = self._method.up, opening.roster
+        names = sorted(self._method.shapes)
+        self._spacings = {name: opening.notes.get(name, FIRST_SPACING) for name in names}
+        plan = self._codec.with_spacings(self.call.plan, [*self._spacings.values()])
+        self.call = replace(self.call, plan=plan)
+        self._length = sum(self._codec.lengths(plan)) + 1
+        self._begin_attempt(opening.now)
+
+    def _begin_attempt(self, now: float) -> None:
+        self._collector = Collector(self._length)
+        self._phase_at = now
+        self._total: np.ndarray | None = None
+        self.chosen, self.held = set(), {}
+
+    @property
+    def quorum(self) -> int:
+        collector = self._collector
+        if collector.phase == "keys":
+            return max(super().quorum, self._job.privacy.threshold)
+        if collector.phase in ("shares", "update"):
+            return max(self._least_summed, collector.size // 2 + 1)
+        return ring.majority(collector.size)
+
+    @property
+    def awaited(self) -> set[str]:
+        return self.chosen - self._collector.answered
+
+    def awaits(self, device: str) -> bool:
+        return device in self.chosen and device not in self._collector.answered
+
+    def call_to(self, device: str) -> Call | None:
+        return super().call_to(device) if self._collector.phase == "update" else None
+
+    def request_to(self, device: str) -> bytes:
+        return records.pack(self._collector.request(device)) if self.awaits(device) else b""
+
+    def wants(self, device: str, update_id: bytes) -> bool:
+        ours = update_id.startswith(self._collector.attempt)
+        return ours and self._collector.phase == "update" and device in self.chosen
+
+    def on_answer(self, device: str, content: bytes) -> None:
+        try:
+            self._on_reply(device, records.read(content))
+        except (Dropped, Refused) as error:
+            raise PayloadError(str(error)) from error
+
+    def _on_reply(self, device: str, reply: Request | Reply) -> None:
+        if not isinstance(reply, Reply):
+            raise Refused("it is a request")
+        if reply.attempt != self._collector.attempt or not self.awaits(device):
+            return
+        if isinstance(reply, Withdrawal) and self._collector.phase != "keys":
+            self.chosen.remove(device)
+        else:
+            self._collector.take(device, self._roster.members[device].signing_key, reply)
+
+    def _add(self, device: str, update: Update) -> None:
+        try:
+            self._collector.add(device, update.payload)
+        except Refused as error:
+            raise PayloadError(str(error)) from error
+
+    def choose(self, available: set[str], now: float) -> set[str]:
+        """Also moves on to the next phase or attempt. Returns those who have a new request."""
+        if self._collector.phase != "keys" and not self._goes_on(available, now):
+            self._begin_attempt(now)
+        called = super().choose(available, now) if self._collector.phase == "keys" else set()
+        done = self.chosen & self._collector.answered
+        deadline_s = self._job.round.deadline_s
+        training = self._collector.phase == "update"
+        patience_s = deadline_s if training else max(LEAST_PATIENCE_S, deadline_s / 10)
+        if len(done) < self.quorum or (self.awaited and now < self._phase_at + patience_s):
+            return called
+        if self._collector.phase != "reveal":
+            self._next_phase(done, now)
+            return set(done)
+        if not self._unmask():
+            self._begin_attempt(now)
+            return super().choose(available, now)
+        return set()
+
+    def _goes_on(self, available: set[str], now: float) -> bool:
+        collector, members = self._collector, self._roster.members
+        if collector.phase in ("consent", "reveal"):  # for which a device need not train
+            available = {n for n in self.chosen if not (members[n].absent or members[n].has_left)}
+        self.chosen &= (available - self._excused(now)) | collector.answered
+        give_up_at = self._phase_at + max(LEAST_GIVE_UP_S, self._job.round.deadline_s)
+        if collector.phase != "update" and now >= give_up_at:
+            self.chosen &= collector.answered
+        return len(self.chosen) >= self.quorum
+
+    def _next_phase(self, done: set[str], now: float) -> None:
+        collector = self._collector
+        if collector.phase == "keys":
+            self._least_summed = self.quorum
+            collector.ask_shares(done)
+        elif collector.phase == "shares":
+            shares = {name: self._weight(self._roster.members[name].rows) for name in done}
+            weights = {name: max(1, round(MOST_WEIGHT * share)) for name, share in shares.items()}
+            collector.ask_updates(weights, LEVELS)
+        elif collector.phase == "update":
+            collector.ask_consent()
+        else:
+            collector.ask_reveal()
+        self.chosen, self._phase_at = done, now
+
+    def _unmask(self) -> bool:
+        """False if this attempt can give no sum."""
+        if not self._collector.can_unmask:
+            return bool(self.awaited)
+        try:
+            self._total = self._collector.unmask(SECRETS_AT_A_TIME)
+        except Refused:
+            return False
+        return True
+
+    def may_close(self, now: float) -> bool:
+        return self._total is not None
+
+    @property
+    def loss(self) -> float | None:
+        if self._total is None or self._job.privacy.protects_records:
+            return None
+        return mean_loss(int(self._total[-1]), len(self.held), self._collector.size)
+
+    def mean(self) -> Weights:
+        return self._codec.update(self._values(), self.call.plan)
+
+    def notes(self) -> dict[str, float]:
+        """The next round's spacings. What a grid cuts off stays in the devices' residuals."""
+        largest = (float(np.abs(values).max(initial=0)) for values in self._values())
+        return {
+            name: min(max(HEADROOM * value / LEVELS, spacing / 2), LARGEST_VALUE / LEVELS)
+            for (name, spacing), value in zip(self._spacings.items(), largest, strict=True)
+        }
+
+    def _values(self) -> list[np.ndarray]:
+        assert self._total is not None
+        weight = sum(self._collector.weights[device] for device in self.held)
+        return self._codec.values((self._total[:-1] / weight).astype(np.float32), self.call.plan)
