@@ -26,6 +26,9 @@ class Pooled(Network):
         return ["ids", "mask", "segments"][: 1 + len(self.blueprint.inputs)]
 
     def forward(self, batch: Tensors) -> Tensor:
+        return self.head(batch["features"] if "features" in batch else self.features(batch))
+
+    def features(self, batch: Tensors) -> Tensor:
         if scaling := self.blueprint.input_scaling:
             values = batch["values"]
             centre, spread = (
@@ -34,9 +37,9 @@ class Pooled(Network):
             )
             values = torch.where(values.isnan(), 0.0, (values - centre) / spread)
             values = values.clamp(-LARGEST_INPUT, LARGEST_INPUT)
-            return self.head(self.backbone.encode_numbers(values))
+            return self.backbone.encode_numbers(values)
         hidden = self.backbone.encode(batch["ids"], batch["mask"], batch.get("segments"))
-        return self.head(self.backbone.pool(hidden, batch["mask"]))
+        return self.backbone.pool(hidden, batch["mask"])
 
 
 class Classifier(Pooled):

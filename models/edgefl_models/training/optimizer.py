@@ -87,6 +87,9 @@ class QuantizedAdam:
                 if slot.bits != 32:
                     _round_into(slot.held, slot.exact, slot.bits)
 
+    def exact(self) -> dict[str, Tensor]:
+        return {name: slot.exact for name, slot in self._slots.items()}
+
     def weights(self) -> Weights:
         return {name: slot.exact.cpu().numpy().copy() for name, slot in self._slots.items()}
 

@@ -16,7 +16,9 @@ from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
 from edgefl_models.training import defaults
 from edgefl_models.training.choices import Choices
-from edgefl_models.training.memory import fit_memory
+from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.training.frozen_features import FrozenFeatures
+from edgefl_models.training.memory import SPARE_BYTES, fit_memory
 from edgefl_models.training.optimizer import QuantizedAdam, load_weights
 from edgefl_models.weights import Weights
 
@@ -27,7 +29,7 @@ class Trained(NamedTuple):
 
 
 class Trainer:
-    """Keeps nothing from one call to the next, so it may serve several devices in turn."""
+    """No call changes the result of the next, so it may serve several devices in turn."""
 
     def __init__(
         self,
@@ -50,6 +52,7 @@ class Trainer:
         self.micro_batch = kit.blueprint.train.batch
         if memory_limit_mb is not None:
             self.micro_batch, self.runtime.checkpointing = fit_memory(self.network, memory_limit_mb)
+        self._features = FrozenFeatures(self.network, SPARE_BYTES // (4 if memory_limit_mb else 1))
 
     def train(
         self,
@@ -59,25 +62,39 @@ class Trainer:
         seed: int,
         progress: float,
         steps: int | None = None,
+        descent: Descent | None = None,
     ) -> Trained:
         """The same arguments give the same bits. `progress` is the share of the rounds done."""
-        self._begin(examples, training=True)
-        settings = self.kit.blueprint.train
+        settings, descent = self.kit.blueprint.train, descent or Descent()
         assert settings.lr is not None
         lr, steps = settings.lr * self.network.backbone.lr_factor(progress), steps or settings.steps
-        random = np.random.default_rng(seed % 2**128)
-        self.runtime.generator.manual_seed(int(random.integers(2**62)))
-        optimizer = QuantizedAdam(self.network, self.kit.blueprint, weights)
-        draws, total = _draw_rows(len(examples), settings.batch, random), 0.0
+        local, total = self.begin_round(weights, examples, seed), 0.0
         with torch.random.fork_rng(devices=[]):
             # A user's own model draws from torch's global generator.
-            torch.manual_seed(int(random.integers(2**62)))
+            torch.manual_seed(int(local.random.integers(2**62)))
             for step in range(1, steps + 1):
-                total += self.backward(examples.take(next(draws), random))
-                optimizer.step(lr * min(1, step / defaults.WARMUP_STEPS))
+                total += descent.gradient(local)
+                local.optimizer.step(lr * min(1, step / defaults.WARMUP_STEPS))
+            trained = descent.result(local)
         if not math.isfinite(total):
             raise EdgeflError("Training diverged: the loss is not a number. Lower train.lr.")
-        return Trained(optimizer.weights(), total / steps)
+        return Trained(trained, total / steps)
+
+    def begin_round(self, weights: Weights, examples: Examples, seed: int) -> LocalRound:
+        self._begin(examples, training=True)
+        blueprint, random = self.kit.blueprint, np.random.default_rng(seed % 2**128)
+        self.runtime.generator.manual_seed(int(random.integers(2**62)))
+        draws = _draw_rows(len(examples), blueprint.train.batch, random)
+        return LocalRound(
+            self.network,
+            QuantizedAdam(self.network, blueprint, weights),
+            weights,
+            examples,
+            (examples.take(rows, random) for rows in draws),
+            self.backward,
+            random,
+            self._features,
+        )
 
     def evaluate(self, weights: Weights, examples: Examples, *, most: int | None = None) -> Score:
         self._begin(examples, training=False)

@@ -1,0 +1,122 @@
+"""What a device's records have paid for each job, and what they may still pay. No I/O."""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgefl.privacy.accounting import (
+    FREE,
+    ORDERS,
+    Charge,
+    Costs,
+    budget_of,
+    costs_of,
+    epsilon_of,
+    summed,
+)
+from edgefl.privacy.settings import PrivacySettings
+from edgefl_models.settings import TrainSettings
+from edgefl_models.training.system_random import gaussian
+
+COUNTING_SHARE = 0.04  # of the budget, for learning roughly how many records there are
+# A round on less than this part of an even share would be mostly noise.
+LEAST_SHARE = 0.5
+
+
+class Ceiling(Struct, frozen=True):
+    """The owner's limit for all jobs together."""
+
+    epsilon: float
+    delta: float
+
+
+class Account(Struct, frozen=True):
+    """One job's. `rounds` is its length when the device joined; `records` is a noised count."""
+
+    epsilon: float
+    delta: float
+    rounds: int
+    spent: float = 0.0
+    records: float | None = None
+    costs: Costs = FREE
+    charges: tuple[Charge, ...] = ()
+
+    def after(self, charge: Charge) -> "Account":
+        costs = summed(self.costs, costs_of(charge))
+        spent = epsilon_of(costs, self.delta)
+        return replace(self, costs=costs, spent=spent, charges=(*self.charges, charge))
+
+
+class Spent(Exception):
+    """The records cannot pay for a round. Its text says why."""
+
+
+class Ledger:
+    """`save` must put an account on disk before it returns. Without one, all stays in memory."""
+
+    def __init__(
+        self,
+        privacy: PrivacySettings,
+        rounds: int,
+        *,
+        account: Account | None = None,
+        other_jobs: Costs = FREE,
+        ceiling: Ceiling | None = None,
+        save: Callable[[Account], None] = lambda account: None,
+    ) -> None:
+        assert privacy.epsilon is not None
+        self.account = account or Account(privacy.epsilon, privacy.delta, rounds)
+        self._budget = budget_of(privacy.epsilon, privacy.delta, sampled=True)
+        self._other_jobs, self._ceiling, self._save = other_jobs, ceiling, save
+
+    @property
+    def records(self) -> int:
+        """The count that the device may report."""
+        return max(1, round(self.account.records or 0))
+
+    def fits_ceiling(self) -> bool:
+        """Whether the whole job does. Each charge is checked again."""
+        order, total = self._budget
+        return self._is_allowed(tuple(total * each / order for each in ORDERS))
+
+    def count_once(self, records: int) -> None:
+        if self.account.records is None:
+            self._commit(self._counted(records))
+
+    def charge_round(self, records: int, train: TrainSettings, rounds_left: int) -> Charge:
+        """Spreads what is left over the rounds to come, so a repeated round only adds noise."""
+        budget, left = self._budget, self._budget.total - self._budget.used(self.account.costs)
+        share = max(left / max(1, rounds_left), LEAST_SHARE * budget.total / self.account.rounds)
+        if share > left:
+            raise Spent(f"the job's epsilon of {self.account.epsilon:g} is spent")
+        account = self._counted(records)
+        # The true count must not set the rate: one more record would change everyone's.
+        rate = train.batch / max(train.batch, account.records or 0)
+        cost = share - budget.cost(account.charges[-1])
+        charge = budget.charge_for(cost, rate, train.steps)
+        self._commit(account.after(charge))
+        return charge
+
+    def _counted(self, records: int) -> Account:
+        account = self.account
+        charge = self._budget.charge_for(COUNTING_SHARE * self._budget.total / (account.rounds + 1))
+        count = records + charge.noise * float(gaussian(1)[0])
+        if account.records is not None:
+            count = (count + account.records) / 2
+        return replace(account.after(charge), records=count)
+
+    def _is_allowed(self, costs: Costs) -> bool:
+        if (ceiling := self._ceiling) is None:
+            return True
+        return epsilon_of(summed(self._other_jobs, costs), ceiling.delta) <= ceiling.epsilon
+
+    def _commit(self, account: Account) -> None:
+        if not self._is_allowed(account.costs):
+            raise Spent("its owner's ceiling on epsilon is reached")
+        self._save(account)
+        self.account = account
+
+
+def total_costs(accounts: Mapping[str, Account]) -> Costs:
+    return summed(*(account.costs for account in accounts.values()))

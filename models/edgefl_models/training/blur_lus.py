@@ -1,0 +1,45 @@
+"""DP-BLUR-LUS's local steps (Cheng et al., 2022): they leave the gateway less to clip.
+
+BLUR adds penalty / 2 * max(0, |update|^2 - bound^2) to the loss. LUS keeps, of each tensor's
+update, the values that matter most to the loss.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.weights import Weights
+
+
+@dataclass(frozen=True)
+class BlurLus(Descent):
+    bound: float
+    penalty: float = 0.4
+    keep: float = 0.3
+
+    def gradient(self, local: LocalRound) -> float:
+        loss = super().gradient(local)
+        moved = {
+            name: exact - torch.tensor(local.first[name], device=exact.device)
+            for name, exact in local.optimizer.exact().items()
+        }
+        if math.hypot(*(float(each.norm()) for each in moved.values())) > self.bound:
+            for name, weight in local.network.trainable().items():
+                pull = moved[name].mul_(self.penalty)
+                weight.grad = pull if weight.grad is None else weight.grad.add_(pull)
+        return loss
+
+    def result(self, local: LocalRound) -> Weights:
+        trained = super().result(local)
+        local.backward(next(local.batches))
+        for name, weight in local.network.trainable().items():
+            first, slope = local.first[name], weight.grad
+            worth = np.abs((trained[name] - first) * (0 if slope is None else slope.cpu().numpy()))
+            dropped = worth.size - math.ceil(self.keep * worth.size)
+            least = np.argpartition(worth, dropped, axis=None)[:dropped]
+            trained[name].flat[least] = first.flat[least]
+            weight.grad = None
+        return trained

@@ -1,0 +1,50 @@
+"""What differential privacy calls a record. Each one makes exactly one example.
+
+It is a row of the file. For sensor data it is one of the back-to-back windows.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.data import Table, TextColumn
+from edgefl_models.data.table import Places
+from edgefl_models.examples import Batch, Examples, Indexes, load_examples
+from edgefl_models.kit import Kit
+from edgefl_models.tasks.base import filled
+
+# Their usual examples cut a row in several, or run on from one row into the next.
+_RUNNING_TEXT = ("causal-lm", "masked-lm")
+
+
+class _Lines(Examples):
+    """`take` gives one line at a time: a stretch of it, or nothing if it is too short."""
+
+
+def load_records(kit: Kit, path: Path) -> Examples:
+    """The file may be growing."""
+    if kit.blueprint.task not in _RUNNING_TEXT:
+        return load_examples(kit, path, growing=True)
+    table, (name,) = kit.task.read(path, growing=True), kit.blueprint.inputs
+    lines, kept = table.text[name], np.flatnonzero(filled(table, [name]))
+
+    def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
+        alone = TextColumn(np.zeros(1, np.uint8), [lines[kept[indexes.item()]]])
+        stretches = kit.task.examples(Table(1, {name: alone}, {}, {}, Places()))
+        if not stretches:
+            return {}
+        place = random.integers(len(stretches)) if random else 0
+        return stretches.take(np.array([place]), random)
+
+    return _Lines(len(kept), take, {cause: n for cause, n in table.skipped.items() if n})
+
+
+def take_record(
+    blueprint: Blueprint, records: Examples, index: int, random: np.random.Generator
+) -> Batch:
+    """A batch of one, which holds nothing of another record. It may be empty."""
+    if blueprint.task in _RUNNING_TEXT and not isinstance(records, _Lines):
+        raise TypeError(f"the examples of {blueprint.task} are not records: use load_records")
+    # Given a generator, a window would slide into its neighbour.
+    return records.take(np.array([index]), None if blueprint.input_kind == "windows" else random)
