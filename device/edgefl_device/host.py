@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from edgefl.harness.bad_devices import SPOILERS
 from edgefl.harness.hosting import Guest, Hosting
 from edgefl.storage.lock import locked
 from edgefl.wire.invitation import read_token
@@ -45,7 +46,8 @@ def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
     prepare_folder(folder, read_token(guest.token))
     store = Store(folder)
     with locked(folder), closing(store.database):
-        source = DataSource(Path(guest.data), workshop, guest.least_training_s)
+        spoil = SPOILERS.get(guest.fault)
+        source = DataSource(Path(guest.data), workshop, guest.least_training_s, spoil)
         agent = Agent(store, Duties(source, strict=True))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:

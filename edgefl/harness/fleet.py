@@ -74,6 +74,7 @@ class Fleet:
         cores = os.cpu_count() or 1
         self.worker_count = min(len(data), job.simulate.workers or max(cores, len(data) // 50))
         self._broker, self._data, self._routes = broker, data, routes or {}
+        self._faults = job.simulate.bad.among(self.names)
         self._options = [
             *(["--sample", sample] if sample else []),
             *(["--validate", validation] if validation else []),
@@ -199,4 +200,5 @@ class Fleet:
             str(self._data[name]),
             paces[index % len(paces)],
             leaves_model=index == 0 or self.job.exchange.codec in CODEC_METHODS,
+            fault=self._faults.get(name),
         )

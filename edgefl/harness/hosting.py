@@ -16,6 +16,7 @@ class Guest(Struct, frozen=True):
     data: str
     least_training_s: float
     leaves_model: bool
+    fault: str | None = None  # a key of [simulate.bad]
 
 
 class Hosting(Struct, frozen=True):

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from edgefl.harness.flipped_labels import flip_labels
 from edgefl.job import Job, RoundSettings
+from edgefl.methods import BASELINES
 from edgefl_models.data import Share, guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
 
@@ -97,4 +99,24 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if validation is None:
         # The test data is only plotted. It must not decide what is released.
         job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
-    return Prepared(job, train, validation, test, shares)
+    prepared = Prepared(job, train, validation, test, shares)
+    _prepare_bad_devices(prepared, note)
+    return prepared
+
+
+def _prepare_bad_devices(prepared: Prepared, note: Callable[[str], None]) -> None:
+    job, bad = prepared.job, prepared.job.simulate.bad
+    files = {share.name: share.path for share in prepared.shares}
+    if not bad.count:
+        return
+    if bad.count > len(files):
+        raise EdgeflError(
+            f"simulate.bad names {bad.count} devices, but the simulation has only {len(files)}."
+        )
+    if job.method in BASELINES:
+        raise EdgeflError(f'method "{job.method}" sends no updates. Leave simulate.bad out.')
+    faults = bad.among(list(files))
+    for name, fault in faults.items():
+        if fault == "flipped":
+            flip_labels(files[name], job.data.settings(), prepared.train)
+    note(f"Bad devices: {', '.join(f'{name} ({fault})' for name, fault in faults.items())}.")

@@ -11,6 +11,11 @@ LARGEST_VALUE = 1024
 FULL_WEIGHT = 1024
 
 
+def check_values(update: Weights) -> None:
+    if not all(np.abs(tensor).max(initial=0) <= LARGEST_VALUE for tensor in update.values()):
+        raise PayloadError(f"it changes a weight by more than {LARGEST_VALUE}")
+
+
 class RunningSum:
     def __init__(self, shapes: Shapes) -> None:
         self._sums = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
@@ -18,13 +23,18 @@ class RunningSum:
 
     def add(self, update: Weights, weight: float, discount: float = 1.0) -> None:
         """`weight` is from 0 to 1. `discount` shrinks the update without raising the others."""
-        if not all(np.abs(tensor).max(initial=0) <= LARGEST_VALUE for tensor in update.values()):
-            raise PayloadError(f"it changes a weight by more than {LARGEST_VALUE}")
+        check_values(update)
         whole = max(1, round(FULL_WEIGHT * weight))
         factor = np.float32(FIXED_POINT * discount)
         for name, tensor in update.items():
             self._sums[name] += np.rint(tensor * factor).astype(np.int64) * whole
         self._total_weight += whole
+
+    def merge(self, other: "RunningSum", discount: float = 1.0) -> None:
+        """Without a discount, the same bits as adding the other's updates here."""
+        for name, total in other._sums.items():
+            self._sums[name] += total if discount == 1 else (total * discount).astype(np.int64)
+        self._total_weight += other._total_weight
 
     def mean(self) -> Weights:
         divisor = float(FIXED_POINT * self._total_weight)

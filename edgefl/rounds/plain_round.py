@@ -1,31 +1,39 @@
 """A round in which the gateway reads each update."""
 
 import math
-import statistics
 
-from edgefl.methods.running_sum import RunningSum
+from edgefl.aggregation.norm_bound import NormBound
+from edgefl.aggregation.rule import Say
+from edgefl.aggregation.rules import make_rule
+from edgefl.methods.running_sum import check_values
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.messages import Update
 from edgefl_models.weights import Weights, norm
 
-OUTLIER_FACTOR = 3
+USUAL_NORM = "usual_norm"
 
 
 class PlainRound(OpenRound):
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
-        self._sum = RunningSum(self._method.shapes)
-        self._norms: dict[str, float] = {}
+        settings = opening.job.aggregate
+        self._bound = NormBound(settings.norm_bound, opening.notes.get(USUAL_NORM))
+        self._rule = make_rule(settings, self._method.shapes, self._bound)
+        self._far: frozenset[str] = frozenset()
 
     def _add(self, device: str, update: Update) -> None:
         staleness = self.call.base.round - update.base.round
         change = self._method.up.decode(update.payload)
-        self._sum.add(change, self._weight(update.rows), discount=1 / math.sqrt(1 + staleness))
-        self._norms[device] = norm(change)
+        check_values(change)
+        self._bound.record(device, norm(change))
+        self._rule.add(device, change, Say(self._weight(update.rows), 1 / math.sqrt(1 + staleness)))
 
     def mean(self) -> Weights:
-        return self._sum.mean()
+        change, self._far = self._rule.combine()
+        return change
 
     def outliers(self) -> set[str]:
-        usual = statistics.median_low(self._norms.values())
-        return {device for device, size in self._norms.items() if size > OUTLIER_FACTOR * usual}
+        return self._bound.outliers() | self._far
+
+    def notes(self) -> dict[str, float]:
+        return {USUAL_NORM: self._bound.usual_for_next_round()}

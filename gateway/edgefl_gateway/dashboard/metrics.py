@@ -41,7 +41,7 @@ _DEVICE = {
     "device_examples_per_second": ("examples_per_s", "The device's training speed"),
     "device_temperature_celsius": ("temperature_c", "The device's temperature"),
     "device_cloned": ("cloned", "1 if two live copies share the device's identity"),
-    "device_outlier": ("outlier", "1 if the device's last update was unusually large"),
+    "device_outlier": ("outlier", "1 if its last update was unusually large or far from the rest"),
 }
 
 

@@ -72,7 +72,7 @@ export function showDevices({ devices, awaited }, now) {
   ];
   const notes = (d) => [
     d.cloned && note("Two live copies share this identity.", "bad"),
-    d.outlier && note("Its last update was unusually large.", "warn"),
+    d.outlier && note("Its last update was unusually large, or far from the others.", "warn"),
     d.problem && note(d.problem, "bad"),
   ];
   const shown = chosen.allDevices ? found : found.slice(0, FIRST_DEVICES);

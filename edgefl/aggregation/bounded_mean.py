@@ -1,0 +1,25 @@
+"""The weighted mean under a norm bound. Its memory does not grow with the fleet."""
+
+from edgefl.aggregation.norm_bound import NormBound
+from edgefl.aggregation.rule import Combined, Say
+from edgefl.methods.running_sum import RunningSum
+from edgefl_models.weights import Shapes, Weights
+
+
+class BoundedMean:
+    def __init__(self, shapes: Shapes, bound: NormBound) -> None:
+        self._shapes, self._bound = shapes, bound
+        self._sums: dict[int, RunningSum] = {}
+
+    def add(self, device: str, update: Weights, say: Say) -> None:
+        band = self._bound.band(device)
+        if band not in self._sums:
+            self._sums[band] = RunningSum(self._shapes)
+        discount = say.discount * self._bound.factor_on_arrival(device)
+        self._sums[band].add(update, say.weight, discount)
+
+    def combine(self) -> Combined:
+        total = RunningSum(self._shapes)
+        for band, factor in self._bound.band_factors().items():
+            total.merge(self._sums[band], factor)
+        return Combined(total.mean())

@@ -1,0 +1,83 @@
+"""Every update of a round, for the rules that compare them. A thinned one stays small."""
+
+import math
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl.aggregation.norm_bound import UNUSUAL, NormBound
+from edgefl.aggregation.rule import Combined, Say
+from edgefl.codecs.payload import flat_tensors, unflatten, value_count
+from edgefl_models.weights import Shapes, Weights
+
+VALUES_AT_ONCE = 1 << 20
+
+Floats = NDArray[np.float32]
+
+
+class _Kept(NamedTuple):
+    positions: NDArray[np.int32] | None  # None: every value is there
+    values: Floats
+    say: Say
+
+    def between(self, start: int, end: int) -> Floats:
+        if self.positions is None:
+            return self.values[start:end]
+        first, last = np.searchsorted(self.positions, np.array([start, end], np.int32))
+        values = np.zeros(end - start, np.float32)
+        values[self.positions[first:last] - start] = self.values[first:last]
+        return values
+
+
+class KeptUpdates(ABC):
+    """Its arrays have a row for each device, in the order of their names."""
+
+    def __init__(self, shapes: Shapes, bound: NormBound, bad_share: float) -> None:
+        self._shapes, self._bound, self._bad_share = shapes, bound, bad_share
+        self._size = value_count(shapes)
+        self._kept: dict[str, _Kept] = {}
+
+    def add(self, device: str, update: Weights, say: Say) -> None:
+        values = np.concatenate(flat_tensors(update, self._shapes))
+        sent = np.flatnonzero(values).astype(np.int32)
+        thin = 2 * len(sent) < len(values)
+        self._kept[device] = _Kept(sent, values[sent], say) if thin else _Kept(None, values, say)
+
+    def combine(self) -> Combined:
+        self._kept = dict(sorted(self._kept.items()))
+        change = self._change()
+        squares = np.zeros(len(self._kept))
+        for span, block in self._blocks():
+            squares += np.square(block - change[span]).sum(1, dtype=np.float64)
+        limit = UNUSUAL**2 * statistics.median_high(squares)
+        far = (device for device, square in zip(self._kept, squares, strict=True) if square > limit)
+        return Combined(unflatten(change, self._shapes), frozenset(far))
+
+    @abstractmethod
+    def _change(self) -> Floats: ...
+
+    def _most_bad(self) -> int:
+        """The job's share of the updates, rounded up, and always fewer than half."""
+        count = len(self._kept)
+        return min(math.ceil(round(self._bad_share * count, 6)), (count - 1) // 2)
+
+    def _factors(self) -> Floats:
+        """What staleness and the norm bound leave of each update."""
+        bound, by_band = self._bound, self._bound.band_factors()
+        factors = [
+            kept.say.discount * bound.factor_on_arrival(device) * by_band[bound.band(device)]
+            for device, kept in self._kept.items()
+        ]
+        return np.array(factors, np.float32)
+
+    def _blocks(self) -> Iterator[tuple[slice, Floats]]:
+        """The updates as they were sent, a stretch of the model at a time."""
+        width = max(1, VALUES_AT_ONCE // len(self._kept))
+        for start in range(0, self._size, width):
+            end = min(start + width, self._size)
+            rows = [kept.between(start, end) for kept in self._kept.values()]
+            yield slice(start, end), np.stack(rows)
