@@ -108,7 +108,9 @@ def test_power_cut_at_any_write_leaves_the_last_commit(broker_kind):
         found = cut_at_each_write(*recording)
         assert found["commits"] >= 4 and found["first_failures"] == []
     without_syncs = [call for call in calls if call.name != "fsync"]
-    assert cut_at_each_write(disk, without_syncs[:60], opening)["failures"]
+    saves = [at for at, call in enumerate(without_syncs) if "/tensors/" in f"/{call.paths[0]}"]
+    first_round = without_syncs[: saves[0] + 60]
+    assert cut_at_each_write(disk, first_round, opening)["failures"]
 
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
