@@ -82,12 +82,20 @@ def run(
     pause_above_load: Annotated[
         float | None, _amount("Pause while others use this share of the CPU.", min=0.01, max=1)
     ] = None,
+    max_epsilon: Annotated[
+        float | None,
+        _amount("Ceiling on what all jobs learn of a record. Remembered; inf lifts it.", min=0),
+    ] = None,
+    max_delta: Annotated[
+        float | None, _amount("The ceiling's delta; 1e-5 by default.", min=0, max=1)
+    ] = None,
 ) -> None:
     """Take part in the job's rounds, and keep the newest release ready to serve."""
     from edgefl.transport.events import stop_on_signals
 
     stop = stop_on_signals()
     from edgefl.storage.lock import locked
+    from edgefl_device.accounts import set_ceiling
     from edgefl_device.agent import Agent
     from edgefl_device.allowance import Limits
     from edgefl_device.enrolment import prepare_from_file
@@ -112,6 +120,7 @@ def run(
     options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
     source = DataSource(data, Workshop(options)) if data else None
     with locked(folder), closing(store.database):
+        set_ceiling(store.database, max_epsilon, max_delta)
         Agent(store, Duties(source, validate, limits)).run(stop, until_done)
         print(parting_words(store))
 

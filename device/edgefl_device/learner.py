@@ -10,11 +10,14 @@ from typing import NamedTuple
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
 from edgefl.methods.method import Method
+from edgefl.privacy.ledger import Ledger, Spent
+from edgefl.privacy.local_training import train_round, training_examples
 from edgefl.rounds.device_state import Contribution, Train
 from edgefl.seeds import derive_seed
+from edgefl_device.accounts import Accounts, Declined
 from edgefl_device.workshop import Workshop
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Examples, load_examples
+from edgefl_models.examples import Examples
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights
 
@@ -32,7 +35,11 @@ class DataSource(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a survey of the data, or a round of training, came to."""
+    """What a survey of the data, or a round of training, came to.
+
+    `rows` is for the owner, and `told_rows` for the gateway. `abstains` says why privacy keeps
+    the device from training.
+    """
 
     trained: bool
     rows: int = 0
@@ -41,6 +48,8 @@ class Outcome(NamedTuple):
     error: Exception | None = None
     examples_per_s: int | None = None
     learner: object = None
+    told_rows: int = 0
+    abstains: str = ""
 
 
 class Learner:
@@ -52,11 +61,13 @@ class Learner:
         kit_hash: bytes,
         method: Method,
         source: DataSource,
+        accounts: Accounts,
         post: Callable[[Outcome], None],
     ) -> None:
         self.path = source.path
         self._name, self._job, self._kit, self._method = name, job, kit, method
         self._source, self._post, self._kit_hash = source, post, kit_hash
+        self._accounts = accounts
         self._loaded: tuple[object, Examples] | None = None
 
     def start(self, order: Train | None) -> None:
@@ -66,7 +77,10 @@ class Learner:
 
         def task() -> None:
             try:
-                outcome = self._work(order)
+                with self._accounts.ledger() as ledger:
+                    outcome = self._work(order, ledger)
+            except Declined as why:
+                outcome = Outcome(order is not None, abstains=f"it does not train: {why}")
             except Exception as error:  # the device's loop decides whether it is fatal
                 outcome = Outcome(order is not None, error=error)
             timer = threading.Timer(
@@ -77,33 +91,59 @@ class Learner:
 
         self._source.workshop.submit(task)
 
-    def _work(self, order: Train | None) -> Outcome:
+    def _work(self, order: Train | None, ledger: Ledger | None) -> Outcome:
         try:
             examples = self._examples()
         except (FileNotFoundError, EdgeflError):
             examples = self._examples()  # a folder's oldest file may have been dropped just now
-        trainer = self._source.workshop.trainer(self._kit, self._kit_hash)
+        self._source.workshop.trainer(self._kit, self._kit_hash)
         outcome = Outcome(order is not None, len(examples), tuple(examples.skipped.items()))
-        if order is None or not examples:
+        if not examples:
             return outcome
+        try:
+            if ledger:
+                ledger.count_once(len(examples))
+            if order is None:
+                return outcome._replace(told_rows=ledger.records if ledger else len(examples))
+            return self._train(order, examples, ledger, outcome)
+        except Spent as why:
+            return self._abstain(order, outcome._replace(abstains=f"it trains no more: {why}"))
+
+    def _abstain(self, order: Train | None, outcome: Outcome) -> Outcome:
+        """Sends no change, at the least weight. Silence could leave a round short of its quorum."""
+        if order:
+            unchanged = self._method.device.model(order.weights, order.memory)
+            contribution = order.contribution(self._method, unchanged, 1, None)
+            outcome = outcome._replace(contribution=contribution)
+        return outcome._replace(told_rows=1)
+
+    def _train(
+        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
+    ) -> Outcome:
+        if ledger is None:
+            self._accounts.note_unprotected()
         done, started = order.call.base.round, time.monotonic()
         seed = derive_seed(self._job.seed, self._name, done + 1)
         first = self._method.device.model(order.weights, order.memory)
-        weights, loss = trainer.train(
+        weights, loss = train_round(
+            self._job,
+            self._source.workshop.trainer(self._kit, self._kit_hash),
             first,
             examples,
+            ledger,
+            done=done,
             seed=secrets.randbits(56) if order.fresh_draws else seed,
-            progress=min(done, self._job.rounds - 1) / self._job.rounds,
         )
         if self._source.spoil:
             weights = self._source.spoil(first, weights, seed)
+        rows = ledger.records if ledger else len(examples)
         try:
-            contribution = order.contribution(self._method, weights, len(examples), loss)
+            contribution = order.contribution(self._method, weights, rows, loss)
         except PayloadError as error:
             raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
         seen = self._job.train.steps * min(self._job.train.batch, len(examples))
         speed = round(seen / (time.monotonic() - started))
-        return outcome._replace(contribution=contribution, examples_per_s=speed)
+        return outcome._replace(contribution=contribution, examples_per_s=speed, told_rows=rows)
 
     def _examples(self) -> Examples:
         path = self.path
@@ -111,5 +151,5 @@ class Learner:
         stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = None  # so that two copies are never held
-            self._loaded = stamp, load_examples(self._kit, path, growing=True)
+            self._loaded = stamp, training_examples(self._job, self._kit, path)
         return self._loaded[1]

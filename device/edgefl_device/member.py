@@ -25,6 +25,7 @@ from edgefl.rounds.device_state import (
 from edgefl.rounds.joining import participant_in
 from edgefl.transport.events import Events
 from edgefl.wire.messages import Message, Status
+from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, Outcome
@@ -41,6 +42,8 @@ log = logging.getLogger(__name__)
 LOOK_AGAIN_AFTER_S = 10.0
 RETRY_AFTER_ERROR_S = 60.0
 PAUSE_CHECK_S = 1.0
+# An error's own text may quote a cell or count rows.
+WITHHELD_PROBLEM = "it cannot train; `edgefl device status` on the device says why"
 
 
 class Duties(NamedTuple):
@@ -74,6 +77,9 @@ class Member:
         self.rules = participant_in(job, self.method, state, identity, random.Random())
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
+        if duties.validation and job.privacy.epsilon is not None:
+            log.warning("--validate is not used: its scores would be outside the job's privacy")
+            self._duties = duties = duties._replace(validation=None)
         if duties.validation and duties.attended:
             load_examples(self._kit, duties.validation)
         self._learner = duties.source and Learner(
@@ -83,6 +89,7 @@ class Member:
             membership.offer.kit,
             self.method,
             duties.source,
+            Accounts(store, job),
             events.post,
         )
         self._examples_per_s: int | None = None
@@ -94,9 +101,8 @@ class Member:
 
     def view(self) -> LiveView:
         outcome = self._outcome or Outcome(trained=False)
-        return LiveView(
-            self.rules.activity, outcome.rows, dict(outcome.skipped), problem=self.rules.problem
-        )
+        problem = self._problem if self.rules.problem == WITHHELD_PROBLEM else self.rules.problem
+        return LiveView(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
 
     def on_contact(self, contact: Contact) -> None:
         now, serial, rules = time.monotonic(), self._session.first_serial, self.rules
@@ -117,7 +123,10 @@ class Member:
         self._outcome, error = outcome, outcome.error
         if error and (first or self._duties.strict or not isinstance(error, EdgeflError | OSError)):
             raise error
-        problem = str(error) if error else "" if outcome.rows else self._why_no_rows(outcome)
+        in_order = outcome.rows or outcome.abstains
+        problem = str(error) if error else "" if in_order else self._why_no_rows(outcome)
+        if outcome.abstains and outcome.abstains != self._problem:
+            log.warning("%s", outcome.abstains)
         if problem and problem != self._problem:
             log.warning("cannot train: %s", problem)
         if problem and (self._duties.strict or (first and self._has_only_bad_rows(outcome))):
@@ -126,7 +135,7 @@ class Member:
             self._survey_at = now + (RETRY_AFTER_ERROR_S if error else LOOK_AGAIN_AFTER_S)
         elif self._job.round.new_rows:
             self._survey_at = now + LOOK_AGAIN_AFTER_S
-        self._problem = problem
+        self._problem = problem or outcome.abstains
         self._report_capacity(now)
         if outcome.trained:
             self._perform(self.rules.on_trained(outcome.contribution, now))
@@ -161,14 +170,18 @@ class Member:
             self._report_capacity(now)
 
     def _report_capacity(self, now: float) -> None:
-        rows = self._outcome.rows if self._outcome else 0
-        self._perform(self.rules.on_capacity(rows, self._problem, self._pause, now))
+        outcome, problem = self._outcome or Outcome(trained=False), self._problem
+        if problem and self._job.privacy.protects_records:
+            problem = outcome.abstains or WITHHELD_PROBLEM
+        self._perform(self.rules.on_capacity(outcome.told_rows, problem, self._pause, now))
 
     def _perform(self, actions: list[DeviceAction]) -> None:
         for action in actions:
             match action:
                 case Tell(Status() as status):
                     vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
+                    if self._job.privacy.protects_records:  # both depend on the records
+                        vitals = replace(vitals, examples_per_s=None, memory_mb=None)
                     self._session.send(replace(status, vitals=vitals))
                 case Tell(message):
                     self._session.send(message)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
+from edgefl_device.accounts import privacy_lines, privacy_status
 from edgefl_device.store import Store
 
 
@@ -22,6 +23,7 @@ def read_status(store: Store) -> dict[str, Any]:
     with store.database.transaction(write=False):
         membership, standing = store.membership(), store.standing()
         pending = bool(store.database.sizes("pending"))
+        privacy = privacy_status(store)
     return {
         "name": membership.invitation.device,
         "fleet": membership.invitation.fleet,
@@ -40,6 +42,7 @@ def read_status(store: Store) -> dict[str, Any]:
         "skipped": live.skipped,
         "dropped": live.dropped,
         "problem": (live.problem if running else "") or standing.release.refusal,
+        **privacy,
     }
 
 
@@ -56,6 +59,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         )
     lines.append(f"Examples: {status['rows']:,}")
     lines += [f"  left out, {cause}: {count:,}" for cause, count in status["skipped"].items()]
+    lines += privacy_lines(status["privacy"])
     if status["pending"]:
         lines.append("An update is waiting for the gateway's verdict.")
     lines += [f"Messages dropped, {cause}: {count:,}" for cause, count in status["dropped"].items()]

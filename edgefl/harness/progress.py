@@ -52,5 +52,8 @@ def summary(report: dict[str, Any], out: Path) -> str:
             f"{report['down_bytes'] / 1000:,.1f} KB down. float32 would cost {full / 1000:,.1f} KB "
             f"each way, {full / report['up_bytes']:,.1f} times as much up."
         )
+    if report.get("epsilon") is not None:
+        terms = "for each {unit}, at delta {delta:g}".format(**report["job"]["privacy"])
+        lines.append(f"Privacy: epsilon {report['epsilon']:.3g} spent {terms}.")
     lines += [f"Bundle: {out / 'model'}", f"Report: {out / 'report.html'}"]
     return "\n".join(lines)

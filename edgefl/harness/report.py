@@ -63,7 +63,9 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
     parameters = f"{report['trainable_parameters']:,} trainable parameters"
     yield "Bundle", _size(report["bundle_bytes"]), parameters
     if report.get("epsilon") is not None:
-        yield "Privacy budget spent", f"{report['epsilon']:.3g}", "epsilon"
+        privacy = report["job"].get("privacy")
+        terms = " for each {unit}, at delta {delta:g}".format(**privacy) if privacy else ""
+        yield "Privacy budget spent", f"{report['epsilon']:.3g}", f"epsilon{terms}"
 
 
 def _headline(report: Report) -> str:
@@ -112,6 +114,7 @@ def _devices(report: Report) -> str:
     rest = "#98a2b0" if totals else "var(--accent)"
     all_rows = max(1, sum(device["rows"] for device in devices))
     most_rows = max(1, *(device["rows"] for device in devices))
+    private = all("epsilon" in device for device in devices)
 
     def row(device: Report) -> list[str]:
         counts, rows = device["labels"], device["rows"]
@@ -119,9 +122,11 @@ def _devices(report: Report) -> str:
         others = max(0, rows - sum(count for _, count, _ in parts))
         parts.append((f"{others:,} {'other ' * bool(totals)}rows", others, rest))
         cells = [escape(device["name"]), f"{rows:,}", f"{rows / all_rows:.1%}"]
+        cells += [f"{device['epsilon']:.3g}"] if private else []
         return [*cells, *[f"{len(counts):,}"] * bool(totals), stacked_bar(parts, rows / most_rows)]
 
-    titles = ["Device", "Rows", "Share", *(["Labels", "Rows by label"] if totals else [""])]
+    titles = ["Device", "Rows", "Share", *["Epsilon"] * private]
+    titles += ["Labels", "Rows by label"] if totals else [""]
     key = f"<p>{len(totals):,} labels. Point at a part of a bar for its label and count.</p>"
     if len(totals) <= MOST_NAMED_LABELS:
         key = legend(list(colours.items()))

@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,14 @@ from edgefl.harness.brokers import KINDS, Broker
 from edgefl.harness.fleet import Fleet, Record, code_of
 from edgefl.harness.preparation import Prepared
 from edgefl.harness.progress import Progress
+from edgefl.privacy.fleet_budget import small_fleet_warning
+from edgefl.privacy.ledger import ACCOUNTS, Account
+from edgefl.privacy.local_training import ledger_in_memory, train_round, training_examples
 from edgefl.seeds import derive_seed
+from edgefl.storage.database import Database
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights, weights_sha256
@@ -23,13 +28,18 @@ MOST_SCORED_EXAMPLES = 1000
 
 
 class Run(NamedTuple):
-    """`records` hold the whole fleet's bytes; round 0 is the set-up."""
+    """`records` hold the whole fleet's bytes; round 0 is the set-up.
+
+    `accounts` are the devices' ledgers. `epsilon` is the most that one, or the gateway, has spent.
+    """
 
     kit: Kit
     models: list[Weights]
     device_hashes: list[str | None]
     weights_sha256: str
     records: dict[int, Record]
+    accounts: Mapping[str, Account]
+    epsilon: float | None
 
 
 @contextmanager
@@ -78,6 +88,8 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         progress.say(f"Starting a gateway and {len(data)} devices on {parse_address(url)}")
         with fleet:
             load_examples(fleet.kit, prepared.test)  # a bad file must not cost the whole run
+            if warning := small_fleet_warning(job, fleet.kit.shapes):
+                progress.note(f"Warning: {warning}")
             fleet.wait(on_record)
     hashes: list[str | None] = [fleet.weights_sha256(name) for name in data]
     status = fleet.status()
@@ -85,7 +97,23 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         progress.note(
             f"This is the last round's model. Its release was refused: {status['refusal']}."
         )
-    return Run(fleet.kit, fleet.final_models(), hashes, status["weights_sha256"], fleet.records)
+    accounts = _accounts(fleet) if job.privacy.protects_records else {}
+    epsilon = _most_spent(accounts) or status["epsilon"]
+    models, sha256 = fleet.final_models(), status["weights_sha256"]
+    return Run(fleet.kit, models, hashes, sha256, fleet.records, accounts, epsilon)
+
+
+def _accounts(fleet: Fleet) -> dict[str, Account]:
+    accounts = {}
+    for name in fleet.names:
+        with closing(Database(fleet.device_folder(name) / "device.db")) as database:
+            for account in database.all(ACCOUNTS, Account).values():
+                accounts[name] = account
+    return accounts
+
+
+def _most_spent(accounts: Mapping[str, Account]) -> float | None:
+    return max((account.spent for account in accounts.values()), default=None)
 
 
 def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
@@ -94,32 +122,41 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     from edgefl_models.training.trainer import Trainer
 
     job, shares = prepared.job, prepared.shares
+    if job.privacy.protects_devices:
+        raise EdgeflError(
+            f'privacy.unit "device" needs a gateway to add the noise, and method "{job.method}" '
+            'has none. Use "record", or leave privacy out of this baseline.'
+        )
     kit = build_job_kit(folder / "kit", job, prepared.train)
     trainer = Trainer(kit, code=code_of(job))
     load_examples(kit, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"
     files = {"central": prepared.train} if central else {s.name: s.path for s in shares}
     steps = job.train.steps * (len(shares) if central else 1)
-    examples = {name: load_examples(kit, path, growing=True) for name, path in files.items()}
+    examples = {name: training_examples(job, kit, path) for name, path in files.items()}
+    ledgers = {name: ledger_in_memory(job) for name in files}
     scored_on = load_examples(kit, prepared.validation or prepared.test)
     models = dict.fromkeys(files, kit.initial_weights(job.seed))
     records = {}
     for number in range(1, job.rounds + 1):
         started, losses = time.monotonic(), []
         for name in files:
-            models[name], loss = trainer.train(
+            models[name], loss = train_round(
+                job,
+                trainer,
                 models[name],
                 examples[name],
+                ledgers[name],
+                done=number - 1,
                 seed=derive_seed(job.seed, name, number),
-                progress=(number - 1) / job.rounds,
                 steps=steps,
             )
-            losses.append(loss)
+            losses += [] if loss is None else [loss]
         records[number] = record = {
             "round": number,
             "devices": len(files),
             "seconds": round(time.monotonic() - started, 3),
-            "loss": sum(losses) / len(losses),
+            "loss": sum(losses) / len(losses) if losses else None,
             "up_bytes": 0,
             "down_bytes": 0,
         }
@@ -130,4 +167,5 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
         progress.on_record(record)
     own = [weights_sha256(model).hex() for model in models.values()]
     hashes: list[str | None] = [None] * len(shares) if central else [*own]
-    return Run(kit, list(models.values()), hashes, own[0], records)
+    accounts = {name: ledger.account for name, ledger in ledgers.items() if ledger}
+    return Run(kit, [*models.values()], hashes, own[0], records, accounts, _most_spent(accounts))

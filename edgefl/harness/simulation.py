@@ -58,6 +58,11 @@ def run_simulation(job: Job, broker: str, out: Path, progress: Progress) -> dict
             "Labels, vocabulary and scaling come from the training file. A deployment takes "
             "them from a sample that the operator owns."
         )
+        if job.privacy.epsilon is not None:
+            progress.note(
+                "Epsilon covers training. It does not cover the labels, vocabulary and scaling "
+                "that a simulation takes from the training file, nor this report's row counts."
+            )
         if job.method in BASELINES:
             run = run_baseline(prepared, scratch, progress)
         else:
@@ -115,6 +120,12 @@ def _per_device(record: Record, devices: int) -> Record:
     }
 
 
+def _spending(run: Run, device: str) -> Record:
+    if account := run.accounts.get(device):
+        return {"epsilon": account.spent, "charges": msgspec.to_builtins(account.charges)}
+    return {} if run.epsilon is None else {"epsilon": run.epsilon}
+
+
 def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:
     job, blueprint, devices = prepared.job, run.kit.blueprint, len(prepared.shares)
     records = {number: _per_device(record, devices) for number, record in run.records.items()}
@@ -133,11 +144,13 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "setup_bytes": setup["down_bytes"],
         "setup_up_bytes": setup["up_bytes"],
         "weights_sha256": run.weights_sha256,
+        "epsilon": run.epsilon,
         "curve_data": "validation" if prepared.validation else "test",
         "rounds": rounds,
         "expert_shares": scores[0].expert_shares,
         "devices": [
             {"name": share.name, "rows": share.rows, "labels": share.labels, "weights_sha256": own}
+            | _spending(run, share.name)
             for share, own in zip(prepared.shares, run.device_hashes, strict=True)
         ],
         "job": msgspec.json.decode(

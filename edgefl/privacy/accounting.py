@@ -13,10 +13,8 @@ from msgspec import Struct
 from edgefl_models.errors import EdgeflError
 
 # Ledgers store a cost for each of these, so changing them changes the ledger's format.
-ORDERS = (1.5, 2, 2.5, 3, 3.5, *range(4, 21), 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 512)
+ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 4.5, *range(5, 21), 24, 28, 32, 40, 48, 64, 96, 128, 256, 512)
 NOISE_RANGE = (1e-3, 1e9)
-# Sampling amplifies less at high orders, so a lower one is worth this much of the budget.
-NEARLY_BEST = 0.95
 
 Costs = tuple[float, ...]
 FREE: Costs = (0.0,) * len(ORDERS)
@@ -52,17 +50,19 @@ class Budget(NamedTuple):
         return Charge(noise, rate, steps)
 
 
-def budget_of(epsilon: float, delta: float, *, sampled: bool = False) -> Budget:
+@functools.cache
+def budget_of(epsilon: float, delta: float, rate: float = 1.0, steps: int = 1) -> Budget:
+    """Holds for any charges. Its order is the one that needs least noise for such as these."""
     budgets = [
         Budget(order, (epsilon - _epsilon([order], [0.0], delta)) * (1 - 1e-9)) for order in ORDERS
     ]
-    best = max(budget.total / budget.order for budget in budgets)
-    if best <= 0:
+    unsampled = max(budgets, key=lambda budget: budget.total / budget.order)
+    if unsampled.total <= 0:
         raise EdgeflError(
             f"No noise gives privacy.epsilon {epsilon:g} at privacy.delta {delta:g}. Raise either."
         )
-    enough = best * (NEARLY_BEST if sampled else 1)
-    return next(budget for budget in budgets if budget.total / budget.order >= enough)
+    lower = [each for each in budgets if each.total > 0 and each.order <= unsampled.order]
+    return min(lower, key=lambda budget: budget.charge_for(budget.total, rate, steps).noise)
 
 
 def costs_of(charge: Charge) -> Costs:

@@ -1,13 +1,15 @@
 """What a device's records have paid for each job, and what they may still pay. No I/O."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from edgefl.job import Job
 from edgefl.privacy.accounting import (
     FREE,
     ORDERS,
+    Budget,
     Charge,
     Costs,
     budget_of,
@@ -15,18 +17,18 @@ from edgefl.privacy.accounting import (
     epsilon_of,
     summed,
 )
-from edgefl.privacy.settings import PrivacySettings
 from edgefl_models.settings import TrainSettings
 from edgefl_models.training.system_random import gaussian
 
+ACCOUNTS = "privacy account"  # their kind in a device's database
 COUNTING_SHARE = 0.04  # of the budget, for learning roughly how many records there are
 # A round on less than this part of an even share would be mostly noise.
 LEAST_SHARE = 0.5
+# Stands in for the rate where the order is chosen, which no record may sway.
+USUAL_RATE = 0.02
 
 
-class Ceiling(Struct, frozen=True):
-    """The owner's limit for all jobs together."""
-
+class Guarantee(Struct, frozen=True):
     epsilon: float
     delta: float
 
@@ -36,6 +38,7 @@ class Account(Struct, frozen=True):
 
     epsilon: float
     delta: float
+    budget: Budget
     rounds: int
     spent: float = 0.0
     records: float | None = None
@@ -48,26 +51,32 @@ class Account(Struct, frozen=True):
         return replace(self, costs=costs, spent=spent, charges=(*self.charges, charge))
 
 
+def open_account(job: Job) -> Account:
+    epsilon, delta = job.privacy.epsilon, job.privacy.delta
+    assert epsilon is not None
+    budget = budget_of(epsilon, delta, USUAL_RATE, job.rounds * job.train.steps)
+    return Account(epsilon, delta, budget, job.rounds)
+
+
 class Spent(Exception):
     """The records cannot pay for a round. Its text says why."""
 
 
 class Ledger:
-    """`save` must put an account on disk before it returns. Without one, all stays in memory."""
+    """`save` must put an account on disk before it returns. Without one, all stays in memory.
+
+    `ceiling` is the owner's, for this job and the others together.
+    """
 
     def __init__(
         self,
-        privacy: PrivacySettings,
-        rounds: int,
+        account: Account,
         *,
-        account: Account | None = None,
         other_jobs: Costs = FREE,
-        ceiling: Ceiling | None = None,
+        ceiling: Guarantee | None = None,
         save: Callable[[Account], None] = lambda account: None,
     ) -> None:
-        assert privacy.epsilon is not None
-        self.account = account or Account(privacy.epsilon, privacy.delta, rounds)
-        self._budget = budget_of(privacy.epsilon, privacy.delta, sampled=True)
+        self.account, self._budget = account, account.budget
         self._other_jobs, self._ceiling, self._save = other_jobs, ceiling, save
 
     @property
@@ -116,7 +125,3 @@ class Ledger:
             raise Spent("its owner's ceiling on epsilon is reached")
         self._save(account)
         self.account = account
-
-
-def total_costs(accounts: Mapping[str, Account]) -> Costs:
-    return summed(*(account.costs for account in accounts.values()))

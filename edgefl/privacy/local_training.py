@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.privacy.ledger import Ledger
+from edgefl.privacy.ledger import Ledger, open_account
 from edgefl.privacy.settings import RECORD_CLIP
 from edgefl_models.examples import Examples, load_examples
 from edgefl_models.kit import Kit
@@ -30,7 +30,7 @@ def training_examples(job: Job, kit: Kit, path: Path) -> Examples:
 
 def ledger_in_memory(job: Job) -> Ledger | None:
     """One for each device, kept for all of the job's rounds."""
-    return Ledger(job.privacy, job.rounds) if job.privacy.protects_records else None
+    return Ledger(open_account(job)) if job.privacy.protects_records else None
 
 
 def train_round(

@@ -15,6 +15,7 @@ from edgefl.storage.exporting import is_vacant
 from edgefl.transport.address import parse_address
 from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
+from edgefl_gateway.privacy import charge_lost_rounds
 from edgefl_gateway.reception import Reception
 from edgefl_gateway.store import DATABASE, TENSORS, Store
 from edgefl_models.errors import EdgeflError
@@ -42,8 +43,10 @@ def back_up(store: Store, path: Path) -> int:
     return done
 
 
-def restore(path: Path, folder: Path, broker: str | None) -> int:
-    """Returns the round that the fleet goes on from."""
+def restore(
+    path: Path, folder: Path, broker: str | None, last_round: int | None = None
+) -> tuple[int, str]:
+    """Returns the round that the fleet goes on from, and what became of the privacy budget."""
     if not _is_backup(path):
         raise EdgeflError(f"{path} is not a whole file that `edgefl gateway backup` wrote.")
     if not is_vacant(folder):
@@ -66,10 +69,11 @@ def restore(path: Path, folder: Path, broker: str | None) -> int:
             for name, record in store.devices().items():
                 if record.keys is None:
                     store.database.put("device", replace(record, expires=0.0), name)
+            budget = charge_lost_rounds(store, last_round)
             store.audit.append("restore", round=done)
             rotate_keys(store)
             write_mosquitto(store.setup(), building, folder)
-    return done
+    return done, budget
 
 
 def _is_backup(path: Path) -> bool:

@@ -17,6 +17,7 @@ from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
 from edgefl_gateway.examiner import examine
+from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, ReleaseBook
 from edgefl_gateway.store import KIT, KIT_ARCHIVE, Store
 from edgefl_models.errors import EdgeflError
@@ -41,6 +42,7 @@ def most_update_bytes(shapes: Shapes) -> int:
 def build_job(store: Store, number: int, source: JobSource) -> Assignment:
     """Makes the job's folder, which changes nothing until `assign`."""
     check_choices(source.job, simulated=source.simulated)
+    check_budget(source.job)
     # Imported late: it needs torch, and bad arguments should fail at once.
     from edgefl.kits import build_job_kit
 
@@ -52,7 +54,8 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
         validation = _copy_validation(kit, source.validation, folder) if source.validation else None
-        return Assignment(number, source.job, _archive(kit, folder / KIT_ARCHIVE), validation)
+        job = with_bound(source.job, kit)
+        return Assignment(number, job, _archive(kit, folder / KIT_ARCHIVE), validation)
 
 
 def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
@@ -93,6 +96,7 @@ def set_paused(store: Store, paused: bool) -> None:
 def extend(store: Store, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
         assignment = store.assignment()
+        check_room_for_rounds(assignment.job, store.progress())
         rounds = max(assignment.job.rounds, store.progress().version.round) + more
         job = replace(assignment.job, rounds=rounds)
         store.database.put("assignment", replace(assignment, job=job))

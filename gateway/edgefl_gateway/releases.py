@@ -5,10 +5,11 @@ import time
 
 from msgspec.structs import replace
 
-from edgefl.rounds.gateway_state import GatewayState, Progress, SaveReleases
+from edgefl.rounds.gateway_state import GatewayState, SaveReleases
 from edgefl.rounds.rollout import Sign, reissued
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
+from edgefl_gateway.privacy import check_room_for_rounds
 from edgefl_gateway.records import Kept, ReleaseNote
 from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
@@ -67,6 +68,8 @@ def roll_back(store: Store, *, retrain: bool) -> Release:
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:
         raise EdgeflError(f"{store.folder}: this job has no earlier release to go back to.")
+    if retrain:
+        check_room_for_rounds(assignment.job, progress)
     earlier, done = read_release(book.previous.signed), progress.version.round
     releases = replace(
         reissued(book.releases, earlier, signer(store)),
@@ -90,7 +93,8 @@ def roll_back(store: Store, *, retrain: bool) -> Release:
         if retrain:
             # A round of its own, so that versions only ever rise. No step leads to it.
             version = Version(done + 1, earlier.version.sha256)
-            restarted = Progress(version, (), progress.counted, progress.members)
+            # The notes stay: what the undone rounds published cannot be taken back.
+            restarted = replace(progress, version=version, earlier=())
             store.commit(GatewayState(restarted, weights, {}), None, [])
             rounds = assignment.job.rounds + version.round - earlier.version.round
             job = replace(assignment.job, rounds=rounds)

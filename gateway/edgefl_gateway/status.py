@@ -12,6 +12,7 @@ from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
 from edgefl_gateway.live_view import DeviceView, LiveView
+from edgefl_gateway.privacy import privacy_status
 from edgefl_gateway.records import DeviceRecord
 from edgefl_gateway.store import Store
 
@@ -25,13 +26,9 @@ def status_of(folder: Path) -> dict[str, Any]:
 def read_status(store: Store) -> dict[str, Any]:
     live, running = read_live(store.folder, LiveView), is_running(store.folder)
     with store.database.transaction(write=False):
-        fleet, assignment, version = (
-            store.setup().fleet,
-            store.assignment(),
-            store.progress().version,
-        )
+        fleet, assignment, progress = store.setup().fleet, store.assignment(), store.progress()
         book, records, known = store.book(), store.records(), store.devices()
-    job, releases = assignment.job, book.releases
+    job, releases, version = assignment.job, book.releases, progress.version
     release = read_release(releases.current) if releases.current else None
     history = [record for number, record in records.items() if 0 < number <= version.round]
     devices = [
@@ -67,6 +64,7 @@ def read_status(store: Store) -> dict[str, Any]:
         "metric": next((record.metric for record in history if record.metric), None),
         "releases": [asdict(note) for note in book.notes],
         "history": msgspec.to_builtins(history),
+        **privacy_status(job, progress),
     }
 
 

@@ -57,6 +57,15 @@ def _state(status: Record) -> str:
     return "paused, not running" if status["paused"] else "not running"
 
 
+def _privacy(status: Record) -> Iterator[str]:
+    if not (privacy := status.get("privacy")):
+        return
+    spent = "at most" if status["epsilon"] is None else f"{status['epsilon']:.3g} spent of"
+    yield "Privacy for each {unit}: epsilon {} {budget:g}, delta {delta:g}".format(spent, **privacy)
+    if (restored := privacy["uncounted_after_round"]) is not None:
+        yield f"Not counted: any round that was lost with the restore to round {restored}."
+
+
 def _summary(status: Record) -> Iterator[str]:
     end = " (continuous)" if status["continuous"] else f" of {status['rounds']}"
     yield f"{status['fleet']}, job {status['job']}: round {status['round']}{end}, {_state(status)}"
@@ -79,6 +88,7 @@ def _summary(status: Record) -> Iterator[str]:
         )
     if status["release"]:
         yield f"Release {status['release']}, from round {status['release_round']}"
+    yield from _privacy(status)
     yield f"Weights: {status['weights_sha256']}"
     if status["dropped"]:
         counts = ", ".join(f"{count} {cause}" for cause, count in status["dropped"].items())

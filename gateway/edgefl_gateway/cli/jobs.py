@@ -1,6 +1,7 @@
 """Commands that start and steer a job."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,11 @@ import typer
 from edgefl.commands.console import ClientCertificate, ClientKey, Overrides
 from edgefl_gateway.cli.options import Folder, JobFile, Sample, Validate
 from edgefl_models.errors import EdgeflError
+
+
+def _warn(text: str) -> None:
+    if text:
+        print(f"Warning: {text}", file=sys.stderr)
 
 
 def init(
@@ -36,6 +42,7 @@ def init(
 ) -> None:
     """Make a new fleet for a job."""
     from edgefl.job_file import load_job
+    from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl.transport.address import check_client_files, parse_address, read_authority
     from edgefl_gateway.founding import found_fleet, new_fleet_name
     from edgefl_gateway.jobs import JobSource
@@ -58,6 +65,7 @@ def init(
     kit = Store(folder).kit()
     size = f"{kit.trainable_parameters:,} trainable parameters"
     print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {size}.")
+    _warn(small_fleet_warning(source.job, kit.shapes))
     if mosquitto:
         print(
             f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}"
@@ -73,11 +81,17 @@ def new_job(
 ) -> None:
     """Give the fleet another job. Export the present model first: the gateway drops it."""
     from edgefl.job_file import load_job
+    from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl_gateway.jobs import JobSource, replace_job
     from edgefl_gateway.store import Store
 
-    number = replace_job(Store(folder), JobSource(load_job(job, overrides or ()), sample, validate))
+    store, new = Store(folder), load_job(job, overrides or ())
+    old = store.assignment().job
+    number = replace_job(store, JobSource(new, sample, validate))
     print(f"Job {number} is set. Devices serve their present model until its first release.")
+    _warn(small_fleet_warning(new, store.kit().shapes))
+    if old.privacy.epsilon is not None:
+        _warn("What this job reveals of the same data adds to what the last one did.")
 
 
 def pause(folder: Folder) -> None:
@@ -104,9 +118,12 @@ def extend(
 ) -> None:
     """Add rounds to the job, finished or not."""
     from edgefl_gateway import jobs
+    from edgefl_gateway.privacy import more_rounds_warning
     from edgefl_gateway.store import Store
 
-    print(f"The job now has {jobs.extend(Store(folder), rounds)} rounds.")
+    store = Store(folder)
+    print(f"The job now has {jobs.extend(store, rounds)} rounds.")
+    _warn(more_rounds_warning(store.assignment().job))
 
 
 def rollback(
@@ -117,6 +134,7 @@ def rollback(
 ) -> None:
     """Serve the release before the present one."""
     from edgefl.storage.lock import interrupting
+    from edgefl_gateway.privacy import more_rounds_warning
     from edgefl_gateway.releases import roll_back
     from edgefl_gateway.store import Store
 
@@ -124,3 +142,5 @@ def rollback(
     with interrupting(folder):
         release = roll_back(store, retrain=retrain)
     print(f"Release {release.number} puts back the model of round {release.version.round}.")
+    if retrain:
+        _warn(more_rounds_warning(store.assignment().job))

@@ -39,16 +39,23 @@ def restore(
     broker: Annotated[
         str | None, typer.Option(metavar="URL", help="The broker's address, if it has changed.")
     ] = None,
+    last_round: Annotated[
+        int | None,
+        typer.Option(min=0, help="With device-level privacy: the lost gateway's last round."),
+    ] = None,
 ) -> None:
     """Make a gateway's folder from a backup."""
     from edgefl_gateway import backups
 
+    done, budget = backups.restore(file, folder, broker, last_round)
     print(
-        f"Restored round {backups.restore(file, folder, broker)} to {folder}.\n"
+        f"Restored round {done} to {folder}.\n"
         "The backup knows nothing of what came after it: repeat any later revocation before you "
         "run the gateway, and invite again the devices that enrolled later. Open invitations are "
         "void."
     )
+    if budget:
+        print(budget)
 
 
 def log(

@@ -1,0 +1,125 @@
+"""The device's privacy ledger on disk, and its owner's ceiling. They outlast jobs and keys."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import msgspec
+
+from edgefl.job import Job
+from edgefl.privacy.accounting import epsilon_of, summed
+from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
+from edgefl.privacy.settings import PrivacySettings
+from edgefl.storage.database import Database
+from edgefl_device.store import Membership, Store
+from edgefl_models.errors import EdgeflError
+
+CEILING, TOTAL, UNPROTECTED = "ceiling", "privacy total", "unprotected job"
+
+
+class Declined(Exception):
+    """The owner's ceiling rules this job out. Its text says why, and tells nothing of the data."""
+
+
+def set_ceiling(database: Database, epsilon: float | None, delta: float | None) -> None:
+    """What is not given stays as it was. An infinite epsilon lifts the ceiling."""
+    if epsilon is not None and not epsilon > 0:
+        raise EdgeflError(f"--max-epsilon is {epsilon:g}. Give a number above 0, or inf for none.")
+    if delta is not None and not 0 < delta < 1:
+        raise EdgeflError(f"--max-delta is {delta:g}. Give a number between 0 and 1, as in 1e-5.")
+    old = database.get(CEILING, Guarantee) or Guarantee(math.inf, PrivacySettings().delta)
+    new = Guarantee(epsilon or old.epsilon, delta or old.delta)
+    if new.epsilon == math.inf and delta:
+        raise EdgeflError("--max-delta belongs to a ceiling. Give --max-epsilon too.")
+    if new != old and new.epsilon == math.inf:
+        database.delete(CEILING)
+    elif new != old:
+        database.put(CEILING, new)
+
+
+def _job_key(membership: Membership) -> str:
+    """Extending the job, a rollback, a restore and new keys all leave it as it is."""
+    if (offer := membership.offer) is None:
+        return ""
+    # A restored gateway may use a job's number again, for other terms.
+    privacy = msgspec.json.decode(offer.job).get("privacy", {})
+    terms = f"{offer.kit[:8].hex()}/{privacy.get('epsilon')}/{privacy.get('delta')}"
+    return f"{membership.invitation.fleet}/{offer.number}/{terms}"
+
+
+class Accounts:
+    def __init__(self, store: Store, job: Job) -> None:
+        self._path, self._job, self._key = store.database.path, job, _job_key(store.membership())
+        self._ceiling = store.database.get(CEILING, Guarantee)
+        self._noted = store.database.get(UNPROTECTED, bool, self._key) is not None
+
+    @contextmanager
+    def ledger(self) -> Iterator[Ledger | None]:
+        """For the workshop's thread. None unless the job protects records. May raise Declined."""
+        if not self._job.privacy.protects_records:
+            if self._ceiling:
+                raise Declined("its owner allows only jobs with record-level differential privacy")
+            yield None
+            return
+        with closing(Database(self._path)) as database:
+            others = database.all(ACCOUNTS, Account)
+            account = others.pop(self._key, None) or open_account(self._job)
+            other_jobs = summed(*(each.costs for each in others.values()))
+
+            def save(account: Account) -> None:
+                delta = (self._ceiling or account).delta
+                total = epsilon_of(summed(other_jobs, account.costs), delta)
+                with database.transaction():
+                    database.put(ACCOUNTS, account, self._key)
+                    database.put(TOTAL, Guarantee(total, delta))
+
+            ledger = Ledger(account, other_jobs=other_jobs, ceiling=self._ceiling, save=save)
+            if not ledger.fits_ceiling():
+                raise Declined(f"the job's epsilon of {account.epsilon:g} would pass its ceiling")
+            yield ledger
+
+    def note_unprotected(self) -> None:
+        """Before training without a ledger, so that the total does not seem to cover this job."""
+        if not self._noted:
+            with closing(Database(self._path)) as database:
+                database.put(UNPROTECTED, True, self._key)
+            self._noted = True
+
+
+def privacy_status(store: Store) -> dict[str, Any]:
+    database, key = store.database, _job_key(store.membership())
+    accounts = database.all(ACCOUNTS, Account)
+    jobs = [
+        {
+            "job": name,
+            "current": name == key,
+            "epsilon": account.spent,
+            "budget": account.epsilon,
+            "delta": account.delta,
+            "charges": account.charges,
+        }
+        for name, account in accounts.items()
+    ]
+    found = {
+        "epsilon": accounts[key].spent if key in accounts else None,
+        "privacy": {
+            "total": database.get(TOTAL, Guarantee),
+            "ceiling": database.get(CEILING, Guarantee),
+            "jobs": jobs,
+            "unprotected_jobs": len(database.sizes(UNPROTECTED)),
+        },
+    }
+    return msgspec.to_builtins(found)
+
+
+def privacy_lines(privacy: dict[str, Any]) -> Iterator[str]:
+    for job in privacy["jobs"]:
+        if job["current"]:
+            yield "Privacy, this job: epsilon {epsilon:.3g} of {budget:g} spent".format(**job)
+    if total := privacy["total"]:
+        yield "Privacy, all jobs: epsilon {epsilon:.3g} at delta {delta:g}".format(**total)
+    if ceiling := privacy["ceiling"]:
+        yield "The owner's ceiling: epsilon {epsilon:g} at delta {delta:g}".format(**ceiling)
+    if (total or ceiling) and (count := privacy["unprotected_jobs"]):
+        yield f"Not covered: {count} job(s) trained without record-level differential privacy"

@@ -1,0 +1,55 @@
+"""The gateway's budget at the device level. Each round is one Gaussian mechanism.
+
+No credit is taken for sampling or dropouts: the broker sees who sends an update.
+"""
+
+import math
+
+from edgefl.job import Job
+from edgefl.privacy.accounting import Charge, budget_of, costs_of, epsilon_of
+from edgefl_models.weights import Shapes
+
+Notes = dict[str, float]
+
+# In a round's notes. Gaussian mechanisms compose by adding up 1 / noise^2: their precision.
+PRECISION, EPSILON, DIVISOR, RESTORED = "precision", "epsilon", "divisor", "restored"
+NOTHING_LEFT = 1e-9  # of the whole budget
+FEWEST_USEFUL_DEVICES = 100
+USEFUL_SIGNAL = 2.0
+
+
+def next_noise(job: Job, notes: Notes, done: int) -> float | None:
+    """In units of the bound: what is left, spread over the rounds to come. None if it is spent."""
+    whole = _whole_precision(job)
+    left = whole - notes.get(PRECISION, 0.0)
+    return math.sqrt(max(1, job.rounds - done) / left) if left > NOTHING_LEFT * whole else None
+
+
+def charged(job: Job, notes: Notes, noise: float, rounds: int = 1) -> Notes:
+    precision = notes.get(PRECISION, 0.0) + rounds / noise**2
+    epsilon = epsilon_of(costs_of(Charge(precision**-0.5)), job.privacy.delta)
+    return notes | {PRECISION: precision, EPSILON: epsilon}
+
+
+def small_fleet_warning(job: Job, shapes: Shapes) -> str:
+    """A rule of thumb: it sets the noise of all rounds against updates that all agree."""
+    if not job.privacy.protects_devices:
+        return ""
+    weights = sum(map(math.prod, shapes.values()))
+    needed = max(FEWEST_USEFUL_DEVICES, USEFUL_SIGNAL * math.sqrt(weights / _whole_precision(job)))
+    settings = job.round
+    devices = settings.sample or settings.min_devices or settings.quorum
+    if devices and devices >= needed:
+        return ""
+    fleet = f"A round of {devices:,} devices is" if devices else "This fleet may be"
+    return (
+        f"{fleet} too small for device-level privacy: at epsilon {job.privacy.epsilon:g}, noise "
+        f"drowns {weights:,} weights unless about {float(f'{needed:.2g}'):,.0f} devices or more "
+        'take part in each round. With fewer, set privacy.unit to "record".'
+    )
+
+
+def _whole_precision(job: Job) -> float:
+    assert job.privacy.epsilon is not None
+    budget = budget_of(job.privacy.epsilon, job.privacy.delta)
+    return budget.charge_for(budget.total).noise ** -2

@@ -1,0 +1,93 @@
+"""Keeps the operator's commands within the job's privacy budget."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.privacy.accounting import budget_of
+from edgefl.privacy.fleet_budget import EPSILON, RESTORED, charged, next_noise
+from edgefl.rounds.gateway_state import Progress
+from edgefl_gateway.store import Store
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+
+
+def check_budget(job: Job) -> None:
+    if job.privacy.epsilon is not None:
+        budget_of(job.privacy.epsilon, job.privacy.delta)
+
+
+def with_bound(job: Job, kit: Kit) -> Job:
+    """Writes the device level's bound into the job, as its default depends on the model."""
+    if not job.privacy.protects_devices:
+        return job
+    bound = job.privacy.update_bound(kit.blueprint.train, kit.shapes)
+    return replace(job, privacy=replace(job.privacy, clip=bound))
+
+
+def check_room_for_rounds(job: Job, progress: Progress) -> None:
+    if job.privacy.protects_devices and next_noise(job, progress.notes, 0) is None:
+        raise EdgeflError(
+            f"The job's epsilon of {job.privacy.epsilon:g} is spent, so it can have no more "
+            "rounds. `edgefl gateway new-job` starts another, whose epsilon comes on top."
+        )
+
+
+def more_rounds_warning(job: Job) -> str:
+    if job.privacy.epsilon is None:
+        return ""
+    shared = (
+        f"The job's epsilon stays {job.privacy.epsilon:g}. The rounds to come share what is left "
+        "of it, so they get more noise."
+    )
+    return (
+        shared + " A device that has spent its own trains no more." * job.privacy.protects_records
+    )
+
+
+def charge_lost_rounds(store: Store, last_round: int | None) -> str:
+    """After a restore, pays for the rounds that were published since the backup, if known."""
+    assignment, checkpoint = store.assignment(), store.checkpoint()
+    job, progress = assignment.job, checkpoint.progress
+    done, notes = progress.version.round, progress.notes
+    if last_round is not None and not job.privacy.protects_devices:
+        raise EdgeflError("--last-round is for a job with device-level privacy. Leave it out.")
+    if last_round is not None and last_round < done:
+        raise EdgeflError(f"--last-round is {last_round}, but the backup holds round {done}.")
+    if not job.privacy.protects_devices or (noise := next_noise(job, notes, done)) is None:
+        return ""
+    if last_round is None:
+        notes = notes | {RESTORED: min(done, notes.get(RESTORED, done))}
+        told = (
+            "Any round published after the backup spent privacy budget that is missing here, and "
+            "would be spent again. To charge for it, restore with --last-round N instead: N is "
+            "the highest round that `edgefl device status` shows on any device."
+        )
+    else:
+        lost = min(last_round, job.rounds) - done
+        notes = charged(job, notes, noise, lost) if lost else notes
+        told = f"The {lost} round(s) lost since the backup are charged to the privacy budget."
+        if next_noise(job, notes, done) is None:
+            store.database.put(
+                "assignment", replace(assignment, job=replace(job, rounds=done or 1))
+            )
+            told += " Nothing is left of it, so the job ends here."
+    store.database.put("checkpoint", replace(checkpoint, progress=replace(progress, notes=notes)))
+    return told
+
+
+def privacy_status(job: Job, progress: Progress) -> dict[str, Any]:
+    """Only devices know what they have spent at the record level."""
+    privacy, notes = job.privacy, progress.notes
+    if privacy.epsilon is None:
+        return {"epsilon": None, "privacy": None}
+    return {
+        "epsilon": notes.get(EPSILON, 0.0) if privacy.protects_devices else None,
+        "privacy": {
+            "unit": privacy.unit,
+            "budget": privacy.epsilon,
+            "delta": privacy.delta,
+            "uncounted_after_round": int(notes[RESTORED]) if RESTORED in notes else None,
+        },
+    }
