@@ -10,6 +10,8 @@ def conflicts(job: Job) -> Iterator[str]:
     yield from _of_rounds(job)
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)
+    elif job.privacy.threshold != Job().privacy.threshold:
+        yield "privacy.threshold is for a secure sum. Set privacy.secure_sum, or leave it out."
     yield from _of_differential_privacy(job)
 
 

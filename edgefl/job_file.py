@@ -40,6 +40,8 @@ def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
         values |= _checked(_read(path), str(path), path.parent)
     for override in overrides:
         values |= _checked(_parse_override(override), f"--set {override}", Path())
+    if values.get("privacy.secure_sum"):
+        values.setdefault("exchange.codec", "auto")
     nested: Table = {}
     for key, value in values.items():
         *tables, name = key.split(".")
@@ -48,20 +50,9 @@ def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
             table = table.setdefault(part, {})
         table[name] = value
     job = msgspec.convert(nested, Job)
-    if job.privacy.secure_sum and "exchange.codec" not in values:
-        job = _with_summable_codec(job)
     if conflict := next(conflicts(job), None):
         raise EdgeflError(f"{path or 'The job'}: {conflict}")
     return job
-
-
-def _with_summable_codec(job: Job) -> Job:
-    """Adapters and heads are small, and their rows have little in common."""
-    whole = not job.model.name.startswith("hf:") or (
-        job.train.lora_rank == 0 and not job.train.only
-    )
-    exchange = structs.replace(job.exchange, codec="rows" if whole else "grid")
-    return structs.replace(job, exchange=exchange)
 
 
 def job_text(job: Job) -> bytes:

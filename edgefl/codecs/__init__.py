@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
-from edgefl.codecs.grid import grid_exchange, rows_on_grid_exchange
+from edgefl.codecs.grid import grid_exchange, rows_on_grid_exchange, summable_exchange
 from edgefl.codecs.kmeans import for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
@@ -18,9 +18,10 @@ CODECS: dict[str, Callable[[ExchangeSettings, Shapes, bool, int], Exchange]] = {
     "rows": rows_exchange,
     "grid": grid_exchange,
     "none": none_exchange,
+    "auto": kmeans_exchange,
 }
 # What a codec's name means under secure sum.
-SUMMABLE = {"rows": rows_on_grid_exchange, "grid": grid_exchange}
+SUMMABLE = {"rows": rows_on_grid_exchange, "grid": grid_exchange, "auto": summable_exchange}
 
 
 def make_exchange(

@@ -20,11 +20,13 @@ from edgefl.codecs.payload import (
     offsets,
     open_payload,
     unflatten,
+    value_count,
 )
 from edgefl.codecs.rows import RowsCodec
 from edgefl_models.weights import Shapes, Weights
 
 LEVELS = 127
+MOST_SENT_WHOLE = 300_000
 FINEST, COARSEST = 1e-12, 1e30
 
 Floats = NDArray[np.float32]
@@ -107,3 +109,11 @@ def rows_on_grid_exchange(
 ) -> Exchange:
     up = GridCodec(shapes, RowsCodec(shapes, settings.ratio, seed))
     return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up)
+
+
+def summable_exchange(
+    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
+) -> Exchange:
+    """The rows of adapters and of small models have too little in common to be clustered."""
+    whole = adapters or value_count(shapes) <= MOST_SENT_WHOLE
+    return (grid_exchange if whole else rows_on_grid_exchange)(settings, shapes, adapters, seed)

@@ -91,6 +91,13 @@ def test_every_method_and_codec_learns(simulate, setting, models):
     assert [record["round"] for record in report["rounds"]] == [1, 2, 3]
 
 
+def test_secure_sum_learns_over_a_lossy_link(simulate):
+    report = simulate("--set", "privacy.secure_sum=true", "--set", "simulate.faults.lost=0.02")
+    assert report["score"] >= 0.9
+    assert {device["weights_sha256"] for device in report["devices"]} == {report["weights_sha256"]}
+    assert all(each["devices"] == 3 and each["loss"] > 0 for each in report["rounds"])
+
+
 def test_a_file_alone_is_enough_and_what_was_picked_is_printed(tmp_path, rows_file):
     rows_file.write_text(rows_file.read_text().replace("x,y,side", "east,north,side"))
     done = run("simulate", "--train", rows_file, "--set", "rounds=2", cwd=tmp_path)

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
+LEAST_REACH = 20
+
 
 def group_of(place: int, size: int) -> list[int]:
     """The place and its neighbours, in order. Up to 73 places, that is all of them.
 
     Wide enough that losing 30% of a fleet at random leaves every group its majority.
     """
-    reach = 20 + math.ceil(2.5 * math.log2(size))
+    reach = LEAST_REACH + math.ceil(2.5 * math.log2(size))
     return sorted({(place + step) % size for step in range(-reach, reach + 1)})
 
 

@@ -8,6 +8,7 @@ import pytest
 import zstandard
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.payload import Kind, header
@@ -20,6 +21,8 @@ CODECS = {
     "thinned": KMeansCodec(SHAPES, 0.2, 3),
     "dense": KMeansCodec(SHAPES, 0.9, 16),
     "rows": RowsCodec(SHAPES, 0.25, 0),
+    "grid": GridCodec(SHAPES),
+    "rows on a grid": GridCodec(SHAPES, RowsCodec(SHAPES, 0.25, 0)),
     "none": NoneCodec(SHAPES),
 }
 ZSTD_MAGIC = zstandard.FRAME_HEADER

@@ -3,9 +3,11 @@ from collections import Counter
 import pytest
 
 from edgefl.harness.rehearsal import BrokenPromise, rehearse
+from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
 from edgefl.rounds import follower
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.coordinator import Coordinator
+from edgefl.rounds.masked_participant import MaskedParticipant
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
 from edgefl.wire.messages import Verdict
@@ -21,6 +23,23 @@ def test_promise_holds_under_every_kind_of_fault():
         *("corrupt_weights", "lose_weights", "lose_bundle", "garble_update"),
         *("counted", "taken back"),
     }
+
+
+def test_promise_holds_under_secure_sum_and_each_sum_is_the_plain_one():
+    endings = [rehearse(FIRST_SECURE_SEED + seed) for seed in range(30)]
+    assert sum(ending.updates["taken back"] for ending in endings) > 0
+
+
+def test_update_offered_to_a_second_sum_is_caught(monkeypatch):
+    order = MaskedParticipant._order
+
+    def repeating(self, call):
+        return (train := order(self, call)) and train._replace(fresh_draws=False)
+
+    monkeypatch.setattr(MaskedParticipant, "_order", repeating)
+    with pytest.raises(BrokenPromise, match="two sums"):
+        for seed in range(100):
+            rehearse(FIRST_SECURE_SEED + seed)
 
 
 def test_seed_replays_event_for_event():

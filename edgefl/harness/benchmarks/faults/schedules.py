@@ -8,11 +8,11 @@ from typing import Any
 from edgefl.harness.rehearsal import BrokenPromise, rehearse
 
 
-def measure_schedules(count: int = 10_000) -> dict[str, Any]:
+def measure_schedules(count: int = 10_000, first: int = 0) -> dict[str, Any]:
     started, broken, recoveries, events = time.process_time(), [], [], 0
     faults: Counter[str] = Counter()
     updates: Counter[str] = Counter()
-    for seed in range(count):
+    for seed in range(first, first + count):
         try:
             ending = rehearse(seed)
         except BrokenPromise as error:

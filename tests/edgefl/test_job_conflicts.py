@@ -1,0 +1,42 @@
+import pytest
+
+from edgefl.codecs import make_exchange
+from edgefl.job_file import load_job
+from edgefl_models.errors import EdgeflError
+
+SUM, DEVICE = "privacy.secure_sum=true", "privacy.epsilon=4 privacy.unit=device"
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (f"{SUM} exchange.codec=kmeans", "choose from: rows, grid"),
+        (f"{SUM} exchange.codec=none", "choose from: rows, grid"),
+        (f"{SUM} aggregate.rule=median", "compares them"),
+        (f"{SUM} aggregate.norm_bound=3", "cannot be checked"),
+        (f"{SUM} round.buffer=3", "no late update"),
+        (f"{SUM} round.staleness=1", "no late update"),
+        (f"{SUM} round.sample=2", "a sum of 3 devices"),
+        (f"{SUM} simulate.devices=2", "a sum of 3 devices"),
+        (f"{SUM} {DEVICE}", "must bound each one"),
+        (f"{DEVICE} round.buffer=3", "whole rounds"),
+        (f"{DEVICE} aggregate.rule=krum", "noise to a sum"),
+        ("privacy.epsilon=1 round.new_rows=5", "for good"),
+        ("privacy.epsilon=1 privacy.method=dp-fedsam", "protects devices"),
+        ("privacy.unit=device", "no differential privacy"),
+        ("privacy.threshold=5", "Set privacy.secure_sum"),
+    ],
+)
+def test_settings_that_cannot_hold_together_are_refused_with_the_reason(settings, reason):
+    with pytest.raises(EdgeflError, match=reason):
+        load_job(None, settings.split())
+
+
+@pytest.mark.parametrize(
+    ("rows", "adapters", "clustered"),
+    [(100, False, False), (10**4, True, False), (10**4, False, True)],
+)
+def test_secure_sum_picks_a_codec_when_the_job_names_none(rows, adapters, clustered):
+    settings, shapes = load_job(None, [SUM]).exchange, {"weight": (rows, 64)}
+    codec = make_exchange(settings, shapes, adapters=adapters, seed=0, summable=True).up
+    assert (codec.rows is not None) == clustered
