@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from edgefl_models.blueprint import INITIAL_FILE, WEIGHTS_FILE
+from edgefl_models.blueprint import DECODER_FILE, INITIAL_FILE, WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights, shapes_of
@@ -27,6 +27,9 @@ def check_bundle(bundle: Kit) -> None:
     path = bundle.folder / WEIGHTS_FILE
     if not path.is_file() or path.stat().st_size != end_of(bundle.blueprint.parameters[-1]):
         raise EdgeflError(f"{path} is missing or incomplete. Copy or export the bundle again.")
+    path = bundle.folder / DECODER_FILE
+    if bundle.task.role == "encoder-decoder" and not path.is_file():
+        raise EdgeflError(f"{path} is missing. Copy or export the bundle again.")
 
 
 def _link(source: Path, target: Path) -> None:

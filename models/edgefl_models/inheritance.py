@@ -6,7 +6,13 @@ from pathlib import Path
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from edgefl_models.blueprint import INITIAL_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Blueprint
+from edgefl_models.blueprint import (
+    INITIAL_FILE,
+    LAYOUT_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_FILE,
+    Blueprint,
+)
 from edgefl_models.bundle import check_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
@@ -22,7 +28,8 @@ def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprin
             f"{earlier.folder} cannot start this job. It has {_inputs_and_model(old)}; "
             f"the job has {_inputs_and_model(blueprint)}. Make the job match."
         )
-    if old.vocabulary is not None:
+    # A pretrained model's tokens are the same in every job, but each task frames them its own way.
+    if old.vocabulary is not None and not (folder / LAYOUT_FILE).exists():
         shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
     if _same_outputs(old, blueprint):
         blueprint = replace(blueprint, target_scaling=old.target_scaling)
@@ -44,6 +51,12 @@ def inherit_weights(earlier: Kit, kit: Kit) -> None:
                 f"{earlier.folder} cannot start this job: its {name} has the shape {tensor.shape}, "
                 f"not {kit.shapes[name]}. Give the job the same [model] and train.lora_rank."
             )
+    learned = {name for name in weights if name.startswith("backbone.")}
+    if learned and learned.isdisjoint(shared):
+        raise EdgeflError(
+            f"{earlier.folder} cannot start this job, which would keep nothing that it learned "
+            "below the head. Give the job the same [model], train.lora_rank and train.only."
+        )
     if not shared:
         raise EdgeflError(f"{earlier.folder} shares no weight with this job. Check its [model].")
     path = kit.folder / INITIAL_FILE

@@ -37,7 +37,7 @@ class Predictor:
         return list(self._task.predict(self._sessions, table))
 
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
-        table = read_table(Path(path), **self._task.input_columns()._asdict())
+        table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
         return self._task.predict(self._sessions, table)
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:

@@ -67,8 +67,37 @@ def test_weights_of_another_model_are_refused(toy, tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [({"a": 1, "b": 2}, 'Row 2 has no "c"'), ({"a": 1, "b": "n/a", "c": 3}, 'Row 2: "b" holds')],
+    [
+        ({"a": 1, "b": 2}, 'Row 2 has no "c"'),
+        ({"a": 1, "b": "n/a", "c": 3}, 'Row 2: "b" holds'),
+        ({"a": 1, "b": 1e39, "c": 3}, 'Row 2: "b" .*too large'),
+    ],
 )
 def test_bad_row_is_named(toy, row, cause):
     with pytest.raises(EdgeflError, match=cause):
         toy("rows").predictor.predict([{"a": 1, "b": 2, "c": 3}, row])
+
+
+@pytest.mark.parametrize("cell", ["half an emoji \ud83d", b"bytes", ["two", "texts"]])
+def test_cell_that_is_no_text_is_named(toy, cell):
+    with pytest.raises(EdgeflError, match='Row 1: "text" holds'):
+        toy("text").predictor.predict([{"text": cell}])
+
+
+def test_row_that_is_no_dict_is_named(toy):
+    with pytest.raises(EdgeflError, match="Row 1 has no"):
+        toy("windows").predictor.predict([0.5] * 10)
+
+
+def test_plain_text_is_answered_as_a_table_of_its_lines(toy, tmp_path):
+    (path := tmp_path / "lines.txt").write_text("the red lamp \n\n  the blue fan\n \n")
+    predictor = toy("seq2seq").predictor
+    expected = predictor.predict([{"source": "the red lamp"}, {"source": "the blue fan"}])
+    assert list(predictor.predict_file(path)) == expected
+
+
+def test_translator_without_its_decoder_is_refused(toy, tmp_path):
+    bundle = shutil.copytree(toy("seq2seq").bundle, tmp_path / "model")
+    (bundle / "decoder.onnx").unlink()
+    with pytest.raises(EdgeflError, match=r"decoder\.onnx is missing"):
+        Predictor(bundle)

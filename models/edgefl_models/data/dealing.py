@@ -29,10 +29,12 @@ def units_of(keys: Integers, classes: Integers) -> Units:
     return Units(of_row, sizes, classes[first].astype(np.int64))
 
 
-def stretches(groups: Integers, classes: Integers, window: int, at_least: int) -> Integers:
+def stretches(
+    groups: Integers, classes: Integers, gaps: list[int], window: int, at_least: int
+) -> Integers:
     """Cuts sensor readings into at least so many stretches, of whole windows if they can be."""
     changes = (groups[1:] != groups[:-1]) | (classes[1:] != classes[:-1])
-    edges = [0, *(np.flatnonzero(changes) + 1), len(groups)]
+    edges = sorted({0, *(np.flatnonzero(changes) + 1), *gaps, len(groups)})
     length = max(1, len(groups) // (at_least * window)) * window
     starts = np.zeros(len(groups), np.int32)
     for start, end in pairwise(edges):

@@ -1,6 +1,7 @@
 """CSV and its kin."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import repeat
@@ -15,6 +16,7 @@ from edgefl_models.data.lines import (
     check_intact,
     is_damaged,
 )
+from edgefl_models.data.names import folded
 
 # Lines that an unclosed quote took are read again. This keeps that work linear.
 _MAX_REREADS_PER_LINE = 20
@@ -35,14 +37,19 @@ class Delimited:
         self._blocks = file.blocks()
         self._waiting: deque[tuple[int, str]] = deque()
         self._rereads = 0
-        self._last_cells: set[str] = set()
+        self._edge_cells: dict[int, set[str]] = {0: set(), -1: set()}
+        self._folded = list(map(folded, self.names))
+        self._known = set(self._folded)
+        self._order = list(range(len(self.names)))  # where each column stands now
+        words = set(re.findall(r"[^\W_]+", " ".join(self.names).casefold()))
+        self._header_words = sorted(words, key=len, reverse=True)[:8]
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
         for first, block in self._blocks:
             lines = block.split("\n")
             if first > self._header_line and self._is_regular(block, lines):
                 cells = block.replace("\n", self.delimiter).split(self.delimiter)
-                picked = [cells[column :: len(self.names)] for column in columns]
+                picked = [cells[self._order[column] :: len(self.names)] for column in columns]
                 yield Batch(range(first, first + len(lines)), picked)
                 continue
             self._waiting.extend(enumerate(lines, first))
@@ -57,7 +64,7 @@ class Delimited:
             '"' not in block
             and set(map(str.count, lines, repeat(self.delimiter))) == {len(self.names) - 1}
             and all(map(str.strip, lines, repeat(self.delimiter + " \t\xa0")))
-            and not (self.names[0] in block and self.names[self._named - 1] in block)
+            and not all(map(block.casefold().__contains__, self._header_words))
             and not is_damaged(block)
         )
 
@@ -69,23 +76,32 @@ class Delimited:
             if number <= self._header_line:
                 continue
             try:
-                check_intact(line)
+                check_intact(line := line.removeprefix("\ufeff"))  # joined files keep theirs
                 cells = self._unquote(number, line) if '"' in line else line.split(self.delimiter)
-                if "".join(cells).strip(" \t\xa0") and not self._repeats_header(cells):
-                    self._check_width(cells)
-                    if len(self._last_cells) < 1000:
-                        self._last_cells.add(cells[-1])
-                    yield number, cells + [""] * (len(self.names) - len(cells))
+                if not "".join(cells).strip(" \t\xa0"):
+                    continue
+                self._check_width(cells)
+                cells += [""] * (len(self.names) - len(cells))
+                if not self._take_as_header(cells):
+                    for edge, seen in self._edge_cells.items():
+                        if len(seen) < 1000:
+                            seen.add(cells[edge])
+                    yield number, [cells[position] for position in self._order]
             except BadRow as bad:
                 self._file.reject(number, bad)
 
-    def _repeats_header(self, cells: list[str]) -> bool:
-        """Loggers write it again when they restart. In one column, it could as well be data."""
-        return (
-            len(self.names) > 1
-            and cells[0].endswith(self.names[0])
-            and [cell.strip().lstrip("\ufeff") for cell in cells] == self.names
-        )
+    def _take_as_header(self, cells: list[str]) -> bool:
+        """A restarted logger writes it again, and joined files may differ in their order."""
+        # In one column, it could as well be data.
+        if len(self.names) == 1 or folded(cells[0]) not in self._known:
+            return False
+        names = list(map(folded, cells[: len(self.names)]))
+        if sorted(names) != sorted(self._folded):
+            return False
+        positions = range(len(names))
+        old, new = (sorted(positions, key=each.__getitem__) for each in (self._folded, names))
+        self._order = [now for _, now in sorted(zip(old, new, strict=True))]
+        return True
 
     def _check_width(self, cells: list[str]) -> None:
         if len(cells) < self._named:
@@ -154,9 +170,16 @@ class Delimited:
 
     def _check_swallowed(self, lines: list[str]) -> None:
         """Two stray quotes make one valid cell of all the rows between them."""
-        rows = [line.split(self.delimiter) for line in lines]
+        rows = [line.split(self.delimiter) for line in lines if line.strip()]
         if len(self.names) == 1 or any(len(row) != len(self.names) for row in rows):
             return
-        endings = {row[-1] for row in rows[:-1]} - {""}
-        if rows[-1][-1] in endings or endings & self._last_cells:
+        # A label inside the quotes is one that this row, or an earlier one, has outside them.
+        holds_label = any(
+            row[edge] and (row[edge] == outside[edge] or row[edge] in self._edge_cells[edge])
+            for edge, outside, inside in ((0, rows[0], rows[1:]), (-1, rows[-1], rows[:-1]))
+            for row in inside
+        )
+        # Prose has a space after its punctuation, and no tabs.
+        is_packed = all(cell[:1].strip() for row in rows for cell in row[1:])
+        if holds_label or (is_packed and (len(rows) > 2 or self.delimiter == "\t")):
             raise _bad_quote(f"a quote opens here and joins {len(rows)} rows into one")

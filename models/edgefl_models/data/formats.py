@@ -28,7 +28,7 @@ _TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip
 _NOT_DATA = re.compile(r"(\.|~\$|__MACOSX$|(readme|license|licence)(\.txt)?$)", re.IGNORECASE)
 
 
-def format_of(path: Path, wanted: Collection[str] = ()) -> Format:
+def _format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     """Loggers and spreadsheets also put tables in .txt files, so there the content decides."""
     if known := _FORMATS.get(path.suffix.lower()):
         return known
@@ -38,7 +38,9 @@ def format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     columns = wanted if set(wanted) - {"text"} else ()
     layout = find_layout(lines, columns)
     if layout and columns and layout.has(columns):
-        return "delimited"
+        # A lone word further down is a line of the text.
+        is_header = len(layout.names) > 1 or not "".join(lines[: layout.line - 1]).strip()
+        return "delimited" if is_header else "plain"
     is_table = (
         layout is not None
         and len(layout.names) > 1
@@ -60,11 +62,11 @@ def _natural_order(path: Path) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
 
 
-def data_files(path: Path) -> list[Path]:
+def data_files(path: Path, wanted: Collection[str]) -> dict[Path, Format]:
     """The file itself, or a folder's data files in the order of their names: 2 before 10."""
     try:
         if path.is_dir():
-            return _files_in(path)
+            return _files_in(path, wanted)
         path.stat()
     except OSError as error:
         raise EdgeflError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
@@ -72,10 +74,10 @@ def data_files(path: Path) -> list[Path]:
         raise EdgeflError(f"{path} is a pipe or a device. Save the data to a file first.")
     if path.suffix.lower() in _TO_CONVERT:
         raise EdgeflError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
-    return [path]
+    return {path: _format_of(path, wanted)}
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
     files = [
         file
         for file in sorted(folder.rglob("*"), key=lambda file: (_natural_order(file), file))
@@ -87,16 +89,19 @@ def _files_in(folder: Path) -> list[Path]:
         raise EdgeflError(
             f"{folder} holds no data files. Their names end in {', '.join(_READ_IN_FOLDERS)}."
         )
-    tables = [file for file in files if format_of(file) != "plain"]
-    # Where the tables are .txt files too, the rest cannot be told from notes.
-    only_txt = all(file.suffix.lower() == ".txt" for file in files)
-    return tables if tables and (not only_txt or 2 * len(tables) > len(files)) else files
+    files = [file for file in files if file.stat().st_size] or files
+    tables = {file: kind for file in files if (kind := _format_of(file, wanted)) != "plain"}
+    # Among .txt files of prose, a few may look like tables.
+    may_be_prose = set(wanted) <= {"text"} and all(file.suffix.lower() == ".txt" for file in files)
+    if not tables or (may_be_prose and 2 * len(tables) <= len(files)):
+        return dict.fromkeys(files, "plain")
+    return dict(tables)
 
 
 def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> Source | None:
     """None for a file with nothing in it yet."""
     if kind == "plain":
-        return PlainText(file) if file.head(1) else None
+        return PlainText(file, wanted) if file.head(1) else None
     source = JsonLines(file) if kind == "json-lines" else _open_delimited(file, wanted)
     if source is None or not source.names:
         return None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from edgefl_models.data.names import Header, folded, listed
 from edgefl_models.data.reading import first_rows, is_plain_text, kind_of, read_table
+from edgefl_models.data.table import TextColumn
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
@@ -34,10 +35,14 @@ _BOOKKEEPING = re.compile(
 class _Columns:
     def __init__(self, path: Path, named: list[str]) -> None:
         self.path = path
+        self._named = named
         self.cells = first_rows(path, named)
         self.names = list(self.cells)
         self._header = Header(path, self.names)
         self.taken = {self.spelled(name) for name in named}
+
+    def read(self, name: str) -> TextColumn:
+        return read_table(self.path, text=[name], unread=self._named).text[name]
 
     def spelled(self, name: str) -> str:
         return self.names[self._header.position(name)]
@@ -94,11 +99,10 @@ def _target(columns: _Columns, data: DataSettings) -> str | None:
 
 
 def _task(columns: _Columns, target: str) -> str:
+    labels = columns.read(target)
     if not columns.is_numeric(target):
-        column = read_table(columns.path, text=[target]).text[target]
-        mostly_distinct = 2 * len(column.values) > len(column)
+        mostly_distinct = 2 * len(labels.values) > len(labels)
         return "seq2seq" if mostly_distinct and columns.is_prose(target) else "classify"
-    labels = read_table(columns.path, text=[target]).text[target]
     values = [value for value in labels.values if value]
     if kind_of(values) == "text" or any(re.fullmatch(r"0\d+", value) for value in values):
         return "classify"
@@ -130,7 +134,7 @@ def _with_windows(columns: _Columns, data: DataSettings) -> DataSettings:
     group = data.group or next(iter(recordings), None)
     if data.window or not group or not all(map(columns.is_numeric, data.inputs or ())):
         return data
-    codes = read_table(columns.path, text=[group]).text[group].codes
+    codes = columns.read(group).codes
     runs = 1 + np.count_nonzero(codes[1:] != codes[:-1])
     return replace(data, window=WINDOW, group=group) if len(codes) >= 2 * WINDOW * runs else data
 

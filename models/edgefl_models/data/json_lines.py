@@ -19,7 +19,7 @@ _WORDS = {None: "", True: "true", False: "false"}
 
 
 def _pairs(line: str) -> tuple[tuple[str, object], ...]:
-    check_intact(line)
+    check_intact(line := line.removeprefix("\ufeff"))  # joined files keep theirs
     advice = "Write one whole JSON object on each line."
     if line.lstrip().startswith("["):
         raise BadRow("not a JSON object", f"this is a JSON array, not JSON Lines. {advice}")

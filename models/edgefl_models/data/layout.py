@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from edgefl_models.data.lines import MAX_COLUMNS, MAX_ROW_CHARACTERS
@@ -15,6 +16,7 @@ SAMPLE_LINES = 300
 NO_DELIMITER = "\x1f"
 
 _DELIMITERS = "\t;,|"
+_USUAL_NAMES = {"text", "sentence", "source", "label", "intent", "target", "score"}
 _NAME = re.compile(r"[^\W\d][\w.%/()\[\]°²^-]*( [\w.%/()\[\]°²^-]+){0,2}(?<!\.)")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -40,7 +42,9 @@ class Layout(NamedTuple):
 
 def _rows(lines: list[str], delimiter: str) -> Iterator[Layout]:
     reader = csv.reader(
-        (line.replace("\0", "") for line in lines), delimiter=delimiter, skipinitialspace=True
+        (line.replace("\0", "") + "\n" for line in lines),
+        delimiter=delimiter,
+        skipinitialspace=True,
     )
     try:
         for cells in reader:
@@ -50,16 +54,36 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Layout]:
         return
 
 
+def _row_lines(lines: list[str], start: int) -> list[str]:
+    """One line, or the few that a spreadsheet's wrapped heading takes."""
+    for end in range(start + 1, start + 5):
+        if "".join(lines[start:end]).count('"') % 2 == 0:
+            return lines[start:end]
+    return [lines[start]]
+
+
 def _naming(lines: list[str], wanted: Collection[str]) -> Layout | None:
-    """The first line that names every wanted column."""
-    for number, line in enumerate(lines, 1):
-        rows = [row for mark in _DELIMITERS for row in _rows([line], mark)]
-        found = [row for row in rows if row.has(wanted)]
-        if found:
+    """The first row that names every wanted column."""
+    for start in range(len(lines)):
+        own = _row_lines(lines, start)
+        rows = [row for mark in _DELIMITERS for row in islice(_rows(own, mark), 1)]
+        if found := [row for row in rows if row.has(wanted)]:
             widest = max(found, key=lambda row: len(row.names))
             delimiter = widest.delimiter if len(widest.names) > 1 else NO_DELIMITER
-            return Layout(delimiter, number, widest.names)
+            header = Layout(delimiter, start + widest.line, widest.names)
+            if len(set(wanted)) > 1 or not _is_data(header, lines, *set(wanted)):
+                return header
     return None
+
+
+def _is_data(row: Layout, lines: list[str], name: str) -> bool:
+    """One name proves little inside a table: "text" may be a label there."""
+    rows = _rows(lines, row.delimiter) if row.line > 1 and len(row.names) > 1 else ()
+    alike = [other for other in rows if _width(other) == _width(row) and other.names != row.names]
+    if not any(other.line == row.line - 1 for other in alike):
+        return False
+    column = list(map(folded, row.names)).index(folded(name))
+    return not row.looks_named or any(other.names[column] == row.names[column] for other in alike)
 
 
 def _width(row: Layout) -> int:
@@ -97,7 +121,8 @@ def _by_shape(lines: list[str], delimiter: str) -> Layout | None:
     named = [r for r in full if r.looks_named and _width(r) >= width and not _recurs(r, rows)]
     filled = {row.line for row in rows}
     after_blank = [r for r in named if r.line - 1 not in filled and _stands_out(r, rows)]
-    header = after_blank[-1] if after_blank else (named or full)[0]
+    usual = [r for r in named if len(_USUAL_NAMES.intersection(map(folded, r.names))) > 1]
+    header = (usual or after_blank[-1:] or named or full)[0]
     table = [row for row in rows if row.line >= header.line]
     regular = sum(len(row.names) == len(header.names) or _width(row) == width for row in table)
     return header._replace(regularity=regular / len(rows), recurs=_recurs(header, rows))

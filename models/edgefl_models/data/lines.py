@@ -78,6 +78,11 @@ class DataFile:
         self.skipped_lines.append(line)
         self.skipped[bad.cause] = 1 if bad.cause == HALF_WRITTEN else self.skipped[bad.cause] + 1
 
+    def reject_every_line(self, error: EdgeflError) -> None:
+        self.first_error = error
+        lines = sum(block.count("\n") + 1 for _, block in self.blocks())
+        self.skipped["file without the job's columns"] = lines
+
     def head(self, lines: int) -> list[str]:
         """The first lines, or as many as a few megabytes hold."""
         found: list[str] = []

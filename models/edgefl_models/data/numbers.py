@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edgefl_models.data.lines import BadRow, shown
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?!\2)([.,]\d+)?")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
@@ -42,7 +42,9 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None
             if either := _EITHER_WAY.fullmatch(cell.strip()):
                 unsure[either[1]] += 1
             elif (last := max(cell.rfind("."), cell.rfind(","))) >= 0:
-                sure[cell[last]] += cell.count(cell[last]) == 1
+                # A mark that comes twice separates thousands, which leaves the other.
+                is_point = (cell[last] == ".") == (cell.count(cell[last]) == 1)
+                sure["." if is_point else ","] += 1
     if any(sure.values()):
         return "," if sure[","] > sure["."] else "."
     if any(unsure.values()):
@@ -62,7 +64,7 @@ def _parse(cell: str, name: str, mark: str) -> float:
         fraction, whole = either[0].replace(either[1], mark), either[0].replace(either[1], "")
         advice = f"Write {fraction} for a fraction, or {whole} for thousands."
         raise bad("ambiguous number", f'and its "{either[1]}" is ambiguous. {advice}')
-    if abs(value := float(canonical)) > _LARGEST:
+    if abs(value := float(canonical)) > LARGEST:
         raise bad("number too large", "too large for a 32-bit float. Fix the cell or rescale it.")
     return value
 
@@ -77,7 +79,7 @@ def parse_numbers(
         with suppress(ValueError):
             filled = pointed if all(pointed) else [cell or "nan" for cell in pointed]
             quick = np.fromiter(map(float, filled), np.float64)
-            if len(quick) == len(cells) and not (np.abs(quick) > _LARGEST).any():
+            if len(quick) == len(cells) and not (np.abs(quick) > LARGEST).any():
                 return quick.astype(np.float32), {}
     values = np.full(len(cells), math.nan, np.float32)
     failures = {}

@@ -9,11 +9,12 @@ from typing import Literal
 
 import numpy as np
 
-from edgefl_models.data.formats import data_files, format_of, open_source
+from edgefl_models.data.formats import data_files, open_source
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import HALF_WRITTEN, BadRow, Batch, DataFile, Source
-from edgefl_models.data.names import Header
+from edgefl_models.data.names import Header, listed
 from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
+from edgefl_models.data.plain_text import PlainText
 from edgefl_models.data.table import Places, Table, TextColumnBuilder
 from edgefl_models.errors import EdgeflError
 
@@ -25,22 +26,33 @@ MAX_BAD_SHARE = 0.2
 
 def is_plain_text(path: Path | str, wanted: Collection[str] = ()) -> bool:
     """A .txt file is not, if it has a header that names the `wanted` columns."""
-    return any(format_of(file, wanted) == "plain" for file in data_files(Path(path)))
+    return "plain" in data_files(Path(path), wanted).values()
 
 
-def sources(
-    path: Path, wanted: Collection[str] = (), growing: bool = False
-) -> Iterator[tuple[DataFile, Source]]:
-    formats = {file: format_of(file, wanted) for file in data_files(path)}
-    plain = "plain" in formats.values()
+def sources(path: Path, wanted: Collection[str] = ()) -> Iterator[tuple[DataFile, Source]]:
     found = False
-    for name, kind in formats.items():
-        file = DataFile(name, growing)
-        if source := open_source(file, "plain" if plain else kind, wanted):
+    for name, kind in data_files(path, wanted).items():
+        if source := open_source(file := DataFile(name), kind, wanted):
             found = True
             yield file, source
-    if not found and not growing:
+    if not found:
         raise EdgeflError(f"{path} is empty. Check that it was saved in full.")
+
+
+def _growing_sources(
+    path: Path, wanted: Collection[str]
+) -> Iterator[tuple[DataFile, Source | None]]:
+    """A power cut can spoil a new file's header. That must not cost the folder's other files."""
+    for name, kind in data_files(path, wanted).items():
+        try:
+            if source := open_source(file := DataFile(name, growing=True), kind, wanted):
+                list(map(Header(name, source.names).position, wanted))
+        except EdgeflError as error:
+            if name == path:
+                raise
+            file.reject_every_line(error)
+            source = None
+        yield file, source
 
 
 def named_batches(
@@ -55,13 +67,15 @@ def named_batches(
 
 
 class _TableBuilder:
-    def __init__(self, text: Sequence[str], numbers: Sequence[str], strip: bool) -> None:
-        self.text = {name: TextColumnBuilder(strip) for name in text}
+    def __init__(self, text: Sequence[str], numbers: Sequence[str]) -> None:
+        self.text = {name: TextColumnBuilder() for name in text}
         # An array grows in place, where joining parts would need the memory twice.
         self.numbers = {name: array("f") for name in numbers}
         self.places = Places()
 
-    def add_file(self, file: DataFile, source: Source, optional: Collection[str]) -> None:
+    def add_file(
+        self, file: DataFile, source: Source, optional: Collection[str], strip: bool
+    ) -> None:
         mark = None
         for lines, columns in named_batches(file, source, [*self.text, *self.numbers], optional):
             texts, digits = columns[: len(self.text)], columns[len(self.text) :]
@@ -84,7 +98,7 @@ class _TableBuilder:
                 self.places.extend(file.path, lines, file.skipped_lines)
                 file.skipped_lines.clear()
             for builder, cells in zip(self.text.values(), texts, strict=True):
-                builder.extend(cells)
+                builder.extend(cells, strip)
             for stored, column in zip(self.numbers.values(), values, strict=True):
                 stored.frombytes(column.tobytes())
 
@@ -96,21 +110,31 @@ def read_table(
     numbers: Sequence[str] = (),
     optional: Collection[str] = (),
     growing: bool = False,
+    unread: Collection[str] = (),
+    tidy: bool = False,
 ) -> Table:
     """Reads the named columns. Those of them that are `optional` may be missing.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
-    `skipped`. Otherwise the first bad row is an error.
+    `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
+    header. `tidy` takes blank lines and outer spaces from plain text, as from any table.
     """
-    required = [name for name in (*text, *numbers) if name not in optional]
-    builder = _TableBuilder(text, numbers, strip=not is_plain_text(path, required))
+    required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
+    builder = _TableBuilder(text, numbers)
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
-    for file, source in sources(Path(path), required, growing):
-        header = Header(file.path, source.names)
-        present.update(name for name in optional if name in header)
-        builder.add_file(file, source, optional)
+    for file, source in (_growing_sources if growing else sources)(Path(path), required):
+        if isinstance(source, PlainText):
+            if numbers:
+                raise EdgeflError(
+                    f"{file.path} has no header with the columns {listed(required)}. Add one."
+                )
+            source.keeps_blank_lines = not tidy
+        if source:
+            header = Header(file.path, source.names)
+            present.update(name for name in optional if name in header)
+            builder.add_file(file, source, optional, tidy or not isinstance(source, PlainText))
         skipped += file.skipped
         first_error = first_error or file.first_error
     rows = builder.places.rows

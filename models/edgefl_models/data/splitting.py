@@ -53,7 +53,7 @@ class _Rows:
         if data.task == "span-qa":
             self.together = next((n for n in inputs if folded(n) == "context"), data.group)
         text = [name for name in (self.label, self.together, by) if name]
-        self.table = read_table(path, text=text, numbers=numbers)
+        self.table = read_table(path, text=text, numbers=numbers, unread=self.used)
 
     def classes(self) -> Integers:
         if self.label:
@@ -68,21 +68,20 @@ class _Rows:
         classes = self.classes()
         ways = [self.table.text[self.together].codes] if self.together else []
         if self.data.window:
-            groups = ways[0] if ways else classes
+            groups, gaps = ways[0] if ways else classes, self.table.gaps
             for count in (20, self.table.rows):
-                ways.append(dealing.stretches(groups, classes, self.data.window, count))
+                ways.append(dealing.stretches(groups, classes, gaps, self.data.window, count))
         else:
             ways.append(np.arange(self.table.rows))
         return [dealing.units_of(keys, classes) for keys in ways]
 
-    def write(self, owners: Integers, paths: Sequence[Path]) -> None:
-        names = list(self.kinds)
-        for path in paths:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("w", encoding="utf-8", newline="") as copy:
-                csv.writer(copy).writerow(names)
+    def write(self, owners: Integers, stems: Sequence[Path]) -> list[Path]:
+        """A file for each owner. Sensor files stay apart in a folder, so no window joins two."""
+        names, apart = list(self.kinds), bool(self.data.window and self.table.gaps)
+        paths = [stem if apart else stem.with_suffix(".csv") for stem in stems]
+        begun: set[Path] = set()
         start = 0
-        for file, source in sources(self.path, self.used):
+        for number, (file, source) in enumerate(sources(self.path, self.used), 1):
             for lines, columns in named_batches(file, source, names, optional=names):
                 span = slice(start, start := start + len(lines))
                 cells = dict(zip(names, columns, strict=True))
@@ -95,12 +94,16 @@ class _Rows:
                 for owner, row in zip(owners[span].tolist(), rows, strict=False):
                     owned.setdefault(owner, []).append(row)
                 for owner, its_rows in owned.items():
-                    with paths[owner].open("a", encoding="utf-8", newline="") as copy:
-                        csv.writer(copy).writerows(its_rows)
+                    path = paths[owner] / f"{number}.csv" if apart else paths[owner]
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    is_new = path not in begun
+                    begun.add(path)
+                    with path.open("w" if is_new else "a", encoding="utf-8", newline="") as copy:
+                        csv.writer(copy).writerows([names, *its_rows] if is_new else its_rows)
+        return paths
 
     def shares(self, owners: Integers, names: list[str], folder: Path) -> list[Share]:
-        paths = [folder / f"{name}.csv" for name in names]
-        self.write(owners, paths)
+        paths = self.write(owners, [folder / name for name in names])
         labels: list[dict[str, int]] = [{} for _ in names]
         if self.label:
             column = self.table.text[self.label]
@@ -135,9 +138,8 @@ def hold_out(path: Path | str, data: DataSettings, folder: Path, seed: int) -> t
     for units in rows.units():
         owners = dealing.held_out(units, 0.2, np.random.default_rng(abs(seed)))
         if owners.any():
-            paths = folder / "train.csv", folder / "test.csv"
-            rows.write(owners, paths)
-            return paths
+            train, test = rows.write(owners, [folder / "train", folder / "test"])
+            return train, test
     raise EdgeflError(
         f"{path} has too few rows of each kind to hold some out. Add rows, or give a test file."
     )

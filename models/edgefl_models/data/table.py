@@ -35,15 +35,14 @@ class TextColumn(Sequence[str]):
 
 
 class TextColumnBuilder:
-    def __init__(self, strip: bool) -> None:
-        self._strip = strip
+    def __init__(self) -> None:
         self._known: dict[str, int] = {}
         self._codes = array("B")
 
-    def extend(self, cells: Sequence[str]) -> None:
+    def extend(self, cells: Sequence[str], strip: bool) -> None:
         known = self._known
         codes = {
-            cell: known.setdefault(cell.strip() if self._strip else cell, len(known))
+            cell: known.setdefault(cell.strip() if strip else cell, len(known))
             for cell in dict.fromkeys(cells)
         }
         if len(known) > 256**self._codes.itemsize:

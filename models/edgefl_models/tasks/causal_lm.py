@@ -30,7 +30,7 @@ class CausalLanguage(Task):
         stream, size = array("i"), self.blueprint.max_tokens
         if filled(table, self.blueprint.inputs).any():
             for passage in self._passages(table):
-                stream.fromlist(self.encoder.pieces(passage).ids)
+                stream.extend(self.encoder.all_ids(passage))
 
         def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
             starts = indexes * size

@@ -33,9 +33,9 @@ class MaskedLanguage(Task):
     def examples(self, table: Table) -> Examples:
         stream, edges, room = array("i"), array("q"), self.encoder.room(1)
         for line in filter(str.strip, table.text[self.blueprint.inputs[0]]):
-            ids = self.encoder.pieces(line).ids
-            edges.extend(range(len(stream), len(stream) + len(ids), room))
-            stream.fromlist(ids)
+            first = len(stream)
+            stream.extend(self.encoder.all_ids(line))
+            edges.extend(range(first, len(stream), room))
         edges.append(len(stream))
 
         def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:

@@ -1,6 +1,7 @@
 """Turns texts into padded batches with a kit's tokenizer."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from edgefl_models.examples import Batch
 
 # Text past this many characters for each token that fits is cut before it is tokenized.
 CHARACTERS_PER_TOKEN = 64
+# The tokenizer needs over 100 bytes for each character that it is given at once.
+CHARACTERS_AT_ONCE = 1 << 17
+_WORD_END = re.compile(r"(?<=\S) ")
 
 
 class Framed(NamedTuple):
@@ -50,6 +54,16 @@ class TextEncoder:
     def pieces(self, text: str) -> Encoding:
         """All of a text, without special tokens."""
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def all_ids(self, text: str) -> Iterator[int]:
+        """The ids of `pieces`, for a text of any length. A long one is cut between words."""
+        start = 0
+        while start < len(text):
+            due = start + CHARACTERS_AT_ONCE
+            space = _WORD_END.search(text, due, due + CHARACTERS_AT_ONCE)
+            end = space.start() if space else due + CHARACTERS_AT_ONCE
+            yield from self.pieces(text[start:end]).ids
+            start = end
 
     def ids(self, text: str, most: int) -> list[int]:
         return self.pieces(text[: most * CHARACTERS_PER_TOKEN]).ids[:most]

@@ -9,6 +9,7 @@ from edgefl_models.data import TextColumn
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.tasks.windows import cut_windows
+from edgefl_models.text import encoding
 
 
 def test_unknown_labels_and_empty_cells_are_left_out_and_counted(toy, tmp_path):
@@ -84,3 +85,12 @@ def test_language_model_is_scored_on_each_token_once(toy):
     text = "".join(row["text"] + "\n" for row in lm.test_rows)
     targets = [batch["target"] for batch in load_examples(lm.kit, lm.test_file).batches(1)]
     assert np.hstack(targets)[0].tolist() == lm.kit.task.encoder.pieces(text).ids[1:]
+
+
+@pytest.mark.parametrize("name", ["causal-lm", "masked-lm"])
+def test_long_line_is_tokenized_in_parts_to_the_same_ids(toy, monkeypatch, name):
+    encoder = toy(name).kit.task.encoder
+    text = "a pump  is called Pumpe,\nhere " * 50
+    whole = encoder.pieces(text).ids
+    monkeypatch.setattr(encoding, "CHARACTERS_AT_ONCE", 16)
+    assert list(encoder.all_ids(text)) == whole
