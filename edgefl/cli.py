@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands import bench, broker, simulate
+from edgefl.commands import audit, bench, broker, simulate
 from edgefl.commands.console import AsJson, print_predictions
 from edgefl_models.errors import EdgeflError
 
@@ -52,6 +52,7 @@ def predict(
     print_predictions(Predictor(bundle).predict_file(file), as_json)
 
 
+app.command()(audit.audit)
 app.command()(bench.bench)
 app.add_typer(broker.app, name="broker")
 for _program in entry_points(group="edgefl.programs"):

@@ -58,7 +58,7 @@ class GridCodec:
             limit = LEVELS * spacings[-1]
             within = finite(values).clip(-limit, limit)
             numbers.append(np.rint(within / spacings[-1]).astype(np.int8).tobytes())
-        plan = self.with_spacings(plan, spacings)
+        plan = self.with_spacings(plan, [*map(float, spacings)])
         size = len(plan).to_bytes(4, "little")
         return b"".join([header(Kind.GRID, self.shapes), size, plan, *numbers])
 

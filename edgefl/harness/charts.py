@@ -83,3 +83,11 @@ def legend(entries: Sequence[tuple[str, str]]) -> str:
         f'<li><i style="background:{fill}"></i>{escape(name)}</li>' for name, fill in entries
     )
     return f'<ul class="legend">{items}</ul>'
+
+
+def gauge(value: float, mark: float, fill: str) -> str:
+    """A bar from 0 to 1, with a line at `mark`."""
+    return (
+        f'<div class="gauge"><i style="width:{value:.2%};background:{fill}"></i>'
+        f'<b style="left:{mark:.2%}"></b></div>'
+    )

@@ -82,7 +82,12 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
                 f"round.{key} is {needed}, but the simulation has only {len(shares)} devices."
             )
     staying = len(shares) - round(settings.faults.away * len(shares))
-    if staying < (needed := job.round.quorum or job.round.buffer or 1):
+    threshold = job.privacy.threshold if job.privacy.secure_sum else 1
+    if threshold > len(shares):
+        raise EdgeflError(
+            f"privacy.threshold is {threshold}, but the simulation has only {len(shares)} devices."
+        )
+    if staying < (needed := max(job.round.quorum or job.round.buffer or 1, threshold)):
         raise EdgeflError(
             f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
         )

@@ -13,7 +13,7 @@ def participant_in(
     job: Job, method: Method, state: DeviceState, identity: Identity, random: Random
 ) -> Participant:
     if job.privacy.secure_sum:
-        # Imported late: a device that only serves may lack its library.
+        # Imported late, to spare other jobs its library's memory.
         from edgefl.rounds.masked_participant import MaskedParticipant
 
         return MaskedParticipant(method, state, random, identity, job.privacy.threshold)

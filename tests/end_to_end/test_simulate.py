@@ -119,6 +119,7 @@ def test_a_bad_row_is_named_and_nothing_is_written(tmp_path, rows_file):
     [
         (["--test", "tset.csv", "--set", "data.validation=rows.csv"], "tset.csv"),
         (["--set", "simulate.faults.away=0.5", "--set", "round.quorum=3"], "leaves 2 devices"),
+        (["--set", "privacy.secure_sum=true", "--set", "privacy.threshold=5"], "only 4 devices"),
     ],
 )
 def test_a_run_that_cannot_end_well_is_refused_before_its_rounds(

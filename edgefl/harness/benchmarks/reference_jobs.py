@@ -86,12 +86,17 @@ def reference_job(name: str, data_dir: Path | None, *changes: str) -> Job:
     return simulation_job(None, None, None, [*settings.split(), *paths, *changes])
 
 
+def reported(job: Job, out: Path) -> Figures:
+    """Runs a job on Mosquitto, where installed."""
+    broker = "mosquitto" if installed("mosquitto") else "embedded"
+    return run_simulation(job, broker, out, Progress(job.rounds, quiet=True))
+
+
 @contextmanager
 def simulated(job: Job, title: str) -> Iterator[tuple[Figures, Path]]:
-    """Runs a job on Mosquitto, where installed. Yields its main figures and its bundle."""
-    broker = "mosquitto" if installed("mosquitto") else "embedded"
+    """Yields a run's main figures and its bundle."""
     with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
-        report = run_simulation(job, broker, Path(out), Progress(job.rounds, quiet=True))
+        report = reported(job, Path(out))
         figures = {key: report[key] for key in _SHOWN if report[key] not in ([], {})}
         figures["weights_bytes"] = Path(out, "model", "weights.bin").stat().st_size
         print(f"{title}: {figures}", file=sys.stderr, flush=True)

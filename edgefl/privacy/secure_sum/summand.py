@@ -45,8 +45,8 @@ class Summand:
         self._identity, self._threshold = identity, threshold
         channel, self._key_secret, self._seed = (secrets.token_bytes(SECRET_BYTES) for _ in "abc")
         self._channel, self._masking = map(masks.private_key, (channel, self._key_secret))
-        public = map(masks.public_bytes, (self._channel, self._masking))
-        self._advert = Advert(attempt, *public, masks.derive(self._seed, "hash"))
+        sealing, masking = map(masks.public_bytes, (self._channel, self._masking))
+        self._advert = Advert(attempt, sealing, masking, masks.derive(self._seed, "hash"))
         self._answered: list[tuple[Request, Reply | None]] = []
 
     def answer(self, request: Request) -> Reply | None:

@@ -1,6 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+
+from edgefl_models.examples import load_examples
+from edgefl_models.training.dp_sgd import clipped_sum
+from edgefl_models.training.trainer import Trainer
 
 ROLES = {
     "bert": "masked-encoder",
@@ -122,3 +127,15 @@ def test_the_base_is_held_in_that_many_bits(bits, share, backbone):
 
     held, exact = (matrix_bytes(backbone("llama", "encoder", bits=b)) for b in (bits, 32))
     assert held == share * exact
+
+
+@pytest.mark.parametrize(("name", "train"), [("bert", {}), ("bert", {"only": "head"})])
+def test_removing_a_record_moves_a_clipped_sum_by_the_bound_at_most(kit_of, data_of, name, train):
+    kit = kit_of(name, "classify", **train)
+    trainer, records = Trainer(kit), load_examples(kit, data_of("classify")[1])
+
+    def summed(sample):
+        local = trainer.begin_round(kit.initial_weights(0), records, seed=0)
+        return torch.cat([each.flatten() for each in clipped_sum(local, np.array(sample), 0.01)])
+
+    assert 0.0099 < float((summed([0, 1, 2, 3]) - summed([0, 2, 3])).norm()) <= 0.01

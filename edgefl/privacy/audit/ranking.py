@@ -1,0 +1,47 @@
+"""How well an attack's scores tell true items from false ones."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import roc_auc_score
+
+ONE_IN_A_HUNDRED = 2.326  # standard deviations
+
+
+class NotMeasured(Exception):
+    """A measure does not apply. Its text says why."""
+
+
+class Contest(NamedTuple):
+    """The scores of items that differ only in being true or false."""
+
+    true: NDArray[Any]
+    false: NDArray[Any]
+
+
+class Ranking(NamedTuple):
+    """`auc` is how often a true item outscores a false one. Guessing stays under `chance`."""
+
+    auc: float
+    chance: float
+
+    @property
+    def recovery(self) -> float:
+        return max(0.0, 2 * self.auc - 1)
+
+
+def rank(contests: Iterable[Contest], if_none: str) -> Ranking:
+    """Mann and Whitney's statistic, added up over the contests."""
+    wins = pairs = variance = 0.0
+    for true, false in contests:
+        if count := len(true) * len(false):
+            truth = np.arange(len(true) + len(false)) < len(true)
+            wins += count * float(roc_auc_score(truth, np.nan_to_num(np.append(true, false))))
+            pairs += count
+            variance += count * (len(truth) + 1) / 12
+    if not pairs:
+        raise NotMeasured(if_none)
+    return Ranking(wins / pairs, min(1.0, 2 * ONE_IN_A_HUNDRED * math.sqrt(variance) / pairs))

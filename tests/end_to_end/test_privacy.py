@@ -1,0 +1,99 @@
+import json
+import random
+
+import pytest
+
+from deployment import TINY_JOB, fail, finish, run, succeed, wait_for
+
+
+def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deployment):
+    deployment.init("privacy.epsilon=4", "rounds=4", "round.min_devices=1", "train.steps=4")
+    deployment.start_gateway()
+    deployment.enrol("pi")
+    device = deployment.start_device("pi", "--max-epsilon", 4.5)
+    wait_for(lambda: deployment.status()["round"] >= 1)
+    device.kill()
+    charges = deployment.status("pi")["privacy"]["jobs"][0]["charges"]
+    device = deployment.start_device("pi", "--until-done")
+    finish(device)
+    own = deployment.status("pi")
+    assert 3.5 < own["epsilon"] <= 4
+    assert own["privacy"]["jobs"][0]["charges"][: len(charges)] == charges
+    assert all(record["loss"] is None for record in deployment.status()["history"])
+    assert "The owner's ceiling: epsilon 4.5" in succeed(
+        "device", "status", deployment.device("pi")
+    )
+
+    device = deployment.start_device("pi")
+    for settings, why in ((["--set=privacy.epsilon=4"], "would pass"), ([], "allows only")):
+        job = ("--job", deployment.folder / "job.toml", "--sample", deployment.sample)
+        succeed("gateway", "new-job", deployment.gateway, *job, *settings)
+        wait_for(lambda why=why: why in json.dumps(deployment.status()["devices"]))
+        assert deployment.status()["round"] == 0
+        assert deployment.status("pi")["privacy"]["total"] == own["privacy"]["total"]
+
+
+def test_device_level_privacy_reports_its_epsilon_and_warns_a_small_fleet(tmp_path, rows_file):
+    private = '[privacy]\nunit = "device"\nepsilon = 8\nmethod = "dp-blur-lus"\n'
+    (tmp_path / "job.toml").write_text(TINY_JOB + private + "[simulate]\nworkers = 1\n")
+    done = run("simulate", "job.toml", "--train", rows_file, cwd=tmp_path)
+    assert done.returncode == 0 and "4 devices is too small" in done.stderr
+    assert 7.9 < json.loads((tmp_path / "edgefl-out/report.json").read_text())["epsilon"] <= 8
+
+
+NOISE_JOB = """
+rounds = 3
+[data]
+train = "noise.csv"
+[model]
+width = 32
+layers = 1
+[train]
+steps = 12
+batch = 16
+lr = 0.01
+[simulate]
+devices = 4
+partition = "dirichlet:0.3"
+"""
+
+
+@pytest.fixture
+def noise_job(tmp_path):
+    """Labels that follow from nothing, so that all that is learned is learned by heart."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("abcdefghij", k=3)) for _ in range(400)]
+    rows = [f"{' '.join(draw.choices(words, k=6))},<b>{draw.randrange(8)}" for _ in range(400)]
+    (tmp_path / "noise.csv").write_text("\n".join(["text,label", *rows, ""]))
+    (tmp_path / "job.toml").write_text(NOISE_JOB)
+    return tmp_path / "job.toml"
+
+
+def test_the_audit_finds_what_a_job_leaks_and_shows_it_in_a_browser(noise_job, tmp_path, browser):
+    printed = succeed("audit", noise_job, "--out", tmp_path / "out")
+    results = json.loads((tmp_path / "out/audit.json").read_text())["results"]
+    found = {(result["measure"], result["defence"]): result for result in results}
+    assert len(found) == 9 and all(0 <= result["recovery"] <= 1 for result in results)
+    for measure in ("membership", "tokens", "labels"):
+        unprotected = found[measure, "none"]
+        assert unprotected["leaks"] and unprotected["control"] <= unprotected["chance"]
+    assert found["tokens", "secure-sum"]["recovery"] < found["tokens", "none"]["recovery"] / 2
+    assert (
+        found["membership", "differential-privacy"]["recovery"]
+        < found["membership", "none"]["recovery"]
+    )
+    assert "no proof of privacy" in printed
+
+    browser.get((tmp_path / "out/audit.html").as_uri())
+    assert len(browser.find_elements("css selector", ".gauge")) == 9
+    assert "Leaks" in browser.find_element("tag name", "main").text
+    assert not browser.get_log("browser")
+
+
+def test_an_audit_that_cannot_run_says_why_and_writes_nothing(noise_job, tmp_path):
+    for options, cause in (
+        (["--set", "method=local"], 'Set method to "federated"'),
+        (["--out", noise_job], "must name a folder"),
+    ):
+        assert cause in fail("audit", noise_job, *options, cwd=tmp_path)
+    assert not (tmp_path / "edgefl-out").exists()

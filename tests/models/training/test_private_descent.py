@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+
+from edgefl_models.training.blur_lus import BlurLus
+from edgefl_models.training.dp_sgd import DpSgd, clipped_sum
+from edgefl_models.training.records import load_records
+from edgefl_models.training.sharpness_aware import SharpnessAware
+from edgefl_models.training.system_random import gaussian, poisson_sample
+from edgefl_models.weights import norm, subtract
+
+CLIP = 0.01
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def test_removing_a_record_moves_the_clipped_sum_by_the_bound_at_most(each_toy):
+    records, first = (
+        load_records(each_toy.kit, each_toy.train_file),
+        each_toy.kit.initial_weights(0),
+    )
+
+    def summed(sample):
+        local = each_toy.trainer.begin_round(first, records, seed=0)
+        return flat(clipped_sum(local, np.array(sample), CLIP))
+
+    whole = summed([0, 1, 2, 3])
+    for rest in ([1, 2, 3], [0, 1, 3]):
+        assert 0.99 * CLIP < float((whole - summed(rest)).norm()) <= CLIP
+
+
+def test_a_step_without_records_is_noise_of_the_stated_size_that_no_seed_repeats(toy):
+    text, found = toy("text"), []
+    for _ in range(2):
+        local = text.trainer.begin_round(text.weights, text.examples, seed=0)
+        assert DpSgd(rate=0.0, noise=3.0, clip=CLIP).gradient(local) == 0
+        found.append(flat(weight.grad for weight in local.network.trainable().values()))
+        local.network.zero_grad()
+    assert float(found[0].std()) == pytest.approx(3.0 / text.kit.blueprint.train.batch, rel=0.05)
+    assert not torch.equal(*found)
+
+
+def test_the_systems_draws_have_their_distributions():
+    values = gaussian(200_001)
+    assert (values.mean(), values.std(), (values**4).mean()) == pytest.approx((0, 1, 3), abs=0.15)
+    sample = poisson_sample(200_000, 0.1)
+    assert abs(len(sample) - 20_000) < 900 and abs(sample.mean() - 100_000) < 2700
+
+
+@pytest.mark.parametrize(
+    "descent", [DpSgd(0.1, 0.3, 1.0), SharpnessAware(), BlurLus(bound=1.0)], ids=type
+)
+def test_each_descent_learns(toy, descent):
+    rows = toy("rows")
+    first = rows.kit.initial_weights(0)
+    trained = rows.trainer.train(
+        first, rows.examples, seed=0, progress=0, steps=20, descent=descent
+    )
+    assert rows.trainer.evaluate(trained.weights, rows.examples).value > 0.8
+
+
+def test_blur_shortens_an_update_and_lus_thins_it(toy):
+    rows = toy("rows")
+    first = rows.kit.initial_weights(0)
+
+    def update(descent):
+        done = rows.trainer.train(
+            first, rows.examples, seed=0, progress=0, steps=12, descent=descent
+        )
+        return subtract(done.weights, first)
+
+    assert norm(update(BlurLus(0.1, keep=1))) < 0.7 * norm(update(BlurLus(10**6, keep=1)))
+    thinned = np.concatenate([each.ravel() for each in update(BlurLus(10**6)).values()])
+    assert 0.2 < np.mean(thinned != 0) < 0.31
