@@ -39,25 +39,33 @@ class Kit:
 
     def initial_weights(self, seed: int) -> Weights:
         """The same bits on every CPU."""
-        given: Weights = {}
+        return {each.name: self.initial_slice(each, seed) for each in self.blueprint.parameters}
+
+    def initial_slice(
+        self, parameter: Parameter, seed: int, index: int | None = None
+    ) -> NDArray[np.float32]:
+        """One parameter's first values, or only those at `index` of its first axis."""
         if (self.folder / INITIAL_FILE).exists():
-            from safetensors.numpy import load_file
+            from safetensors import safe_open
 
-            given = load_file(self.folder / INITIAL_FILE)
-        return {
-            each.name: given[each.name] if each.name in given else _draw(each, seed)
-            for each in self.blueprint.parameters
-        }
+            with safe_open(self.folder / INITIAL_FILE, "numpy") as given:
+                if parameter.name in set(given.keys()):
+                    if index is None:
+                        return given.get_tensor(parameter.name)
+                    return given.get_slice(parameter.name)[index]
+        return _draw(parameter, seed, index)
 
 
-def _draw(parameter: Parameter, seed: int) -> NDArray[np.float32]:
+def _draw(parameter: Parameter, seed: int, index: int | None) -> NDArray[np.float32]:
     """Uniform values from an integer generator, an exact conversion and one multiplication."""
+    shape = parameter.shape if index is None else parameter.shape[1:]
     if parameter.std == 0:
-        return np.full(parameter.shape, parameter.fill, np.float32)
+        return np.full(shape, parameter.fill, np.float32)
     stream = hashlib.shake_256(f"edgefl first weights {seed} {parameter.name}".encode())
-    draws = np.frombuffer(stream.digest(2 * math.prod(parameter.shape)), "<i2")
+    size, before = 2 * math.prod(shape), index or 0
+    draws = np.frombuffer(stream.digest((before + 1) * size), "<i2", offset=before * size)
     unit = np.float32(parameter.std * math.sqrt(3) / 2**15)
-    return (draws.astype(np.float32) * unit + np.float32(parameter.fill)).reshape(parameter.shape)
+    return (draws.astype(np.float32) * unit + np.float32(parameter.fill)).reshape(shape)
 
 
 def _read_blueprint(path: Path) -> Blueprint:

@@ -7,6 +7,7 @@ axis, then its signed levels: one a byte, or two a byte with the first in the lo
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from msgspec.structs import replace
@@ -48,6 +49,19 @@ def write_weights(path: Path, parameters: Iterable[Parameter], weights: Weights)
         for parameter in parameters:
             file.seek(parameter.offset)
             file.write(_pack(weights[parameter.name], parameter.bits))
+
+
+def write_slice(
+    file: BinaryIO, parameter: Parameter, index: int, values: NDArray[np.float32]
+) -> None:
+    """Writes a parameter's values at `index` of its first axis. They must fill whole bytes."""
+    packed, count = _pack(values, parameter.bits), parameter.shape[0]
+    scales, levels = scale_bytes(parameter) // count, value_bytes(parameter) // count
+    assert len(packed) == scales + levels
+    file.seek(parameter.offset + index * scales)
+    file.write(packed[:scales])
+    file.seek(parameter.offset + count * scales + index * levels)
+    file.write(packed[scales:])
 
 
 def read_weights(path: Path, parameters: Iterable[Parameter]) -> Weights:

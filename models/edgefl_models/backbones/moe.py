@@ -29,10 +29,14 @@ def load(folder: Path, blueprint: Blueprint, role: Role, runtime: Runtime) -> Ba
     return MixtureTransformer(blueprint, role, runtime, lambda: Mixture(blueprint, runtime))
 
 
+def expert_output(tokens: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.gelu(tokens @ up.T) @ down.T
+
+
 class Mixture(nn.Module):
     """Sends each token to its top k experts. An expert computes only the tokens sent to it."""
 
-    def __init__(self, blueprint: Blueprint, runtime: Runtime) -> None:
+    def __init__(self, blueprint: Blueprint, runtime: Runtime, holds_experts: bool = True) -> None:
         super().__init__()
         model, tuned = blueprint.model, tuning(blueprint)
         self.experts, self.top_k, self.width = model.experts, model.top_k, model.width
@@ -40,24 +44,31 @@ class Mixture(nn.Module):
         width, hidden = model.width, tuned.expert_feed_forward * model.width
         up_std, down_std = tuned.inner_gain / width**0.5, tuned.output_gain / hidden**0.5
         self.router = parameter(model.experts, width, std=tuned.router_std)
-        self.up = parameter(model.experts, hidden, width, std=up_std, quantized=True)
-        self.down = parameter(model.experts, width, hidden, std=down_std, quantized=True)
+        if holds_experts:
+            self.up = parameter(model.experts, hidden, width, std=up_std, quantized=True)
+            self.down = parameter(model.experts, width, hidden, std=down_std, quantized=True)
         self.imbalance: Tensor | float = 0.0
         self.counts = [0] * model.experts
 
     def forward(self, x: Tensor) -> Tensor:
-        chances = F.linear(x, self.router).softmax(-1)  # (T, E)
+        chances = self._logits(x).softmax(-1)  # (T, E)
         gates, chosen = chances.topk(self.top_k)  # (T, k)
         if self.top_k > 1:  # a lone gate, scaled to 1, would give the router no gradient
             gates = gates / gates.sum(-1, keepdim=True)
         order, batches = self._dispatch(x, chosen.flatten())
-        experts = zip(batches, self.up.unbind(), self.down.unbind(), strict=True)
-        outputs = torch.cat([F.gelu(tokens @ up.T) @ down.T for tokens, up, down in experts])
+        outputs = self._compute(batches)
         if not self.runtime.exporting:
             self._note_load(chances, [len(tokens) for tokens in batches])
         places = order.scatter(0, order, torch.arange(order.shape[0], device=x.device))
         outputs = outputs.index_select(0, places).view(-1, self.top_k, self.width)
         return (outputs * gates.unsqueeze(-1)).sum(1)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.router)
+
+    def _compute(self, batches: Sequence[Tensor]) -> Tensor:
+        experts = zip(batches, self.up.unbind(), self.down.unbind(), strict=True)
+        return torch.cat([expert_output(*each) for each in experts])
 
     def _dispatch(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         """Sorts the T * k choices by expert, and gathers each expert's tokens."""

@@ -1,7 +1,7 @@
 """A round's local steps, and scoring with torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from edgefl_models.backbones.base import Runtime
+from edgefl_models.blueprint import Blueprint
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
-from edgefl_models.heads.base import load_network
+from edgefl_models.heads.base import Network, load_network
 from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
 from edgefl_models.training import defaults
@@ -39,6 +40,7 @@ class Trainer:
         memory_limit_mb: int | None = None,
         choices: Choices | None = None,
         code: Path | None = None,
+        load: Callable[[Path, Blueprint, Runtime], Network] = load_network,
     ) -> None:
         torch.set_num_threads(threads)
         self.kit = kit
@@ -48,7 +50,7 @@ class Trainer:
             choices=choices or Choices(),
             code=code,
         )
-        self.network = load_network(kit.folder, kit.blueprint, self.runtime)
+        self.network = load(kit.folder, kit.blueprint, self.runtime)
         self.micro_batch = kit.blueprint.train.batch
         if memory_limit_mb is not None:
             self.micro_batch, self.runtime.checkpointing = fit_memory(self.network, memory_limit_mb)

@@ -1,0 +1,1 @@
+"""A mixture whose experts are held by several processes."""

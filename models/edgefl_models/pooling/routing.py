@@ -1,0 +1,72 @@
+"""A mixture that has its routers, and leaves its experts' work to a pool."""
+
+import itertools
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from edgefl_models.backbones.base import Runtime
+from edgefl_models.backbones.moe import Mixture, MixtureTransformer
+from edgefl_models.blueprint import Blueprint
+from edgefl_models.heads.base import Network
+from edgefl_models.tasks import task_class
+
+Rows = NDArray[np.float32]
+
+
+class ExpertPool(Protocol):
+    def reachable(self, layer: int) -> list[bool]:
+        """For each of the layer's experts."""
+
+    def forward(self, layer: int, counts: list[int], rows: Rows) -> tuple[int, Rows]:
+        """The rows come expert by expert. Returns a ticket for `backward`, and their outputs."""
+
+    def backward(self, ticket: int, gradient: Rows) -> Rows:
+        """From the gradient of the outputs to that of the rows."""
+
+
+class _Elsewhere(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, pool: ExpertPool, layer: int, counts: list[int]) -> Tensor:
+        ctx.pool = pool
+        ctx.ticket, outputs = pool.forward(layer, counts, rows.detach().cpu().numpy())
+        return torch.from_numpy(outputs).to(rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        of_rows = ctx.pool.backward(ctx.ticket, gradient.cpu().numpy())
+        return torch.from_numpy(of_rows).to(gradient.device), None, None, None
+
+
+class PooledMixture(Mixture):
+    def __init__(self, blueprint: Blueprint, runtime: Runtime, pool: ExpertPool, layer: int):
+        super().__init__(blueprint, runtime, holds_experts=False)
+        self._pool, self._layer, self._wanted_k = pool, layer, self.top_k
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.top_k = min(self._wanted_k, sum(self._pool.reachable(self._layer)))
+        return super().forward(x) if self.top_k else x * 0
+
+    def _logits(self, x: Tensor) -> Tensor:
+        lost = ~torch.tensor(self._pool.reachable(self._layer), device=x.device)
+        return super()._logits(x).masked_fill(lost, -torch.inf)
+
+    def _compute(self, batches: Sequence[Tensor]) -> Tensor:
+        counts = [len(tokens) for tokens in batches]
+        return _Elsewhere.apply(torch.cat([*batches]), self._pool, self._layer, counts)
+
+
+def load_pooled_network(
+    pool: ExpertPool, folder: Path, blueprint: Blueprint, runtime: Runtime
+) -> Network:
+    task, layers = task_class(blueprint.task), itertools.count()
+    backbone = MixtureTransformer(
+        blueprint, task.role, runtime, lambda: PooledMixture(blueprint, runtime, pool, next(layers))
+    )
+    return pkgutil.resolve_name(task.head)(backbone, blueprint, runtime).to(runtime.device)

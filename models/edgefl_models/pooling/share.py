@@ -1,0 +1,97 @@
+"""The experts that one process holds: their outputs, their gradients and their steps."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from edgefl_models.backbones.base import Backbone, Runtime, parameter
+from edgefl_models.backbones.moe import expert_output
+from edgefl_models.heads.base import Network
+from edgefl_models.pooling.layout import MATRICES, BackboneKit, Expert
+from edgefl_models.pooling.routing import Rows
+from edgefl_models.training.defaults import tuning
+from edgefl_models.training.optimizer import QuantizedAdam
+from edgefl_models.weights import Weights
+
+
+def _name(expert: Expert, matrix: str) -> str:
+    return f"{matrix}_{expert.layer}_{expert.number}"
+
+
+class ExpertShare:
+    """Lasts for one round, as Adam starts afresh in each. `progress` is the share of rounds done.
+
+    Gradients add up until `step` or `discard`.
+    """
+
+    def __init__(
+        self,
+        kit: BackboneKit,
+        experts: Iterable[Expert],
+        load: Callable[[Expert], Weights],
+        progress: float,
+    ) -> None:
+        self.experts = frozenset(experts)
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        tuned, holder, stored, weights = tuning(kit.blueprint), Backbone(), [], {}
+        holder.weight_decay = tuned.weight_decay
+        self._network = Network(holder, kit.blueprint, Runtime(device=self._device))
+        for expert in sorted(self.experts):
+            for matrix, values in load(expert).items():
+                name, stack = _name(expert, matrix), kit.stacks[expert.layer][matrix]
+                self._network.register_parameter(name, parameter(*values.shape))
+                stored.append(replace(stack, name=name, shape=values.shape))
+                weights[name] = values
+        self._network.to(self._device)
+        blueprint = replace(kit.blueprint, parameters=tuple(sorted(stored, key=lambda p: p.name)))
+        self._optimizer = QuantizedAdam(self._network, blueprint, weights)
+        assert kit.blueprint.train.lr
+        self._lr = kit.blueprint.train.lr * tuned.lr_factor(progress)
+        self._passes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def waiting_rows(self, ticket: int | None = None) -> int:
+        """Of one forward pass, or of all, that no backward pass has followed yet."""
+        passes = self._passes.items()
+        return sum(len(rows) for each, (rows, _) in passes if ticket in (None, each))
+
+    def forward(self, ticket: int, counts: Mapping[Expert, int], rows: Rows) -> Rows:
+        inputs = torch.from_numpy(rows).to(self._device).requires_grad_()
+        with torch.enable_grad():  # it may be called from within another graph's function
+            batches = zip(counts, inputs.split(list(counts.values())), strict=True)
+            outputs = torch.cat([expert_output(x, *self._matrices(each)) for each, x in batches])
+        self._passes[ticket] = inputs, outputs
+        return outputs.detach().cpu().numpy()
+
+    def backward(self, ticket: int, gradient: Rows) -> Rows:
+        inputs, outputs = self._passes.pop(ticket)
+        outputs.backward(torch.from_numpy(gradient).to(self._device))
+        assert inputs.grad is not None
+        return inputs.grad.cpu().numpy()
+
+    def step(self) -> bool:
+        """Whether anything moved. A gradient that has overflowed moves nothing."""
+        gradients = [each.grad for each in self._network.parameters() if each.grad is not None]
+        sound = bool(gradients) and bool(torch.stack([g.sum() for g in gradients]).isfinite().all())
+        if sound:
+            self._optimizer.step(self._lr)
+        self.discard()
+        return sound
+
+    def discard(self) -> None:
+        self._passes.clear()
+        self._network.zero_grad()
+
+    def weights(self, expert: Expert) -> Weights:
+        exact = self._optimizer.exact()
+        return {matrix: exact[_name(expert, matrix)].cpu().numpy() for matrix in MATRICES}
+
+    def gradients(self, expert: Expert) -> Weights:
+        return {
+            matrix: (torch.zeros_like(held) if held.grad is None else held.grad).cpu().numpy()
+            for matrix, held in zip(MATRICES, self._matrices(expert), strict=True)
+        }
+
+    def _matrices(self, expert: Expert) -> list[nn.Parameter]:
+        return [self._network.get_parameter(_name(expert, matrix)) for matrix in MATRICES]
