@@ -27,8 +27,7 @@ def install(
     membership, served = store.membership(), store.standing().served
     assert membership.certificate and membership.offer
     release = read_release(order.release)
-    name = hashlib.sha256(release.kit + release.version.sha256).hexdigest()[:8]
-    bundle = Bundle(f"{release.version.round}-{name}", release.number, release.version, release.kit)
+    bundle = bundle_for(release)
     probe = None if personal else release.probe
     try:
         order.release.verified(membership.certificate.keys.signing, "release", Release)
@@ -41,16 +40,25 @@ def install(
                 write_bundle(kit, order.model, folder)
                 _check(folder, probe)
     except (Dropped, EdgeflError) as error:
-        outcome = LastRelease(release.number, f"release {release.number} was refused: {error}")
-        log.warning("%s", outcome.refusal)
-        store.save_release(outcome, None)
-        return outcome
+        return refuse(store, release, error)
     trial = None
     if order.on_trial and validation and served and served.kit == release.kit:
         trial = _compare(store.path_of(served), store.path_of(bundle), kit, validation)
     outcome = LastRelease(release.number, trial=trial)
     store.save_release(outcome, bundle)
     log.info("serving release %d, from round %d", release.number, release.version.round)
+    return outcome
+
+
+def bundle_for(release: Release) -> Bundle:
+    name = hashlib.sha256(release.kit + release.version.sha256).hexdigest()[:8]
+    return Bundle(f"{release.version.round}-{name}", release.number, release.version, release.kit)
+
+
+def refuse(store: Store, release: Release, why: Exception) -> LastRelease:
+    outcome = LastRelease(release.number, f"release {release.number} was refused: {why}")
+    log.warning("%s", outcome.refusal)
+    store.save_release(outcome, None)
     return outcome
 
 

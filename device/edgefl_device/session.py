@@ -64,6 +64,12 @@ class Session:
         if self._incarnation and self._lane == topics.MAIN and not self.refusal:
             self.endpoint.send(topics.GATEWAY, message)
 
+    def publish(self, topic: str, packet: bytes) -> None:
+        """Counts the packet against the day's allowance."""
+        if self.link.publish(topic, packet):
+            self.sent_packets += 1
+            self.sent_bytes += len(packet)
+
     def handle(self, event: Packet | Connected) -> Message | Contact | None:
         if isinstance(event, Connected):
             self._lane = event.lane
@@ -133,7 +139,4 @@ class Session:
         return Contact(fresh)
 
     def _publish(self, recipient: str, packet: bytes) -> None:
-        topic = topics.up(self._invitation.fleet, self._invitation.device, self._lane)
-        if self.link.publish(topic, packet):
-            self.sent_packets += 1
-            self.sent_bytes += len(packet)
+        self.publish(topics.up(self._invitation.fleet, self._invitation.device, self._lane), packet)

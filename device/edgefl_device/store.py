@@ -31,6 +31,7 @@ KIT_PARTIAL = "kit.partial"
 CHOICES = "choices.json"
 TENSORS = "tensors"
 RELEASES = "releases"
+POOL = "pool"  # a folder and a record, in a job of pooled experts
 SPOOL = "spool"
 
 STEPS_PER_CHECKPOINT = 32
@@ -119,7 +120,10 @@ class Store:
                 self._update(release=LastRelease())
             if other_job:
                 self.database.delete("step")
+                self.database.delete(POOL)
                 self._update(version=None, checkpoint=NOTHING, offered=-1)
+        if other_job:
+            shutil.rmtree(self.folder / POOL, ignore_errors=True)
         self._prune()
 
     def state(self, method: Method) -> DeviceState:

@@ -28,7 +28,7 @@ class Workshop:
     """Devices that one process hosts share it, and take turns."""
 
     def __init__(self, options: TrainingOptions) -> None:
-        self._options = options
+        self.options = options
         self._trainer: Trainer | None = None
         self._kit_hash = b""
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -45,10 +45,10 @@ class Workshop:
 
             self._trainer = Trainer(
                 kit,
-                threads=self._options.threads,
-                memory_limit_mb=self._options.memory_limit_mb,
+                threads=self.options.threads,
+                memory_limit_mb=self.options.memory_limit_mb,
                 choices=Choices(kit.folder.parent / CHOICES),
-                code=self._options.code,
+                code=self.options.code,
             )
         return self._trainer
 

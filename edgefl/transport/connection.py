@@ -97,6 +97,9 @@ class Connection:
     def publish(self, topic: str, packet: bytes) -> None:
         self._last_sent = self._client.publish(topic, packet, qos=1)
 
+    def subscribe(self, topic: str) -> None:
+        self._client.subscribe(topic, qos=1)
+
     def close(self, flush_s: float = 0.0) -> None:
         if self._last_sent is not None and not self.lost.is_set():
             with suppress(RuntimeError, ValueError):

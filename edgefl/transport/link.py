@@ -51,6 +51,7 @@ class Link:
         self._post = post
         self._connection: Connection | None = None
         self._closing = threading.Event()
+        self._more_topics: tuple[str, ...] = ()
 
     def __enter__(self) -> "Link":
         threading.Thread(target=self._stay_connected, daemon=True).start()
@@ -65,6 +66,13 @@ class Link:
         if connection := self._connection:
             connection.publish(topic, packet)
         return connection is not None
+
+    def subscribe(self, topic: str) -> None:
+        """Now and after each reconnection, for a topic that a broker need not allow every job."""
+        if topic not in self._more_topics:
+            self._more_topics += (topic,)
+            if connection := self._connection:
+                connection.subscribe(topic)
 
     def reconnect(self) -> None:
         if connection := self._connection:
@@ -96,6 +104,8 @@ class Link:
             self._failed = route
             return
         self._connection, self._failed, self.problem = connection, None, ""
+        for topic in self._more_topics if route.lane == MAIN else ():
+            connection.subscribe(topic)
         log.info("connected to %s", route.address)
         self._post(Connected(route.lane))
         if not self._closing.is_set():

@@ -126,6 +126,7 @@ class Status(Message, frozen=True):
     ended: Count = 0
     trial: Trial | None = None
     vitals: Vitals = Vitals()
+    memory_limit_mb: Reading = 0  # only where experts are dealt by it
 
 
 class Update(Message, frozen=True):

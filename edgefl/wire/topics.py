@@ -32,6 +32,14 @@ def down(fleet: str, recipient: str, lane: str = MAIN) -> str:
     return f"edgefl/{fleet}/down/{recipient}/{lane}"
 
 
+def peer(fleet: str, sender: str, recipient: str, lane: str = MAIN) -> str:
+    return f"edgefl/{fleet}/peer/{sender}/{recipient}/{lane}"
+
+
+def is_peer(topic: str) -> bool:
+    return topic.split("/")[2:3] == ["peer"]
+
+
 def lane_of(topic: str) -> str:
     return topic.rpartition("/")[2]
 
@@ -39,4 +47,4 @@ def lane_of(topic: str) -> str:
 def sender_of(topic: str) -> str:
     """Who claims to have sent a packet. Only its signature proves it."""
     _, _, direction, name, *_ = topic.split("/")
-    return name if direction == "up" else GATEWAY
+    return name if direction in ("up", "peer") else GATEWAY

@@ -99,6 +99,8 @@ def write_mosquitto(setup: Setup, building: Path, home: Path) -> None:
             f"pattern write {topics.up(fleet, '%u', '#')}\n"
             f"pattern read {topics.down(fleet, '%u', '#')}\n"
             f"pattern read {topics.down(fleet, topics.EVERYONE, '#')}\n"
+            f"pattern write {topics.peer(fleet, '%u', '+', '#')}\n"
+            f"pattern read {topics.peer(fleet, '+', '%u', '#')}\n"
         ),
         "enrolment.acl": (
             f"user {ENROLMENT_USER}\n"
