@@ -7,10 +7,12 @@ from edgefl_models.blueprint import FORMAT, Blueprint
 from edgefl_models.tasks import TASKS
 
 PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
-KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *(f"task:{task}" for task in TASKS)})
+METHODS = ("method:one-shot",)
+KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *METHODS, *(f"task:{task}" for task in TASKS)})
 
 
 def needs_of(job: Job, blueprint: Blueprint) -> tuple[str, ...]:
     """A new job key that a device must not ignore belongs here, whenever the job sets it."""
     used = job.privacy.secure_sum, job.privacy.protects_records, job.privacy.protects_devices
-    return f"kit:{blueprint.format}", f"task:{blueprint.task}", *compress(PRIVACY, used)
+    method = [need for need in METHODS if need == f"method:{job.method}"]
+    return f"kit:{blueprint.format}", f"task:{blueprint.task}", *compress(PRIVACY, used), *method

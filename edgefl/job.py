@@ -8,6 +8,7 @@ from edgefl.aggregation.settings import AggregateSettings
 from edgefl.codecs.exchange import ExchangeSettings
 from edgefl.harness.bad_devices import BadDevices
 from edgefl.harness.faults import Faults
+from edgefl.one_shot_settings import ONE_SHOT, OneShotSettings
 from edgefl.privacy.settings import PrivacySettings
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
@@ -77,8 +78,13 @@ class Job(Struct, frozen=True, kw_only=True):
     aggregate: AggregateSettings = AggregateSettings()
     round: RoundSettings = RoundSettings()
     privacy: PrivacySettings = PrivacySettings()
+    one_shot: OneShotSettings = OneShotSettings()
     release: ReleaseSettings = ReleaseSettings()
     simulate: SimulateSettings = SimulateSettings()
+
+    @property
+    def uploads_once(self) -> bool:
+        return self.method == ONE_SHOT
 
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""

@@ -7,6 +7,8 @@ from edgefl.job import Job
 
 
 def conflicts(job: Job) -> Iterator[str]:
+    if job.uploads_once:
+        yield from _with_one_upload(job)
     yield from _of_rounds(job)
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)
@@ -22,6 +24,35 @@ def _of_rounds(job: Job) -> Iterator[str]:
     for key, needed in (("quorum", settings.quorum), ("buffer", settings.buffer)):
         if needed and settings.sample and needed > settings.sample:
             yield f"round.{key} is {needed}, but round.sample chooses only {settings.sample}."
+
+
+def _with_one_upload(job: Job) -> Iterator[str]:
+    apart, once = "keeps each device's model as an expert", "has each device train and upload once"
+    for key, value, reason in (
+        ("privacy.secure_sum", job.privacy.secure_sum, apart),
+        ("privacy.unit", job.privacy.unit != "record", apart),
+        ("aggregate.rule", job.aggregate.rule != "mean", apart),
+        ("aggregate.norm_bound", job.aggregate.norm_bound, apart),
+        ("exchange.keep_down", job.exchange.keep_down, "passes the uploads on as they are"),
+        ("exchange.momentum", job.exchange.momentum, once),
+        ("round.buffer", job.round.buffer, once),
+        ("round.sample", job.round.sample, once),
+        ("round.staleness", job.round.staleness, once),
+        ("round.new_rows", job.round.new_rows, once),
+        ("simulate.faults.away", job.simulate.faults.away, once),
+    ):
+        if value:
+            yield f'method "one-shot" {reason}, so {key} cannot apply. Remove it.'
+    if job.exchange.codec not in ("kmeans", "none", "auto"):
+        yield (
+            f'exchange.codec "{job.exchange.codec}" needs later rounds to make up for what it '
+            'drops, and method "one-shot" has none. Choose "kmeans" or "none".'
+        )
+    if job.one_shot.gate == "centroids" and job.privacy.epsilon is not None:
+        yield (
+            'one_shot.gate "centroids" sends means of the rows without noise, which '
+            "privacy.epsilon would not cover. Choose another gate."
+        )
 
 
 def _with_secure_sum(job: Job) -> Iterator[str]:
@@ -56,7 +87,10 @@ def _of_differential_privacy(job: Job) -> Iterator[str]:
     privacy = job.privacy
     if privacy.epsilon is None:
         if privacy.unit != "record" or privacy.clip or privacy.method != "dp-fedavg":
-            yield "Without privacy.epsilon there is no differential privacy. Set it."
+            yield (
+                "Without privacy.epsilon there is no differential privacy. Set it, or leave "
+                "privacy.unit, privacy.clip and privacy.method out."
+            )
         return
     if job.round.new_rows:
         yield "round.new_rows makes a job run for good, and privacy.epsilon is finite. Keep one."

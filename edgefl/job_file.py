@@ -52,7 +52,13 @@ def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
     job = msgspec.convert(nested, Job)
     if conflict := next(conflicts(job), None):
         raise EdgeflError(f"{path or 'The job'}: {conflict}")
-    return job
+    return _in_one_round(job) if job.uploads_once else job
+
+
+def _in_one_round(job: Job) -> Job:
+    """A device that uploads once first takes the steps of all the rounds."""
+    steps = _converted("train.steps", job.rounds * job.train.steps, "rounds x train.steps")
+    return structs.replace(job, rounds=1, train=structs.replace(job.train, steps=steps))
 
 
 def job_text(job: Job) -> bytes:

@@ -56,5 +56,5 @@ def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
                 raise EdgeflError(state.release.refusal)
             write_file(folder / Guest.HASH_FILE, state.version.sha256.hex().encode())
             if guest.leaves_model:
-                model = agent.member.method.device.model(state.weights, state.memory)
+                model = agent.member.method.served(state.weights, state.memory)
                 write_file(folder / Guest.MODEL_FILE, safetensors.numpy.save(model))

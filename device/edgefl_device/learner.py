@@ -125,9 +125,10 @@ class Learner:
         done, started = order.call.base.round, time.monotonic()
         seed = derive_seed(self._job.seed, self._name, done + 1)
         first = self._method.device.model(order.weights, order.memory)
+        trainer = self._source.workshop.trainer(self._kit, self._kit_hash)
         weights, loss = train_round(
             self._job,
-            self._source.workshop.trainer(self._kit, self._kit_hash),
+            trainer,
             first,
             examples,
             ledger,
@@ -136,6 +137,7 @@ class Learner:
         )
         if self._source.spoil:
             weights = self._source.spoil(first, weights, seed)
+        weights = weights | self._method.summary(trainer, examples, seed)
         rows = ledger.records if ledger else len(examples)
         try:
             contribution = order.contribution(self._method, weights, rows, loss)

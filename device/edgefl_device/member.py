@@ -74,7 +74,9 @@ class Member:
         assert membership.offer
         self.method = make_method(job, self._kit)
         state, identity = store.state(self.method), membership.identity
-        self.rules = participant_in(job, self.method, state, identity, random.Random())
+        self.rules = participant_in(
+            job, self.method, state, identity, random.Random(), has_data=bool(duties.source)
+        )
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
         if duties.validation and job.privacy.epsilon is not None:

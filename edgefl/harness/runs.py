@@ -40,6 +40,7 @@ class Run(NamedTuple):
     records: dict[int, Record]
     accounts: Mapping[str, Account]
     epsilon: float | None
+    mixture: Record | None = None
 
 
 @contextmanager
@@ -100,7 +101,9 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
     accounts = _accounts(fleet) if job.privacy.protects_records else {}
     epsilon = _most_spent(accounts) or status["epsilon"]
     models, sha256 = fleet.final_models(), status["weights_sha256"]
-    return Run(fleet.kit, models, hashes, sha256, fleet.records, accounts, epsilon)
+    return Run(
+        fleet.kit, models, hashes, sha256, fleet.records, accounts, epsilon, status["mixture"]
+    )
 
 
 def _accounts(fleet: Fleet) -> dict[str, Account]:

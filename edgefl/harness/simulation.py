@@ -94,6 +94,7 @@ def _check_output(out: Path) -> None:
 def _score(
     run: Run, prepared: Prepared, bundle: Path, progress: Progress
 ) -> tuple[list[Score], float]:
+    from edgefl_models.mixture.reference import evaluate
     from edgefl_models.training.trainer import Trainer
 
     trainer = Trainer(run.kit, code=code_of(prepared.job))
@@ -108,7 +109,7 @@ def _score(
         write_bundle(run.kit, model, bundle)
         served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
         shutil.rmtree(bundle)
-    return [trainer.evaluate(model, examples) for model in run.models], fmean(served)
+    return [evaluate(trainer, model, examples) for model in run.models], fmean(served)
 
 
 def _per_device(record: Record, devices: int) -> Record:
@@ -147,6 +148,7 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "epsilon": run.epsilon,
         "curve_data": "validation" if prepared.validation else "test",
         "rounds": rounds,
+        "mixture": run.mixture,
         "expert_shares": scores[0].expert_shares,
         "devices": [
             {"name": share.name, "rows": share.rows, "labels": share.labels, "weights_sha256": own}

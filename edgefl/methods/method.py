@@ -5,10 +5,15 @@ from round to round, such as a residual; it starts empty.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from edgefl.codecs import Codec
-from edgefl_models.weights import Shapes, Weights, add
+from edgefl.job import Job
+from edgefl_models.examples import Examples
+from edgefl_models.weights import Shapes, Weights, add, shapes_of
+
+if TYPE_CHECKING:
+    from edgefl_models.training.trainer import Trainer
 
 
 class Learnable(Protocol):
@@ -35,7 +40,7 @@ class GatewayHalf(Protocol):
 
 class DeviceHalf(Protocol):
     def model(self, shared: Weights, memory: Weights) -> Weights:
-        """The weights that this device trains from and serves."""
+        """The weights that this device trains from."""
 
     def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
         """What to send, and what to remember once it is on its way."""
@@ -57,3 +62,18 @@ class Method(NamedTuple):
 
     def apply(self, shared: Weights, step: bytes) -> Weights:
         return add(shared, self.down.decode(step))
+
+    def fits(self, shared: Weights) -> bool:
+        return shapes_of(shared) == self.shapes
+
+    def served(self, shared: Weights, memory: Weights) -> Weights:
+        """What goes into a bundle. The gateway asks with an empty memory."""
+        return self.device.model(shared, memory)
+
+    def settled(self, job: Job) -> Job:
+        """The job with the method's defaults written in, as a later version's may differ."""
+        return job
+
+    def summary(self, trainer: "Trainer", examples: Examples, seed: int) -> Weights:
+        """What a device tells of its examples, beside its trained weights."""
+        return {}

@@ -6,7 +6,7 @@ repeated, and either side may crash: the next status and notice put it right.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from random import Random
 
 from msgspec import structs
@@ -112,6 +112,15 @@ class Coordinator:
             return self.roster.with_new_rows(least)
         return self.roster.available()
 
+    @property
+    def waiting_for(self) -> str:
+        """In words, where that is not a round's devices or a release."""
+        return ""
+
+    def expect(self, enrolled: Mapping[str, bytes], now: float) -> None:
+        """At the start, with the signing key of each device that belongs to the fleet."""
+        self.roster.expect([*enrolled], now)
+
     def lags(self, device: str) -> bool:
         """Whether it has yet to take its release, or to hear that the job has ended."""
         status = self.roster.members[device].status
@@ -147,6 +156,9 @@ class Coordinator:
         actions = self.rollout.on_candidate(candidate, now)
         self._notify_those_who_lag()
         return actions + self._advance(now)
+
+    def on_worked_out(self, payload: bytes, now: float) -> Actions:
+        raise NotImplementedError("these rules ask for no WorkOut")
 
     def on_tick(self, now: float) -> Actions:
         self.roster.mark_silent(now, max(self._job.round.deadline_s, LEAST_PATIENCE_S))

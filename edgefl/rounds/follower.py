@@ -7,7 +7,7 @@ from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceAction, DeviceState, Install, SaveSnapshot, SaveStep
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Snapshot, Steps, Version, Want, read_release
-from edgefl_models.weights import Weights, shapes_of, weights_sha256
+from edgefl_models.weights import Weights, weights_sha256
 
 
 class Follower:
@@ -74,7 +74,7 @@ class Follower:
             weights = safetensors.numpy.load(snapshot.tensors)
         except safetensors.SafetensorError:
             return []
-        if shapes_of(weights) != self._method.shapes or weights_sha256(weights) != version.sha256:
+        if not self._method.fits(weights) or weights_sha256(weights) != version.sha256:
             return []
         actions: list[DeviceAction] = []
         if self.diverged or version.round > state.version.round:
@@ -89,7 +89,7 @@ class Follower:
         if weights_sha256(weights) != version.sha256:
             self.diverged = True
             return []
-        return [self._hand_over(self._method.device.model(weights, self._state.memory))]
+        return [self._hand_over(self._method.served(weights, self._state.memory))]
 
     def _hand_over(self, model: Weights | None) -> Install:
         assert self._wanted

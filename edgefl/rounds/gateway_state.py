@@ -1,5 +1,6 @@
 """What the gateway commits, and what its rules ask the program to do."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -12,6 +13,17 @@ from edgefl.wire.messages import Message, Step, Version
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
+# In Progress.notes: the last round that took an expert out of the mixture.
+LAST_REMOVAL = "last_removal"
+
+
+class Expert(Struct, frozen=True):
+    """A device's one upload, the key that signed it, and whether it is in the mixture yet."""
+
+    key: bytes
+    loss: float | None
+    mixed: bool = False
+
 
 class Progress(Struct, frozen=True):
     """`earlier` holds the versions from which a late update still counts."""
@@ -21,6 +33,7 @@ class Progress(Struct, frozen=True):
     counted: dict[str, Counted] = {}
     members: dict[str, Remembered] = {}
     notes: dict[str, float] = {}
+    experts: dict[str, Expert] = {}
 
 
 class GatewayState(NamedTuple):
@@ -42,6 +55,22 @@ class Commit(NamedTuple):
     devices: tuple[str, ...]
     loss: float | None
     seconds: float
+
+
+class Keep(NamedTuple):
+    """Saves a device's upload without ending the round. Must be on disk before later actions."""
+
+    state: GatewayState
+    device: str
+
+
+class WorkOut(NamedTuple):
+    """The program runs `work` apart from its network loop, and answers with `on_worked_out`.
+
+    `work` takes a test of whether it should give up, and returns a step's payload.
+    """
+
+    work: Callable[[Callable[[], bool]], bytes]
 
 
 class Releases(Struct, frozen=True):
@@ -90,4 +119,4 @@ class Reject(NamedTuple):
     why: Dropped
 
 
-GatewayAction = Send | Commit | Examine | SaveReleases | Opened | Reject
+GatewayAction = Send | Commit | Keep | WorkOut | Examine | SaveReleases | Opened | Reject

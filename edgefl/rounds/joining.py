@@ -5,13 +5,21 @@ from random import Random
 from edgefl.job import Job
 from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceState
+from edgefl.rounds.one_shot_participant import OneShotParticipant
 from edgefl.rounds.participant import Participant
 from edgefl.wire.keys import Identity
 
 
 def participant_in(
-    job: Job, method: Method, state: DeviceState, identity: Identity, random: Random
+    job: Job,
+    method: Method,
+    state: DeviceState,
+    identity: Identity,
+    random: Random,
+    has_data: bool = True,
 ) -> Participant:
+    if job.uploads_once:
+        return OneShotParticipant(method, state, random, has_data)
     if job.privacy.secure_sum:
         # Imported late, to spare other jobs its library's memory.
         from edgefl.rounds.masked_participant import MaskedParticipant

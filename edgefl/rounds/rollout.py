@@ -37,6 +37,8 @@ def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
 class Rollout:
     def __init__(self, job: Job, releases: Releases, sign: Sign, now: float) -> None:
         self.canaries: set[str] = set()
+        self.margin = job.release.margin
+        self.needs_a_report = True  # or else a trial also ends when no device is left to report
         self._job, self._sign = job, sign
         self._examining: Version | None = None
         self._began_at = now
@@ -69,7 +71,7 @@ class Rollout:
         if (
             score
             and before is not None
-            and worsening(before, score.value, score.higher_is_better) > self._job.release.margin
+            and worsening(before, score.value, score.higher_is_better) > self.margin
         ):
             fault = f"its validation {score.metric} is {value:.4f}, after {before:.4f}"
         if fault:
@@ -97,6 +99,8 @@ class Rollout:
                 )[:places]
             )
         overdue = now >= self._began_at + self._job.round.deadline_s
+        if not self.needs_a_report and (overdue or not present):
+            return [self._conclude(trial, self._objection(reports))]
         if overdue and not reports:
             self.canaries.update(sorted(present - self.canaries)[:1])
             self._began_at = now
@@ -111,7 +115,7 @@ class Rollout:
         trials = [status.trial for status in reports.values() if status.trial]
         examples = sum(trial.examples for trial in trials)
         worse = sum(trial.worsening * trial.examples for trial in trials) / (examples or 1)
-        if worse > self._job.release.margin:
+        if worse > self.margin:
             return f"it scored {worse:.1%} worse on the devices' held-out examples"
         return ""
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from edgefl.methods import make_method
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import export_bundle, is_vacant
 from edgefl.wire.messages import read_release
@@ -9,6 +10,7 @@ from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 from edgefl_models.kit import Kit
+from edgefl_models.mixture.layout import mixture_in
 from edgefl_models.weights import Weights
 
 
@@ -24,6 +26,10 @@ def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) 
     if not adapters:
         export_bundle(kit, weights, path)
         return number
+    if mixture_in(weights):
+        raise EdgeflError(
+            "This model is a mixture, with adapters for each expert. Drop --adapters."
+        )
     if not is_vacant(path):
         raise EdgeflError(f"{path} exists and is not empty. Name a new folder.")
     from edgefl_models.pretrained.peft_export import export_adapters
@@ -39,5 +45,6 @@ def _newest(store: Store, last_round: bool) -> tuple[Kit, int, Weights]:
             number, name = read_release(release).version.round, store.book().weights
         else:
             number, name = store.progress().version.round, store.checkpoint().weights
-        weights = store.tensors.load(name)
-        return store.kit(), number, weights
+        kit, weights = store.kit(), store.tensors.load(name)
+        method = make_method(store.assignment().job, kit)
+        return kit, number, weights if method.personal else method.served(weights, {})

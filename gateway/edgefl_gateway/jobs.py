@@ -19,6 +19,7 @@ from edgefl.wire.messages import Version
 from edgefl_gateway.examiner import examine
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, ReleaseBook
+from edgefl_gateway.releases import check_trains_again
 from edgefl_gateway.store import KIT, KIT_ARCHIVE, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -48,13 +49,14 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
 
     with new_folder(store.job_folder(number)) as folder:
         kit = build_job_kit(folder / KIT, source.job, source.sample or source.validation)
-        if most_update_bytes(make_method(source.job, kit).shapes) > MAX_MESSAGE_BYTES:
+        method = make_method(source.job, kit)
+        if most_update_bytes(method.shapes) > MAX_MESSAGE_BYTES:
             raise EdgeflError(
                 f"The model has {kit.trainable_parameters:,} trainable parameters, and a fleet "
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
         validation = _copy_validation(kit, source.validation, folder) if source.validation else None
-        job = with_bound(source.job, kit)
+        job = method.settled(with_bound(source.job, kit))
         return Assignment(number, job, _archive(kit, folder / KIT_ARCHIVE), validation)
 
 
@@ -96,6 +98,7 @@ def set_paused(store: Store, paused: bool) -> None:
 def extend(store: Store, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
         assignment = store.assignment()
+        check_trains_again(assignment.job)
         check_room_for_rounds(assignment.job, store.progress())
         rounds = max(assignment.job.rounds, store.progress().version.round) + more
         job = replace(assignment.job, rounds=rounds)
@@ -115,8 +118,9 @@ def _score_to_beat(store: Store, new: Assignment) -> float | None:
     # A language model's loss depends on its vocabulary.
     if not (same and before.data.target and new.validation and store.book().releases.current):
         return None
+    served = make_method(store.assignment().job, old).served(store.released_weights(), {})
     with tempfile.TemporaryDirectory(dir=store.folder) as scratch:
-        score = examine(old, store.released_weights(), folder / new.validation, Path(scratch)).score
+        score = examine(old, served, folder / new.validation, Path(scratch)).score
     return score.value if score else None
 
 

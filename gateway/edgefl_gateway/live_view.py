@@ -85,6 +85,8 @@ def _waiting_for(rules: Coordinator) -> str:
         return f"Checking the model of round {done}."
     if rules.paused:
         return "Paused. `edgefl gateway resume` goes on."
+    if rules.waiting_for:
+        return rules.waiting_for
     if rules.round and len(rules.round.chosen) >= rules.needed:
         return f"Waiting for updates from {_named(rules.round.awaited)}."
     which = "devices with new rows" if done and not rules.round else "devices"

@@ -5,7 +5,8 @@ import time
 
 from msgspec.structs import replace
 
-from edgefl.rounds.gateway_state import GatewayState, SaveReleases
+from edgefl.job import Job
+from edgefl.rounds.gateway_state import LAST_REMOVAL, GatewayState, SaveReleases
 from edgefl.rounds.rollout import Sign, reissued
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
@@ -63,14 +64,25 @@ def save_releases(store: Store, save: SaveReleases) -> None:
         log.info("release %s, from round %d, %s", save.number, save.round, how)
 
 
+def check_trains_again(job: Job) -> None:
+    if job.uploads_once:
+        raise EdgeflError(
+            "Each device of this job trains only once, so it can have no more rounds. "
+            "`edgefl gateway new-job` has them train again."
+        )
+
+
 def roll_back(store: Store, *, retrain: bool) -> Release:
     """With `retrain`, the job also goes on from those weights, and makes up the lost rounds."""
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:
         raise EdgeflError(f"{store.folder}: this job has no earlier release to go back to.")
     if retrain:
+        check_trains_again(assignment.job)
         check_room_for_rounds(assignment.job, progress)
     earlier, done = read_release(book.previous.signed), progress.version.round
+    if earlier.version.round < progress.notes.get(LAST_REMOVAL, 0):
+        raise EdgeflError(f"{store.folder}: the earlier release holds a revoked device's expert.")
     releases = replace(
         reissued(book.releases, earlier, signer(store)),
         trial=None,

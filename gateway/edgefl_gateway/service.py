@@ -9,17 +9,19 @@ from contextlib import closing
 from pathlib import Path
 
 from edgefl.methods import make_method
-from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
     Examine,
     GatewayAction,
+    Keep,
     Opened,
     Reject,
     SaveReleases,
     Send,
+    WorkOut,
 )
+from edgefl.rounds.leading import coordinator_for
 from edgefl.rounds.rollout import Rollout
 from edgefl.storage.live import LiveFile
 from edgefl.storage.lock import locked, taking_turn
@@ -28,6 +30,7 @@ from edgefl.transport.link import Connected, Packet
 from edgefl.watchdog import Watchdog
 from edgefl.wire.messages import Knock
 from edgefl.wire.topics import EVERYONE
+from edgefl_gateway.builder import Builder, WorkedOut
 from edgefl_gateway.examiner import Examined, Examiner
 from edgefl_gateway.jobs import most_update_bytes
 from edgefl_gateway.ledger import Ledger
@@ -73,7 +76,7 @@ class Service:
             assignment.job,
             make_method(assignment.job, kit),
         )
-        self._rules = Coordinator(
+        self._rules = coordinator_for(self._job)(
             self._job,
             self._method,
             store.state(),
@@ -83,10 +86,7 @@ class Service:
             random.Random(),
             paused=assignment.paused,
         )
-        enrolled = [
-            name for name, known in store.devices().items() if known.keys and not known.revoked
-        ]
-        self._rules.roster.expect(enrolled, now)
+        self._rules.expect(store.enrolled(), now)
         self._events = Events()
         self._ledger = Ledger(store.records(), self._rules.version.round, announce)
         self._live = LiveFile(store.folder)
@@ -94,6 +94,7 @@ class Service:
         self._board = Switchboard(store, self._rules, self._ledger, self._events, most_bytes)
         validation = store.job_folder() / assignment.validation if assignment.validation else None
         self._examiner = Examiner(kit, validation, store.folder / SCRATCH, self._events.post)
+        self._builder = Builder(self._events.post)
         self._settled_at, self._next_tick = now, 0.0
 
     def __enter__(self) -> None:
@@ -103,6 +104,7 @@ class Service:
         self._events.close()
         self._board.link.__exit__()
         self._examiner.close()
+        self._builder.close()
         if error is None:
             self._store.save_records(self._ledger.take_unsaved(stopping=True))
             self._live.show(live_view(self._rules, self._board), time.monotonic())
@@ -116,6 +118,10 @@ class Service:
                 self._board.endpoint.send(EVERYONE, Knock())
             case Examined() as examined:
                 self._on_examined(examined)
+            case WorkedOut(Exception() as error):
+                raise error
+            case WorkedOut(bytes() as payload):
+                self._perform(self._rules.on_worked_out(payload, time.monotonic()))
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_S
             self._perform(self._rules.on_tick(now))
@@ -146,10 +152,17 @@ class Service:
                     self._board.endpoint.send(recipient, message)
                 case Commit():
                     self._commit(action)
+                case Keep(state, device):
+                    self._store.keep_upload(state, device)
+                    self._store.prune()
+                    log.info("%s has uploaded its expert", device)
+                case WorkOut():
+                    self._builder.start(action)
                 case Examine(version, _) if self._method.personal:
                     self._events.post(Examined(version.round, True, Candidate()))
                 case Examine(version, weights):
-                    self._examiner.submit(version.round, weights, for_release=True)
+                    model = self._method.served(weights, {})
+                    self._examiner.submit(version.round, model, for_release=True)
                 case SaveReleases():
                     save_releases(self._store, action)
                     self._settled_at = time.monotonic()
@@ -159,7 +172,8 @@ class Service:
                     self._board.endpoint.count_drop(sender, why)
 
     def _commit(self, commit: Commit) -> None:
-        store, number, rounds = self._store, commit.step.version.round, self._job.rounds
+        store, number = self._store, commit.step.version.round
+        rounds = max(self._job.rounds, number * self._job.uploads_once)
         self._ledger.close(commit)
         with store.database.transaction():
             store.commit(commit.state, commit.step, self._ledger.take_unsaved())

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from edgefl.job import Job
+from edgefl.rounds.gateway_state import Progress
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
@@ -28,6 +30,7 @@ def read_status(store: Store) -> dict[str, Any]:
     with store.database.transaction(write=False):
         fleet, assignment, progress = store.setup().fleet, store.assignment(), store.progress()
         book, records, known = store.book(), store.records(), store.devices()
+        enrolled = store.enrolled()
     job, releases, version = assignment.job, book.releases, progress.version
     release = read_release(releases.current) if releases.current else None
     history = [record for number, record in records.items() if 0 < number <= version.round]
@@ -35,7 +38,9 @@ def read_status(store: Store) -> dict[str, Any]:
         {"name": name, **asdict(_view(record, live.devices.get(name, DeviceView()), running))}
         for name, record in known.items()
     ]
+    mixture = _mixture(job, progress, enrolled)
     done = job.ends_with(version.round) and releases.settled >= version.round
+    done &= not (mixture and (mixture["arriving"] or mixture["leaving"]))
     return {
         "fleet": fleet,
         "job": assignment.number,
@@ -44,7 +49,7 @@ def read_status(store: Store) -> dict[str, Any]:
         "continuous": job.round.new_rows is not None,
         "done": done,
         "round": version.round,
-        "rounds": job.rounds,
+        "rounds": max(job.rounds, version.round) if mixture else job.rounds,
         "weights_sha256": version.sha256.hex(),
         "release": release.number if release else None,
         "release_round": release.version.round if release else None,
@@ -64,7 +69,21 @@ def read_status(store: Store) -> dict[str, Any]:
         "metric": next((record.metric for record in history if record.metric), None),
         "releases": [asdict(note) for note in book.notes],
         "history": msgspec.to_builtins(history),
+        "mixture": mixture,
         **privacy_status(job, progress),
+    }
+
+
+def _mixture(job: Job, progress: Progress, enrolled: dict[str, bytes]) -> dict[str, Any] | None:
+    if not job.uploads_once:
+        return None
+    mixed = {name for name, expert in progress.experts.items() if expert.mixed}
+    valid = {name for name, expert in progress.experts.items() if enrolled.get(name) == expert.key}
+    return {
+        "gate": job.one_shot.gate,
+        "experts": sorted(mixed),
+        "arriving": sorted(valid - mixed),
+        "leaving": sorted(mixed - valid),
     }
 
 

@@ -88,6 +88,10 @@ def _summary(status: Record) -> Iterator[str]:
         )
     if status["release"]:
         yield f"Release {status['release']}, from round {status['release_round']}"
+    if mixture := status.get("mixture"):
+        experts, arriving, leaving = (len(mixture[k]) for k in ("experts", "arriving", "leaving"))
+        changes = f", {arriving} to add and {leaving} to remove" * bool(arriving or leaving)
+        yield f"Mixture: {experts} expert(s){changes}; the gate is {mixture['gate']}"
     yield from _privacy(status)
     yield f"Weights: {status['weights_sha256']}"
     if status["dropped"]:

@@ -92,6 +92,13 @@ class Store:
             self.database.delete("round", before=done - ROUNDS_KEPT + 1)
             self.save_records(records)
 
+    def keep_upload(self, state: GatewayState, device: str) -> None:
+        save = self.tensors.save
+        checkpoint = replace(self.checkpoint(), progress=state.progress, memory=save(state.memory))
+        with self.database.transaction():
+            self.database.put("checkpoint", checkpoint)
+            self.audit.append("upload", device=device)
+
     def save_records(self, records: list[RoundRecord]) -> None:
         with self.database.transaction():
             for record in records:
@@ -114,6 +121,11 @@ class Store:
 
     def devices(self) -> dict[str, DeviceRecord]:
         return self.database.all("device", DeviceRecord)
+
+    def enrolled(self) -> dict[str, bytes]:
+        """The signing key of each device that has enrolled and is not revoked."""
+        known = self.devices().items()
+        return {name: each.keys.signing for name, each in known if each.keys and not each.revoked}
 
     def device(self, name: str) -> DeviceRecord | None:
         return self.database.get("device", DeviceRecord, name)

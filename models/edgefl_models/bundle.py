@@ -6,6 +6,7 @@ from pathlib import Path
 from edgefl_models.blueprint import DECODER_FILE, INITIAL_FILE, WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
+from edgefl_models.mixture.layout import GRAPH, mixture_in, write_mixture
 from edgefl_models.weights import Weights, shapes_of
 from edgefl_models.weights_file import end_of, write_weights
 
@@ -14,13 +15,17 @@ LINK_FROM_BYTES = 1_000_000
 
 def write_bundle(kit: Kit, weights: Weights, folder: Path, *, link: bool = True) -> None:
     """Fills an empty folder. With `link`, large files share their storage with the kit."""
-    if shapes_of(weights) != kit.shapes:
+    mixture = mixture_in(weights)
+    if shapes_of(mixture.expert(0) if mixture else weights) != kit.shapes:
         raise EdgeflError(f"These weights belong to another model than the one in {kit.folder}.")
     for source in kit.folder.iterdir():
         if source.name not in (INITIAL_FILE, WEIGHTS_FILE):
             large = source.stat().st_size >= LINK_FROM_BYTES
             (_link if link and large else shutil.copyfile)(source, folder / source.name)
-    write_weights(folder / WEIGHTS_FILE, kit.blueprint.parameters, weights)
+    if mixture:
+        write_mixture(kit.blueprint, mixture, weights[GRAPH].tobytes(), folder)
+    else:
+        write_weights(folder / WEIGHTS_FILE, kit.blueprint.parameters, weights)
 
 
 def check_bundle(bundle: Kit) -> None:

@@ -34,7 +34,7 @@ def link_tensors(
             continue
         key = value.name.removeprefix(prefix)
         if key in trainable:
-            dequantizing += _link_parameter(graph, value.name, trainable[key])
+            dequantizing += link_parameter(graph, value.name, trainable[key])
         elif key in frozen:
             kind, shape = value.type.tensor_type.elem_type, tensors[key].shape
             graph.initializer.append(_external(value.name, kind, shape, BASE_FILE, *frozen[key]))
@@ -44,7 +44,7 @@ def link_tensors(
         graph.node.insert(place, node)
 
 
-def _link_parameter(graph: onnx.GraphProto, name: str, stored: Parameter) -> list[onnx.NodeProto]:
+def link_parameter(graph: onnx.GraphProto, name: str, stored: Parameter) -> list[onnx.NodeProto]:
     """Returns the nodes that turn a quantized parameter into the float tensor `name`."""
     kind, start, size = _TYPES[stored.bits], stored.offset, value_bytes(stored)
     if stored.bits == 32:

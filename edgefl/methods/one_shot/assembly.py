@@ -1,0 +1,52 @@
+"""From the shelf to the model that is served, with NumPy alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import zstandard
+
+from edgefl.codecs import Codec
+from edgefl.methods.one_shot.shelf import EXPERT
+from edgefl.one_shot_settings import OneShotSettings
+from edgefl_models.kit import Kit
+from edgefl_models.mixture.gates import CENTROIDS, centroid_gate
+from edgefl_models.mixture.layout import GATE, GRAPH, Mixture, part, stacked, trunk_of
+from edgefl_models.weights import Weights, add
+
+
+@dataclass(frozen=True)
+class Assembly:
+    kit: Kit
+    seed: int
+    settings: OneShotSettings
+    codec: Codec
+
+    def first(self) -> Weights:
+        return self.kit.initial_weights(self.seed)
+
+    def mixture(self, shelf: Weights) -> Mixture:
+        """Its experts are in the order of their devices' names."""
+        first, uploads = self.first(), part(shelf, EXPERT)
+        decoded = [self.codec.decode(uploads[name].tobytes()) for name in sorted(uploads)]
+        experts = stacked([add(first, change) for change in decoded])
+        assert self.settings.top_k
+        top_k = min(self.settings.top_k, len(uploads))
+        if self.settings.gate == "centroids" and len(uploads) > 1:
+            gate = centroid_gate([change[CENTROIDS] for change in decoded])
+            return Mixture(experts, trunk_of(first), gate, top_k)
+        if self.settings.gate == "generator" and len(uploads) > 1:
+            return Mixture(experts, trunk_of(_mean(experts)), part(shelf, GATE), top_k)
+        return Mixture(experts, {}, {}, len(uploads))
+
+    def served(self, shelf: Weights) -> Weights:
+        """Without any expert, the untrained model."""
+        if not shelf:
+            return self.first()
+        mixture = self.mixture(shelf)
+        if self.settings.gate == "average":
+            return _mean(mixture.experts)
+        return mixture.with_graph(zstandard.decompress(shelf[GRAPH].tobytes()))
+
+
+def _mean(experts: Weights) -> Weights:
+    return {name: tensor.mean(0, dtype=np.float32) for name, tensor in experts.items()}

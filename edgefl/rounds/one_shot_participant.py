@@ -1,0 +1,26 @@
+"""A device's rules when it uploads once."""
+
+from random import Random
+
+from edgefl.methods.method import Method
+from edgefl.rounds.device_state import DeviceState, Pause
+from edgefl.rounds.participant import Actions, Participant
+from edgefl.wire.messages import Activity
+
+
+class OneShotParticipant(Participant):
+    """Stays `joining` until it has read its data, or a finished job would send it away."""
+
+    def __init__(self, method: Method, state: DeviceState, random: Random, has_data: bool) -> None:
+        super().__init__(method, state, random)
+        self._reading = has_data
+
+    @property
+    def activity(self) -> Activity:
+        # One that has uploaded, and is done, never reads its data again.
+        unsure = self._reading and not (self.done and self.state.offered >= 0)
+        return "joining" if unsure else super().activity
+
+    def on_capacity(self, rows: int, problem: str, pause: Pause | None, now: float) -> Actions:
+        self._reading = False
+        return super().on_capacity(rows, problem, pause, now)

@@ -1,0 +1,18 @@
+"""What torch and the exported graph agree on about a gate."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl_models.weights import Weights
+
+CENTROIDS = "centroids"
+TEMPERATURE = 0.05
+LEAST_SAY = 1e-6  # keeps tied experts from dividing by zero
+LEAST_CHANCE = 1e-30
+
+
+def centroid_gate(tables: list[NDArray[np.float32]]) -> Weights:
+    """One table of centroids for each expert. A row of zeros, for none, has a cosine of 0."""
+    centroids = np.stack(tables)
+    lengths = np.sqrt(np.square(centroids).sum(-1, keepdims=True))
+    return {CENTROIDS: centroids / np.maximum(lengths, np.float32(1e-12))}
