@@ -9,6 +9,7 @@ from edgefl.codecs.exchange import ExchangeSettings
 from edgefl.harness.bad_devices import BadDevices
 from edgefl.harness.faults import Faults
 from edgefl.one_shot_settings import ONE_SHOT, OneShotSettings
+from edgefl.pooled_settings import POOLED_EXPERTS, PooledSettings
 from edgefl.privacy.settings import PrivacySettings
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
@@ -79,12 +80,17 @@ class Job(Struct, frozen=True, kw_only=True):
     round: RoundSettings = RoundSettings()
     privacy: PrivacySettings = PrivacySettings()
     one_shot: OneShotSettings = OneShotSettings()
+    pooled: PooledSettings = PooledSettings()
     release: ReleaseSettings = ReleaseSettings()
     simulate: SimulateSettings = SimulateSettings()
 
     @property
     def uploads_once(self) -> bool:
         return self.method == ONE_SHOT
+
+    @property
+    def pools_experts(self) -> bool:
+        return self.method == POOLED_EXPERTS
 
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""

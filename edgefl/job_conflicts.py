@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from edgefl.codecs import SUMMABLE
 from edgefl.job import Job
+from edgefl.pooled_conflicts import with_pooled_experts
 
 
 def conflicts(job: Job) -> Iterator[str]:
     if job.uploads_once:
         yield from _with_one_upload(job)
+    if job.pools_experts:
+        yield from with_pooled_experts(job)
     yield from _of_rounds(job)
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)

@@ -14,6 +14,7 @@ from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.watchdog import Watchdog
+from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
 from edgefl_device.download import Download
@@ -28,6 +29,15 @@ log = logging.getLogger(__name__)
 
 # A device that was done waits this long to hear whether its job has been extended.
 CONFIRM_DONE_S = 4.0
+
+
+def _kind_of_member(job: Job) -> type[Member]:
+    if not job.pools_experts:
+        return Member
+    # Imported late, to spare other jobs its memory.
+    from edgefl_device.pooling.member import PooledMember
+
+    return PooledMember
 
 
 class Agent:
@@ -58,6 +68,8 @@ class Agent:
                 self._session.send(
                     self.member.rules.farewell() if self.member else self._status("stopped")
                 )
+                if self.member:
+                    self.member.close()
         self._allowance.save()
         self._show(time.monotonic())
 
@@ -80,6 +92,7 @@ class Agent:
                 log.info("the fleet has a new job")
             if self.member:
                 self._duties = self._duties._replace(attended=False)
+                self.member.close()
             self._store.adopt(offer)
             self._offer, self.member, self._download, self._needs_upgrade = offer, None, None, False
         if self.member:
@@ -112,13 +125,17 @@ class Agent:
         if self._download:
             self._store.forget_refusal()
         self._download = None
-        self.member = Member(
+        self.member = _kind_of_member(job)(
             job, self._store, self._session, self._events, self._duties, self._allowance
         )
         if self._session.offer:
             self.member.on_contact(Contact(fresh=True))
 
     def _handle(self, event: object) -> None:
+        if isinstance(event, Packet) and topics.is_peer(event.topic):
+            if self.member:
+                self.member.on_peer(event)
+            return
         if isinstance(event, Packet | Connected):
             event = self._session.handle(event)
         if not self._session.compatible:

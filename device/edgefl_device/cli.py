@@ -70,6 +70,12 @@ def run(
     ] = None,
     log_json: LogJson = False,
     code: Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")] = None,
+    share_experts: Annotated[
+        bool,
+        typer.Option(
+            "--share-experts", help="With pooled experts, let peers copy those hosted here."
+        ),
+    ] = False,
     threads: Annotated[
         int | None, _amount("Threads for training; all cores by default.", min=1)
     ] = None,
@@ -121,7 +127,8 @@ def run(
     source = DataSource(data, Workshop(options)) if data else None
     with locked(folder), closing(store.database):
         set_ceiling(store.database, max_epsilon, max_delta)
-        Agent(store, Duties(source, validate, limits)).run(stop, until_done)
+        duties = Duties(source, validate, limits, shares_experts=share_experts)
+        Agent(store, duties).run(stop, until_done)
         print(parting_words(store))
 
 
@@ -149,11 +156,35 @@ def predict(
     from edgefl_models.serving import Predictor
 
     store = Store(folder)
-    if not (served := store.standing().served):
+    if (standing := store.standing()).release.refusal and not standing.served:
+        raise EdgeflError(f"{folder} has no release: {standing.release.refusal}.")
+    if not (served := standing.served):
         raise EdgeflError(
             f"{folder} has no release yet. Keep `edgefl device run` going until it has."
         )
     print_predictions(Predictor(store.path_of(served)).predict_file(file), as_json)
+
+
+@app.command()
+def collect(
+    folder: Folder,
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to write.")],
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Route around this host's experts.")
+    ] = None,
+) -> None:
+    """Export this device's whole model, after a job of pooled experts."""
+    from edgefl.transport.events import stop_on_signals
+
+    stop = stop_on_signals()
+    from edgefl_device.pooling import exporting
+    from edgefl_device.store import Store
+
+    log_to_stderr()
+    store = Store(folder)
+    with closing(store.database):
+        served = exporting.collect(store, bundle, without or (), stop)
+    print(f"Wrote this device's model of round {served.version.round} to {bundle}.")
 
 
 @app.command(hidden=True)

@@ -48,7 +48,7 @@ def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
     with locked(folder), closing(store.database):
         spoil = SPOILERS.get(guest.fault)
         source = DataSource(Path(guest.data), workshop, guest.least_training_s, spoil)
-        agent = Agent(store, Duties(source, strict=True))
+        agent = Agent(store, Duties(source, strict=True, shares_experts=True))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:
             state = agent.member.rules.state
@@ -56,5 +56,5 @@ def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
                 raise EdgeflError(state.release.refusal)
             write_file(folder / Guest.HASH_FILE, state.version.sha256.hex().encode())
             if guest.leaves_model:
-                model = agent.member.method.served(state.weights, state.memory)
+                model = agent.member.final_model()
                 write_file(folder / Guest.MODEL_FILE, safetensors.numpy.save(model))

@@ -96,7 +96,7 @@ class Learner:
             examples = self._examples()
         except (FileNotFoundError, EdgeflError):
             examples = self._examples()  # a folder's oldest file may have been dropped just now
-        self._source.workshop.trainer(self._kit, self._kit_hash)
+        self._prepare()
         outcome = Outcome(order is not None, len(examples), tuple(examples.skipped.items()))
         if not examples:
             return outcome
@@ -108,6 +108,9 @@ class Learner:
             return self._train(order, examples, ledger, outcome)
         except Spent as why:
             return self._abstain(order, outcome._replace(abstains=f"it trains no more: {why}"))
+
+    def _prepare(self) -> None:
+        self._source.workshop.trainer(self._kit, self._kit_hash)
 
     def _abstain(self, order: Train | None, outcome: Outcome) -> Outcome:
         """Sends no change, at the least weight. Silence could leave a round short of its quorum."""

@@ -24,6 +24,7 @@ from edgefl.rounds.device_state import (
 )
 from edgefl.rounds.joining import participant_in
 from edgefl.transport.events import Events
+from edgefl.transport.link import Packet
 from edgefl.wire.messages import Message, Status
 from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance, Limits
@@ -36,6 +37,7 @@ from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, load_examples
 from edgefl_models.kit import Kit
+from edgefl_models.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ class Duties(NamedTuple):
     """What the owner asks of a device.
 
     While it is `attended`, data that it cannot use at first ends the program, as someone is
-    there to read why. With `strict`, so does any later trouble.
+    there to read why. With `strict`, so does any later trouble. `shares_experts` is the owner's
+    consent in a pool, and `without` names hosts whose experts its own model can do without.
     """
 
     source: DataSource | None = None
@@ -58,6 +61,8 @@ class Duties(NamedTuple):
     limits: Limits = Limits()
     attended: bool = True
     strict: bool = False
+    shares_experts: bool = False
+    without: tuple[str, ...] = ()
 
 
 class Member:
@@ -116,6 +121,15 @@ class Member:
         if self.rules.state.pending:  # its verdict may come with the next call
             self._check_pause(time.monotonic())
         self._perform(self.rules.on_message(message, time.monotonic()))
+
+    def on_peer(self, packet: Packet) -> None:
+        """Only some methods have devices talk to each other."""
+
+    def close(self) -> None:
+        """The program is ending, or the job has changed."""
+
+    def final_model(self) -> Weights:
+        return self.method.served(self.rules.state.weights, self.rules.state.memory)
 
     def on_outcome(self, outcome: Outcome) -> None:
         if outcome.learner is not self._learner:

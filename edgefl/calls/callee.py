@@ -25,6 +25,7 @@ class Callee:
         self._token, self._most_bytes = token, most_bytes
         self._challenges: deque[bytes] = deque(maxlen=16)
         self._line = token()
+        self._reply: bytes | None = None
         self._begin(0)
 
     def on_frame(self, frame: Message) -> list[Message | Task]:
@@ -49,7 +50,7 @@ class Callee:
     def _begin(self, call: int) -> None:
         self._call = call
         self._request: Assembly | None = Assembly(self._most_bytes)  # None once handed over
-        self._reply: bytes | None = None
+        self._reply = None
 
     def _on_dial(self, dial: Dial) -> list[Message]:
         if dial.challenge not in self._challenges:

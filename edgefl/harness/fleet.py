@@ -191,6 +191,7 @@ class Fleet:
 
     def _guest(self, index: int, token: str) -> Guest:
         name, paces = self.names[index], self.job.simulate.training_s or (0.0,)
+        personal = self.job.exchange.codec in CODEC_METHODS or self.job.pools_experts
         if route := self._routes.get(name):
             token = write_token(msgspec.structs.replace(read_token(token), broker=route))
         return Guest(
@@ -199,6 +200,6 @@ class Fleet:
             token,
             str(self._data[name]),
             paces[index % len(paces)],
-            leaves_model=index == 0 or self.job.exchange.codec in CODEC_METHODS,
+            leaves_model=index == 0 or personal,
             fault=self._faults.get(name),
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgefl.commands.console import one_line
+from edgefl.pooled_settings import POOLED_EXPERTS
 
 
 class Progress:
@@ -47,10 +48,15 @@ def summary(report: dict[str, Any], out: Path) -> str:
     ]
     if report["up_bytes"]:
         full = report["float32_bytes"]
+        beside = (
+            f"float32 would cost {full / 1000:,.1f} KB each way, "
+            f"{full / report['up_bytes']:,.1f} times as much up."
+        )
+        if report["method"] == POOLED_EXPERTS:
+            beside = "Nearly all of it passes between devices."
         lines.append(
             f"Per device and round: {report['up_bytes'] / 1000:,.1f} KB up, "
-            f"{report['down_bytes'] / 1000:,.1f} KB down. float32 would cost {full / 1000:,.1f} KB "
-            f"each way, {full / report['up_bytes']:,.1f} times as much up."
+            f"{report['down_bytes'] / 1000:,.1f} KB down. {beside}"
         )
     if report.get("epsilon") is not None:
         terms = "for each {unit}, at delta {delta:g}".format(**report["job"]["privacy"])

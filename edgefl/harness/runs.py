@@ -101,6 +101,9 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
     accounts = _accounts(fleet) if job.privacy.protects_records else {}
     epsilon = _most_spent(accounts) or status["epsilon"]
     models, sha256 = fleet.final_models(), status["weights_sha256"]
+    if job.pools_experts:  # the fleet has only a fingerprint in common
+        own = [weights_sha256(model).hex() for model in models]
+        hashes, sha256 = [*own], own[0]
     return Run(
         fleet.kit, models, hashes, sha256, fleet.records, accounts, epsilon, status["mixture"]
     )

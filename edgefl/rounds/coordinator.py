@@ -319,9 +319,14 @@ class Coordinator:
             return []
         call = Call(self.version, self._method.up.plan(self.state.weights, done + 1))
         notes = self.state.progress.notes
-        self.round = open_round(Opening(self._job, self._method, call, notes, self.roster, now))
+        self.round = self._new_round(
+            Opening(self._job, self._method, call, notes, self.roster, now)
+        )
         self._call(self.round.choose(self.roster.available(), now), now)
         return [Opened(done + 1)]
+
+    def _new_round(self, opening: Opening) -> OpenRound:
+        return open_round(opening)
 
     def _call(self, devices: Iterable[str], now: float) -> None:
         for device in devices:

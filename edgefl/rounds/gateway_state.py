@@ -114,9 +114,32 @@ class Opened(NamedTuple):
     round: int
 
 
+class SaveDeal(NamedTuple):
+    """For each layer, the host of each expert. Must be on disk before later actions."""
+
+    deal: tuple[tuple[str, ...], ...]
+
+
+class PeerTraffic(NamedTuple):
+    """What the devices say that they sent each other in the round that is closing."""
+
+    moved_bytes: int
+
+
 class Reject(NamedTuple):
     sender: str
     why: Dropped
 
 
-GatewayAction = Send | Commit | Keep | WorkOut | Examine | SaveReleases | Opened | Reject
+GatewayAction = (
+    Send
+    | Commit
+    | Keep
+    | WorkOut
+    | Examine
+    | SaveReleases
+    | Opened
+    | Reject
+    | SaveDeal
+    | PeerTraffic
+)

@@ -16,6 +16,11 @@ from edgefl_models.weights import Weights
 
 def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) -> int:
     """Returns the round whose weights it wrote."""
+    if store.assignment().job.pools_experts:
+        raise EdgeflError(
+            f"{store.folder}: with pooled experts the gateway holds no model. Export a device's "
+            "with `edgefl device collect DIR BUNDLE`."
+        )
     try:
         kit, number, weights = _newest(store, last_round)
     except Damaged:

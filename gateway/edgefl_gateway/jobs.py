@@ -115,6 +115,8 @@ def _score_to_beat(store: Store, new: Assignment) -> float | None:
         getattr(before.data, key) == getattr(after.data, key)
         for key in ("task", "inputs", "target", "labels", "window", "group")
     )
+    if store.assignment().job.pools_experts:
+        return None  # the gateway has never held a model
     # A language model's loss depends on its vocabulary.
     if not (same and before.data.target and new.validation and store.book().releases.current):
         return None

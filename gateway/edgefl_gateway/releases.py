@@ -77,6 +77,8 @@ def roll_back(store: Store, *, retrain: bool) -> Release:
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:
         raise EdgeflError(f"{store.folder}: this job has no earlier release to go back to.")
+    if retrain and assignment.job.pools_experts:
+        raise EdgeflError("Hosts keep only their newest experts, so leave --retrain out.")
     if retrain:
         check_trains_again(assignment.job)
         check_room_for_rounds(assignment.job, progress)

@@ -9,6 +9,8 @@ from contextlib import closing
 from pathlib import Path
 
 from edgefl.methods import make_method
+from edgefl.methods.method import Method
+from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
@@ -16,7 +18,9 @@ from edgefl.rounds.gateway_state import (
     GatewayAction,
     Keep,
     Opened,
+    PeerTraffic,
     Reject,
+    SaveDeal,
     SaveReleases,
     Send,
     WorkOut,
@@ -31,10 +35,12 @@ from edgefl.watchdog import Watchdog
 from edgefl.wire.messages import Knock
 from edgefl.wire.topics import EVERYONE
 from edgefl_gateway.builder import Builder, WorkedOut
+from edgefl_gateway.deals import save_deal
 from edgefl_gateway.examiner import Examined, Examiner
 from edgefl_gateway.jobs import most_update_bytes
 from edgefl_gateway.ledger import Ledger
 from edgefl_gateway.live_view import live_view
+from edgefl_gateway.pooling import pooled_rules
 from edgefl_gateway.records import RoundRecord
 from edgefl_gateway.releases import save_releases, signer
 from edgefl_gateway.store import SCRATCH, Store
@@ -67,6 +73,20 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
                                 return
 
 
+def _rules(store: Store, method: Method, now: float) -> Coordinator:
+    assignment = store.assignment()
+    return coordinator_for(assignment.job)(
+        assignment.job,
+        method,
+        store.state(),
+        Rollout(assignment.job, store.book().releases, signer(store), now),
+        store,
+        now,
+        random.Random(),
+        paused=assignment.paused,
+    )
+
+
 class Service:
     def __init__(self, store: Store, announce: Announce) -> None:
         store.database.check()
@@ -76,15 +96,8 @@ class Service:
             assignment.job,
             make_method(assignment.job, kit),
         )
-        self._rules = coordinator_for(self._job)(
-            self._job,
-            self._method,
-            store.state(),
-            Rollout(self._job, store.book().releases, signer(store), now),
-            store,
-            now,
-            random.Random(),
-            paused=assignment.paused,
+        self._rules = (pooled_rules if self._job.pools_experts else _rules)(
+            store, self._method, now
         )
         self._rules.expect(store.enrolled(), now)
         self._events = Events()
@@ -166,6 +179,10 @@ class Service:
                 case SaveReleases():
                     save_releases(self._store, action)
                     self._settled_at = time.monotonic()
+                case SaveDeal(deal):
+                    save_deal(self._store, deal)
+                case PeerTraffic(moved_bytes):  # one device sent each byte, and one received it
+                    self._ledger.count(up=moved_bytes, down=moved_bytes)
                 case Opened(number):
                     self._ledger.open(number)
                 case Reject(sender, why):

@@ -13,6 +13,7 @@ from edgefl.rounds.gateway_state import Progress
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
+from edgefl_gateway.deals import hosted_experts
 from edgefl_gateway.live_view import DeviceView, LiveView
 from edgefl_gateway.privacy import privacy_status
 from edgefl_gateway.records import DeviceRecord
@@ -38,6 +39,7 @@ def read_status(store: Store) -> dict[str, Any]:
         {"name": name, **asdict(_view(record, live.devices.get(name, DeviceView()), running))}
         for name, record in known.items()
     ]
+    hosted = hosted_experts(store) if job.pools_experts else None
     mixture = _mixture(job, progress, enrolled)
     done = job.ends_with(version.round) and releases.settled >= version.round
     done &= not (mixture and (mixture["arriving"] or mixture["leaving"]))
@@ -70,6 +72,7 @@ def read_status(store: Store) -> dict[str, Any]:
         "releases": [asdict(note) for note in book.notes],
         "history": msgspec.to_builtins(history),
         "mixture": mixture,
+        "hosted_experts": hosted,
         **privacy_status(job, progress),
     }
 

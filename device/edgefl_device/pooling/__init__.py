@@ -1,0 +1,1 @@
+"""A device in a job of pooled experts."""

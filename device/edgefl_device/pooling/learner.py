@@ -1,0 +1,102 @@
+"""The device's turns: its backbone on its data, with the pool's experts."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from edgefl.methods.pooled.dealing import MB, Footprint
+from edgefl.methods.pooled.records import Begin, TurnReport, pack
+from edgefl.methods.pooled.remote import RemoteExperts
+from edgefl.privacy.ledger import Ledger
+from edgefl.rounds.device_state import Contribution, Train
+from edgefl.seeds import derive_seed
+from edgefl.wire.messages import Update
+from edgefl_device.learner import Learner, Outcome
+from edgefl_device.pooling.checkpoint import LastTurn
+from edgefl_device.pooling.peers import Peers
+from edgefl_device.store import CHOICES
+from edgefl_models.examples import Examples
+from edgefl_models.training.choices import Choices
+from edgefl_models.weights import weights_sha256
+
+if TYPE_CHECKING:
+    from edgefl_models.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class PooledLearner(Learner):
+    def __init__(self, peers: Peers, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._peers = peers
+        self._checked = False
+
+    def _prepare(self) -> None:
+        """Loads torch, and finds out whether the backbone fits, before any device waits for it."""
+        if not self._checked:
+            layers, experts = len(self._peers.kit.stacks), self._kit.blueprint.model.experts
+            nowhere = (("",) * experts,) * layers
+            self._trainer(RemoteExperts(self._job, self._name, nowhere, self._peers.exchange))
+            self._checked = True
+
+    def _train(
+        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
+    ) -> Outcome:
+        from edgefl.methods.pooled.turn import Overtaken
+
+        base, checkpoint = order.call.base, self._peers.checkpoint
+        outcome = outcome._replace(told_rows=len(examples))
+        # After a crash the turn may be on disk already, and the hosts have its gradients.
+        if checkpoint.turn.round != base.round + 1:
+            self._accounts.note_unprotected()
+            try:
+                outcome = outcome._replace(examples_per_s=self._take_turn(base.round, examples))
+            except Overtaken:
+                log.warning("the turn has gone to another device")
+                return outcome
+        turn = checkpoint.turn
+        name = hashlib.sha256(b"%d" % base.round + turn.report).digest()[:16]
+        update = Update(name, base, len(examples), turn.loss, turn.report)
+        return outcome._replace(contribution=Contribution(update, {}))
+
+    def _take_turn(self, done: int, examples: Examples) -> int:
+        """Returns its speed, in examples a second."""
+        from edgefl.methods.pooled.turn import Turn
+
+        peers, job, started = self._peers, self._job, time.monotonic()
+        moved_before, ends_at = peers.calling.moved_bytes, started + job.round.deadline_s
+        backbone, turns = peers.backbone()
+        experts = RemoteExperts(job, self._name, peers.pool().deal, peers.exchange)
+        peers.host.serve(self._name, pack(Begin(done + 1)))  # loads its own experts
+        turn = Turn(self._name, done + 1, experts, peers.pool, lambda: time.monotonic() > ends_at)
+        seed = derive_seed(job.seed, self._name, done + 1)
+        progress = min(done, job.rounds - 1) / job.rounds
+        backbone, loss = turn.take(self._trainer(experts), backbone, examples, seed, progress)
+        moved, silent = peers.calling.moved_bytes - moved_before, tuple(sorted(turn.silent))
+        report = pack(TurnReport(1, weights_sha256(backbone), turns + 1, moved, silent))
+        without = tuple(sorted(peers.pool().hosts - experts.hosts))
+        peers.checkpoint.save_turn(backbone, LastTurn(done + 1, turns + 1, loss, report, without))
+        seen = len(turn.losses) * min(job.train.batch, len(examples))
+        return round(seen / (time.monotonic() - started))
+
+    def _trainer(self, experts: RemoteExperts) -> Trainer:
+        from edgefl_models.pooling.routing import load_pooled_network
+        from edgefl_models.training.trainer import Trainer
+
+        kit, options = self._peers.kit, self._source.workshop.options
+        limit_mb = options.memory_limit_mb
+        if limit_mb and (share := self._peers.host.share):
+            # The trainer sees what the experts take at rest, but not what a step adds to that.
+            limit_mb -= math.ceil(len(share.experts) * Footprint.of(kit).step_bytes / MB)
+        return Trainer(
+            kit,
+            threads=options.threads,
+            memory_limit_mb=limit_mb,
+            choices=Choices(kit.folder.parent / CHOICES),
+            load=partial(load_pooled_network, experts),
+        )

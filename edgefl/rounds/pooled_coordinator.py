@@ -1,0 +1,115 @@
+"""The gateway's rules for pooled experts: deals them once, names the peers, and calls the turns."""
+
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.methods.method import Method
+from edgefl.methods.pooled.dealing import Footprint, deal
+from edgefl.methods.pooled.records import Deal, Peer, Pool, pack
+from edgefl.rounds.catch_up import History
+from edgefl.rounds.coordinator import Actions, Coordinator
+from edgefl.rounds.gateway_state import GatewayState, PeerTraffic, SaveDeal, Send
+from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.rounds.pooled_rollout import PooledRollout
+from edgefl.rounds.pooled_round import PooledRound
+from edgefl.wire.keys import PublicKeys
+from edgefl.wire.messages import Notice
+
+
+class Pooling(NamedTuple):
+    """`deal` is the one on disk, if any. `keys_of` gives an enrolled device's keys."""
+
+    footprint: Footprint
+    deal: Deal | None
+    keys_of: Callable[[str], PublicKeys]
+
+
+class PooledCoordinator(Coordinator):
+    def __init__(
+        self,
+        job: Job,
+        method: Method,
+        state: GatewayState,
+        rollout: PooledRollout,
+        history: History,
+        now: float,
+        random: Random,
+        *,
+        paused: bool = False,
+        pooling: Pooling,
+    ) -> None:
+        # A report from an earlier round must not stand for this round's turn.
+        job = replace(job, round=replace(job.round, staleness=0))
+        super().__init__(job, method, state, rollout, history, now, random, paused=paused)
+        self._pooling, self._deal = pooling, pooling.deal
+        self._announced: Pool | None = None
+        self._shortage = ""
+
+    @property
+    def waiting_for(self) -> str:
+        return self._shortage
+
+    def on_tick(self, now: float) -> Actions:
+        """Everyone waits for one device, so its silence must show within seconds."""
+        patience_s = self._job.pooled.patience_s
+        for name, member in self.roster.members.items():
+            quiet = member.asked_at is None and now - member.heard_at >= patience_s / 2
+            if quiet and not member.absent and self._waits_for(name, member):
+                member.nudge.hasten(now)
+        self.roster.mark_silent(now, patience_s)
+        return super().on_tick(now)
+
+    def _begin_next(self, now: float) -> Actions:
+        if self._deal:
+            return super()._begin_next(now)
+        footprint, members = self._pooling.footprint, self.roster.members
+        rooms = {n: footprint.room(members[n].status.memory_limit_mb) for n in self.ready}
+        dealt, self._shortage = deal(footprint, rooms), ""
+        if dealt is None and len(rooms) >= self.needed:
+            self._shortage = (
+                f"Waiting for more devices or memory: those present have room for "
+                f"{sum(rooms.values())} of {footprint.layers * footprint.experts} experts."
+            )
+        if dealt is None or not (opened := super()._begin_next(now)):
+            return []
+        self._deal = dealt
+        return [SaveDeal(dealt), *opened]
+
+    def _new_round(self, opening: Opening) -> OpenRound:
+        return PooledRound(opening)
+
+    def _close(self, closing: OpenRound, now: float) -> Actions:
+        assert isinstance(closing, PooledRound)
+        return [PeerTraffic(closing.moved_bytes), *super()._close(closing, now)]
+
+    def _advance(self, now: float) -> Actions:
+        actions = super()._advance(now)
+        if (pool := self._pool()) and pool != self._announced:
+            self._announced = pool
+            told = {
+                a.recipient for a in actions if isinstance(a, Send) and type(a.message) is Notice
+            }
+            actions += [Send(n, self._notice(n, ask=False)) for n in sorted(pool.present - told)]
+        return actions
+
+    def _notice(self, device: str, ask: bool) -> Notice:
+        notice, pool = super()._notice(device, ask), self._pool()
+        return replace(notice, request=pack(pool)) if pool and device in pool.peers else notice
+
+    def _pool(self) -> Pool | None:
+        if self._deal is None:
+            return None
+        hosts, turn = {host for layer in self._deal for host in layer}, ""
+        turns = self.state.progress.notes
+        if isinstance(self.round, PooledRound):
+            turns, turn = self.round.notes(), self.round.turn
+        peers = {
+            name: Peer(self._pooling.keys_of(name), member.present, int(turns.get(name, 0)))
+            for name, member in self.roster.members.items()
+            if member.rows or name in hosts
+        }
+        return Pool(1, self._deal, peers, turn)

@@ -1,0 +1,74 @@
+"""A round of pooled experts: the devices take turns, and report only that they have."""
+
+import hashlib
+
+import numpy as np
+
+from edgefl.codecs import PayloadError
+from edgefl.methods.pooled import FINGERPRINT
+from edgefl.methods.pooled.records import TurnReport
+from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.wire.errors import Dropped
+from edgefl.wire.keys import unpack
+from edgefl.wire.messages import Update
+from edgefl_models.weights import Weights
+
+# A device ends its turn at the deadline. Only one that hangs has it taken away.
+DEADLINES_PER_TURN = 2
+
+
+class PooledRound(OpenRound):
+    """Its notes count the turns that each device's backbone has been through."""
+
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(opening)
+        self.turn = ""
+        self.moved_bytes = 0
+        self._roster, self._turns = opening.roster, dict(opening.notes)
+        self._backbones: dict[str, bytes] = {}
+        self._turn_ends_at = 0.0
+
+    @property
+    def awaited(self) -> set[str]:
+        return {self.turn} & super().awaited
+
+    def awaits(self, device: str) -> bool:
+        return device in self.awaited
+
+    def choose(self, available: set[str], now: float) -> set[str]:
+        if self.awaited and now >= self._turn_ends_at:
+            self.excuse(self.turn, now)
+        super().choose(available, now)
+        if self.awaited:
+            return set()
+        members = self._roster.members
+        # After a restart of the gateway, a device may be in the middle of its turn.
+        self.turn = min(
+            super().awaited,
+            key=lambda name: (members[name].status.activity != "training", name),
+            default="",
+        )
+        allowed_s = DEADLINES_PER_TURN * self._job.round.deadline_s + self._job.pooled.patience_s
+        self._turn_ends_at = now + allowed_s
+        return self.awaited
+
+    def may_close(self, now: float) -> bool:
+        return len(self.held) >= self.quorum and not super().awaited
+
+    def _add(self, device: str, update: Update) -> None:
+        try:
+            report = unpack(update.payload, TurnReport)
+        except Dropped as why:
+            raise PayloadError(str(why)) from why
+        self._backbones[device], self._turns[device] = report.backbone_sha256, report.turns
+        self.moved_bytes += report.moved_bytes
+        for name in self._roster.members.keys() & set(report.silent):
+            # Spares the next device the wait. One that is alive answers its nudge, and is back.
+            self._roster.members[name].absent = True
+
+    def mean(self) -> Weights:
+        digest = hashlib.sha256(b"".join(self._backbones[n] for n in sorted(self._backbones)))
+        return {FINGERPRINT: np.frombuffer(digest.digest(), np.int8).astype(np.float32)}
+
+    def notes(self) -> dict[str, float]:
+        return self._turns
