@@ -135,7 +135,8 @@ def _converted(key: str, value: Any, source: str) -> Any:
         return msgspec.convert(value, KEYS[key])
     except msgspec.ValidationError as error:
         cause = str(error).replace("`", "").replace(" | null", "")
-        if choices := getattr(msgspec.inspect.type_info(KEYS[key]), "values", None):
+        kind = msgspec.inspect.type_info(KEYS[key])
+        if choices := getattr(getattr(kind, "types", [kind])[0], "values", None):
             cause = f"Choose from: {', '.join(map(str, choices))}"
         raise EdgeflError(f"{source}: {key} cannot be {value!r:.80}. {cause}.") from error
 

@@ -7,9 +7,7 @@ from contextlib import closing
 
 import msgspec
 
-from edgefl.features import KNOWN
 from edgefl.job import Job
-from edgefl.methods import check_choices
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
@@ -20,6 +18,7 @@ from edgefl_device.allowance import Allowance
 from edgefl_device.download import Download
 from edgefl_device.learner import Outcome
 from edgefl_device.member import Duties, Member
+from edgefl_device.offers import job_in
 from edgefl_device.session import Contact, Session
 from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
@@ -105,11 +104,8 @@ class Agent:
         if self._offer is None:
             return
         try:
-            job = msgspec.json.decode(self._offer.job, type=Job)
-            check_choices(job, simulated=True)
-            if unknown := set(self._offer.needs) - KNOWN:
-                raise EdgeflError(f"it needs {', '.join(sorted(unknown))}")
-        except (msgspec.DecodeError, EdgeflError) as error:
+            job = job_in(self._offer)
+        except EdgeflError as error:
             log.warning("this job needs a newer edgefl: %s", error)
             self._needs_upgrade = True
         if self._needs_upgrade:

@@ -18,7 +18,7 @@ from edgefl.commands.console import (
     print_json,
     print_predictions,
 )
-from edgefl_device import board_cli
+from edgefl_device import board_cli, parcel_cli
 from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(help="Run a device, which trains on its own data and serves the result.")
@@ -206,3 +206,4 @@ def host(hosting_file: Path) -> None:
 
 
 app.add_typer(board_cli.app)
+app.add_typer(parcel_cli.app)

@@ -51,5 +51,7 @@ def revoke(
     from edgefl_gateway import membership
     from edgefl_gateway.store import Store
 
-    membership.revoke(Store(folder), name)
-    print(f"Revoked {name}.")
+    store = Store(folder)
+    has_expert = name in store.progress().experts
+    membership.revoke(store, name)
+    print(f"Revoked {name}." + " Its expert goes when the gateway next runs a round." * has_expert)

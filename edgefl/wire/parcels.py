@@ -1,0 +1,99 @@
+"""Messages that travel as files, for a site with no network.
+
+A parcel is a line of text, a format byte and one envelope. It answers no challenge, so it may be
+opened twice or late: job and release numbers only rise, and a device's upload counts once.
+"""
+
+import secrets
+from typing import cast
+
+from edgefl.wire import topics
+from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.errors import Dropped
+from edgefl.wire.invitation import Invitation
+from edgefl.wire.keys import Certificate, Identity, Key, PublicKeys, Signed
+from edgefl.wire.messages import Count, Message, Offer, Snapshot, Token, Update, kind_of
+
+TITLE = b"edgefl parcel\n"
+FORMAT = 1
+
+
+class Delivery(Message, frozen=True):
+    """To a device: the job and its kit, the id of its counted upload, and any release."""
+
+    offer: Offer
+    kit: bytes
+    counted: Token | None
+    release: Signed | None
+    snapshot: Snapshot | None
+
+
+class Upload(Message, frozen=True):
+    """From a device. `hello` is the packet with which it would have enrolled over the network."""
+
+    hello: bytes
+    job: Count
+    kit: Key
+    update: Update | None
+
+
+def seal_delivery(
+    delivery: Delivery,
+    fleet: str,
+    device: str,
+    gateway: Identity,
+    certificate: Signed,
+    key: PublicKeys | bytes,
+) -> bytes:
+    """`key` is the device's public keys or, until the gateway knows them, its token's secret."""
+    suite = Suite.HPKE if isinstance(key, PublicKeys) else Suite.FLEET_KEY
+    address = fleet, topics.GATEWAY, device, kind_of(delivery)
+    header = Header(suite, *address, b"", 0, secrets.token_bytes(32), certificate)
+    return TITLE + bytes([FORMAT]) + seal(header, delivery, gateway, key)
+
+
+def open_delivery(
+    parcel: bytes, invitation: Invitation, identity: Identity
+) -> tuple[Delivery, Certificate, bool]:
+    """Also returns the gateway's certificate, and whether the gateway knows the device's keys."""
+    envelope = _envelope(parcel, invitation.fleet, "delivery")
+    header = envelope.header
+    if header.certificate is None or header.suite is Suite.SIGNED_ONLY:
+        raise Dropped("misshapen", "it is not sealed and certified")
+    certificate = header.certificate.verified(invitation.root, "certificate", Certificate)
+    envelope.verify(certificate.keys)
+    if header.recipient != invitation.device:
+        raise Dropped("unknown", f"it is for {header.recipient}, and this is {invitation.device}")
+    enrolled = header.suite is Suite.HPKE
+    delivery = envelope.read(Delivery, identity if enrolled else invitation.secret)
+    return cast(Delivery, delivery), certificate, enrolled
+
+
+def seal_upload(
+    upload: Upload, invitation: Invitation, identity: Identity, gateway: PublicKeys
+) -> bytes:
+    address = invitation.fleet, invitation.device, topics.GATEWAY, kind_of(upload)
+    envelope = seal(Header(Suite.HPKE, *address, b"", 0), upload, identity, gateway)
+    return TITLE + bytes([FORMAT]) + envelope
+
+
+def open_upload(parcel: bytes, fleet: str, gateway: Identity) -> tuple[Upload, Envelope]:
+    """The caller verifies the envelope, once the hello inside has shown whose keys to use."""
+    envelope = _envelope(parcel, fleet, "upload")
+    try:
+        return cast(Upload, envelope.read(Upload, gateway)), envelope
+    except Dropped as dropped:
+        raise Dropped(
+            dropped.cause, "it is damaged, or sealed to keys that the gateway has since replaced"
+        ) from None
+
+
+def _envelope(parcel: bytes, fleet: str, kind: str) -> Envelope:
+    if not parcel.startswith(TITLE + bytes([FORMAT])):
+        raise Dropped("misshapen", f"it is not a parcel of format {FORMAT}")
+    envelope = parse(parcel[len(TITLE) + 1 :])
+    if envelope.header.fleet != fleet:
+        raise Dropped("unknown", f"it belongs to another fleet than {fleet}")
+    if envelope.header.kind != kind:
+        raise Dropped("misshapen", "it is packed for the other direction")
+    return envelope

@@ -1,0 +1,129 @@
+"""Each device knows one of three labels, so an answer shows whose expert is being served."""
+
+import json
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from deployment import LABELS, TINY_JOB, finish, wait_for, write_rows
+from edgefl.cli import app
+from edgefl.harness.brokers import free_port
+from edgefl_models.errors import EdgeflError
+
+
+def command(*arguments):
+    """In this process, which has torch loaded already."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def refused(cause, *arguments):
+    with pytest.raises(EdgeflError, match=cause):
+        command(*arguments)
+
+
+def found(folder, broker, *settings):
+    """A gateway, and a file for each device, named for the one label in it."""
+    sample = write_rows(folder / "sample.csv", 60, seed=0)
+    header, *rows = write_rows(folder / "all.csv", 270, seed=1).read_text().splitlines()
+    for label in LABELS:
+        own = [row for row in rows if row.endswith(label)]
+        (folder / f"{label}.csv").write_text("\n".join([header, *own]) + "\n")
+    (folder / "job.toml").write_text(TINY_JOB)
+    command(
+        *("gateway", "init", folder / "gateway", "--job", folder / "job.toml", "--broker", broker),
+        *("--sample", sample, "--validate", sample, "--set", "method=one-shot"),
+        *(f"--set={setting}" for setting in ("one_shot.gate=centroids", *settings)),
+    )
+    command("gateway", "invite", folder / "gateway", *LABELS, "--out", folder)
+    return folder / "gateway"
+
+
+def known_labels(*predict):
+    """The labels whose rows it nearly all gets right."""
+    answers = [json.loads(line)["prediction"] for line in command(*predict, "--json").splitlines()]
+    return {label for at, label in enumerate(LABELS) if answers[at::3].count(label) >= 90}
+
+
+def test_experts_come_and_go_without_any_device_training_again(deployment, rows_file):
+    folder = deployment.folder
+    gateway = found(folder, deployment.broker_url, "round.quorum=2")
+
+    def start(name, *options):
+        return deployment.start_device(name, "--token-file", folder / f"{name}.token", *options)
+
+    def mixture():
+        return deployment.status()["mixture"]
+
+    # The first device connects once and is gone. Its upload outlives the gateway's crash.
+    service, north = deployment.start_gateway(), start("north")
+    wait_for(lambda: mixture()["arriving"] == ["north"])
+    north.kill()
+    service.kill()
+    deployment.start_gateway()
+    east = start("east")
+    wait_for(lambda: deployment.status()["done"] and deployment.status("east")["done"])
+    assert known_labels("device", "predict", folder / "east", rows_file) == {"north", "east"}
+
+    assert "round 2 is committed, and release 2" in finish(start("south", "--until-done"))
+    assert known_labels("device", "predict", folder / "south", rows_file) == set(LABELS)
+
+    # The validation score falls by a third, which would stop any other release.
+    command("gateway", "revoke", gateway, "north")
+    wait_for(lambda: deployment.status()["done"] and deployment.status("east")["release"] == 3)
+    assert known_labels("device", "predict", folder / "east", rows_file) == {"east", "south"}
+    assert mixture()["experts"] == ["east", "south"]
+    assert deployment.status("east")["weights_sha256"] == deployment.status()["weights_sha256"]
+    assert east.log.read_text().count("training for round") == 1
+    assert "Mixture: 2 expert(s)" in command("gateway", "status", gateway)
+    command("gateway", "export", gateway, folder / "bundle")
+    assert known_labels("predict", folder / "bundle", rows_file) == {"east", "south"}
+    refused("revoked device's expert", "gateway", "rollback", gateway)
+    refused("trains only once", "gateway", "extend", gateway, 3)
+    refused("is a mixture", "gateway", "export", gateway, folder / "adapters", "--adapters")
+
+
+def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("edgefl.transport.events.signal.signal", lambda *_: None)
+    monkeypatch.setattr("edgefl_gateway.cli.running.log_to_stderr", lambda **_: None)
+    gateway = found(tmp_path, f"mqtt://127.0.0.1:{free_port()}")
+    for name in LABELS:
+        command("gateway", "pack", gateway, name, f"{name}.job")
+        command("device", "unpack", name, f"{name}.job", "--token-file", f"{name}.token")
+        command("device", "pack", name, f"{name}.up", "--data", f"{name}.csv", "--threads", 1)
+    assert b"one-shot" not in (tmp_path / "east.job").read_bytes()  # as the job's text has it
+
+    for name in ("east.up", "east.job"):
+        content = bytearray((tmp_path / name).read_bytes())
+        content[random.Random(0).randrange(len(content) // 2, len(content))] ^= 1
+        (tmp_path / f"bad-{name}").write_bytes(content)
+    refused("bad-east.up is refused", "gateway", "unpack", gateway, "north.up", "bad-east.up")
+    refused("other direction", "gateway", "unpack", gateway, "north.job")
+    refused("not a parcel", "gateway", "unpack", gateway, "north.csv")
+    refused("not a parcel", "gateway", "pack", gateway, "north", "north.csv")
+    refused("signature", "device", "unpack", "east", "bad-east.job")
+    refused("it is for north", "device", "unpack", "east", "north.job")
+    status = json.loads(command("gateway", "status", gateway, "--json"))
+    assert {device["state"] for device in status["devices"]} == {"invited"}
+    assert status["mixture"]["arriving"] == []
+
+    command("gateway", "unpack", gateway, *(f"{name}.up" for name in LABELS))
+    assert "in already" in command("gateway", "unpack", gateway, "east.up")
+    assert "release 1 is in place" in command("gateway", "run", gateway, "--until-done")
+    command("gateway", "pack", gateway, "east", "release")
+    for parcel in ("release", "release", "east.job"):
+        command("device", "unpack", "east", parcel)
+    assert known_labels("device", "predict", "east", rows_file) == set(LABELS)
+    assert not json.loads(command("device", "status", "east", "--json"))["pending"]
+
+    command("gateway", "revoke", gateway, "north")
+    refused("revoked", "gateway", "unpack", gateway, "north.up")
+    refused("revoked", "gateway", "pack", gateway, "north", "north.job")
+    command("gateway", "rotate", gateway)
+    refused("has since replaced", "gateway", "unpack", gateway, "south.up")
+    command("gateway", "pack", gateway, "east", "newer")
+    command("device", "unpack", "east", "newer")
+    refused("older than", "device", "unpack", "east", "release")
