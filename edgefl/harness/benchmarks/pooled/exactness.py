@@ -1,0 +1,58 @@
+"""One step's loss and gradients in a pool, beside those of the model in one process."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from edgefl.harness.benchmarks.pooled.site import LANGUAGE_JOB, TEXT
+from edgefl.harness.benchmarks.pooled.table_pool import TablePool
+from edgefl.harness.benchmarks.reference_jobs import Figures
+from edgefl.harness.benchmarks.workloads import copy_data
+from edgefl.job import Job
+from edgefl.job_file import load_job
+from edgefl.kits import build_job_kit
+from edgefl_models.examples import Examples, load_examples
+from edgefl_models.kit import Kit
+from edgefl_models.training.trainer import Trainer
+from edgefl_models.weights import Weights
+
+TOLERANCE = 1e-5
+MODEL = "model.width=128 model.layers=2 model.experts=16 train.bits=32"
+
+
+def measure_exactness(data_dir: Path | None) -> Figures:
+    exact, rounded = (
+        load_job(None, f"{LANGUAGE_JOB} {MODEL} pooled.bits={bits}".split()) for bits in (32, 8)
+    )
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
+        source, text = copy_data(data_dir, TEXT, Path(name)), Path(name, "text.txt")
+        kit = build_job_kit(Path(name, "kit"), exact, text)
+        examples = load_examples(kit, text)
+        found, in_8_bits = (differences(job, kit, examples, hosts=4) for job in (exact, rounded))
+    return {"met": max(found.values()) <= TOLERANCE, **found, "8_bits": in_8_bits, "data": source}
+
+
+def differences(job: Job, kit: Kit, examples: Examples, hosts: int) -> Figures:
+    """The largest of each kind. The relative one is of a tensor's largest gradient."""
+    names = [f"host-{number}" for number in range(hosts)]
+    pool = TablePool(job, kit.folder, names)
+    experts, trainer = pool.device(names[0])
+    experts.begin(1, set(names))
+    loss, ours = _first_step(trainer, examples, job.seed)
+    ours |= pool.stacked(gradients=True)
+    whole_loss, whole = _first_step(Trainer(kit), examples, job.seed)
+    gaps = {name: float(np.abs(ours[name] - whole[name]).max()) for name in whole}
+    sizes = {name: max(float(np.abs(whole[name]).max()), TOLERANCE) for name in whole}
+    return {
+        "loss": abs(loss - whole_loss),
+        "gradients": max(gaps.values()),
+        "gradients_relative": max(gaps[name] / sizes[name] for name in whole),
+    }
+
+
+def _first_step(trainer: Trainer, examples: Examples, seed: int) -> tuple[float, Weights]:
+    local = trainer.begin_round(trainer.kit.initial_weights(seed), examples, seed)
+    loss = local.backward(next(local.batches))
+    held = local.network.trainable().items()
+    return loss, {name: each.grad.cpu().numpy() for name, each in held if each.grad is not None}

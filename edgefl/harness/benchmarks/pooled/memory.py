@@ -1,0 +1,62 @@
+"""A device's peak memory in a pool of eight, beside that of training the whole model."""
+
+import os
+from pathlib import Path
+
+from edgefl.harness.benchmarks.boards.memory import peak_mb
+from edgefl.harness.benchmarks.faults.site import GATEWAY
+from edgefl.harness.benchmarks.pooled.site import open_pool
+from edgefl.harness.benchmarks.sides import Figures, run_side
+from edgefl_models.examples import load_examples
+from edgefl_models.kit import Kit
+from edgefl_models.pooling.layout import BackboneKit
+
+DEVICES = 8
+TARGET = 0.7
+JOB = "rounds=2 train.steps=2 model.width=256 model.layers=4 model.experts=48"
+
+
+def measure_memory(data_dir: Path | None) -> Figures:
+    """The peak is over a device's whole life: its turns, its hosting, and collecting its model."""
+    with open_pool(DEVICES, data_dir) as site:
+        site.begin(JOB)
+        site.wait(lambda: site.status(GATEWAY)["done"], every_s=5)
+        peaks = {name: peak_mb(site.running[name].process.pid) for name in site.data}
+        collected = sum(site.status(name)["release"] is not None for name in site.data)
+        turns = [record["devices"] for record in site.status(GATEWAY)["history"]]
+        kit, first = BackboneKit(site.kit.folder), next(iter(site.data))
+        (site.folder / first / "text.txt").symlink_to(site.data[first])
+        idle, whole = (
+            run_side(f"{__name__}:{side}", site.folder / first)["peak_mb"]
+            for side in ("idle_process", "whole_model")
+        )
+    saved = 1 - (max(peaks.values()) - idle) / (whole - idle)
+    return {
+        "met": saved >= TARGET and collected == DEVICES and set(turns) == {DEVICES},
+        "saved": saved,
+        "parameters": kit.whole.trainable_parameters,
+        "backbone_parameters": kit.trainable_parameters,
+        "idle_mb": idle,
+        "whole_model_mb": whole,
+        "devices_mb": peaks,
+        "turns": turns,
+        "collected": collected,
+        "data": site.source,
+    }
+
+
+def idle_process(folder: Path) -> Figures:
+    """Has loaded the trainer's code, and no model."""
+    import edgefl_models.training.trainer  # noqa: F401
+
+    return {"peak_mb": peak_mb(os.getpid())}
+
+
+def whole_model(folder: Path) -> Figures:
+    """Only the trainer, without the copies that a device in a fleet makes for its update."""
+    from edgefl_models.training.trainer import Trainer
+
+    kit = Kit(folder / "kit")
+    examples = load_examples(kit, folder / "text.txt")
+    Trainer(kit).train(kit.initial_weights(0), examples, seed=0, progress=0)
+    return {"peak_mb": peak_mb(os.getpid())}
