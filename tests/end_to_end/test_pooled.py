@@ -25,7 +25,7 @@ def relayed_in_one_process(fleet, data):
             turn = Turn(name, done + 1, experts, lambda: table.pool, lambda: False)
             examples, seed = load_examples(fleet.kit, path), derive_seed(0, name, done + 1)
             backbone = turn.take(trainer, backbone, examples, seed, done / rounds).weights
-    return backbone | table.stacked()
+    return {name: backbone[name] for name in table.kit.shapes} | table.stacked()
 
 
 def test_over_a_bad_link_a_pool_learns_the_very_bits_of_one_process(tmp_path, broker):

@@ -8,6 +8,7 @@ from edgefl.methods.pooled.records import Borrow, Pool, Question, Response, pack
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import unpack
 from edgefl.wire.tensors import Matrix, decode_matrix
+from edgefl_models.training.adam_state import state_shapes
 from edgefl_models.weights import Shapes, Weights
 
 # Makes a call to each device named, and returns when all have ended.
@@ -59,6 +60,7 @@ def borrow_backbone(
     exchange: Exchange, pool: Pool, shapes: Shapes, own_turns: int
 ) -> tuple[Weights, int] | None:
     """The one that has been through the most turns, and their number, if that beats one's own."""
+    shapes = state_shapes(shapes)
     flat = [(1, math.prod(shape)) for shape in shapes.values()]
     for turns, name in sorted(((pool.peers[n].turns, n) for n in pool.present), reverse=True):
         if turns <= own_turns:

@@ -10,7 +10,7 @@ from edgefl_models.pooling.layout import BackboneKit
 MB = 2**20
 # Python, torch and its kernels, the data, and one row's activations.
 RUNTIME_BYTES = 400 * MB
-BACKBONE_COPIES = 8
+BACKBONE_COPIES = 12
 # The rounded weights, the exact ones, and Adam's two moments.
 EXPERT_COPIES = 4
 # A hidden state, the expert's inner layer before and after its activation, and the output.

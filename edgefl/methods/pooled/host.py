@@ -22,6 +22,7 @@ from edgefl.methods.pooled.records import (
 from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import Bits, NotFinite, decode_matrix, encode_matrix, encoded_bytes
 from edgefl_models.pooling.layout import MATRICES, BackboneKit, Expert
+from edgefl_models.training.adam_state import state_shapes
 from edgefl_models.weights import Weights
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ NO_CONSENT = "its owner does not share its experts"
 
 
 class Shelf(Protocol):
-    """A device's checkpoint. What it has not saved yet has its first weights."""
+    """A device's checkpoint. It gives weights with Adam's state, or else the first weights."""
 
     def backbone(self) -> Weights: ...
     def expert(self, expert: Expert) -> Weights: ...
@@ -44,8 +45,8 @@ def wire_bits(job: Job, caller: str, host: str) -> Bits:
 
 
 def most_call_bytes(kit: BackboneKit) -> int:
-    weights = 4 * max(kit.trainable_parameters, kit.expert_parameters)
-    return max(weights, encoded_bytes(kit.most_rows, kit.blueprint.model.width, 32)) + 2**16
+    weights = 4 * max(3 * kit.trainable_parameters, kit.expert_parameters)
+    return max(weights, encoded_bytes(kit.most_rows, kit.blueprint.model.width, 32)) + 2**20
 
 
 class Host:
@@ -67,17 +68,18 @@ class Host:
                 return pack(Response(refusal=str(why)[:500]))
 
     def settle(self, done: int | None = None) -> None:
-        """Saves the experts and frees their memory, unless they are in a round after `done`."""
+        """Saves the experts, unless they are in a round after `done`."""
         if self.share is None or (done is not None and self._round > done):
             return
         with self._lock:
             if done is None or self._round <= done:
                 self._save()
-                self.share, self._turn = None, ""
+                if self._job.ends_with(done or 0):
+                    self.share = None
 
     def _save(self) -> None:
         if (share := self.share) and self._unsaved:
-            self._shelf.save_experts((each, share.weights(each)) for each in share.experts)
+            self._shelf.save_experts(share.states().items())
             self._unsaved = False
 
     def _answer(self, caller: str, question: Question) -> tuple[bytes, ...]:
@@ -91,20 +93,20 @@ class Host:
         if self.share is None or caller != self._turn:
             raise Dropped("refused", "it is not this device's turn")
         if isinstance(question, Apply):
-            self._unsaved |= self.share.step()
+            rounds = self._job.rounds
+            self._unsaved |= self.share.step(min(self._round - 1, rounds - 1) / rounds)
             return ()
         return (self._pass(self.share, question, wire_bits(self._job, caller, self._name)),)
 
     def _begin(self, caller: str, number: int) -> tuple[()]:
         from edgefl_models.pooling.share import ExpertShare
 
-        if self.share is None or (self._round, self.share.experts) != (number, self.experts):
-            self.settle()
-            rounds, self._round = self._job.rounds, number
-            progress = min(number - 1, rounds - 1) / rounds
-            self.share = ExpertShare(self._kit, self.experts, self._shelf.expert, progress)
+        if number != self._round:
+            self._save()
+        if self.share is None or self.share.experts != self.experts:
+            self.share = ExpertShare(self._kit, self.experts, self._shelf.expert)
         self.share.discard()
-        self._turn = caller
+        self._round, self._turn = number, caller
         return ()
 
     def _pass(self, share: ExpertShare, question: Forward | Backward, bits: Bits) -> bytes:
@@ -140,5 +142,7 @@ class Host:
     def _lend(self) -> tuple[bytes, ...]:
         if self._job.pooled.backbone != "relay":
             raise Dropped("refused", "in this job a backbone stays on its device")
-        weights = self._shelf.backbone()
-        return tuple(encode_matrix(weights[name].reshape(1, -1), 32) for name in self._kit.shapes)
+        state, names = self._shelf.backbone(), state_shapes(self._kit.shapes)
+        if state.keys() != names.keys():
+            raise Dropped("refused", "it has taken no turn")
+        return tuple(encode_matrix(state[name].reshape(1, -1), 32) for name in names)

@@ -92,7 +92,7 @@ class Collect(Record, frozen=True, tag=5):
 
 
 class Borrow(Record, frozen=True, tag=6):
-    """Asks for the backbone, in a job that relays it."""
+    """Asks for the backbone and Adam's state of it, in a job that relays it."""
 
 
 Question = Begin | Forward | Backward | Apply | Collect | Borrow

@@ -77,6 +77,10 @@ class Turn(Descent):
             self._note(failed)  # the others have stepped, so the step stands
         return self.losses[-1]
 
+    def result(self, local: LocalRound) -> Weights:
+        """With Adam's state: nothing is averaged between turns, so it stays valid."""
+        return local.optimizer.state()
+
     def _follow_pool(self) -> None:
         pool = self._pool()
         given_up = {name for name, count in self._failures.items() if count >= MOST_FAILURES}

@@ -11,6 +11,7 @@ from edgefl_models.backbones.moe import expert_output
 from edgefl_models.heads.base import Network
 from edgefl_models.pooling.layout import MATRICES, BackboneKit, Expert
 from edgefl_models.pooling.routing import Rows
+from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.training.defaults import tuning
 from edgefl_models.training.optimizer import QuantizedAdam
 from edgefl_models.weights import Weights
@@ -21,34 +22,30 @@ def _name(expert: Expert, matrix: str) -> str:
 
 
 class ExpertShare:
-    """Lasts for one round, as Adam starts afresh in each. `progress` is the share of rounds done.
-
-    Gradients add up until `step` or `discard`.
-    """
+    """Gradients add up until `step` or `discard`. `load` gives first weights, or a `state`."""
 
     def __init__(
         self,
         kit: BackboneKit,
         experts: Iterable[Expert],
         load: Callable[[Expert], Weights],
-        progress: float,
     ) -> None:
         self.experts = frozenset(experts)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        tuned, holder, stored, weights = tuning(kit.blueprint), Backbone(), [], {}
+        tuned, holder, stored = tuning(kit.blueprint), Backbone(), []
+        weights: Weights = {}
         holder.weight_decay = tuned.weight_decay
         self._network = Network(holder, kit.blueprint, Runtime(device=self._device))
         for expert in sorted(self.experts):
-            for matrix, values in load(expert).items():
-                name, stack = _name(expert, matrix), kit.stacks[expert.layer][matrix]
-                self._network.register_parameter(name, parameter(*values.shape))
-                stored.append(replace(stack, name=name, shape=values.shape))
-                weights[name] = values
+            weights |= {_name(expert, key): values for key, values in load(expert).items()}
+            for matrix, stack in kit.stacks[expert.layer].items():
+                stored.append(replace(stack, name=_name(expert, matrix), shape=stack.shape[1:]))
+                self._network.register_parameter(stored[-1].name, parameter(*stack.shape[1:]))
         self._network.to(self._device)
-        blueprint = replace(kit.blueprint, parameters=tuple(sorted(stored, key=lambda p: p.name)))
+        blueprint = replace(kit.blueprint, parameters=tuple(stored))
         self._optimizer = QuantizedAdam(self._network, blueprint, weights)
         assert kit.blueprint.train.lr
-        self._lr = kit.blueprint.train.lr * tuned.lr_factor(progress)
+        self._lr, self._tuning = kit.blueprint.train.lr, tuned
         self._passes: dict[int, tuple[Tensor, Tensor]] = {}
 
     def waiting_rows(self, ticket: int | None = None) -> int:
@@ -70,12 +67,12 @@ class ExpertShare:
         assert inputs.grad is not None
         return inputs.grad.cpu().numpy()
 
-    def step(self) -> bool:
-        """Whether anything moved. A gradient that has overflowed moves nothing."""
+    def step(self, progress: float) -> bool:
+        """Whether anything moved; an overflow moves nothing. `progress` is the job's, 0 to 1."""
         gradients = [each.grad for each in self._network.parameters() if each.grad is not None]
         sound = bool(gradients) and bool(torch.stack([g.sum() for g in gradients]).isfinite().all())
         if sound:
-            self._optimizer.step(self._lr)
+            self._optimizer.step(self._lr * self._tuning.lr_factor(progress))
         self.discard()
         return sound
 
@@ -83,9 +80,10 @@ class ExpertShare:
         self._passes.clear()
         self._network.zero_grad()
 
-    def weights(self, expert: Expert) -> Weights:
-        exact = self._optimizer.exact()
-        return {matrix: exact[_name(expert, matrix)].cpu().numpy() for matrix in MATRICES}
+    def states(self) -> dict[Expert, Weights]:
+        """Each expert's weights, with Adam's state. They change with the next step."""
+        state, keys = self._optimizer.state(), [p + m for p in STATE_PREFIXES for m in MATRICES]
+        return {each: {key: state[_name(each, key)] for key in keys} for each in self.experts}
 
     def gradients(self, expert: Expert) -> Weights:
         return {

@@ -12,6 +12,7 @@ from edgefl_models.backbones.base import recipe_of
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.heads.base import Network
 from edgefl_models.training import defaults
+from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import SMALLEST_SCALE, top_level
 
@@ -44,6 +45,8 @@ class _Slot:
 
 
 class QuantizedAdam:
+    """Starts afresh, unless `weights` is an earlier one's `state`, whose moments it takes over."""
+
     def __init__(self, network: Network, blueprint: Blueprint, weights: Weights) -> None:
         tensors = network.trainable()
         self._slots: dict[str, _Slot] = {}
@@ -54,6 +57,11 @@ class QuantizedAdam:
             exact = torch.tensor(weights[stored.name], device=held.device)
             _round_into(held, exact, stored.bits)
             slot = self._slots[stored.name] = _Slot(held, exact, stored.bits)
+            if STATE_PREFIXES[-1] + stored.name in weights:
+                slot.mean, slot.square, slot.steps = (
+                    torch.as_tensor(weights[prefix + stored.name], device=held.device)
+                    for prefix in STATE_PREFIXES[1:]
+                )
             decay = network.backbone.weight_decay if held.ndim > 1 else 0.0
             self._groups.setdefault((recipe_of(held).lr_scale, decay), []).append(slot)
 
@@ -92,6 +100,16 @@ class QuantizedAdam:
 
     def weights(self) -> Weights:
         return {name: slot.exact.cpu().numpy().copy() for name, slot in self._slots.items()}
+
+    def state(self) -> Weights:
+        """The weights and all that Adam knows, not copied."""
+        return {
+            prefix + name: tensor.cpu().numpy()
+            for name, slot in self._slots.items()
+            for prefix, tensor in zip(
+                STATE_PREFIXES, (slot.exact, slot.mean, slot.square, slot.steps), strict=True
+            )
+        }
 
 
 def _has_gradient(slot: _Slot) -> bool:

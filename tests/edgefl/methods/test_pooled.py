@@ -91,6 +91,17 @@ def test_a_step_that_is_taken_again_applies_no_gradient_twice(model, kind, outco
     assert weights_sha256(first) == weights_sha256(second)
 
 
+def test_a_host_that_restarts_from_its_checkpoint_goes_on_bit_for_bit(model):
+    pools = {restarts: pool_of(model) for restarts in (False, True)}
+    for restarts, pool in pools.items():
+        take_turn(pool, model)
+        if restarts:
+            pool.hosts["b"].settle()
+            pool.hosts["b"].share = None
+        take_turn(pool, model)
+    assert weights_sha256(pools[True].stacked()) == weights_sha256(pools[False].stacked())
+
+
 def test_a_device_that_runs_each_layer_twice_learns_the_same(model):
     pools = {short: pool_of(model) for short in (False, True)}
     learned = [take_turn(p, model, short_of_memory=s)[1] | p.stacked() for s, p in pools.items()]
@@ -143,11 +154,11 @@ def test_a_host_refuses_what_it_should_not_do(model, caller, question, reason):
 
 def test_a_relay_borrows_the_most_trained_backbone_that_is_present(model):
     table = pool_of(model, "pooled.backbone=relay")
-    peers = table.pool.peers
+    peers, table.shelves["b"].trained = table.pool.peers, take_turn(table, model)[1]
     peers |= {"b": replace(peers["b"], turns=4), "c": replace(peers["c"], turns=5, present=False)}
     borrow = partial(borrow_backbone, partial(table.exchange, "a"), table.pool, table.kit.shapes)
     weights, turns = borrow(3)
-    assert (weights_sha256(weights), turns) == (weights_sha256(table.kit.initial_weights(0)), 4)
+    assert (weights_sha256(weights), turns) == (weights_sha256(table.shelves["b"].trained), 4)
     assert borrow(4) is None
 
 

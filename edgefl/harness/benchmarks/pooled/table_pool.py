@@ -22,10 +22,11 @@ from edgefl_models.weights import Weights
 class _Shelf:
     def __init__(self, kit: BackboneKit, seed: int) -> None:
         self._kit, self._seed = kit, seed
+        self.trained: Weights = {}
         self._saved: dict[Expert, Weights] = {}
 
     def backbone(self) -> Weights:
-        return self._kit.initial_weights(self._seed)
+        return self.trained or self._kit.initial_weights(self._seed)
 
     def expert(self, expert: Expert) -> Weights:
         return self._saved.get(expert) or self._kit.initial_expert(expert, self._seed)
@@ -41,7 +42,8 @@ class TablePool:
         assert dealt
         peers = {name: Peer(Identity.generate().public, True) for name in names}
         self.pool = Pool(1, dealt, peers, names[0])
-        self.hosts = {n: Host(job, self.kit, n, _Shelf(self.kit, job.seed), True) for n in names}
+        self.shelves = {name: _Shelf(self.kit, job.seed) for name in names}
+        self.hosts = {n: Host(job, self.kit, n, self.shelves[n], True) for n in names}
         for name, host in self.hosts.items():
             host.experts = frozenset(self.pool.experts_of(name))
 
@@ -58,7 +60,7 @@ class TablePool:
         def of(expert: Expert) -> Weights:
             share = self.hosts[self.pool.deal[expert.layer][expert.number]].share
             assert share
-            return share.gradients(expert) if gradients else share.weights(expert)
+            return share.gradients(expert) if gradients else share.states()[expert]
 
         return {
             stack.name: np.stack([of(Expert(layer, n))[matrix] for n in range(stack.shape[0])])
