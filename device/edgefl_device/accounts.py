@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from edgefl.job import Job
+from edgefl.job_conflicts import conflicts
 from edgefl.privacy.accounting import epsilon_of, summed
 from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
 from edgefl.privacy.settings import PrivacySettings
@@ -19,7 +20,7 @@ CEILING, TOTAL, UNPROTECTED = "ceiling", "privacy total", "unprotected job"
 
 
 class Declined(Exception):
-    """The owner's ceiling rules this job out. Its text says why, and tells nothing of the data."""
+    """Privacy rules this job out. Its text says why, and tells nothing of the data."""
 
 
 def set_ceiling(database: Database, epsilon: float | None, delta: float | None) -> None:
@@ -36,6 +37,10 @@ def set_ceiling(database: Database, epsilon: float | None, delta: float | None) 
         database.delete(CEILING)
     elif new != old:
         database.put(CEILING, new)
+
+
+def has_ceiling(database: Database) -> bool:
+    return database.get(CEILING, Guarantee) is not None
 
 
 def _job_key(membership: Membership) -> str:
@@ -62,6 +67,9 @@ class Accounts:
                 raise Declined("its owner allows only jobs with record-level differential privacy")
             yield None
             return
+        # The gateway's own check is not trusted: some settings send what no noise covers.
+        if conflict := next(conflicts(self._job), None):
+            raise Declined(f"the job cannot keep its epsilon: {conflict}")
         with closing(Database(self._path)) as database:
             others = database.all(ACCOUNTS, Account)
             account = others.pop(self._key, None) or open_account(self._job)

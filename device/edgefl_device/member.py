@@ -26,7 +26,7 @@ from edgefl.rounds.joining import participant_in
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
 from edgefl.wire.messages import Message, Status
-from edgefl_device.accounts import Accounts
+from edgefl_device.accounts import Accounts, has_ceiling
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, Outcome
@@ -84,8 +84,9 @@ class Member:
         )
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
-        if duties.validation and job.privacy.epsilon is not None:
-            log.warning("--validate is not used: its scores would be outside the job's privacy")
+        self._guards_records = job.privacy.protects_records or has_ceiling(store.database)
+        if duties.validation and (self._guards_records or job.privacy.protects_devices):
+            log.warning("--validate is not used: no epsilon would cover its scores")
             self._duties = duties = duties._replace(validation=None)
         if duties.validation and duties.attended:
             load_examples(self._kit, duties.validation)
@@ -196,7 +197,7 @@ class Member:
             match action:
                 case Tell(Status() as status):
                     vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
-                    if self._job.privacy.protects_records:  # both depend on the records
+                    if self._guards_records:  # both depend on the records
                         vitals = replace(vitals, examples_per_s=None, memory_mb=None)
                     self._session.send(replace(status, vitals=vitals))
                 case Tell(message):

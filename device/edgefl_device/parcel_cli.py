@@ -49,10 +49,17 @@ def pack(
     memory_limit_mb: Annotated[
         int | None, typer.Option(min=1, help="Train within this much memory.")
     ] = None,
+    max_epsilon: Annotated[
+        float | None, typer.Option(min=0, help="The owner's ceiling, as for `device run`.")
+    ] = None,
+    max_delta: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The ceiling's delta; 1e-5 by default.")
+    ] = None,
 ) -> None:
     """Train for a one-shot job, and seal the upload in a file for the gateway."""
     from edgefl.storage.lock import locked
     from edgefl_device import parcels
+    from edgefl_device.accounts import set_ceiling
     from edgefl_device.learner import DataSource
     from edgefl_device.store import Store
     from edgefl_device.workshop import TrainingOptions, Workshop
@@ -63,5 +70,6 @@ def pack(
             raise EdgeflError(f"{path}: no such file or folder.")
     options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
     with locked(folder), closing(store.database):
+        set_ceiling(store.database, max_epsilon, max_delta)
         trained = parcels.pack(store, file, DataSource(data, Workshop(options)) if data else None)
     print(f"Packed this device's keys{' and its upload' * trained} in {file}")
