@@ -6,6 +6,9 @@ from edgefl.codecs import SUMMABLE
 from edgefl.job import Job
 from edgefl.pooled_conflicts import with_pooled_experts
 
+# Far below this, a gradient's squares round to 0 in float32, and it would pass unclipped.
+LEAST_RECORD_CLIP = 1e-9
+
 
 def conflicts(job: Job) -> Iterator[str]:
     if job.uploads_once:
@@ -99,7 +102,16 @@ def _of_differential_privacy(job: Job) -> Iterator[str]:
         yield "round.new_rows makes a job run for good, and privacy.epsilon is finite. Keep one."
     if privacy.protects_records and privacy.method != "dp-fedavg":
         yield f'privacy.method "{privacy.method}" protects devices. Set privacy.unit to "device".'
+    if privacy.protects_records and privacy.clip and privacy.clip < LEAST_RECORD_CLIP:
+        yield f"privacy.clip is too small to be enforced. Give {LEAST_RECORD_CLIP:g} or more."
     if privacy.protects_devices and job.round.buffer:
         yield 'privacy.unit "device" is accounted by whole rounds. Remove round.buffer.'
     if privacy.protects_devices and job.aggregate.rule != "mean":
         yield 'privacy.unit "device" adds its noise to a sum. Set aggregate.rule to "mean".'
+    if privacy.protects_devices and job.aggregate.norm_bound:
+        yield 'privacy.unit "device" bounds updates by privacy.clip. Remove aggregate.norm_bound.'
+    if privacy.protects_devices and job.exchange.codec == "trustformer":
+        yield (
+            'exchange.codec "trustformer" releases the weights of one device, which get no noise '
+            'at the gateway. Choose another codec, or set privacy.unit to "record".'
+        )
