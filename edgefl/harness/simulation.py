@@ -137,6 +137,7 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "method": job.method,
         "metric": scores[0].metric,
         "score": fmean(score.value for score in scores),
+        "device_scores": [score.value for score in scores] if len(scores) > 1 else [],
         "other_scores": {key: fmean(s.others[key] for s in scores) for key in scores[0].others},
         "trainable_parameters": run.kit.trainable_parameters,
         "float32_bytes": 4 * run.kit.trainable_parameters,

@@ -67,6 +67,7 @@ _FILES = {
 _SHOWN = (
     *("metric", "score", "onnx_score", "other_scores", "trainable_parameters", "float32_bytes"),
     *("up_bytes", "down_bytes", "setup_bytes", "bundle_bytes", "expert_shares", "seconds"),
+    "device_scores",
 )
 
 
