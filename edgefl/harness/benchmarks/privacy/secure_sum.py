@@ -28,6 +28,7 @@ def _is_exact(table: TableSum, phase: Phase, seed: int) -> bool:
 def measure_dropouts() -> Figures:
     """Each phase loses 30% of the devices. Then it loses all but two, with a threshold of 3."""
     trials = [(size, phase, seed) for size in (4, 10, 30) for phase in PHASES for seed in range(3)]
+    trials += [(100, phase, 0) for phase in PHASES]  # not all neighbours
     exact = [
         _is_exact(TableSum(size, 1000, seed=seed), phase, seed) for size, phase, seed in trials
     ]
