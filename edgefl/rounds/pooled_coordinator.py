@@ -19,6 +19,9 @@ from edgefl.rounds.pooled_round import PooledRound
 from edgefl.wire.keys import PublicKeys
 from edgefl.wire.messages import Notice
 
+# Of the patience. A peer has already waited for the whole of it.
+SHARE_FOR_A_DOUBT = 0.25
+
 
 class Pooling(NamedTuple):
     """`deal` is the one on disk, if any. `keys_of` gives an enrolled device's keys."""
@@ -48,6 +51,8 @@ class PooledCoordinator(Coordinator):
         self._pooling, self._deal = pooling, pooling.deal
         self._announced: Pool | None = None
         self._shortage = ""
+        self._reported: set[str] = set()  # silent to a peer, and not yet asked about it
+        self._doubted: set[str] = set()  # asked, and yet to answer
 
     @property
     def waiting_for(self) -> str:
@@ -80,13 +85,14 @@ class PooledCoordinator(Coordinator):
         return [SaveDeal(dealt), *opened]
 
     def _new_round(self, opening: Opening) -> OpenRound:
-        return PooledRound(opening)
+        return PooledRound(opening, self._reported.update)
 
     def _close(self, closing: OpenRound, now: float) -> Actions:
         assert isinstance(closing, PooledRound)
         return [PeerTraffic(closing.moved_bytes), *super()._close(closing, now)]
 
     def _advance(self, now: float) -> Actions:
+        doubts = self._doubt(now)
         actions = super()._advance(now)
         if (pool := self._pool()) and pool != self._announced:
             self._announced = pool
@@ -94,7 +100,17 @@ class PooledCoordinator(Coordinator):
                 a.recipient for a in actions if isinstance(a, Send) and type(a.message) is Notice
             }
             actions += [Send(n, self._notice(n, ask=False)) for n in sorted(pool.present - told)]
-        return actions
+        return actions + [Send(name, self._notice(name, ask=True)) for name in sorted(doubts)]
+
+    def _doubt(self, now: float) -> set[str]:
+        """Spares the next device the wait for a lost host. One that answers loses no turn."""
+        members = self.roster.members
+        new = {name for name in self._reported if name in members and members[name].present}
+        self._reported.clear()
+        for name in new:
+            members[name].asked_at = now - self._job.pooled.patience_s * (1 - SHARE_FOR_A_DOUBT)
+        self._doubted = {name for name in self._doubted | new if members[name].asked_at is not None}
+        return new
 
     def _notice(self, device: str, ask: bool) -> Notice:
         notice, pool = super()._notice(device, ask), self._pool()
@@ -108,7 +124,11 @@ class PooledCoordinator(Coordinator):
         if isinstance(self.round, PooledRound):
             turns, turn = self.round.notes(), self.round.turn
         peers = {
-            name: Peer(self._pooling.keys_of(name), member.present, int(turns.get(name, 0)))
+            name: Peer(
+                self._pooling.keys_of(name),
+                member.present and name not in self._doubted,
+                int(turns.get(name, 0)),
+            )
             for name, member in self.roster.members.items()
             if member.rows or name in hosts
         }

@@ -1,6 +1,7 @@
 """A round of pooled experts: the devices take turns, and report only that they have."""
 
 import hashlib
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -18,15 +19,15 @@ DEADLINES_PER_TURN = 2
 
 
 class PooledRound(OpenRound):
-    """Its notes count the turns that each device's backbone has been through."""
+    """Its notes count each backbone's turns. `doubt` hears of the hosts that a turn lost."""
 
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: Opening, doubt: Callable[[Iterable[str]], None]) -> None:
         super().__init__(opening)
         self.turn = ""
         self.moved_bytes = 0
         self._roster, self._turns = opening.roster, dict(opening.notes)
         self._backbones: dict[str, bytes] = {}
-        self._turn_ends_at = 0.0
+        self._turn_ends_at, self._doubt = 0.0, doubt
 
     @property
     def awaited(self) -> set[str]:
@@ -62,9 +63,7 @@ class PooledRound(OpenRound):
             raise PayloadError(str(why)) from why
         self._backbones[device], self._turns[device] = report.backbone_sha256, report.turns
         self.moved_bytes += report.moved_bytes
-        for name in self._roster.members.keys() & set(report.silent):
-            # Spares the next device the wait. One that is alive answers its nudge, and is back.
-            self._roster.members[name].absent = True
+        self._doubt(report.silent)
 
     def mean(self) -> Weights:
         digest = hashlib.sha256(b"".join(self._backbones[n] for n in sorted(self._backbones)))

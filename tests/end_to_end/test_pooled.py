@@ -1,15 +1,21 @@
+import socket
 from contextlib import closing
 
-from deployment import TINY_JOB, write_rows
+import pytest
+
+from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
 from edgefl.harness.benchmarks.pooled.table_pool import TablePool
+from edgefl.harness.brokers import free_port, program
 from edgefl.harness.faults import Faults
 from edgefl.harness.faulty_link import FaultyLink
 from edgefl.harness.fleet import Fleet
+from edgefl.harness.processes import Child
 from edgefl.job_file import load_job
 from edgefl.methods.pooled.turn import Turn
 from edgefl.seeds import derive_seed
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_models import Predictor
 from edgefl_models.examples import load_examples
 from edgefl_models.weights import weights_sha256
 
@@ -49,3 +55,65 @@ def test_over_a_bad_link_a_pool_learns_the_very_bits_of_one_process(tmp_path, br
     assert {tuple(topic.split("/")[3:5]) for topic, _ in seen} == {("a", "b"), ("b", "a")}
     counted = sum(fleet.records[number]["up_bytes"] for number in (1, 2))
     assert 0.6 < counted / sum(len(packet) for _, packet in seen) < 1.5
+
+
+@pytest.fixture
+def secured(tmp_path, broker_kind):
+    """A gateway on the Mosquitto that `init` configures, with its rules on topics."""
+    port = next(port for port in iter(free_port, None) if not is_listening(port + 1))
+    with Deployment(tmp_path, f"mqtts://localhost:{port}") as fleet:
+        settings = "round.min_devices=2", "pooled.patience_s=6", "train.steps=20"
+        fleet.init(*POOLED, *settings, options=["--mosquitto"])
+        command = [program("mosquitto"), "-c", str(fleet.gateway / "mosquitto/mosquitto.conf")]
+        fleet.enter_context(Child(command, log=tmp_path / "mosquitto.log"))
+        wait_for(lambda: is_listening(port + 1))
+        fleet.start_gateway()
+        yield fleet
+
+
+def is_done(status, last_round):
+    return status["done"] and status["round"] == last_round
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
+def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secured, rows_file):
+    fleet, answers = secured, []
+    for name, token in zip("ab", fleet.invite("a", "b").split(), strict=True):
+        (fleet.folder / f"{name}.token").write_text(token)
+    authority = (fleet.gateway / "mosquitto/ca.pem").read_text()
+    address = parse_address(fleet.broker_url, authority)._replace(
+        certificate=str(fleet.gateway / "tls.pem")
+    )
+    with closing(Connection(address, "", ["edgefl/+/peer/b/a/m"], lambda *got: answers.append(1))):
+        first = fleet.start_device("a", "--token-file", fleet.folder / "a.token", "--share-experts")
+        host = fleet.start_device("b", "--token-file", fleet.folder / "b.token")
+        wait_for(lambda: len(answers) > 10)
+        host.kill()
+    wait_for(lambda: fleet.status("a")["done"])
+    assert "routes around the 3 experts of b" in (fleet.folder / "a.log").read_text()
+    assert Predictor(fleet.status("a")["bundle"]).score_file(rows_file).value > 0.9
+
+    host = fleet.start_device("b")
+    wait_for(lambda: fleet.status("b")["done"])
+    for last in (4, 5, 6, 7, 8, 9):  # a round may end before the host is ready for its turn
+        succeed("gateway", "extend", fleet.gateway, 1)
+        wait_for(lambda last=last: all(is_done(fleet.status(name), last) for name in "ab"))
+        if fleet.status()["history"][-1]["devices"] == 2:
+            break
+    assert fleet.status()["hosted_experts"] == {"a": 3, "b": 3}
+    assert fleet.status("a")["release_round"] < fleet.status("b")["release_round"] == last
+    assert "b: its owner does not share" in fleet.status("a")["problem"]
+
+    host.stop(), first.stop()
+    fleet.start_device("b", "--share-experts", trains=False)
+    wait_for(lambda: fleet.state_of("b") == "idle")
+    assert f"round {last}" in succeed(
+        "device", "collect", fleet.device("a"), fleet.folder / "model"
+    )
+    assert Predictor(fleet.folder / "model").score_file(rows_file).value > 0.9
+    assert "holds no model" in fail("gateway", "export", fleet.gateway, fleet.folder / "other")

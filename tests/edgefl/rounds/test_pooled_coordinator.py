@@ -103,7 +103,11 @@ def test_a_silent_device_loses_its_turn_and_a_slow_one_keeps_it():
 
 def test_a_host_reported_silent_is_left_out_until_it_answers():
     scene = Scene()
-    scene.report("a", silent=("c", "nobody"))
-    assert scene.pool("b").present == {"a", "b"}
-    scene.wait(5)
-    assert scene.pool("b").present == {"a", "b", "c"}
+    del scene.alive["c"]
+    scene.report("a", silent=("b", "c", "nobody"))
+    assert (scene.called(), scene.pool("b").present) == (["b"], {"a", "b"})
+    scene.report("b")
+    scene.wait(6)
+    assert [commit.devices for commit in scene.of_kind(Commit)] == [("a", "b")]
+    scene.arrive("c", 1000)
+    assert scene.pool("a").present == {"a", "b", "c"}
