@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from edgefl_device.doctor import machine, trials
 from edgefl_device.doctor.finding import Finding
@@ -28,17 +29,20 @@ def examine(folder: Path, data: Path | None, code: Path | None) -> Iterator[Find
     if libraries.state == "failed":
         return
     from edgefl_device.doctor import fleet  # it needs those libraries
+    from edgefl_device.store import POOL
 
     finding, holdings = fleet.check_folder(folder)
     yield finding
     yield from fleet.check_clock_and_broker(holdings.broker, datetime.now(timezone.utc))
-    paths = [str(path) if path else None for path in (holdings.kit, holdings.bundle, data, code)]
+    paths = {"kit": holdings.kit, "bundle": holdings.bundle, "data": data, "code": code}
+    order = Order("data", pooled=(folder / POOL).is_dir())
+    order = replace(order, **{key: str(path) for key, path in paths.items() if path})
     if data is None:
         yield Finding("data", "skipped", "name the file to train on with --data")
     else:
-        yield run_trial(Order("data", *paths))
+        yield run_trial(order)
     for name in ("providers", "training", "prediction"):
-        yield run_trial(Order(name, *paths))
+        yield run_trial(replace(order, name=name))
 
 
 def run_trial(order: Order) -> Finding:

@@ -34,6 +34,7 @@ class Order(Struct, frozen=True):
     bundle: str | None = None
     data: str | None = None
     code: str | None = None
+    pooled: bool = False  # the whole model may not fit, and the device never builds it
 
 
 def _use(module: str) -> Any:
@@ -103,7 +104,14 @@ def try_training(order: Order) -> Finding:
         from edgefl_models.training.trainer import Trainer
 
         model, kit = "the job's model", _kit(order.kit)
-        trainer = Trainer(kit, code=Path(order.code) if order.code else None)
+        if order.pooled:
+            from edgefl_models.pooling.layout import BackboneKit
+            from edgefl_models.pooling.routing import backbone_trainer
+
+            model, kit = "the job's backbone", BackboneKit(kit.folder)
+            trainer = backbone_trainer(kit)
+        else:
+            trainer = Trainer(kit, code=Path(order.code) if order.code else None)
         examples, began = _made_up_examples(kit), time.perf_counter()
         trainer.train(kit.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
     where = "the GPU" if order.kit and torch.cuda.is_available() else "one core"
@@ -137,7 +145,7 @@ def try_prediction(order: Order) -> Finding:
     began = time.perf_counter()
     if order.bundle:
         model, outputs = "the release", Predictor(order.bundle, threads=1).probe()
-    elif order.kit:
+    elif order.kit and not order.pooled:
         with tempfile.TemporaryDirectory(prefix="edgefl-") as bundle:
             kit = _kit(order.kit)
             write_bundle(kit, kit.initial_weights(0), Path(bundle))

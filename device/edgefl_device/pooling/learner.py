@@ -6,7 +6,6 @@ import hashlib
 import logging
 import math
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from edgefl.methods.pooled.dealing import MB, Footprint
@@ -39,9 +38,7 @@ class PooledLearner(Learner):
     def _prepare(self) -> None:
         """Loads torch, and finds out whether the backbone fits, before any device waits for it."""
         if not self._checked:
-            layers, experts = len(self._peers.kit.stacks), self._kit.blueprint.model.experts
-            nowhere = (("",) * experts,) * layers
-            self._trainer(RemoteExperts(self._job, self._name, nowhere, self._peers.exchange))
+            self._trainer(None)
             self._checked = True
 
     def _train(
@@ -84,19 +81,18 @@ class PooledLearner(Learner):
         seen = len(turn.losses) * min(job.train.batch, len(examples))
         return round(seen / (time.monotonic() - started))
 
-    def _trainer(self, experts: RemoteExperts) -> Trainer:
-        from edgefl_models.pooling.routing import load_pooled_network
-        from edgefl_models.training.trainer import Trainer
+    def _trainer(self, experts: RemoteExperts | None) -> Trainer:
+        from edgefl_models.pooling.routing import backbone_trainer
 
         kit, options = self._peers.kit, self._source.workshop.options
         limit_mb = options.memory_limit_mb
         if limit_mb and (share := self._peers.host.share):
             # The trainer sees what the experts take at rest, but not what a step adds to that.
             limit_mb -= math.ceil(len(share.experts) * Footprint.of(kit).step_bytes / MB)
-        return Trainer(
+        return backbone_trainer(
             kit,
+            experts,
             threads=options.threads,
             memory_limit_mb=limit_mb,
             choices=Choices(kit.folder.parent / CHOICES),
-            load=partial(load_pooled_network, experts),
         )

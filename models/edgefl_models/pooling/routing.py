@@ -3,6 +3,7 @@
 import itertools
 import pkgutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +16,9 @@ from edgefl_models.backbones.base import Runtime
 from edgefl_models.backbones.moe import Mixture, MixtureTransformer
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.heads.base import Network
+from edgefl_models.kit import Kit
 from edgefl_models.tasks import task_class
+from edgefl_models.training.trainer import Trainer
 
 Rows = NDArray[np.float32]
 
@@ -45,16 +48,21 @@ class _Elsewhere(torch.autograd.Function):
 
 
 class PooledMixture(Mixture):
-    def __init__(self, blueprint: Blueprint, runtime: Runtime, pool: ExpertPool, layer: int):
+    """Without a pool, or with no expert in reach, it adds nothing."""
+
+    def __init__(
+        self, blueprint: Blueprint, runtime: Runtime, pool: ExpertPool | None, layer: int
+    ) -> None:
         super().__init__(blueprint, runtime, holds_experts=False)
         self._pool, self._layer, self._wanted_k = pool, layer, self.top_k
 
     def forward(self, x: Tensor) -> Tensor:
-        self.top_k = min(self._wanted_k, sum(self._pool.reachable(self._layer)))
+        self._reachable = self._pool.reachable(self._layer) if self._pool else []
+        self.top_k = min(self._wanted_k, sum(self._reachable))
         return super().forward(x) if self.top_k else x * 0
 
     def _logits(self, x: Tensor) -> Tensor:
-        lost = ~torch.tensor(self._pool.reachable(self._layer), device=x.device)
+        lost = ~torch.tensor(self._reachable, device=x.device)
         return super()._logits(x).masked_fill(lost, -torch.inf)
 
     def _compute(self, batches: Sequence[Tensor]) -> Tensor:
@@ -62,9 +70,12 @@ class PooledMixture(Mixture):
         return _Elsewhere.apply(torch.cat([*batches]), self._pool, self._layer, counts)
 
 
-def load_pooled_network(
-    pool: ExpertPool, folder: Path, blueprint: Blueprint, runtime: Runtime
-) -> Network:
+def backbone_trainer(kit: Kit, pool: ExpertPool | None = None, **options: Any) -> Trainer:
+    """For a BackboneKit. The options are the trainer's."""
+    return Trainer(kit, load=partial(_load, pool), **options)
+
+
+def _load(pool: ExpertPool | None, folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
     task, layers = task_class(blueprint.task), itertools.count()
     backbone = MixtureTransformer(
         blueprint, task.role, runtime, lambda: PooledMixture(blueprint, runtime, pool, next(layers))

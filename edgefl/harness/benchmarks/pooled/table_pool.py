@@ -14,7 +14,7 @@ from edgefl.methods.pooled.records import Peer, Pool
 from edgefl.methods.pooled.remote import RemoteExperts
 from edgefl.wire.keys import Identity
 from edgefl_models.pooling.layout import BackboneKit, Expert
-from edgefl_models.pooling.routing import load_pooled_network
+from edgefl_models.pooling.routing import backbone_trainer
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights
 
@@ -52,7 +52,7 @@ class TablePool:
 
     def device(self, name: str) -> tuple[RemoteExperts, Trainer]:
         experts = RemoteExperts(self.job, name, self.pool.deal, partial(self.exchange, name))
-        return experts, Trainer(self.kit, load=partial(load_pooled_network, experts))
+        return experts, backbone_trainer(self.kit, experts)
 
     def stacked(self, *, gradients: bool = False) -> Weights:
         """The experts' weights or gradients, under the names that the whole model gives them."""
