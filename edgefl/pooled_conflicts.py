@@ -26,6 +26,8 @@ def with_pooled_experts(job: Job) -> Iterator[str]:
     for key in ("buffer", "staleness"):
         if getattr(job.round, key):
             yield f"Under {method} devices take turns, so none is late. Remove round.{key}."
+    if job.round.sample:
+        yield f"Under {method} a backbone learns only in its device's turns. Remove round.sample."
     if job.round.new_rows or job.round.release_every != plain.round.release_every:
         yield (
             f"{method} has one release, after its last round. Remove round.new_rows and "

@@ -206,6 +206,7 @@ def test_experts_are_dealt_by_memory_in_every_layer_and_never_beyond_it():
         ("exchange.codec=trustformer", "Use pooled.bits"),
         ("aggregate.rule=median", "combines no updates"),
         ("round.buffer=2", "take turns"),
+        ("round.sample=2", "only in its device"),
         ("round.new_rows=5", "one release"),
         ("simulate.faults.away=0.3", "every host"),
     ],
