@@ -6,6 +6,7 @@ import numpy as np
 import zstandard
 
 from edgefl.codecs import Codec
+from edgefl.methods.one_shot.choices import top_k
 from edgefl.methods.one_shot.shelf import EXPERT
 from edgefl.one_shot_settings import OneShotSettings
 from edgefl_models.kit import Kit
@@ -29,13 +30,12 @@ class Assembly:
         first, uploads = self.first(), part(shelf, EXPERT)
         decoded = [self.codec.decode(uploads[name].tobytes()) for name in sorted(uploads)]
         experts = stacked([add(first, change) for change in decoded])
-        assert self.settings.top_k
-        top_k = min(self.settings.top_k, len(uploads))
+        chosen = top_k(self.settings, len(uploads))
         if self.settings.gate == "centroids" and len(uploads) > 1:
             gate = centroid_gate([change[CENTROIDS] for change in decoded])
-            return Mixture(experts, trunk_of(first), gate, top_k)
+            return Mixture(experts, trunk_of(first), gate, chosen)
         if self.settings.gate == "generator" and len(uploads) > 1:
-            return Mixture(experts, trunk_of(_mean(experts)), part(shelf, GATE), top_k)
+            return Mixture(experts, trunk_of(_mean(experts)), part(shelf, GATE), chosen)
         return Mixture(experts, {}, {}, len(uploads))
 
     def served(self, shelf: Weights) -> Weights:

@@ -7,8 +7,6 @@ from edgefl.one_shot_settings import Gate, OneShotSettings
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.errors import EdgeflError
 
-TOP_K = 2
-
 
 def settle(job: Job, blueprint: Blueprint) -> OneShotSettings:
     settings, possible = job.one_shot, _possible_gates(blueprint)
@@ -19,7 +17,13 @@ def settle(job: Job, blueprint: Blueprint) -> OneShotSettings:
         )
     # Centroids come from the rows themselves, and so are outside differential privacy.
     allowed = [gate for gate in possible if gate != "centroids" or job.privacy.epsilon is None]
-    return replace(settings, gate=settings.gate or allowed[0], top_k=settings.top_k or TOP_K)
+    return replace(settings, gate=settings.gate or allowed[0])
+
+
+def top_k(settings: OneShotSettings, experts: int) -> int:
+    """A gate that has never seen a real row needs more experts to fall back on."""
+    usual = experts // 2 + 1 if settings.gate == "generator" else 2
+    return min(settings.top_k or usual, experts)
 
 
 def _possible_gates(blueprint: Blueprint) -> tuple[Gate, ...]:

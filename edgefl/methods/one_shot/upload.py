@@ -17,7 +17,6 @@ FORMAT = 1
 _HEADER = struct.Struct("<BH")  # format, centroids
 
 # No later round makes up for what the codec drops, so it keeps every value, and more levels.
-ADAPTER_LEVELS = 5
 LEVELS = 16
 
 
@@ -56,7 +55,7 @@ def upload_codec(job: Job, model: Learnable, centroids: int) -> UploadCodec:
     settings = replace(
         job.exchange,
         keep_up=job.exchange.keep_up or 1.0,
-        centroids=job.exchange.centroids or (ADAPTER_LEVELS if model.adapters else LEVELS),
+        centroids=job.exchange.centroids or LEVELS,
     )
     exchange = make_exchange(settings, model.shapes, adapters=model.adapters, seed=job.seed)
     width = model.shapes["head.weight"][1] if centroids else 0

@@ -5,9 +5,13 @@ from numpy.typing import NDArray
 
 from edgefl_models.weights import Weights
 
+# A gate is centroids, or a linear layer with a weight for each expert's word on each label.
 CENTROIDS = "centroids"
+WEIGHT, BIAS, TRUST = "weight", "bias", "trust"
+
 TEMPERATURE = 0.05
-LEAST_SAY = 1e-6  # keeps tied experts from dividing by zero
+FADE = 0.2  # in scores
+LEAST_FADE = 1e-4  # keeps tied experts from dividing by zero
 LEAST_CHANCE = 1e-30
 
 

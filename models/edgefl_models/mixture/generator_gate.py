@@ -1,33 +1,41 @@
-"""IntactOFL: trains a gate on inputs that a generator makes up, as the gateway has no rows.
+"""After IntactOFL: with no rows at the gateway, a gate learns from a generator's inputs.
 
-The generator aims at inputs on which the mixture gives a chosen label while its experts disagree.
-The gate learns from the growing pool of them. Shapes: B rows, E experts, K labels, W width.
+The generator aims at inputs to which the experts give a chosen label, most of all where they
+disagree. The gate learns which of them did. Shapes: N rows, E experts, K labels, W width.
 """
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from edgefl_models.backbones.base import Runtime
 from edgefl_models.heads.base import Tensors, load_network
 from edgefl_models.kit import Kit
-from edgefl_models.mixture.generators import generator_for
+from edgefl_models.mixture.gates import BIAS, TRUST, WEIGHT
+from edgefl_models.mixture.generators import Generator, generator_for
 from edgefl_models.mixture.layout import Mixture
 from edgefl_models.mixture.panel import Panel
-from edgefl_models.mixture.reference import gate_scores
 from edgefl_models.weights import Weights
 
 BATCH = 64
-GENERATOR_LR = 3e-3
-GATE_HIDDEN = 64
-GATE_LR = 1e-2
-GATE_BATCH = 256
-GATE_STEPS = 4  # for each of the generator's
-BALANCE = 0.1
-MOST_POOLED = 65_536
+GENERATOR_LR = 1e-2
+# At 1 the generator is content to fool one expert. Lower, it must convince all who know the label.
+CONSENSUS = 0.3
+WARM_UP_SHARE = 1 / 6
+MOST_POOLED_STEPS = 1000
+# Made-up inputs are unlike real ones, so a gate that fits them closely routes real ones badly.
+WEIGHT_DECAY = 0.5
+GATE_ITERATIONS = 30
+
+
+class Pool(NamedTuple):
+    features: Tensor  # (N, W)
+    labels: Tensor  # (N,)
+    votes: Tensor  # (N, E): each expert's log-chance of the row's label
 
 
 def train_gate(
@@ -41,51 +49,60 @@ def train_gate(
     """The same arguments give the same gate on one machine."""
     torch.set_num_threads(1)
     panel = Panel(load_network(kit.folder, kit.blueprint, Runtime(code=code)), mixture)
-    torch.manual_seed(seed)
-    generator, gate = generator_for(kit), _new_gate(panel.width, mixture.size)
-    makes = torch.optim.Adam(generator.parameters(), GENERATOR_LR)
-    routes = torch.optim.Adam(gate.values(), GATE_LR)
-    size = min(steps * BATCH, MOST_POOLED)
-    pooled_features, pooled_votes = torch.empty(size, panel.width), torch.empty(size, mixture.size)
-    for step in range(steps):
-        if stopped():
-            break
-        labels = torch.randint(len(kit.blueprint.labels), (BATCH,))
-        made_up = generator(labels)
-        features, chances = panel.features(made_up), panel.log_chances(made_up)  # (B, E, K)
-        votes = chances[torch.arange(BATCH), :, labels]
-        disagreement = chances.detach().exp().var(1).sum(1) + 1e-8
-        losses = _losses(gate_scores(gate, features).detach(), votes)
-        _descend(makes, (losses * disagreement).sum() / disagreement.sum())
-
-        places = slice(first := step * BATCH % size, first + BATCH)
-        pooled_features[places], pooled_votes[places] = features, votes.detach()
-        for _ in range(GATE_STEPS):
-            rows = torch.randint(min(size, (step + 1) * BATCH), (GATE_BATCH,))
-            scores = gate_scores(gate, pooled_features[rows])
-            load = scores.softmax(1).mean(0)
-            imbalance = mixture.size * load.square().sum()  # 1 for an even load
-            _descend(routes, _losses(scores, pooled_votes[rows]).mean() + BALANCE * imbalance)
+    labels = len(kit.blueprint.labels)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        pool = _make_pool(generator_for(kit), panel, labels, steps, stopped)
+    gate = _fit_routes(pool) | {TRUST: _trust(pool, labels)}
     return {name: tensor.detach().numpy() for name, tensor in gate.items()}
 
 
-def _new_gate(width: int, experts: int) -> Tensors:
-    """It starts as the uniform ensemble."""
-    values = {
-        "hidden.weight": torch.randn(GATE_HIDDEN, width),
-        "hidden.bias": torch.zeros(GATE_HIDDEN),
-        "out.weight": torch.zeros(experts, GATE_HIDDEN),
-        "out.bias": torch.zeros(experts),
-    }
-    return {name: nn.Parameter(tensor) for name, tensor in values.items()}
+def _make_pool(
+    generator: Generator, panel: Panel, labels: int, steps: int, stopped: Callable[[], bool]
+) -> Pool:
+    optimizer, parts = torch.optim.Adam(generator.parameters(), GENERATOR_LR), []
+    for step in range(steps):
+        wanted = torch.randint(labels, (BATCH,))
+        made_up = generator(wanted)
+        chances = panel.log_chances(made_up)  # (N, E, K)
+        votes = chances[torch.arange(BATCH), :, wanted]
+        losses = -(CONSENSUS * votes).logsumexp(1) / CONSENSUS
+        disagreement = chances.detach().exp().var(1).sum(1) + 1e-12
+        optimizer.zero_grad()
+        (losses @ disagreement / disagreement.sum()).backward()
+        optimizer.step()
+        last = stopped()
+        if last or step >= max(int(WARM_UP_SHARE * steps), steps - MOST_POOLED_STEPS):
+            parts.append(Pool(F.normalize(panel.features(made_up), dim=1), wanted, votes.detach()))
+        if last:
+            break
+    return Pool(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _losses(scores: Tensor, votes: Tensor) -> Tensor:
-    """The mixture's cross-entropy, from each expert's log-chance of the row's label."""
-    return -(F.log_softmax(scores, 1) + votes).logsumexp(1)
+def _fit_routes(pool: Pool) -> Tensors:
+    """A linear gate. Each expert's target is its share of the votes for the row's label."""
+    centre = pool.features.mean(0)
+    spread = pool.features.std(0).mean().clamp(min=1e-6)
+    inputs, shares = (pool.features - centre) / spread, pool.votes.softmax(1)
+    weight = torch.zeros(shares.shape[1], len(centre), requires_grad=True)
+    bias = torch.zeros(shares.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [weight, bias], max_iter=GATE_ITERATIONS, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        error = F.cross_entropy(F.linear(inputs, weight, bias), shares)
+        (total := error + WEIGHT_DECAY * weight.square().sum()).backward()
+        return total
+
+    optimizer.step(loss)
+    return {WEIGHT: weight / spread, BIAS: bias - weight @ centre / spread}
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+def _trust(pool: Pool, labels: int) -> Tensor:
+    """(E, K): each expert's share of a label's votes, so that few who know it are not outvoted."""
+    shares = pool.votes.softmax(1)
+    # One even vote stands in for a label that the generator never drew.
+    totals = torch.full((labels, shares.shape[1]), 1 / shares.shape[1])
+    return F.normalize(totals.index_add(0, pool.labels, shares), p=1, dim=1).T.contiguous()

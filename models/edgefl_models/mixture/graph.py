@@ -16,7 +16,16 @@ from edgefl_models.blueprint import GRAPH_FILE, WEIGHTS_FILE
 from edgefl_models.export.linking import link_parameter
 from edgefl_models.export.tracing import PREFIX
 from edgefl_models.kit import Kit
-from edgefl_models.mixture.gates import CENTROIDS, LEAST_CHANCE, LEAST_SAY, TEMPERATURE
+from edgefl_models.mixture.gates import (
+    BIAS,
+    CENTROIDS,
+    FADE,
+    LEAST_CHANCE,
+    LEAST_FADE,
+    TEMPERATURE,
+    TRUST,
+    WEIGHT,
+)
 from edgefl_models.mixture.layout import EXPERTS, GATE, TRUNK, Mixture, stored_parameters
 
 Nodes = list[onnx.NodeProto]
@@ -58,7 +67,7 @@ def mixture_graph(kit: Kit, mixture: Mixture) -> bytes:
     classifies = kit.blueprint.task == "classify"
     width = op.constant([len(kit.blueprint.labels) if classifies else 1])
     nothing = op("ConstantOfShape", op("Concat", rows, width, axis=0))
-    body = _one_expert(single, graph, kit, says, chosen)
+    body = _one_expert(single, graph, kit, mixture, says, chosen)
     total = op("Loop", op("Size", chosen), "", nothing, body=body)
     if classifies:  # the logarithms of chances serve as logits
         op("Log", op("Add", total, op.constant(LEAST_CHANCE, np.float32)))
@@ -118,21 +127,20 @@ def _scores(op: _Writer, features: str, mixture: Mixture) -> str:
         cosines = op("Gemm", features, table, transB=1, alpha=1 / TEMPERATURE)
         cosines = op("Reshape", cosines, op.constant([-1, count, centroids]))
         return op("ReduceMax", cosines, op.constant([2]), keepdims=0)
-    hidden = op("Gemm", features, f"{GATE}hidden.weight", f"{GATE}hidden.bias", transB=1)
-    return op("Gemm", op("Relu", hidden), f"{GATE}out.weight", f"{GATE}out.bias", transB=1)
+    return op("Gemm", features, GATE + WEIGHT, GATE + BIAS, transB=1)
 
 
 def _says(op: _Writer, scores: str, mixture: Mixture) -> str:
     """As `reference.says_of`."""
-    chances, top_k = op("Softmax", scores), mixture.top_k
-    if top_k >= mixture.size:
-        return chances
-    best, chosen = op.several(2, "TopK", chances, op.constant([top_k + 1]))
+    if (top_k := mixture.top_k) >= mixture.size:
+        return op("Softmax", scores)
+    best, chosen = op.several(2, "TopK", scores, op.constant([top_k + 1]))
     kept, next_best = op.several(2, "Split", best, op.constant([top_k, 1]), axis=1)
-    says = op("Add", op("Sub", kept, next_best), op.constant(LEAST_SAY, np.float32))
+    bounds = (op.constant(bound, np.float32) for bound in (LEAST_FADE, FADE))
+    says = op("Mul", op("Softmax", kept), op("Clip", op("Sub", kept, next_best), *bounds))
     says = op("Div", says, op("ReduceSum", says, op.constant([1])))
     chosen = op("Gather", chosen, op.constant(range(top_k)), axis=1)
-    return op("ScatterElements", op("ConstantOfShape", op("Shape", chances)), chosen, says, axis=1)
+    return op("ScatterElements", op("ConstantOfShape", op("Shape", scores)), chosen, says, axis=1)
 
 
 def _places(op: _Writer, values: str) -> str:
@@ -140,7 +148,7 @@ def _places(op: _Writer, values: str) -> str:
 
 
 def _one_expert(
-    single: Nodes, outer: onnx.GraphProto, kit: Kit, says: str, chosen: str
+    single: Nodes, outer: onnx.GraphProto, kit: Kit, mixture: Mixture, says: str, chosen: str
 ) -> onnx.GraphProto:
     """The loop's body: adds one expert's weighted answers to the total."""
     op = _Writer("turn:")
@@ -149,15 +157,15 @@ def _one_expert(
     rows = _places(op, say)
     names = {value.name: op("Gather", value.name, rows) for value in outer.input}
     used = {name for node in single for name in _inputs(node)}
-    nodes: Nodes = []
     for name in kit.shapes:
         if PREFIX + name in used:
-            nodes.append(helper.make_node("Gather", [EXPERTS + name, expert], [f"own:{name}"]))
-            names[PREFIX + name] = f"own:{name}"
-    op.nodes += nodes + _renamed(single, "expert:", names)
+            names[PREFIX + name] = op("Gather", EXPERTS + name, expert)
+    op.nodes += _renamed(single, "expert:", names)
     answers, column = f"expert:{outer.output[0].name}", op.constant([1])
     classifies = kit.blueprint.task == "classify"
     answers = op("Softmax", answers) if classifies else op("Unsqueeze", answers, column)
+    if TRUST in mixture.gate:
+        answers = op("Mul", answers, op("Gather", GATE + TRUST, expert))
     answers = op("Mul", answers, op("Unsqueeze", op("Gather", say, rows), column))
     total = op("ScatterND", "total", op("Unsqueeze", rows, column), answers, reduction="add")
     value = helper.make_tensor_value_info

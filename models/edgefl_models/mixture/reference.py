@@ -13,7 +13,16 @@ from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import CacheShape
 from edgefl_models.heads.base import Network, Tensors
 from edgefl_models.heads.pooled import Pooled
-from edgefl_models.mixture.gates import CENTROIDS, LEAST_CHANCE, LEAST_SAY, TEMPERATURE
+from edgefl_models.mixture.gates import (
+    BIAS,
+    CENTROIDS,
+    FADE,
+    LEAST_CHANCE,
+    LEAST_FADE,
+    TEMPERATURE,
+    TRUST,
+    WEIGHT,
+)
 from edgefl_models.mixture.layout import EXPERTS, Mixture, mixture_in, stored_parameters
 from edgefl_models.scores import Score
 from edgefl_models.training.optimizer import load_weights
@@ -36,22 +45,20 @@ def gate_scores(gate: Tensors, features: Tensor) -> Tensor:
     if CENTROIDS in gate:
         cosines = torch.einsum("bw,ecw->bec", features, gate[CENTROIDS])
         return cosines.amax(2) / TEMPERATURE
-    hidden = F.relu(F.linear(features, gate["hidden.weight"], gate["hidden.bias"]))
-    return F.linear(hidden, gate["out.weight"], gate["out.bias"])
+    return F.linear(features, gate[WEIGHT], gate[BIAS])
 
 
 def says_of(scores: Tensor, top_k: int) -> Tensor:
     """Each row's weights, which sum to 1 over its top k experts.
 
-    They count from the first expert left out, so that they do not jump where two change places.
-    Otherwise a CPU that rounds differently could give another answer, and refuse the release.
+    One that barely leads the first expert left out is faded, so nothing jumps where two change
+    places. Otherwise a CPU that rounds differently could answer otherwise, and refuse the release.
     """
-    chances = scores.softmax(1)
     if top_k >= scores.shape[1]:
-        return chances
-    best, chosen = chances.topk(top_k + 1)
-    says = best[:, :-1] - best[:, -1:] + LEAST_SAY
-    return torch.zeros_like(chances).scatter(1, chosen[:, :-1], says / says.sum(1, keepdim=True))
+        return scores.softmax(1)
+    best, chosen = scores.topk(top_k + 1)
+    says = best[:, :-1].softmax(1) * (best[:, :-1] - best[:, -1:]).clamp(LEAST_FADE, FADE)
+    return torch.zeros_like(scores).scatter(1, chosen[:, :-1], says / says.sum(1, keepdim=True))
 
 
 class TorchMixture:
@@ -78,6 +85,8 @@ class TorchMixture:
             load_weights(network, network.blueprint, mixture.expert(index))
             (answers,) = network.graphs()[GRAPH_FILE].function({n: batch[n][rows] for n in batch})
             answers = answers.softmax(1) if classifies else answers[:, None]
+            if TRUST in mixture.gate:
+                answers = answers * answers.new_tensor(mixture.gate[TRUST][index])
             total[rows] += says[rows, index, None] * answers
         return [((total + LEAST_CHANCE).log() if classifies else total[:, 0]).cpu().numpy()]
 
