@@ -22,8 +22,12 @@ from edgefl_device.session import Session
 from edgefl_device.store import Store
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
+from edgefl_models.training.allocator import give_back_freed_memory
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import read_weights
+
+# From this size on, memory is taken to matter more than speed.
+LARGE_PARAMETERS = 10**7
 
 
 def _memory_mb(duties: Duties) -> int:
@@ -53,6 +57,9 @@ class PooledMember(Member):
             *(peers.name, job, self._kit, b"", self.method),
             *(duties.source, Accounts(store, job), events.post),
         )
+        limited = duties.source and duties.source.workshop.options.memory_limit_mb
+        if limited or self._kit.trainable_parameters >= LARGE_PARAMETERS:
+            give_back_freed_memory()
         self._waiting: Install | None = None
         self._collecting: tuple[Install, Collector] | None = None
 

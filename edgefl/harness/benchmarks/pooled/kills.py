@@ -11,6 +11,7 @@ from edgefl.harness.benchmarks.reference_jobs import Figures
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.wire import topics
+from edgefl.wire.envelope import parse
 from edgefl_models.serving import Predictor
 
 DEVICES, ROUNDS = 4, 6
@@ -45,7 +46,9 @@ def _run(data_dir: Path | None, *, returns: bool) -> Figures:
         logs = "".join(site.running[name].log.read_text() for name in alive)
         return {
             "finished": len(bundles),
-            "steps_cut": len(re.findall(f"a host failed in step .*{victim}", logs)),
+            "steps_cut": len(
+                re.findall(f"a host failed in step .*{victim}: it did not answer", logs)
+            ),
             "turns": [record["devices"] for record in site.status(GATEWAY)["history"]],
             "losses": [Predictor(b, threads=1).score_file(site.test).value for b in bundles],
             "data": site.source,
@@ -54,16 +57,14 @@ def _run(data_dir: Path | None, *, returns: bool) -> Figures:
 
 def _kill_mid_step(site: PoolSite, victim: str) -> None:
     """As it answers another device with a tensor."""
-    answered, callers = threading.Event(), set[str]()
+    answered = threading.Event()
 
     def on_packet(topic: str, packet: bytes) -> None:
-        if len(packet) > TENSOR_BYTES:
-            callers.add(topics.sender_of(topic))
-        if len(callers) > 1 and victim in callers:
+        if len(packet) > TENSOR_BYTES and parse(packet).header.kind == "reply":
             answered.set()
 
     first, fleet = next(iter(site.data)), site.status(GATEWAY)["fleet"]
-    watched = [topics.peer(fleet, first, victim), topics.peer(fleet, victim, first)]
+    watched = [topics.peer(fleet, victim, first)]
     with closing(Connection(parse_address(site.broker.url), "", watched, on_packet)):
         site.wait(answered.is_set, every_s=0.001)
         site.running.pop(victim).kill()

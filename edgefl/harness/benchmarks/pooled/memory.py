@@ -10,6 +10,7 @@ from edgefl.harness.benchmarks.sides import Figures, run_side
 from edgefl_models.examples import load_examples
 from edgefl_models.kit import Kit
 from edgefl_models.pooling.layout import BackboneKit
+from edgefl_models.training.allocator import give_back_freed_memory
 
 DEVICES = 8
 TARGET = 0.7
@@ -26,18 +27,18 @@ def measure_memory(data_dir: Path | None) -> Figures:
         turns = [record["devices"] for record in site.status(GATEWAY)["history"]]
         kit, first = BackboneKit(site.kit.folder), next(iter(site.data))
         (site.folder / first / "text.txt").symlink_to(site.data[first])
-        idle, whole = (
+        idle, *whole = (
             run_side(f"{__name__}:{side}", site.folder / first)["peak_mb"]
-            for side in ("idle_process", "whole_model")
+            for side in ("idle_process", "whole_model", "whole_model_giving_back")
         )
-    saved = 1 - (max(peaks.values()) - idle) / (whole - idle)
+    saved = 1 - (max(peaks.values()) - idle) / (min(whole) - idle)
     return {
         "met": saved >= TARGET and collected == DEVICES and set(turns) == {DEVICES},
         "saved": saved,
         "parameters": kit.whole.trainable_parameters,
         "backbone_parameters": kit.trainable_parameters,
         "idle_mb": idle,
-        "whole_model_mb": whole,
+        "whole_model_mb": dict(zip(("plain", "giving_back"), whole, strict=True)),
         "devices_mb": peaks,
         "turns": turns,
         "collected": collected,
@@ -60,3 +61,9 @@ def whole_model(folder: Path) -> Figures:
     examples = load_examples(kit, folder / "text.txt")
     Trainer(kit).train(kit.initial_weights(0), examples, seed=0, progress=0)
     return {"peak_mb": peak_mb(os.getpid())}
+
+
+def whole_model_giving_back(folder: Path) -> Figures:
+    """With the allocator set as a pool's devices set it."""
+    give_back_freed_memory()
+    return whole_model(folder)

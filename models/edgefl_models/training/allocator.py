@@ -1,0 +1,16 @@
+"""Keeps freed tensors from piling up in the process."""
+
+import ctypes
+
+_M_MMAP_THRESHOLD = -3
+_OWN_MAPPING_FROM_BYTES = 128 * 1024
+
+
+def give_back_freed_memory() -> None:
+    """From now on, and at a cost in page faults.
+
+    Left alone, glibc raises this threshold to the largest block freed, and keeps smaller ones in
+    a heap for each thread. Their sizes differ in each step of a mixture, so few are used again.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_FROM_BYTES)
