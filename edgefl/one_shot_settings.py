@@ -16,4 +16,4 @@ class OneShotSettings(Struct, frozen=True, kw_only=True):
     top_k: Annotated[int, Meta(ge=1, le=256)] | None = None
     centroids: Annotated[int, Meta(ge=1, le=256)] = 64
     min_cluster: Annotated[int, Meta(ge=2, le=4096)] = 8
-    generator_steps: Annotated[int, Meta(ge=1, le=100_000)] = 60
+    generator_steps: Annotated[int, Meta(ge=1, le=100_000)] | None = None

@@ -7,6 +7,11 @@ from edgefl.one_shot_settings import Gate, OneShotSettings
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.errors import EdgeflError
 
+# The best comes first. An untrained model's features tell numbers apart, but hardly texts.
+FOR_NUMBERS: tuple[Gate, ...] = ("centroids", "generator", "uniform", "average")
+FOR_PRETRAINED_TEXT: tuple[Gate, ...] = ("centroids", "uniform", "generator", "average")
+FOR_NEW_TEXT: tuple[Gate, ...] = ("uniform", "generator", "centroids", "average")
+
 
 def settle(job: Job, blueprint: Blueprint) -> OneShotSettings:
     settings, possible = job.one_shot, _possible_gates(blueprint)
@@ -17,20 +22,24 @@ def settle(job: Job, blueprint: Blueprint) -> OneShotSettings:
         )
     # Centroids come from the rows themselves, and so are outside differential privacy.
     allowed = [gate for gate in possible if gate != "centroids" or job.privacy.epsilon is None]
-    return replace(settings, gate=settings.gate or allowed[0])
+    # Text is harder to make up, but each step costs seconds on a pretrained model.
+    slow = blueprint.input_kind == "text" and not blueprint.model.name.startswith("hf:")
+    steps = settings.generator_steps or (200 if slow else 60)
+    return replace(settings, gate=settings.gate or allowed[0], generator_steps=steps)
 
 
 def top_k(settings: OneShotSettings, experts: int) -> int:
-    """A gate that has never seen a real row needs more experts to fall back on."""
-    usual = experts // 2 + 1 if settings.gate == "generator" else 2
+    """A gate that has never seen a real row is too unsure to leave an expert out."""
+    usual = experts if settings.gate == "generator" else 2
     return min(settings.top_k or usual, experts)
 
 
 def _possible_gates(blueprint: Blueprint) -> tuple[Gate, ...]:
-    """The best comes first."""
     if blueprint.task not in ("classify", "regress"):
         return ("average",)
+    text, gates = blueprint.input_kind == "text", FOR_NUMBERS
+    if text:
+        gates = FOR_PRETRAINED_TEXT if blueprint.model.name.startswith("hf:") else FOR_NEW_TEXT
     # The generator needs labels to aim at, and for text a table of embeddings that it knows.
-    if blueprint.task == "regress" or (blueprint.code_sha256 and blueprint.input_kind == "text"):
-        return "centroids", "uniform", "average"
-    return "centroids", "generator", "uniform", "average"
+    generates = blueprint.task == "classify" and not (text and blueprint.code_sha256)
+    return tuple(gate for gate in gates if generates or gate != "generator")

@@ -40,6 +40,7 @@ class OneShotGateway:
             from edgefl_models.mixture.generator_gate import train_gate
 
             steps, seed = settings.generator_steps, assembly.seed
+            assert steps
             learned = train_gate(assembly.kit, mixture, steps, seed, self.code, stopped)
             mixture = mixture._replace(gate=learned)
         graph = zstandard.compress(mixture_graph(assembly.kit, mixture), 15)
