@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.payload import value_count
 from edgefl.methods.method import Method
 from edgefl.methods.one_shot.shelf import as_tensors
 from edgefl.methods.running_sum import check_values
@@ -19,6 +20,7 @@ from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Update
 
 MOST_EXPERTS = 256
+MOST_VALUES = 400_000_000  # every party unpacks all experts at once, as float32
 # The mixture travels as one message, with room for its gate.
 MOST_UPLOAD_BYTES = MAX_MESSAGE_BYTES * 9 // 10
 
@@ -29,7 +31,8 @@ def with_upload(
     """Raises PayloadError if it is unusable. `key` is the device's signing key."""
     progress, weights, memory = state
     held = sum(tensor.nbytes for tensor in (*weights.values(), *memory.values()))
-    if len(progress.experts) >= MOST_EXPERTS or held + len(update.payload) > MOST_UPLOAD_BYTES:
+    room = min(MOST_EXPERTS, MOST_VALUES // value_count(method.shapes))
+    if len(progress.experts) >= room or held + len(update.payload) > MOST_UPLOAD_BYTES:
         raise PayloadError(f"the mixture is full, with {len(progress.experts)} experts")
     if not math.isfinite(update.loss or 0):
         raise PayloadError("its loss is not finite")
