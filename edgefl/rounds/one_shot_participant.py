@@ -18,8 +18,13 @@ class OneShotParticipant(Participant):
     @property
     def activity(self) -> Activity:
         # One that has uploaded, and is done, never reads its data again.
-        unsure = self._reading and not (self.done and self.state.offered >= 0)
+        unsure = self._reading and not (self.state.ending and self.state.offered >= 0)
         return "joining" if unsure else super().activity
+
+    @property
+    def done(self) -> bool:
+        """An ending that it has stored may be from before an expert came or went."""
+        return super().done and self._follower.want() is None
 
     def on_capacity(self, rows: int, problem: str, pause: Pause | None, now: float) -> Actions:
         self._reading = False

@@ -77,6 +77,7 @@ def test_experts_come_and_go_without_any_device_training_again(deployment, rows_
     assert mixture()["experts"] == ["east", "south"]
     assert deployment.status("east")["weights_sha256"] == deployment.status()["weights_sha256"]
     assert east.log.read_text().count("training for round") == 1
+    assert "release 3 is in place" in finish(start("south", "--until-done"))  # it was away
     assert "Mixture: 2 expert(s)" in command("gateway", "status", gateway)
     command("gateway", "export", gateway, folder / "bundle")
     assert known_labels("predict", folder / "bundle", rows_file) == {"east", "south"}

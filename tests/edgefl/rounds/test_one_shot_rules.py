@@ -8,6 +8,7 @@ from edgefl.harness.rehearsal.gateway import Disk, unsigned
 from edgefl.job_file import load_job
 from edgefl.kits import build_job_kit
 from edgefl.methods import make_method
+from edgefl.rounds.device_state import DeviceState, LastRelease
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
@@ -20,8 +21,9 @@ from edgefl.rounds.gateway_state import (
     WorkOut,
 )
 from edgefl.rounds.one_shot_coordinator import OneShotCoordinator
+from edgefl.rounds.one_shot_participant import OneShotParticipant
 from edgefl.rounds.rollout import Rollout
-from edgefl.wire.messages import Notice, Status, Update, Version
+from edgefl.wire.messages import Ending, Notice, Status, Update, Version
 from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import weights_sha256
 
@@ -181,6 +183,16 @@ def test_a_replaced_board_loses_its_expert_and_the_new_one_is_called(kit):
     table.wait(1)
     table.build()
     assert table.bias == 7
+
+
+def test_a_device_that_was_done_stays_for_the_mixture_that_it_missed(kit):
+    first, second = Version(1, bytes(32)), Version(2, bytes(range(32)))
+    state = DeviceState(first, {}, {}, None, LastRelease(1), Ending(1), offered=0)
+    device = OneShotParticipant(Table(kit).method, state, Random(0), has_data=True)
+    device.on_session(0, now=0)
+    assert device.done and device.activity == "idle"
+    device.on_message(Notice(1, 1, False, second, None, None, None, ending=Ending(2)), now=0)
+    assert device.in_touch and not device.done
 
 
 def test_a_device_takes_the_steps_of_all_the_rounds_in_one():
