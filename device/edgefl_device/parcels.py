@@ -3,6 +3,7 @@
 import queue
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from edgefl.methods import KNOWN_CODECS, make_method
@@ -14,7 +15,7 @@ from edgefl.wire import topics
 from edgefl.wire.device_channel import DeviceChannel
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Certificate
-from edgefl.wire.messages import Call, Piece, Update
+from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
 from edgefl_device.download import Download
@@ -28,6 +29,17 @@ from edgefl_models.kit import Kit
 
 # Kept apart from the membership's, which also means that the gateway knows this device's keys.
 CERTIFICATE = "parcel certificate"
+# Outlives the pending update, which a verdict or a restore ends. Training again would give an
+# upload that the gateway refuses or, once the privacy budget is spent, none.
+PACKED = "packed upload"
+
+
+class _Packed(Struct, frozen=True):
+    """An upload, the job that it was trained for, and the key that it was packed with."""
+
+    offer: Offer
+    key: bytes
+    update: Update
 
 
 def unpack(store: Store, path: Path) -> str:
@@ -58,7 +70,7 @@ def unpack(store: Store, path: Path) -> str:
 
 
 def pack(store: Store, path: Path, source: DataSource | None) -> bool:
-    """Trains, unless an upload is waiting already. Returns whether the parcel holds one."""
+    """Trains, unless it has an upload for this job. Returns whether the parcel holds one."""
     check_destination(path)
     membership, certificate = store.membership(), _newest_certificate(store)
     if not (membership.offer and certificate and (store.folder / KIT).exists()):
@@ -68,9 +80,14 @@ def pack(store: Store, path: Path, source: DataSource | None) -> bool:
     if not (job := job_in(membership.offer)).uploads_once:
         raise EdgeflError(f'Files are for method "one-shot". "{job.method}" needs a broker.')
     method = make_method(job, Kit(store.folder / KIT))
-    update = store.state(method).pending
+    terms = replace(membership.offer, era=b""), membership.identity.public.signing
+    update, packed = store.state(method).pending, store.database.get(PACKED, _Packed)
+    if not update and packed and (packed.offer, packed.key) == terms:
+        update = packed.update
     if source and not update:
         update = _train(store, method, source)
+    if update:
+        store.database.put(PACKED, _Packed(*terms, update))
     channel = DeviceChannel(membership.invitation, membership.identity, membership.certificate)
     hello = channel.seal(topics.GATEWAY, channel.hello(KNOWN_CODECS, "edgefl"))
     upload = Upload(hello, membership.offer.number, membership.offer.kit, update)

@@ -16,6 +16,7 @@ from edgefl_models.blueprint import (
 from edgefl_models.bundle import check_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
+from edgefl_models.mixture.layout import EXPERTS
 from edgefl_models.weights_file import read_weights
 
 
@@ -23,6 +24,11 @@ def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprin
     """The earlier weights mean something only with the earlier tokenizer and scaling."""
     check_bundle(earlier)
     old = earlier.blueprint
+    if any(each.name.startswith(EXPERTS) for each in old.parameters):
+        raise EdgeflError(
+            f"{earlier.folder} cannot start a job: it is a one-shot mixture of several models. "
+            "Name the bundle of a single model."
+        )
     if _inputs_and_model(old) != _inputs_and_model(blueprint):
         raise EdgeflError(
             f"{earlier.folder} cannot start this job. It has {_inputs_and_model(old)}; "

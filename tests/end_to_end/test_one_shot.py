@@ -119,6 +119,9 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
         command("device", "unpack", "east", parcel)
     assert known_labels("device", "predict", "east", rows_file) == set(LABELS)
     assert not json.loads(command("device", "status", "east", "--json"))["pending"]
+    command("gateway", "export", gateway, "bundle")
+    next_job = "--job", "job.toml", "--sample", "sample.csv", "--set", "model.start_from=bundle"
+    refused("one-shot mixture", "gateway", "new-job", gateway, *next_job)
 
     command("gateway", "revoke", gateway, "north")
     refused("revoked", "gateway", "unpack", gateway, "north.up")
@@ -128,3 +131,25 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     command("gateway", "pack", gateway, "east", "newer")
     command("device", "unpack", "east", "newer")
     refused("older than", "device", "unpack", "east", "release")
+
+
+def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gateway = found(tmp_path, f"mqtt://127.0.0.1:{free_port()}")
+
+    def there_and_back(fleet, *options):
+        command("gateway", "pack", fleet, "east", "down")
+        command("device", "unpack", "east", "down", "--token-file", "east.token")
+        command("device", "pack", "east", "up", *options)
+        return command("gateway", "unpack", fleet, "up")
+
+    training = "--data", "east.csv", "--threads", 1
+    assert "sends no expert" in there_and_back(gateway)
+    command("gateway", "backup", gateway, "backup.zip")
+    assert "Took the expert" in there_and_back(gateway, *training)
+    assert "in already" in there_and_back(gateway)
+    command("gateway", "restore", "restored", "backup.zip")
+    assert "Took the expert" in there_and_back("restored")
+    again = "--job", "job.toml", "--sample", "sample.csv", "--set", "method=one-shot"
+    command("gateway", "new-job", "restored", *again)
+    assert "sends no expert" in there_and_back("restored")
