@@ -62,13 +62,14 @@ def beside_one_expert(job: Job, mixture: Path) -> Figures:
         "experts": len(next(iter(experts.values()))),
         "times_slower": ours / one,
         "times_larger": sizes[0] / sizes[1],
-        "mixture": {"query_ms": ours, "bytes": sizes[0]},
-        "one_expert": {"query_ms": one, "bytes": sizes[1]},
+        "mixture": {"query_cpu_ms": ours, "bytes": sizes[0]},
+        "one_expert": {"query_cpu_ms": one, "bytes": sizes[1]},
     }
 
 
 def _query_ms(predictor: Predictor, queries: list[dict[str, str]]) -> float:
-    started = time.perf_counter()
+    """CPU time, which other programs disturb least."""
+    started = time.process_time()
     for query in queries:
         predictor.predict([query])
-    return 1000 * (time.perf_counter() - started) / len(queries)
+    return 1000 * (time.process_time() - started) / len(queries)
