@@ -17,6 +17,7 @@ from edgefl_device.accounts import Accounts, Declined, privacy_status, set_ceili
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.member import Duties, Member
 from edgefl_device.offers import job_in
+from edgefl_device.parcels import PACKED
 from edgefl_device.session import Contact
 from edgefl_device.store import Store
 from edgefl_models.errors import EdgeflError
@@ -81,7 +82,11 @@ def test_a_private_upload_is_charged_and_cannot_be_trained_twice(store, offered)
     claim_privacy(store, one_shot=OneShotSettings(gate="uniform"))
     pack(store, offered / "rows.csv", "--max-epsilon", 3, "--threads", 1)
     assert 0.5 < privacy_status(store)["epsilon"] <= 1
+    spent = privacy_status(store)
     store.save_pending(None, None)
+    pack(store, offered / "rows.csv")
+    assert privacy_status(store) == spent
+    store.database.delete(PACKED)
     with pytest.raises(EdgeflError, match="is spent"):
         pack(store, offered / "rows.csv")
 

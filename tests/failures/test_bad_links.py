@@ -100,8 +100,8 @@ def test_large_download_resumes_after_a_cut_and_after_a_restart(scene, link):
     scene.start_gateway()
     scene.enrol("a")
     scene.start_device("a")
-    scene.enrol("late", "--broker", link.url)
     scene.final_weights("a")
+    scene.enrol("late", "--broker", link.url)  # no sooner, or the step's broadcast crosses the link
     size = 4 * Kit(scene.gateway / "job-1/kit").trainable_parameters
     assert size > 4_000_000
     link.faults = Faults(bytes_per_s=1_000_000)
