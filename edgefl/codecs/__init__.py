@@ -3,7 +3,12 @@
 from collections.abc import Callable
 
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
-from edgefl.codecs.grid import grid_exchange, rows_on_grid_exchange, summable_exchange
+from edgefl.codecs.grid import (
+    coarse_exchange,
+    grid_exchange,
+    rows_on_grid_exchange,
+    summable_exchange,
+)
 from edgefl.codecs.kmeans import for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
@@ -17,11 +22,17 @@ CODECS: dict[str, Callable[[ExchangeSettings, Shapes, bool, int], Exchange]] = {
     "kmeans": kmeans_exchange,
     "rows": rows_exchange,
     "grid": grid_exchange,
+    "coarse": coarse_exchange,
     "none": none_exchange,
     "auto": kmeans_exchange,
 }
 # What a codec's name means under secure sum.
-SUMMABLE = {"rows": rows_on_grid_exchange, "grid": grid_exchange, "auto": summable_exchange}
+SUMMABLE = {
+    "rows": rows_on_grid_exchange,
+    "grid": grid_exchange,
+    "coarse": coarse_exchange,
+    "auto": summable_exchange,
+}
 
 
 def make_exchange(

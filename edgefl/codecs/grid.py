@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl.codecs.exchange import Exchange, ExchangeSettings
-from edgefl.codecs.kmeans import kmeans_exchange
+from edgefl.codecs.kmeans import KMeansCodec, kmeans_exchange
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -23,10 +23,12 @@ from edgefl.codecs.payload import (
     value_count,
 )
 from edgefl.codecs.rows import RowsCodec
+from edgefl.codecs.turns import Turns
 from edgefl_models.weights import Shapes, Weights
 
 LEVELS = 127
 MOST_SENT_WHOLE = 300_000
+COARSE_LEVELS, COARSE_TURNS, COARSE_HEADROOM = 3, 3, 2.0
 FINEST, COARSEST = 1e-12, 1e30
 
 Floats = NDArray[np.float32]
@@ -34,10 +36,15 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class GridCodec:
-    """A plan is a spacing for each tensor, where 0 leaves it to the encoder, and `rows`' plan."""
+    """A plan is a spacing for each tensor, where 0 leaves it to the encoder, and `rows`' plan.
+
+    Numbers go up to `levels`. The grid should reach `headroom` times as far as a round's mean.
+    """
 
     shapes: Shapes
-    rows: RowsCodec | None = None
+    rows: RowsCodec | Turns | None = None
+    levels: int = LEVELS
+    headroom: float = 4.0
 
     def plan(self, weights: Weights, round_number: int) -> bytes:
         clusters = self.rows.plan(weights, round_number) if self.rows else b""
@@ -53,9 +60,9 @@ class GridCodec:
         for spacing, values in zip(
             given, self.rows.means(update, clusters) if self.rows else tensors, strict=True
         ):
-            spacing = spacing or np.abs(finite(values)).max(initial=0) / LEVELS
+            spacing = spacing or np.abs(finite(values)).max(initial=0) / self.levels
             spacings.append(np.float32(min(max(spacing, FINEST), COARSEST)))
-            limit = LEVELS * spacings[-1]
+            limit = self.levels * spacings[-1]
             within = finite(values).clip(-limit, limit)
             numbers.append(np.rint(within / spacings[-1]).astype(np.int8).tobytes())
         plan = self.with_spacings(plan, [*map(float, spacings)])
@@ -111,9 +118,17 @@ def rows_on_grid_exchange(
     return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up)
 
 
+def coarse_exchange(
+    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
+) -> Exchange:
+    up = GridCodec(shapes, Turns(shapes, COARSE_TURNS), COARSE_LEVELS, COARSE_HEADROOM)
+    down = KMeansCodec(shapes, settings.keep_down or 1.0, settings.centroids or 4)
+    return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up, down=down)
+
+
 def summable_exchange(
     settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
 ) -> Exchange:
-    """The rows of adapters and of small models have too little in common to be clustered."""
+    """For as many bytes, a large model learns far more on a coarse grid than by `rows`."""
     whole = adapters or value_count(shapes) <= MOST_SENT_WHOLE
-    return (grid_exchange if whole else rows_on_grid_exchange)(settings, shapes, adapters, seed)
+    return (grid_exchange if whole else coarse_exchange)(settings, shapes, adapters, seed)

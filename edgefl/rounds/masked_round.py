@@ -15,9 +15,8 @@ from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Call, Update
 from edgefl_models.weights import Weights
 
-# A tensor's grid reaches this many times as far as the largest value of its last mean.
-HEADROOM = 4
 FIRST_SPACING = 0.002
+FIRST_COARSE_REACH = 0.02
 LEAST_PATIENCE_S = 10.0
 LEAST_GIVE_UP_S = 300.0
 SECRETS_AT_A_TIME = 4
@@ -30,8 +29,11 @@ class MaskedRound(OpenRound):
         super().__init__(opening)
         assert isinstance(self._method.up, GridCodec)
         self._codec, self._roster = self._method.up, opening.roster
+        self._coarse = self._codec.levels < LEVELS
+        first = FIRST_COARSE_REACH / self._codec.levels if self._coarse else FIRST_SPACING
         names = sorted(self._method.shapes)
-        self._spacings = {name: opening.notes.get(name, FIRST_SPACING) for name in names}
+        self._spacings = {name: opening.notes.get(name, first) for name in names}
+        self._shares: dict[str, float] = {}
         plan = self._codec.with_spacings(self.call.plan, [*self._spacings.values()])
         self.call = replace(self.call, plan=plan)
         self._length = sum(self._codec.lengths(plan)) + 1
@@ -60,7 +62,12 @@ class MaskedRound(OpenRound):
         return device in self.chosen and device not in self._collector.answered
 
     def call_to(self, device: str) -> Call | None:
-        return super().call_to(device) if self._collector.phase == "update" else None
+        call = super().call_to(device) if self._collector.phase == "update" else None
+        if call is None or not self._coarse:
+            return call
+        # A finer spacing weighs a device more, and unlike a factor adds no bits to the sum.
+        spacings = [spacing / self._shares[device] for spacing in self._spacings.values()]
+        return replace(call, plan=self._codec.with_spacings(call.plan, spacings))
 
     def request_to(self, device: str) -> bytes:
         return records.pack(self._collector.request(device)) if self.awaits(device) else b""
@@ -128,7 +135,13 @@ class MaskedRound(OpenRound):
         elif collector.phase == "shares":
             shares = {name: self._weight(self._roster.members[name].rows) for name in done}
             weights = {name: max(1, round(MOST_WEIGHT * share)) for name, share in shares.items()}
-            collector.ask_updates(weights, LEVELS)
+            if self._coarse:
+                usual = sum(shares.values()) / len(shares)
+                self._shares = {name: max(share / usual, 1e-6) for name, share in shares.items()}
+                weights = dict.fromkeys(done, 1)
+            else:
+                self._shares = dict(weights)
+            collector.ask_updates(weights, self._codec.levels)
         elif collector.phase == "update":
             collector.ask_consent()
         else:
@@ -160,12 +173,13 @@ class MaskedRound(OpenRound):
     def notes(self) -> dict[str, float]:
         """The next round's spacings. What a grid cuts off stays in the devices' residuals."""
         largest = (float(np.abs(values).max(initial=0)) for values in self._values())
+        headroom, levels = self._codec.headroom, self._codec.levels
         return {
-            name: min(max(HEADROOM * value / LEVELS, spacing / 2), LARGEST_VALUE / LEVELS)
+            name: min(max(headroom * value / levels, spacing / 2), LARGEST_VALUE / levels)
             for (name, spacing), value in zip(self._spacings.items(), largest, strict=True)
         }
 
     def _values(self) -> list[np.ndarray]:
         assert self._total is not None
-        weight = sum(self._collector.weights[device] for device in self.held)
+        weight = sum(self._shares[device] for device in self.held)
         return self._codec.values((self._total[:-1] / weight).astype(np.float32), self.call.plan)

@@ -36,10 +36,10 @@ def test_settings_that_cannot_hold_together_are_refused_with_the_reason(settings
 
 
 @pytest.mark.parametrize(
-    ("rows", "adapters", "clustered"),
+    ("rows", "adapters", "coarse"),
     [(100, False, False), (10**4, True, False), (10**4, False, True)],
 )
-def test_secure_sum_picks_a_codec_when_the_job_names_none(rows, adapters, clustered):
+def test_secure_sum_picks_a_codec_when_the_job_names_none(rows, adapters, coarse):
     settings, shapes = load_job(None, [SUM]).exchange, {"weight": (rows, 64)}
     codec = make_exchange(settings, shapes, adapters=adapters, seed=0, summable=True).up
-    assert (codec.rows is not None) == clustered
+    assert (codec.levels < 127) == coarse

@@ -91,8 +91,9 @@ def test_every_method_and_codec_learns(simulate, setting, models):
     assert [record["round"] for record in report["rounds"]] == [1, 2, 3]
 
 
-def test_secure_sum_learns_over_a_lossy_link(simulate):
-    report = simulate("--set", "privacy.secure_sum=true", "--set", "simulate.faults.lost=0.02")
+@pytest.mark.parametrize("setting", ["simulate.faults.lost=0.02", "exchange.codec=coarse"])
+def test_secure_sum_learns_over_a_lossy_link_and_on_a_coarse_grid(simulate, setting):
+    report = simulate("--set", "privacy.secure_sum=true", "--set", setting)
     assert report["score"] >= 0.9
     assert {device["weights_sha256"] for device in report["devices"]} == {report["weights_sha256"]}
     assert all(each["devices"] == 3 and each["loss"] > 0 for each in report["rounds"])

@@ -48,7 +48,7 @@ def measure_dropouts() -> Figures:
 def measure_learning(data_dir: Path | None) -> Figures:
     masked, unmasked, none = (
         figures_of("intents-scratch", data_dir, change)
-        for change in ("privacy.secure_sum=true", "exchange.codec=rows", "exchange.codec=none")
+        for change in ("privacy.secure_sum=true", "exchange.codec=coarse", "exchange.codec=none")
     )
     points, time_ratio = (
         100 * (none["score"] - masked["score"]),
