@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,7 @@ class Fleet:
         self._reader: threading.Thread | None = None
 
     def __enter__(self) -> "Fleet":
-        self._found()
+        self.found()
         try:
             self.start_gateway()
             for worker in range(self.worker_count):
@@ -127,11 +127,11 @@ class Fleet:
         self._reader = threading.Thread(target=self._listen, args=[self.gateway], daemon=True)
         self._reader.start()
 
-    def start_worker(self, worker: int) -> None:
+    def start_worker(self, worker: int, launcher: Sequence[str] = EDGEFL) -> None:
         """Kills the one before, if it still runs."""
         if worker in self.workers:
             self.workers[worker].kill()
-        command = [*EDGEFL, "device", "host", str(self.folder / f"worker-{worker}.json")]
+        command = [*launcher, "device", "host", str(self.folder / f"worker-{worker}.json")]
         self.workers[worker] = Child(command, log=self.folder / f"worker-{worker}.log")
 
     def poll(self, wait_s: float = 0.1) -> list[Record]:
@@ -175,7 +175,8 @@ class Fleet:
                 with suppress(msgspec.DecodeError):  # cut short by a kill
                     self._news.put(msgspec.json.decode(line))
 
-    def _found(self) -> None:
+    def found(self) -> None:
+        """Makes the folders, for a caller that starts the programs itself."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         job_file, gateway = self.folder / "job.toml", self.gateway_folder
         job_file.write_bytes(job_text(self.job))
