@@ -11,7 +11,7 @@ from edgefl_models.examples import Indexes
 AT_ONCE = 1 << 16
 
 
-def _uniform(count: int) -> NDArray[np.float64]:
+def uniform(count: int) -> NDArray[np.float64]:
     """From 0 up to, but not including, 1."""
     return (np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(11)) * 2.0**-53
 
@@ -19,7 +19,7 @@ def _uniform(count: int) -> NDArray[np.float64]:
 def poisson_sample(count: int, rate: float) -> Indexes:
     """Takes each of `count` indexes with the chance `rate`, whatever becomes of the others."""
     parts = [
-        first + np.flatnonzero(_uniform(min(AT_ONCE, count - first)) < rate)
+        first + np.flatnonzero(uniform(min(AT_ONCE, count - first)) < rate)
         for first in range(0, count, AT_ONCE)
     ]
     return np.concatenate([np.empty(0, np.intp), *parts])
@@ -28,7 +28,7 @@ def poisson_sample(count: int, rate: float) -> Indexes:
 def gaussian(count: int) -> NDArray[np.float64]:
     """Standard normal values, by Box and Muller's transform."""
     pairs = -(-count // 2)
-    radii, angles = np.sqrt(-2 * np.log1p(-_uniform(pairs))), 2 * math.pi * _uniform(pairs)
+    radii, angles = np.sqrt(-2 * np.log1p(-uniform(pairs))), 2 * math.pi * uniform(pairs)
     return np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[:count]
 
 

@@ -1,0 +1,53 @@
+"""A model's tokens and their embeddings. Shapes: V vocabulary, W width."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from edgefl_models.backbones.base import Backbone
+from edgefl_models.kit import Kit
+from edgefl_models.pretrained.backbone import PretrainedBackbone
+
+ROWS_AT_ONCE = 4096
+
+
+class Lexicon:
+    def __init__(self, kit: Kit, backbone: Backbone) -> None:
+        self._kit, self._backbone = kit, backbone
+
+    @torch.no_grad()
+    def look_up(self, ids: Tensor) -> Tensor:
+        if isinstance(self._backbone, PretrainedBackbone):
+            return self._backbone.tokens.look_up(ids)
+        return self._backbone.get_parameter("embedding")[ids]
+
+    @cached_property
+    def table(self) -> Tensor:
+        """(V, W), as it was when first asked for."""
+        ids = torch.arange(len(self.special), device=self.special.device)
+        return torch.cat([self.look_up(part) for part in ids.split(ROWS_AT_ONCE)])
+
+    @cached_property
+    def special(self) -> Tensor:
+        """(V,): true for padding, separators and the like, and for rows that no text can reach."""
+        tokenizer, vocabulary = self._kit.task.encoder.tokenizer, self._kit.blueprint.tokens
+        added = tokenizer.get_added_tokens_decoder()
+        special = torch.arange(vocabulary.size) >= tokenizer.get_vocab_size()
+        special[[vocabulary.pad, *(number for number in added if added[number].special)]] = True
+        return special.to(next(self._backbone.parameters()).device)
+
+    @cached_property
+    def words(self) -> Tensor:
+        """The ids of the tokens that are not special."""
+        return (~self.special).nonzero()[:, 0]
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        return self.table.square().sum(1)
+
+    def distances(self, ids: Tensor) -> Tensor:
+        """(N,) -> (N, V). A special token is infinitely far."""
+        squares = torch.addmm(self._squares, self.table[ids], self.table.T, alpha=-2)
+        distances = squares.add_(self._squares[ids, None]).clamp_(min=0).sqrt_()
+        return distances.scatter_(1, ids[:, None], 0.0).masked_fill_(self.special, torch.inf)

@@ -1,0 +1,27 @@
+"""Noise from the system's random source. A gateway that knew a seed could subtract it."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from edgefl_models.training.system_random import gaussian, uniform
+
+
+def gaussian_like(x: Tensor) -> Tensor:
+    return _shaped(gaussian(x.numel()), x)
+
+
+def laplace_like(x: Tensor) -> Tensor:
+    """With a standard deviation of 1."""
+    whole, fraction = np.divmod(2 * uniform(x.numel()), 1)
+    return _shaped((2 * whole - 1) * np.log1p(-fraction) / np.sqrt(2), x)
+
+
+def spread(x: Tensor) -> Tensor:
+    """The root mean square of all values, which strengths are relative to."""
+    return x.detach().square().mean().sqrt().clamp(min=1e-20)
+
+
+def _shaped(values: NDArray[np.float64], like: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(like).view(like.shape)
