@@ -13,7 +13,8 @@ from edgefl.privacy.accounting import epsilon_of, summed
 from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
 from edgefl.privacy.settings import PrivacySettings
 from edgefl.storage.database import Database
-from edgefl_device.store import Membership, Store
+from edgefl.uplink.membership import Membership
+from edgefl_device.store import Store
 from edgefl_models.errors import EdgeflError
 
 CEILING, TOTAL, UNPROTECTED = "ceiling", "privacy total", "unprotected job"

@@ -11,15 +11,15 @@ from edgefl.job import Job
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
+from edgefl.uplink.download import Download
+from edgefl.uplink.offers import job_in
+from edgefl.uplink.session import Contact, Session
 from edgefl.watchdog import Watchdog
 from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
-from edgefl_device.download import Download
 from edgefl_device.learner import Outcome
 from edgefl_device.member import Duties, Member
-from edgefl_device.offers import job_in
-from edgefl_device.session import Contact, Session
 from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
 from edgefl_models.errors import EdgeflError
@@ -46,7 +46,7 @@ class Agent:
         self._store, self._duties = store, duties
         self._allowance = Allowance(duties.limits, store.database)
         self._events = Events()
-        self._session = Session(store, self._events, self._on_progress)
+        self._session = Session(store, self._events.post, self._on_progress)
         self._live = LiveFile(store.folder)
         self._offer = store.membership().offer
         self._download: Download | None = None

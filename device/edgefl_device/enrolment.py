@@ -12,11 +12,12 @@ from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
+from edgefl.uplink.membership import Membership
+from edgefl.uplink.session import Contact, Session
 from edgefl.wire.invitation import Invitation, read_token
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
-from edgefl_device.session import Contact, Session
-from edgefl_device.store import DATABASE, Membership, Store
+from edgefl_device.store import DATABASE, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 
@@ -94,7 +95,7 @@ def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -
     with closing(store.database):
         if store.membership().certificate is not None:
             return True
-        session = Session(store, events, lambda: None)
+        session = Session(store, events.post, lambda: None)
         deadline = time.monotonic() + WAIT_FOR_GATEWAY_S
         with locked(folder), session.link, closing(events):
             while (now := time.monotonic()) < deadline:

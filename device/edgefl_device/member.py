@@ -25,12 +25,12 @@ from edgefl.rounds.device_state import (
 from edgefl.rounds.joining import participant_in
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
+from edgefl.uplink.session import Contact, Session
 from edgefl.wire.messages import Message, Status
 from edgefl_device.accounts import Accounts, has_ceiling
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, Outcome
-from edgefl_device.session import Contact, Session
 from edgefl_device.status import LiveView
 from edgefl_device.store import KIT, Store
 from edgefl_device.vitals import read_vitals

@@ -11,6 +11,8 @@ from edgefl.methods.method import Method
 from edgefl.rounds.device_state import Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
 from edgefl.storage.parcel_files import check_destination, read_parcel, write_parcel
+from edgefl.uplink.download import Download
+from edgefl.uplink.offers import job_in
 from edgefl.wire import topics
 from edgefl.wire.device_channel import DeviceChannel
 from edgefl.wire.errors import Dropped
@@ -18,10 +20,8 @@ from edgefl.wire.keys import Certificate
 from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
-from edgefl_device.download import Download
 from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, Outcome
-from edgefl_device.offers import job_in
 from edgefl_device.store import KIT, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples

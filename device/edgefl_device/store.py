@@ -15,8 +15,8 @@ from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceState, LastRelease
 from edgefl.storage.database import Damaged, Database
 from edgefl.storage.tensors import NOTHING, TensorFiles
-from edgefl.wire.invitation import Invitation
-from edgefl.wire.keys import Certificate, Identity
+from edgefl.uplink.download import KIT, KIT_PARTIAL
+from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Ending, Offer, Step, Update, Version
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
@@ -26,27 +26,12 @@ from edgefl_models.weights import Weights, weights_sha256
 log = logging.getLogger(__name__)
 
 DATABASE = "device.db"
-KIT = "kit"
-KIT_PARTIAL = "kit.partial"
 CHOICES = "choices.json"
 TENSORS = "tensors"
 RELEASES = "releases"
 POOL = "pool"  # a folder and a record, in a job of pooled experts
-SPOOL = "spool"
 
 STEPS_PER_CHECKPOINT = 32
-
-
-class Membership(Struct, frozen=True):
-    """`client_files` are the owner's certificate and key. The rest comes with a welcome."""
-
-    invitation: Invitation
-    identity: Identity
-    client_files: tuple[str, str] = ("", "")
-    certificate: Certificate | None = None
-    tls_expires: int = 0
-    offer: Offer | None = None
-    earlier: "Membership | None" = None  # put back if the gateway refuses a new token
 
 
 class Bundle(Struct, frozen=True):

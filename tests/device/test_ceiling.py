@@ -13,12 +13,12 @@ from deployment import TINY_JOB, write_rows
 from edgefl.cli import app
 from edgefl.one_shot_settings import OneShotSettings
 from edgefl.transport.events import Events
+from edgefl.uplink.offers import job_in
+from edgefl.uplink.session import Contact
 from edgefl_device.accounts import Accounts, Declined, privacy_status, set_ceiling
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.member import Duties, Member
-from edgefl_device.offers import job_in
 from edgefl_device.parcels import PACKED
-from edgefl_device.session import Contact
 from edgefl_device.store import Store
 from edgefl_models.errors import EdgeflError
 

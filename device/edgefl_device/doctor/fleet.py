@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from edgefl.transport.address import Address
 from edgefl.transport.connection import BrokerError, Connection
+from edgefl.uplink.routes import broker_address
 from edgefl_device.doctor.finding import Finding
 from edgefl_device.doctor.machine import SET_THE_CLOCK, check_clock
-from edgefl_device.routes import broker_address
 from edgefl_device.status import read_status
 from edgefl_device.store import KIT, Store
 from edgefl_models.errors import EdgeflError

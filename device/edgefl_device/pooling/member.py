@@ -10,6 +10,7 @@ from edgefl.rounds.device_state import DeviceAction, Install, SaveSnapshot, Save
 from edgefl.rounds.pooled_participant import PooledParticipant
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
+from edgefl.uplink.session import Session
 from edgefl.wire.messages import read_release
 from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance
@@ -18,7 +19,6 @@ from edgefl_device.member import Duties, Member
 from edgefl_device.pooling.collector import Collector
 from edgefl_device.pooling.learner import PooledLearner
 from edgefl_device.pooling.peers import Peers
-from edgefl_device.session import Session
 from edgefl_device.store import Store
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError

@@ -11,11 +11,11 @@ from edgefl.methods.pooled.host import Host, most_call_bytes
 from edgefl.methods.pooled.records import Pool, Response, pack
 from edgefl.transport.calling import Calling
 from edgefl.transport.link import Packet
+from edgefl.uplink.session import Session
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
 from edgefl.wire.peer_channel import PeerChannel
 from edgefl_device.pooling.checkpoint import Checkpoint
-from edgefl_device.session import Session
 from edgefl_device.store import KIT, Store
 from edgefl_models.pooling.layout import BackboneKit
 from edgefl_models.weights import Weights

@@ -10,10 +10,12 @@ from pathlib import Path
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
 from edgefl.wire.messages import Fetch, Offer, Piece
-from edgefl_device.store import KIT, KIT_PARTIAL
 from edgefl_models.files import new_folder
 
 log = logging.getLogger(__name__)
+
+KIT = "kit"
+KIT_PARTIAL = "kit.partial"
 
 
 class Download:

@@ -13,19 +13,20 @@ from edgefl.methods import KNOWN_CODECS
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
 from edgefl.transport.endpoint import Endpoint
-from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
+from edgefl.uplink.membership import Home
+from edgefl.uplink.routes import Routes, save_certificate, tls_key
 from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.device_channel import DeviceChannel
 from edgefl.wire.messages import PROTOCOL, Knock, Message, Offer, Refusal, Welcome
-from edgefl_device.routes import Routes, save_certificate, tls_key
-from edgefl_device.store import SPOOL, Store
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
+
+SPOOL = "spool"
 
 
 class Contact(NamedTuple):
@@ -37,7 +38,12 @@ class Contact(NamedTuple):
 class Session:
     """`offer` and `first_serial` are from the last welcome, and `refusal` from the last refusal."""
 
-    def __init__(self, store: Store, events: Events, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Home,
+        post: Callable[[Packet | Connected], None],
+        on_progress: Callable[[], None],
+    ) -> None:
         membership = store.membership()
         self.offer: Offer | None = None
         self.first_serial = 0
@@ -50,7 +56,7 @@ class Session:
         self._greeted_at = -FIRST_ASK_S
         self._incarnation: bytes | None = None
         self._lane = topics.MAIN
-        self.link = Link(Routes(store, membership), membership.identity.client_id, events.post)
+        self.link = Link(Routes(store, membership), membership.identity.client_id, post)
         self.endpoint = Endpoint(
             self._channel,
             Outbox(membership.identity.chunking),

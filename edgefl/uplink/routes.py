@@ -5,9 +5,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edgefl.transport.address import Address, parse_address
 from edgefl.transport.link import Route
+from edgefl.uplink.membership import Home, Membership
 from edgefl.wire import topics
 from edgefl.wire.keys import Identity, mac
-from edgefl_device.store import Membership, Store
 from edgefl_models.files import write_file
 
 TLS_FILE = "tls.pem"
@@ -17,7 +17,7 @@ def tls_key(identity: Identity) -> Ed25519PrivateKey:
     return Ed25519PrivateKey.from_private_bytes(mac(identity.chunking, "tls", b""))
 
 
-def save_certificate(store: Store, identity: Identity, certificate: str) -> None:
+def save_certificate(store: Home, identity: Identity, certificate: str) -> None:
     key = tls_key(identity).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -27,7 +27,7 @@ def save_certificate(store: Store, identity: Identity, certificate: str) -> None
 class Routes:
     """Where the gateway issues certificates, a device that is shut out asks for a new one."""
 
-    def __init__(self, store: Store, membership: Membership) -> None:
+    def __init__(self, store: Home, membership: Membership) -> None:
         invitation, self._file = membership.invitation, store.folder / TLS_FILE
         fleet, name = invitation.fleet, invitation.device
         certificate, key = (
@@ -52,6 +52,6 @@ class Routes:
         return self.main
 
 
-def broker_address(store: Store) -> Address:
+def broker_address(store: Home) -> Address:
     """The one that the device would try first."""
     return Routes(store, store.membership())(None).address

@@ -1,0 +1,1 @@
+"""How a device reaches its gateway, and a regional gateway its root."""
