@@ -11,6 +11,7 @@ from edgefl.harness.faults import Faults
 from edgefl.one_shot_settings import ONE_SHOT, OneShotSettings
 from edgefl.pooled_settings import POOLED_EXPERTS, PooledSettings
 from edgefl.privacy.settings import PrivacySettings
+from edgefl.split_settings import SPLIT, SplitSettings
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
 MAX_DEVICES = 100_000
@@ -81,6 +82,7 @@ class Job(Struct, frozen=True, kw_only=True):
     privacy: PrivacySettings = PrivacySettings()
     one_shot: OneShotSettings = OneShotSettings()
     pooled: PooledSettings = PooledSettings()
+    split: SplitSettings = SplitSettings()
     release: ReleaseSettings = ReleaseSettings()
     simulate: SimulateSettings = SimulateSettings()
 
@@ -91,6 +93,10 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def pools_experts(self) -> bool:
         return self.method == POOLED_EXPERTS
+
+    @property
+    def splits_model(self) -> bool:
+        return self.method == SPLIT
 
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""

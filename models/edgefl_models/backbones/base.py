@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -27,6 +27,7 @@ class Runtime:
     choices: Choices = field(default_factory=Choices)
     checkpointing: bool = False
     code: Path | None = None
+    absent_layers: frozenset[int] = frozenset()  # of a split model: the other side's, never built
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         if rate == 0:
@@ -93,6 +94,17 @@ class Packing:
         return x.view(self.rows, self.length, *x.shape[1:])
 
 
+class Stretch(NamedTuple):
+    """Some layers of a stack, with or without what comes before the first and after the last."""
+
+    layers: slice = slice(None)
+    enters: bool = True
+    leaves: bool = True
+
+
+WHOLE = Stretch()
+
+
 class Backbone(nn.Module):
     """Implements the methods that its role needs. Padding is on the right; masks are boolean.
 
@@ -142,6 +154,24 @@ class Backbone(nn.Module):
 
         Training gives a mask and no past, and ignores the second result. Generation and export
         give no mask, and a past whose tensors are (B, heads, P, head width), with P from 0 up.
+        """
+        raise NotImplementedError
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """(T,) -> (T, W): the tokens' rows of the table, before positions are added."""
+        raise NotImplementedError
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A part of `encode` or `decode`: (B, L, W) -> (B, L, W), with its own layers' cache.
+
+        A stretch that enters takes ids, their embeddings, or scaled numbers.
         """
         raise NotImplementedError
 

@@ -92,7 +92,7 @@ class MixtureTransformer(transformer.Transformer):
         total = sum(mixture.imbalance for mixture in mixtures)
         for mixture in mixtures:
             mixture.imbalance = 0.0
-        return self.tuning.balance * total / len(mixtures)
+        return self.tuning.balance * total / self.depth
 
     def take_expert_counts(self) -> list[list[int]]:
         counts = [mixture.counts for mixture in self._mixtures()]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from edgefl_models.backbones.base import Backbone, Packing, Runtime, parameter
+from edgefl_models.backbones.base import WHOLE, Backbone, Packing, Runtime, Stretch, parameter
 from edgefl_models.backbones.embeddings import PatchTokens, RowTokens
 from edgefl_models.backbones.layers import Attention, FeedForward, Layout, Norm, Rotation
 from edgefl_models.blueprint import Blueprint, Role
@@ -72,19 +72,19 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, blocks: list[Block], width: int, runtime: Runtime) -> None:
+    def __init__(self, blocks: list[nn.Module], width: int, runtime: Runtime) -> None:
         super().__init__()
         self.blocks, self.norm, self.runtime = nn.ModuleList(blocks), Norm(width), runtime
 
     def forward(
-        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor]
+        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor], stretch: Stretch
     ) -> tuple[Tensor, list[Tensor]]:
         present: list[Tensor] = []
-        for depth, block in enumerate(self.blocks):
+        for depth, block in enumerate([*self.blocks][stretch.layers]):
             own = slice(2 * depth, 2 * depth + 2)
             x, seen = self.runtime.layer(block, x, layout, past[own], memory[own])
             present += seen
-        return layout.packing.unpack(self.norm(x)), present  # (T, W) -> (B, L, W)
+        return layout.packing.unpack(self.norm(x) if stretch.leaves else x), present  # (B, L, W)
 
 
 class Transformer(Backbone):
@@ -100,6 +100,8 @@ class Transformer(Backbone):
         super().__init__()
         model, tuned, columns = blueprint.model, tuning(blueprint), len(blueprint.inputs)
         self.width, self.runtime, self.tuning = model.width, runtime, tuned
+        self.depth = model.layers * (2 if role == "encoder-decoder" else 1)
+        self.reads_text, self.causal = blueprint.input_kind == "text", role == "decoder"
         self.cache_shape = (2 * model.layers, model.heads, model.width // model.heads)
         self.head_lr_scale, self.weight_decay = tuned.head_lr_scale, tuned.weight_decay
         self.label_smoothing, self.head_std = tuned.label_smoothing, tuned.head_std
@@ -110,7 +112,10 @@ class Transformer(Backbone):
 
         def stack(cross: bool) -> Stack:
             blocks = [
-                Block(blueprint, runtime, feed_forward(), cross=cross) for _ in range(model.layers)
+                nn.Module()
+                if depth in runtime.absent_layers
+                else Block(blueprint, runtime, feed_forward(), cross=cross)
+                for depth in range(model.layers)
             ]
             return Stack(blocks, model.width, runtime)
 
@@ -133,23 +138,50 @@ class Transformer(Backbone):
         return self.tuning.lr_factor(progress)
 
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
-        packing = self._packing(ids, mask)
-        x = F.embedding(packing.pack(ids), self.embedding)  # (T, W)
-        if self.training and self.tuning.token_dropout:
-            x = x * self.runtime.dropout(x.new_ones(len(x), 1), self.tuning.token_dropout)
-        if segments is not None:
-            x = x + F.embedding(packing.pack(segments), self.segments)
-        positions = torch.arange(ids.shape[1], device=ids.device)
-        layout = Layout(packing, mask[:, None, None], self._rotation(positions, ids, packing))
-        return self.encoder(x, layout, [], [])[0]
+        return self._encode(WHOLE, ids, mask, segments)
 
     def encode_numbers(self, values: Tensor) -> Tensor:
-        if self.training and self.tuning.input_noise:
-            noise = torch.randn(values.shape, generator=self.runtime.generator)
-            values = values + self.tuning.input_noise * noise.to(values.device)
-        x = self.numbers(values)  # (B, L, W)
+        return self._encode_numbers(WHOLE, values).mean(1)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.embedding)
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.causal:
+            return self._decode(stretch, x, mask, past)
+        if not self.reads_text:
+            return self._encode_numbers(stretch, x), []
+        assert mask is not None
+        return self._encode(stretch, x, mask, segments), []
+
+    def _encode(
+        self, stretch: Stretch, given: Tensor, mask: Tensor, segments: Tensor | None
+    ) -> Tensor:
+        packing = self._packing(given, mask)
+        x = self._packed(given, packing)  # (T, W)
+        if stretch.enters and self.training and self.tuning.token_dropout:
+            x = x * self.runtime.dropout(x.new_ones(len(x), 1), self.tuning.token_dropout)
+        if stretch.enters and segments is not None:
+            x = x + F.embedding(packing.pack(segments), self.segments)
+        positions = torch.arange(given.shape[1], device=given.device)
+        layout = Layout(packing, mask[:, None, None], self._rotation(positions, packing))
+        return self.encoder(x, layout, [], [], stretch)[0]
+
+    def _encode_numbers(self, stretch: Stretch, x: Tensor) -> Tensor:
+        if stretch.enters:
+            if self.training and self.tuning.input_noise:
+                noise = torch.randn(x.shape, generator=self.runtime.generator)
+                x = x + self.tuning.input_noise * noise.to(x.device)
+            x = self.numbers(x)  # (B, L, W)
         packing = self._packing(x, None)
-        return self.encoder(packing.pack(x), Layout(packing), [], [])[0].mean(1)
+        return self.encoder(packing.pack(x), Layout(packing), [], [], stretch)[0]
 
     def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
         packing = self._packing(encoded, mask)
@@ -165,17 +197,27 @@ class Transformer(Backbone):
         memory: list[Tensor] | None = None,
         memory_mask: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
-        packing, earlier = self._packing(ids, mask), past[0].shape[2] if past else 0
-        keys = torch.arange(earlier + ids.shape[1], device=ids.device)
+        return self._decode(WHOLE, ids, mask, past, memory, memory_mask)
+
+    def _decode(
+        self,
+        stretch: Stretch,
+        given: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        packing, earlier = self._packing(given, mask), past[0].shape[2] if past else 0
+        keys = torch.arange(earlier + given.shape[1], device=given.device)
         positions = keys[earlier:]
         layout = Layout(
             packing,
             visible=keys <= positions[:, None],  # which also hides padding, as it is on the right
-            rotation=self._rotation(positions, ids, packing),
+            rotation=self._rotation(positions, packing),
             memory_visible=None if memory_mask is None else memory_mask[:, None, None],
         )
-        x = F.embedding(packing.pack(ids), self.embedding)
-        return self.decoder(x, layout, past or [], memory or [])
+        return self.decoder(self._packed(given, packing), layout, past or [], memory or [], stretch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding, self.logit_bias)
@@ -183,5 +225,10 @@ class Transformer(Backbone):
     def _packing(self, x: Tensor, mask: Tensor | None) -> Packing:
         return Packing(x.shape[0], x.shape[1], None if self.runtime.exporting else mask)
 
-    def _rotation(self, positions: Tensor, ids: Tensor, packing: Packing) -> Rotation:
-        return Rotation(packing.pack(positions.expand_as(ids)).float(), self.cache_shape[2])
+    def _packed(self, given: Tensor, packing: Packing) -> Tensor:
+        x = packing.pack(given)
+        return x if x.is_floating_point() else self.embed(x)
+
+    def _rotation(self, positions: Tensor, packing: Packing) -> Rotation:
+        positions = positions.expand(packing.rows, packing.length)
+        return Rotation(packing.pack(positions).float(), self.cache_shape[2])

@@ -40,6 +40,12 @@ class Network(nn.Module):
         """The mean over the batch's targets."""
         raise NotImplementedError
 
+    def encoded(self, batch: Tensors) -> Tensor:
+        """(B, L, W). A split model's tail has made it already, and gives it as "hidden"."""
+        if "hidden" in batch:
+            return batch["hidden"]
+        return self.backbone.encode(batch["ids"], batch["mask"], batch.get("segments"))
+
     def largest_row(self) -> Tensors:
         """A made-up training batch of one row, which needs as much memory as any row can."""
         data, device = self.blueprint.data, self.runtime.device
@@ -85,6 +91,10 @@ class Readout(nn.Module):
 
 
 def load_network(folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
+    return build_network(folder, blueprint, runtime).to(runtime.device)
+
+
+def build_network(folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
     task = task_class(blueprint.task)
     backbone = architecture(blueprint.model.name).load(folder, blueprint, task.role, runtime)
-    return pkgutil.resolve_name(task.head)(backbone, blueprint, runtime).to(runtime.device)
+    return pkgutil.resolve_name(task.head)(backbone, blueprint, runtime)

@@ -63,11 +63,11 @@ class HiddenTokens(Language):
         return {GRAPH_FILE: Graph(self.fill, ["ids", "mask", "positions"], ["logits"])}
 
     def fill(self, batch: Tensors) -> list[Tensor]:
-        hidden = self.backbone.encode(batch["ids"], batch["mask"]).flatten(0, 1)
+        hidden = self.encoded(batch).flatten(0, 1)
         return [self.backbone.logits(hidden.index_select(0, batch["positions"]))]
 
     def loss(self, batch: Tensors) -> Tensor:
-        return self.token_loss(self.backbone.encode(batch["ids"], batch["mask"]), batch["target"])
+        return self.token_loss(self.encoded(batch), batch["target"])
 
 
 class NextToken(Language):
@@ -75,7 +75,9 @@ class NextToken(Language):
         return {GRAPH_FILE: self.step_graph()}
 
     def loss(self, batch: Tensors) -> Tensor:
-        hidden, _ = self.backbone.decode(batch["ids"], batch["mask"])
+        hidden = batch.get("hidden")
+        if hidden is None:
+            hidden, _ = self.backbone.decode(batch["ids"], batch["mask"])
         return self.token_loss(hidden, batch["target"])
 
 

@@ -5,11 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl_models.backbones.base import Backbone, Runtime
-from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.blueprint import GRAPH_FILE, Blueprint, Scaling
 from edgefl_models.heads.base import Graph, Network, Readout, Tensors
 
 # Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
 LARGEST_INPUT = 1e4
+
+
+def scaled(values: Tensor, scaling: Scaling) -> Tensor:
+    centre, spread = (
+        torch.tensor(each, device=values.device) for each in (scaling.centre, scaling.spread)
+    )
+    values = torch.where(values.isnan(), 0.0, (values - centre) / spread)
+    return values.clamp(-LARGEST_INPUT, LARGEST_INPUT)
 
 
 class Pooled(Network):
@@ -29,17 +37,11 @@ class Pooled(Network):
         return self.head(batch["features"] if "features" in batch else self.features(batch))
 
     def features(self, batch: Tensors) -> Tensor:
-        if scaling := self.blueprint.input_scaling:
-            values = batch["values"]
-            centre, spread = (
-                torch.tensor(each, device=values.device)
-                for each in (scaling.centre, scaling.spread)
-            )
-            values = torch.where(values.isnan(), 0.0, (values - centre) / spread)
-            values = values.clamp(-LARGEST_INPUT, LARGEST_INPUT)
-            return self.backbone.encode_numbers(values)
-        hidden = self.backbone.encode(batch["ids"], batch["mask"], batch.get("segments"))
-        return self.backbone.pool(hidden, batch["mask"])
+        if not (scaling := self.blueprint.input_scaling):
+            return self.backbone.pool(self.encoded(batch), batch["mask"])
+        if "hidden" in batch:
+            return batch["hidden"].mean(1)
+        return self.backbone.encode_numbers(scaled(batch["values"], scaling))
 
 
 class Classifier(Pooled):

@@ -15,7 +15,7 @@ class SpanFinder(Network):
         self.head = Readout(backbone, 2)
 
     def forward(self, batch: Tensors) -> list[Tensor]:
-        logits = self.head(self.backbone.encode(batch["ids"], batch["mask"], batch["segments"]))
+        logits = self.head(self.encoded(batch))
         return [logits[:, :, 0], logits[:, :, 1]]  # (B, L) each
 
     def graphs(self) -> dict[str, Graph]:

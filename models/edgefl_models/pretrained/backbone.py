@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.backbones.base import Backbone, Packing, parameter
+from edgefl_models.backbones.base import WHOLE, Backbone, Packing, Stretch, parameter
 from edgefl_models.blueprint import Role
 from edgefl_models.pretrained.attention import CrossAttention
 from edgefl_models.pretrained.feed_forward import ACTIVATIONS, Mixture
@@ -85,8 +85,21 @@ class PretrainedBackbone(Backbone):
             self.unmask = Unmask(layout, holding) if layout.predicts_masks else NewUnmask(layout)
 
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        return self.run_stretch(WHOLE, ids, mask, segments)[0]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.tokens.look_up(ids)
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
         stack = self.encoder if self.layout.encoder_layers else self.decoder
-        return stack(self.tokens, ids, mask, segments)[0]
+        return stack(self.tokens, x, mask, segments, past, stretch=stretch)
 
     def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
         rows, length = mask.shape

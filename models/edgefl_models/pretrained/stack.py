@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.backbones.base import Packing
+from edgefl_models.backbones.base import WHOLE, Packing, Stretch
 from edgefl_models.pretrained.attention import CrossAttention, SelfAttention
 from edgefl_models.pretrained.feed_forward import FeedForward, Mixture
 from edgefl_models.pretrained.layout import Layout
@@ -64,23 +64,28 @@ class Stack(nn.Module):
             self.segments = table(layout.segments, layout.width)
         count = layout.decoder_layers if causal else layout.encoder_layers
         crossing = causal and layout.encoder_layers > 0
-        self.layers = nn.ModuleList(Layer(layout, holding, crossing) for _ in range(count))
+        self.layers = nn.ModuleList(
+            nn.Module() if depth in self.runtime.absent_layers else Layer(layout, holding, crossing)
+            for depth in range(count)
+        )
         self.norm = Norm(layout, holding)
 
     def forward(
         self,
         tokens: Matrix,
-        ids: Tensor,
+        given: Tensor,
         mask: Tensor | None,
         segments: Tensor | None = None,
         past: list[Tensor] | None = None,
         memory: list[Tensor] | None = None,
         memory_mask: Tensor | None = None,
+        stretch: Stretch = WHOLE,
     ) -> tuple[Tensor, list[Tensor]]:
+        """`given` is ids, (B, L), or what stands for them, (B, L, W)."""
         layout, past, memory = self.layout, past or [], memory or []
-        rows, length = ids.shape
+        rows, length = given.shape[:2]
         seen = past[0].shape[2] if past else 0
-        keys = torch.arange(seen + length, device=ids.device)
+        keys = torch.arange(seen + length, device=given.device)
         queries = keys[seen:]
         if mask is None or memory or self.runtime.exporting:
             packing = Packing(rows, length, None if self.runtime.exporting else mask)
@@ -90,22 +95,28 @@ class Stack(nn.Module):
             places = [(each, keys[: each.shape[1]]) for each in masks]
             groups = [self._group(Packing(len(m), len(at), m), at, at, m) for m, at in places]
 
-        x = tokens.look_up(packing.pack(ids))  # (T, W)
-        positions = packing.pack(queries.expand_as(ids))
+        x = packing.pack(given)
+        x = x if x.is_floating_point() else tokens.look_up(x)  # (T, W)
+        positions = packing.pack(queries.expand(rows, length))
         rotation = Rotation(positions, layout) if layout.positions == "rotary" else None
-        if layout.positions == "learned":
-            x = x + self.positions.look_up(positions)
-        if layout.segments:
-            segments = torch.zeros_like(ids) if segments is None else segments.long()
-            x = x + self.segments.look_up(packing.pack(segments).clamp(max=layout.segments - 1))
-        if layout.norm_after:
-            x = self.norm(x)
+        if stretch.enters:
+            x = self._enter(x, positions, None if segments is None else packing.pack(segments))
         present = []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate([*self.layers][stretch.layers]):
             own = slice(2 * index, 2 * index + 2)
             x, cached = self.runtime.layer(layer, x, groups, rotation, past[own], memory[own])
             present += cached
-        return packing.unpack(x if layout.norm_after else self.norm(x)), present
+        ends_with_norm = stretch.leaves and not layout.norm_after
+        return packing.unpack(self.norm(x) if ends_with_norm else x), present
+
+    def _enter(self, x: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
+        layout = self.layout
+        if layout.positions == "learned":
+            x = x + self.positions.look_up(positions)
+        if layout.segments:
+            segments = torch.zeros_like(positions) if segments is None else segments.long()
+            x = x + self.segments.look_up(segments.clamp(max=layout.segments - 1))
+        return self.norm(x) if layout.norm_after else x
 
     def _group(
         self,

@@ -68,6 +68,8 @@ class QuantizedAdam:
     @torch.no_grad()
     def step(self, lr: float) -> None:
         gradients = [s.held.grad.reshape(-1) for s in self._slots.values() if _has_gradient(s)]  # type: ignore[union-attr]
+        if not gradients:  # one side of a split model may have nothing to learn
+            return
         norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
         excess = (norm / defaults.GRADIENT_NORM_LIMIT).clamp(min=1)
         for (lr_scale, decay), group in self._groups.items():

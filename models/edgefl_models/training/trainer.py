@@ -12,7 +12,7 @@ from edgefl_models.backbones.base import Runtime
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
-from edgefl_models.heads.base import Network, load_network
+from edgefl_models.heads.base import Network, Tensors, load_network
 from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
 from edgefl_models.training import defaults
@@ -84,7 +84,7 @@ class Trainer:
 
     def begin_round(self, weights: Weights, examples: Examples, seed: int) -> LocalRound:
         self._begin(examples, training=True)
-        blueprint, random = self.kit.blueprint, np.random.default_rng(seed % 2**128)
+        blueprint, random = self.network.blueprint, np.random.default_rng(seed % 2**128)
         self.runtime.generator.manual_seed(int(random.integers(2**62)))
         draws = _draw_rows(len(examples), blueprint.train.batch, random)
         return LocalRound(
@@ -126,10 +126,14 @@ class Trainer:
             rows = slice(first, first + self.micro_batch)
             share = float(counts[rows].sum() / counts.sum())
             part = self.network.tensors({name: array[rows] for name, array in batch.items()})
-            loss = self.network.loss(part)
-            ((loss + self.network.backbone.penalty()) * share).backward()
-            total += loss.item() * share
+            total += self.add_gradient(part, share) * share
         return total
+
+    def add_gradient(self, rows: Tensors, share: float) -> float:
+        """Of a micro-batch that holds `share` of the batch's targets. Returns its own loss."""
+        loss = self.network.loss(rows)
+        ((loss + self.network.backbone.penalty()) * share).backward()
+        return loss.item()
 
 
 def _draw_rows(count: int, batch: int, random: np.random.Generator) -> Iterator[Indexes]:

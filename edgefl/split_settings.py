@@ -1,0 +1,29 @@
+"""The job's [split] table."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from edgefl_models.split.cut import Cut, Shape, Tune
+
+SPLIT = "split"
+
+Layers = Annotated[int, Meta(ge=0, le=1000)]
+Traffic = Literal["float32", "8-bit", "kmeans"]
+
+
+class SplitSettings(Struct, frozen=True, kw_only=True):
+    shape: Shape = "head-body-tail"
+    head_layers: Layers = 1
+    tail_layers: Layers = 0
+    tune: Tune = "all"
+    schedule: Literal["parallel", "sequential"] = "parallel"
+    at_once: Annotated[int, Meta(ge=1, le=1000)] = 8
+    traffic: Traffic | None = None  # None is float32 where train.bits is 32, and 8-bit otherwise
+    patience_s: Annotated[float, Meta(ge=1, le=10**5)] = 20.0
+    defence: str = "none"
+    strength: Annotated[float, Meta(ge=0, le=10**6)] | None = None  # None is the defence's own
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.shape, self.head_layers, self.tail_layers, self.tune)

@@ -1,0 +1,71 @@
+"""A device's steps, with the gateway's part of each done by a Remote."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefl_models.examples import Batch
+from edgefl_models.heads.base import Tensors
+from edgefl_models.kit import Kit
+from edgefl_models.split.cut import Cut, Placement
+from edgefl_models.split.parts import Parts
+from edgefl_models.split.remote_part import LABELS, Remote
+from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.training.trainer import Trainer
+
+
+class EndsTrainer(Trainer):
+    """Set `remote` and `parts.guard`, and give `train` a `Stepping`. Options are a Trainer's."""
+
+    remote: Remote
+
+    def __init__(self, kit: Kit, cut: Cut, **options: Any) -> None:
+        placement = Placement(kit, cut)
+        super().__init__(
+            kit, load=lambda _, __, runtime: Parts(placement, "device", runtime), **options
+        )
+        assert isinstance(self.network, Parts)
+        self.parts = self.network
+
+    def add_gradient(self, rows: Tensors, share: float) -> float:
+        parts, guard, mask = self.parts, self.parts.guard, self.parts.mask_of(rows)
+        x = parts.sent(rows)
+        # Even where the head has nothing to learn, the gradient must cross.
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        if parts.placement.remote == "tail":
+            labels = {name: rows[name] for name in LABELS if name in rows}
+            loss, dx = self.remote.finish(x.detach(), mask, labels, share)
+            objective = (x * dx.to(x.device)).sum()
+        else:
+            y = _Crossing.apply(x, self, rows, share)
+            own = parts.tail_loss(guard.receive(y), rows)
+            loss, objective = own.item(), own * share
+        (objective + (parts.backbone.penalty() + guard.penalty()) * share).backward()
+        return loss
+
+    def gradient(self, batch: Batch) -> float:
+        """Leaves a batch's gradient on the device, and has the gateway step."""
+        loss = self.backward(batch)
+        self.remote.step()
+        return loss
+
+
+class Stepping(Descent):
+    def __init__(self, trainer: EndsTrainer) -> None:
+        self._trainer = trainer
+
+    def gradient(self, local: LocalRound) -> float:
+        return self._trainer.gradient(next(local.batches))
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, trainer: EndsTrainer, rows: Tensors, share: float) -> Tensor:
+        ctx.trainer = trainer
+        return trainer.remote.forward(x.detach(), trainer.parts.mask_of(rows), share).to(x.device)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = ctx.trainer.remote.backward(ctx.trainer.parts.guard.gradient(dy))
+        return dx.to(dy.device), None, None, None

@@ -1,0 +1,105 @@
+"""Built-in models are here too: a cut must change nothing, whatever the model."""
+
+import numpy as np
+import pytest
+import torch
+
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.settings import DataSettings, TrainSettings
+from edgefl_models.split.cut import Cut, Placement
+from edgefl_models.split.joined import Joined
+from edgefl_models.training.trainer import Trainer
+
+CUTS = [
+    Cut("head-body-tail", 1, 0),
+    Cut("head-body-tail", 0, 1),
+    Cut("head-tail", 1),
+    Cut("head-tail", 2),
+]
+MODELS = [
+    ("transformer", "masked-lm", 0),
+    ("transformer", "span-qa", 0),
+    ("moe", "causal-lm", 0),
+    ("moe", "numbers", 0),
+    ("bert", "masked-lm", 0),
+    ("bert", "regress", 2),
+    ("gpt2", "causal-lm", 0),
+    ("llama", "causal-lm", 2),
+    ("t5", "classify", 0),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=lambda model: "-".join(map(str, model)))
+def model(request, kit_of, data_of, make_kit, toy):
+    """A kit in float32, weights of which none is zero, and examples."""
+    name, task, rank = request.param
+    if task == "numbers":
+        data, file = DataSettings(), toy("rows").train_file
+    else:
+        data, file = data_of(task)
+    if name in ("transformer", "moe"):
+        kit = make_kit(file, data, train=TrainSettings(bits=32, batch=8), name=name, layers=2)
+    else:
+        kit = kit_of(name, task, bits=32, lora_rank=rank)
+    random = np.random.default_rng(0)
+    weights = {
+        name: tensor + random.normal(0, 0.02, tensor.shape).astype(np.float32)
+        for name, tensor in kit.initial_weights(0).items()
+    }
+    return kit, weights, load_examples(kit, file)
+
+
+def gradients(*networks):
+    total = {}
+    for network in networks:
+        for name, tensor in network.trainable().items():
+            if tensor.grad is not None:
+                total[name] = total.get(name, 0) + tensor.grad
+    return total
+
+
+@pytest.mark.parametrize("cut", CUTS, ids=str)
+def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
+    kit, weights, examples = model
+    whole, joined = Trainer(kit), Joined(kit, cut)
+    whole.micro_batch = joined.trainer.micro_batch = 5
+    joined.gateway.begin(weights, seed=0, progress=0)
+    rounds = [each.begin_round(weights, examples, 0) for each in (whole, joined.trainer)]
+    losses = [local.backward(next(local.batches)) for local in rounds]
+
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+    expected, found = gradients(whole.network), gradients(joined.device, joined.gateway.parts)
+    assert found.keys() == expected.keys()
+    for name, gradient in expected.items():
+        torch.testing.assert_close(found[name], gradient, atol=1e-5, rtol=0)
+    scores = [each.evaluate(weights, examples, most=8).value for each in (whole, joined)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-5)
+
+
+def test_each_side_builds_only_its_own_layers(kit_of):
+    joined = Joined(kit_of("llama", "causal-lm", bits=32, lora_rank=2), Cut("head-body-tail", 1, 0))
+    on_device, on_gateway = (
+        set(p.network.state_dict()) for p in (joined.device, joined.gateway.parts)
+    )
+
+    assert not any(".layers.1." in name for name in on_device)
+    assert on_gateway and all(".layers.1." in name for name in on_gateway)
+
+
+def test_tuning_the_device_leaves_the_body_as_it_was(kit_of, data_of):
+    kit = kit_of("bert", "regress", bits=32, lora_rank=2)
+    first, examples = kit.initial_weights(0), load_examples(kit, data_of("regress")[1])
+
+    def moved(tune):
+        joined = Joined(kit, Cut("head-body-tail", 1, 0, tune))
+        trained = joined.train(first, examples, seed=0, progress=0, steps=2).weights
+        return {name for name in first if (trained[name] != first[name]).any()}
+
+    assert moved("all") == set(first)
+    assert moved("device") == {name for name in first if ".layers.1." not in name}
+
+
+def test_a_cut_that_leaves_the_gateway_nothing_is_refused(kit_of):
+    with pytest.raises(EdgeflError, match="only 2 layer"):
+        Placement(kit_of("bert", "regress", bits=32, lora_rank=2), Cut("head-body-tail", 1, 1))
