@@ -1,7 +1,6 @@
 """A bad network between MQTT clients and their broker: a proxy on loopback."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
@@ -9,8 +8,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from edgefl.harness.brokers import LOOPBACK
 from edgefl.harness.faults import Faults
 from edgefl.harness.faulty_lane import Lane, Traffic
+from edgefl.harness.proxy import Proxy
 from edgefl.transport.address import parse_address
 from edgefl_models.errors import EdgeflError
 
@@ -24,7 +25,7 @@ def _checked(faults: Faults) -> Faults:
         raise EdgeflError(f"These faults are impossible: {error}. Change that value.") from error
 
 
-class FaultyLink:
+class FaultyLink(Proxy):
     """Clients connect to `url`. `up` counts what they send, and `down` what the broker does.
 
     With the same seed, the nth message of the nth connection meets the same fate.
@@ -39,24 +40,13 @@ class FaultyLink:
         self._seed = seed
         self._cut_by: set[str] = set()
         self._writers: set[asyncio.StreamWriter] = set()
-        self._sessions: set[asyncio.Task[None]] = set()
         self._cutter: asyncio.Task[None] | None = None
 
     def __enter__(self) -> "FaultyLink":
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        listening = asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024)
-        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
-        self.url = f"mqtt://{self._login}127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        super().__enter__()
+        self.url = f"mqtt://{self._login}{LOOPBACK}:{self.port}"
         self._call(self._schedule_cuts)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
 
     @property
     def faults(self) -> Faults:
@@ -103,25 +93,19 @@ class FaultyLink:
 
     async def _close(self) -> None:
         self._cut("closing")
-        if self._cutter:
-            self._cutter.cancel()
-        self._server.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        await asyncio.gather(*others, return_exceptions=True)
+        await super()._close()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._cut_by:
             writer.transport.abort()
             return
-        self.connections += 1
         self._writers.add(writer)
-        session = asyncio.create_task(self._carry(reader, writer, self.connections))
-        self._sessions.add(session)
-        session.add_done_callback(self._sessions.discard)
+        super()._accept(reader, writer)
 
     async def _carry(
-        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter, number: int
+        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
     ) -> None:
+        self.connections = number = self.connections + 1
         up = Lane(lambda: self._faults, self.up, Random(f"{self._seed} {number} up"))
         down = Lane(lambda: self._faults, self.down, Random(f"{self._seed} {number} down"))
         writers = [to_client]

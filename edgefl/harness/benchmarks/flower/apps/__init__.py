@@ -1,0 +1,1 @@
+"""What runs in Flower's environment. Only `direct` and `superlink` import Flower."""

@@ -1,0 +1,94 @@
+"""A round without training: 10 devices and 10 million parameters on loopback, state synced.
+
+edgefl's devices do all else that they ever do: they encode, seal, and sync their residuals.
+"""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice, pairwise
+from pathlib import Path
+from statistics import median
+
+from edgefl.harness.benchmarks.flower.apps.orders import Variant
+from edgefl.harness.benchmarks.flower.edgefl_side import EdgeflSide
+from edgefl.harness.benchmarks.flower.environment import FLOWER_VERSION, flower_programs
+from edgefl.harness.benchmarks.flower.flower_side import FlowerSide
+from edgefl.harness.benchmarks.flower.side import Contest, Side
+from edgefl.harness.benchmarks.sides import Figures
+from edgefl.harness.preparation import prepare
+from edgefl.harness.simulation import simulation_job
+
+LEAST_SPEED_RATIO = 3
+MOST_MEMORY_RATIO = 0.25
+ROUNDS = 6
+SUPERLINK_ROUNDS = 2
+
+# Each device has a process to itself. The job outlasts the timing, so no release falls into it.
+SETTINGS = (
+    *("model.name=transformer", "model.width=456", "model.layers=4", "model.heads=4"),
+    *("simulate.devices=10", "simulate.workers=10", f"rounds={ROUNDS + 1}"),
+)
+VARIANTS = {
+    "float32": Variant(),
+    "float16": Variant(dtype="float16"),
+    "FedAvgM": Variant(strategy="FedAvgM"),
+    "SuperLink": Variant(runtime="superlink", strategy="FedAvgM"),
+}
+
+
+def measure_round() -> Figures:
+    flower_programs()
+    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
+        scratch = Path(name)
+        contest = bare_contest(scratch / "data", SETTINGS)
+        with ExitStack() as stack:
+            side = EdgeflSide(contest, scratch / "edgefl", stack)
+            ours, kit = time_rounds("edgefl", side, ROUNDS), side.fleet.kit
+            side.finish()
+            ours["peak_mb_with_a_release"] = side.server_peak_mb()
+        theirs = {}
+        for title, variant in VARIANTS.items():
+            with tempfile.TemporaryDirectory(dir=scratch) as folder, ExitStack() as stack:
+                peer = FlowerSide(contest, kit, variant, Path(folder), stack)
+                rounds = SUPERLINK_ROUNDS if variant.runtime == "superlink" else ROUNDS
+                theirs[title] = time_rounds(f"Flower, {title}", peer, rounds)
+    return {"flower_version": FLOWER_VERSION, "parameters": kit.trainable_parameters} | compare(
+        ours, theirs
+    )
+
+
+def bare_contest(folder: Path, settings: Sequence[str]) -> Contest:
+    job = simulation_job(None, None, None, settings)
+    return Contest(prepare(job, folder, lambda _: None), line=None, trains=False)
+
+
+def time_rounds(title: str, side: Side, rounds: int) -> Figures:
+    """The first round holds the start of the programs, and is left out."""
+    marks = list(islice(side.marks(), rounds))
+    each = [round(later.seconds - earlier.seconds, 3) for earlier, later in pairwise(marks)]
+    figures = {"round_s": median(each), "peak_mb": side.server_peak_mb(), "each_round_s": each}
+    print(f"{title}: {figures}", file=sys.stderr, flush=True)
+    return figures
+
+
+def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
+    """Each headline ratio is to the variant that does best in it."""
+    ratios = {
+        title: {
+            "speed_ratio": figures["round_s"] / ours["round_s"],
+            "memory_ratio": ours["peak_mb"] / figures["peak_mb"],
+        }
+        for title, figures in theirs.items()
+    }
+    in_float32 = [ratios[title] for title in theirs if VARIANTS[title].dtype == "float32"]
+    speed = min(each["speed_ratio"] for each in in_float32)
+    memory = max(each["memory_ratio"] for each in in_float32)
+    return {
+        "met": speed >= LEAST_SPEED_RATIO and memory <= MOST_MEMORY_RATIO,
+        "speed_ratio": speed,
+        "memory_ratio": memory,
+        "ours": ours,
+        "theirs": {title: ratios[title] | theirs[title] for title in theirs},
+    }

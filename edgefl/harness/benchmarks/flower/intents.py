@@ -1,0 +1,127 @@
+"""Bytes and time until `intents-scratch` reaches an accuracy, set-up included.
+
+edgefl runs all the way on slow links. Flower would take many minutes there, so it runs to the
+accuracy on fast links, is timed for two rounds on the slow ones, and its time is extended.
+"""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+
+from edgefl.harness.benchmarks.flower.apps.orders import Variant
+from edgefl.harness.benchmarks.flower.edgefl_side import EdgeflSide
+from edgefl.harness.benchmarks.flower.environment import FLOWER_VERSION, flower_programs
+from edgefl.harness.benchmarks.flower.flower_side import FlowerSide
+from edgefl.harness.benchmarks.flower.side import Contest, Mark, Side
+from edgefl.harness.benchmarks.reference_jobs import reference_job
+from edgefl.harness.benchmarks.sides import Figures
+from edgefl.harness.metered_link import Line
+from edgefl.harness.preparation import Prepared, prepare
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.kit import Kit
+from edgefl_models.weights import Weights
+
+ACCURACY = 0.85
+SLOW_LINE = Line(bytes_per_s=125_000, delay_s=0.1)
+LEAST_BYTES_RATIO = 30
+LEAST_TIME_RATIO = 10
+VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
+
+Scorer = Callable[[Weights], float]
+
+
+def measure_intents(data_dir: Path | None) -> Figures:
+    reference_job("intents-scratch", data_dir)  # missing data must not cost an installation
+    flower_programs()
+    ours = measure_edgefl(data_dir)
+    theirs = {title: measure_variant(title, data_dir) for title in VARIANTS}
+    return {"flower_version": FLOWER_VERSION} | compare(ours, theirs)
+
+
+def measure_edgefl(data_dir: Path | None) -> Figures:
+    """Needs no Flower."""
+    with _work(data_dir) as (prepared, scratch), ExitStack() as stack:
+        side = EdgeflSide(Contest(prepared, SLOW_LINE), scratch / "edgefl", stack)
+        kit = side.fleet.kit
+        figures = run_until("edgefl", side, scorer(kit, prepared.test), ACCURACY)
+        return {"parameters": kit.trainable_parameters} | figures
+
+
+def measure_variant(title: str, data_dir: Path | None) -> Figures:
+    from edgefl.kits import build_job_kit
+
+    with _work(data_dir) as (prepared, scratch):
+        kit = build_job_kit(scratch / "kit", prepared.job, prepared.train)
+        variant, score = VARIANTS[title], scorer(kit, prepared.test)
+        with ExitStack() as stack:
+            fast = FlowerSide(Contest(prepared, Line()), kit, variant, scratch / "fast", stack)
+            figures = run_until(f"Flower, {title}", fast, score, ACCURACY)
+        with ExitStack() as stack:
+            slow = FlowerSide(Contest(prepared, SLOW_LINE), kit, variant, scratch / "slow", stack)
+            first, second = islice(slow.marks(), 2)
+    figures["seconds_on_fast_links"] = figures.pop("seconds")
+    return figures | extended(first, second, figures["rounds"])
+
+
+def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
+    ratios = {
+        title: {
+            "bytes_ratio": figures["bytes"] / ours["bytes"],
+            "time_ratio": figures["extended_seconds"] / ours["seconds"],
+        }
+        for title, figures in theirs.items()
+    }
+    headline = ratios["float32"]
+    return {
+        "met": headline["bytes_ratio"] >= LEAST_BYTES_RATIO
+        and headline["time_ratio"] >= LEAST_TIME_RATIO,
+        **headline,
+        "ours": ours,
+        "theirs": {title: ratios[title] | theirs[title] for title in theirs},
+    }
+
+
+def extended(first: Mark, second: Mark, rounds: int) -> Figures:
+    """Only the first round holds the start of the programs."""
+    later_s = second.seconds - first.seconds
+    return {
+        "timed_rounds_s": [first.seconds, later_s],
+        "extended_seconds": first.seconds + (rounds - 1) * later_s,
+    }
+
+
+def scorer(kit: Kit, file: Path) -> Scorer:
+    from edgefl_models.training.trainer import Trainer
+
+    trainer, examples = Trainer(kit), load_examples(kit, file)
+    return lambda weights: trainer.evaluate(weights, examples).value
+
+
+def run_until(title: str, side: Side, score: Scorer, accuracy: float) -> Figures:
+    """The figures of the first round that scores so. The side goes on while a round is scored."""
+    scores = []
+    for mark in side.marks():
+        scores.append(score(side.weights(mark.round)))
+        if scores[-1] >= accuracy:
+            figures = {
+                "rounds": mark.round,
+                "bytes": mark.up_bytes + mark.down_bytes,
+                "up_bytes": mark.up_bytes,
+                "down_bytes": mark.down_bytes,
+                "seconds": mark.seconds,
+                "scores": [round(value, 4) for value in scores],
+            }
+            print(f"{title}: {figures}", file=sys.stderr, flush=True)
+            return figures
+    raise EdgeflError(f"{title} never reached {accuracy}. Its best was {max(scores):.3f}.")
+
+
+@contextmanager
+def _work(data_dir: Path | None) -> Iterator[tuple[Prepared, Path]]:
+    job = reference_job("intents-scratch", data_dir)
+    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
+        yield prepare(job, Path(name, "data"), lambda _: None), Path(name)

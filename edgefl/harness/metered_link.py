@@ -1,0 +1,83 @@
+"""One device's slow line to a server. Unlike a faulty link, it carries any protocol."""
+
+import asyncio
+import time
+from bisect import bisect_right
+from contextlib import suppress
+from typing import NamedTuple
+
+from edgefl.harness.brokers import LOOPBACK
+from edgefl.harness.proxy import Proxy
+
+_READ_BYTES = 1 << 16
+_SLICE_S = 0.02  # a slow line delivers this much of its time at once
+_BUFFER_S = 0.5  # and takes this much ahead, before TCP holds the sender back
+
+
+class Line(NamedTuple):
+    """For each direction. Without a rate it is as fast as the machine."""
+
+    bytes_per_s: int | None = None
+    delay_s: float = 0.0
+
+
+class Direction:
+    """All of a link's connections share its rate. It counts bytes above TCP."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._free_at = 0.0
+        self._totals = [(0.0, 0)]
+
+    def bytes_by(self, moment: float) -> int:
+        """How many had entered at that `time.time()`."""
+        return self._totals[bisect_right(self._totals, moment, key=lambda each: each[0]) - 1][1]
+
+    async def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        loop, (rate, delay_s) = asyncio.get_running_loop(), self._line
+        under_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(256)
+
+        async def take() -> None:
+            with suppress(OSError):
+                while data := await reader.read(int(rate * _SLICE_S) + 1 if rate else _READ_BYTES):
+                    self._totals.append((time.time(), self._totals[-1][1] + len(data)))
+                    # A timetable, not a sleep for each slice: waking late then costs no rate.
+                    busy_s = len(data) / rate if rate else 0.0
+                    self._free_at = max(self._free_at, loop.time()) + busy_s
+                    await under_way.put((self._free_at + delay_s, data))
+                    await asyncio.sleep(self._free_at - _BUFFER_S - loop.time())
+            await under_way.put((0.0, b""))
+
+        taking = asyncio.create_task(take())
+        try:
+            with suppress(OSError):
+                while (next_up := await under_way.get())[1]:
+                    await asyncio.sleep(next_up[0] - loop.time())
+                    writer.write(next_up[1])
+                    await writer.drain()
+                writer.write_eof()
+        finally:
+            taking.cancel()
+
+
+class MeteredLink(Proxy):
+    """Clients connect to `port`. `up` is what they send, and `down` what the server does."""
+
+    def __init__(self, server_port: int, line: Line) -> None:
+        self.up, self.down = Direction(line), Direction(line)
+        self._server_port = server_port
+
+    async def _carry(
+        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
+    ) -> None:
+        writers = [to_client]
+        try:
+            with suppress(OSError):
+                from_server, to_server = await asyncio.open_connection(LOOPBACK, self._server_port)
+                writers.append(to_server)
+                await asyncio.gather(
+                    self.up.carry(from_client, to_server), self.down.carry(from_server, to_client)
+                )
+        finally:
+            for writer in writers:
+                writer.close()

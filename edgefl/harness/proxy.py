@@ -1,0 +1,48 @@
+"""What every emulated link shares: a listener on loopback, served by a thread of its own."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from typing import TypeVar
+
+from edgefl.harness.brokers import LOOPBACK
+
+Link = TypeVar("Link", bound="Proxy")
+
+
+class Proxy(ABC):
+    """Once entered, it listens on `port`. Leaving ends every connection."""
+
+    def __enter__(self: Link) -> Link:
+        self._sessions: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        listening = asyncio.start_server(self._accept, LOOPBACK, 0, backlog=1024)
+        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+        self.port: int = self._server.sockets[0].getsockname()[1]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    @abstractmethod
+    async def _carry(
+        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
+    ) -> None:
+        """One connection, to its end."""
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        session = asyncio.create_task(self._carry(reader, writer))
+        self._sessions.add(session)
+        session.add_done_callback(self._sessions.discard)
+
+    async def _close(self) -> None:
+        self._server.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
