@@ -2,8 +2,9 @@
 
 from edgefl.aggregation.norm_bound import NormBound
 from edgefl.aggregation.rule import Combined, Say
-from edgefl.methods.running_sum import RunningSum
-from edgefl_models.weights import Shapes, Weights
+from edgefl.codecs.sparse import Sparse
+from edgefl.methods.running_sum import RunningSum, mean_of
+from edgefl_models.weights import Shapes
 
 
 class BoundedMean:
@@ -11,7 +12,7 @@ class BoundedMean:
         self._shapes, self._bound = shapes, bound
         self._sums: dict[int, RunningSum] = {}
 
-    def add(self, device: str, update: Weights, say: Say) -> None:
+    def add(self, device: str, update: Sparse, say: Say) -> None:
         band = self._bound.band(device)
         if band not in self._sums:
             self._sums[band] = RunningSum(self._shapes)
@@ -19,7 +20,5 @@ class BoundedMean:
         self._sums[band].add(update, say.weight, discount)
 
     def combine(self) -> Combined:
-        total = RunningSum(self._shapes)
-        for band, factor in self._bound.band_factors().items():
-            total.merge(self._sums[band], factor)
-        return Combined(total.mean())
+        factors = self._bound.band_factors()
+        return Combined(mean_of([(total, factors[band]) for band, total in self._sums.items()]))

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from edgefl.aggregation.norm_bound import UNUSUAL, NormBound
 from edgefl.aggregation.rule import Combined, Say
 from edgefl.codecs.payload import flat_tensors, unflatten, value_count
-from edgefl_models.weights import Shapes, Weights
+from edgefl.codecs.sparse import Sparse, dense
+from edgefl_models.weights import Shapes
 
 VALUES_AT_ONCE = 1 << 20
 
@@ -41,8 +42,8 @@ class KeptUpdates(ABC):
         self._size = value_count(shapes)
         self._kept: dict[str, _Kept] = {}
 
-    def add(self, device: str, update: Weights, say: Say) -> None:
-        values = np.concatenate(flat_tensors(update, self._shapes))
+    def add(self, device: str, update: Sparse, say: Say) -> None:
+        values = np.concatenate(flat_tensors(dense(update, self._shapes), self._shapes))
         sent = np.flatnonzero(values).astype(np.int32)
         thin = 2 * len(sent) < len(values)
         self._kept[device] = _Kept(sent, values[sent], say) if thin else _Kept(None, values, say)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from edgefl.codecs.sparse import Sparse
 from edgefl_models.weights import Weights
 
 
@@ -22,6 +23,6 @@ class Combined(NamedTuple):
 class Rule(Protocol):
     """Gives the same bits whatever the order of arrival."""
 
-    def add(self, device: str, update: Weights, say: Say) -> None: ...
+    def add(self, device: str, update: Sparse, say: Say) -> None: ...
 
     def combine(self) -> Combined: ...

@@ -17,10 +17,10 @@ from edgefl.codecs.payload import (
     header,
     offsets,
     open_payload,
-    unflatten,
     value_count,
 )
 from edgefl.codecs.scalar_kmeans import fit_centroids, nearest
+from edgefl.codecs.sparse import EVERYWHERE, Entries, Sparse, dense
 from edgefl.codecs.streams import (
     byte_planes,
     label_stream,
@@ -70,25 +70,31 @@ class KMeansCodec:
         return header(Kind.KMEANS, self.shapes) + counts + compress(streams)
 
     def decode(self, payload: bytes) -> Weights:
+        return dense(self.entries(payload), self.shapes)
+
+    def entries(self, payload: bytes) -> Sparse:
         reader = open_payload(payload, Kind.KMEANS, self.shapes)
         centroids, count = reader.number("u1") + 1, reader.number("<u4")
         starts = offsets(self.shapes)
-        total, entries = int(starts[-1]), len(self.shapes) * centroids
+        total, size = int(starts[-1]), len(self.shapes) * centroids
         if count > total:
             raise PayloadError(f"the payload has {count} values, and the model only {total}")
         # A value takes at most a label and a gap; a gap of 255 or more takes four more bytes.
-        body = reader.decompressed(2 * entries + 2 * count + 4 * (total // 255))
-        halves = read_byte_planes(body, entries, size=2).astype(np.uint32)
+        body = reader.decompressed(2 * size + 2 * count + 4 * (total // 255))
+        halves = read_byte_planes(body, size, size=2).astype(np.uint32)
         tables = finite((halves << 16).view(np.float32)).reshape(-1, centroids)
         positions = read_positions(body, count, total)
         labels = read_labels(body, count, centroids)
         body.finish()
-        values = np.zeros(total, np.float32)
-        for table, (start, end) in zip(
-            tables, pairwise(np.searchsorted(positions, starts)), strict=True
-        ):
-            values[positions[start:end]] = table[labels[start:end]]
-        return unflatten(values, self.shapes)
+        cuts, found = np.searchsorted(positions, starts), {}
+        for index, name in enumerate(sorted(self.shapes)):
+            kept = slice(cuts[index], cuts[index + 1])
+            values = tables[index].take(labels[kept])
+            if len(values) == starts[index + 1] - starts[index]:
+                found[name] = Entries(EVERYWHERE, values)
+            else:
+                found[name] = Entries((positions[kept] - starts[index]).astype(np.int32), values)
+        return found
 
 
 def for_language(settings: ExchangeSettings) -> ExchangeSettings:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from edgefl.codecs import Codec
+from edgefl.codecs.sparse import decode_sparse, moved_by
 from edgefl.job import Job
 from edgefl_models.examples import Examples
-from edgefl_models.weights import Shapes, Weights, add, shapes_of
+from edgefl_models.weights import Shapes, Weights, shapes_of
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
@@ -35,7 +36,10 @@ class Encoded(NamedTuple):
 
 class GatewayHalf(Protocol):
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
-        """Turns the mean of a round's updates into the step that everyone applies."""
+        """Turns the mean of a round's updates into the step that everyone applies.
+
+        It may empty `mean` and `memory`, so that each tensor is freed as soon as it is used.
+        """
 
 
 class DeviceHalf(Protocol):
@@ -61,7 +65,7 @@ class Method(NamedTuple):
     personal: bool = False
 
     def apply(self, shared: Weights, step: bytes) -> Weights:
-        return add(shared, self.down.decode(step))
+        return moved_by(shared, decode_sparse(self.down, step))
 
     def fits(self, shared: Weights) -> bool:
         return shapes_of(shared) == self.shapes

@@ -282,6 +282,8 @@ class Coordinator:
 
     def _close(self, closing: OpenRound, now: float) -> Actions:
         progress, weights, memory = self.state
+        # With no other hold on its tensors, the step can free them as it goes.
+        self.state, memory = self.state._replace(memory={}), dict(memory)
         payload, memory = self._method.gateway.step(closing.mean(), memory, closing.call.plan)
         weights = self._method.apply(weights, payload)
         version = Version(closing.number, weights_sha256(weights))

@@ -8,6 +8,7 @@ import secrets
 
 import numpy as np
 
+from edgefl.codecs.sparse import decode_sparse, values_of
 from edgefl.methods.running_sum import check_values
 from edgefl.privacy.fleet_budget import DIVISOR, charged, next_noise
 from edgefl.rounds.open_round import Opening, OpenRound
@@ -39,11 +40,11 @@ class NoisedRound(OpenRound):
 
     def _add(self, device: str, update: Update) -> None:
         """A late update is one like any other: a round holds at most one from each device."""
-        change = self._method.up.decode(update.payload)
-        check_values(change)
-        factor = self._bound / max(self._bound, norm(change) * ROUNDING_ROOM)
-        for name, tensor in change.items():
-            self._sums[name] += tensor.astype(np.float64) * factor
+        change = decode_sparse(self._method.up, update.payload)
+        check_values(values_of(change))
+        factor = self._bound / max(self._bound, norm(values_of(change)) * ROUNDING_ROOM)
+        for name, (positions, values) in change.items():
+            self._sums[name].ravel()[positions] += values.astype(np.float64) * factor
 
     def mean(self) -> Weights:
         if self._noise is None:

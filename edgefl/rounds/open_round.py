@@ -47,6 +47,7 @@ class OpenRound(ABC):
         self._most_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
         self._excused_until: dict[str, float] = {}
+        self._chosen_from: tuple[set[str], set[str]] | None = None
 
     @property
     def quorum(self) -> int:
@@ -82,7 +83,11 @@ class OpenRound(ABC):
 
     def choose(self, available: set[str], now: float) -> set[str]:
         """Lets go of those who left, and fills the places. Returns the newly chosen."""
-        available = available - self._excused(now)
+        excused, before = self._excused(now), self._chosen_from
+        if self.chosen and before and before[0] is available and before[1] == excused:
+            return set()  # asked after every message, so it must not pass over the fleet each time
+        self._chosen_from = available, excused
+        available = available - excused
         self.chosen &= available | self.held.keys()
         newcomers = available - self.chosen - self.held.keys()
         if sample := self._job.round.sample:
@@ -128,4 +133,5 @@ class OpenRound(ABC):
         if len(self.held) < self.quorum:
             return False
         past_deadline = now >= self.opened_at + self._job.round.deadline_s
-        return bool(self._job.round.buffer) or not self.awaited or past_deadline
+        everyone_answered = self.held.keys() >= self.chosen
+        return bool(self._job.round.buffer) or everyone_answered or past_deadline

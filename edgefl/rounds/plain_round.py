@@ -5,6 +5,7 @@ import math
 from edgefl.aggregation.norm_bound import NormBound
 from edgefl.aggregation.rule import Say
 from edgefl.aggregation.rules import make_rule
+from edgefl.codecs.sparse import decode_sparse, values_of
 from edgefl.methods.running_sum import check_values
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.messages import Update
@@ -23,9 +24,9 @@ class PlainRound(OpenRound):
 
     def _add(self, device: str, update: Update) -> None:
         staleness = self.call.base.round - update.base.round
-        change = self._method.up.decode(update.payload)
-        check_values(change)
-        self._bound.record(device, norm(change))
+        change = decode_sparse(self._method.up, update.payload)
+        check_values(values_of(change))
+        self._bound.record(device, norm(values_of(change)))
         self._rule.add(device, change, Say(self._weight(update.rows), 1 / math.sqrt(1 + staleness)))
 
     def mean(self) -> Weights:

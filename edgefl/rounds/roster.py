@@ -59,9 +59,13 @@ class Member:
 
 
 class Roster:
+    """Between ticks only the member last heard may change, so a message costs no pass over all."""
+
     def __init__(self, remembered: dict[str, Remembered], now: float, random: Random) -> None:
         self.members: dict[str, Member] = {}
         self._random = random
+        self._available: set[str] = set()
+        self._last_heard = ""
         for name, known in remembered.items():
             member = self.hear(name, now)
             member.status = Status("idle", known.rows)
@@ -74,8 +78,11 @@ class Roster:
         for name in names:
             if name not in self.members:
                 self.hear(name, now).absent = True
+        self._recount()
 
     def hear(self, name: str, now: float) -> Member:
+        self.available()
+        self._last_heard = name
         if name not in self.members:
             nudge = Backoff(FIRST_NUDGE_S, LAST_NUDGE_S, self._random)
             self.members[name] = Member(Status("joining"), nudge, now)
@@ -87,9 +94,17 @@ class Roster:
         for member in self.members.values():
             ignores = member.asked_at is not None and now - member.asked_at >= patience_s
             member.absent |= ignores or now - member.heard_at >= ABSENT_AFTER_S
+        self._recount()
 
     def available(self) -> set[str]:
-        return {name for name, member in self.members.items() if member.available}
+        """Not to be changed. It is the same object until the answer differs or a tick passes."""
+        member = self.members.get(self._last_heard)
+        if member and member.available != (self._last_heard in self._available):
+            self._available = self._available ^ {self._last_heard}
+        return self._available
+
+    def _recount(self) -> None:
+        self._available = {name for name, member in self.members.items() if member.available}
 
     def with_new_rows(self, least: int) -> set[str]:
         return {name for name in self.available() if self.members[name].new_rows >= least}

@@ -4,6 +4,7 @@ Nothing here is synced: a chunk is checked against its manifest whenever it is r
 """
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 from edgefl.wire.envelope import MAX_PACKET_BYTES
@@ -14,10 +15,15 @@ class Spool:
         self._folder = folder
         self.written_bytes = 0
         folder.mkdir(exist_ok=True)
+        # Listing the folder for each transfer would take time by the square of the fleet.
+        self._files: defaultdict[str, set[Path]] = defaultdict(set)
+        for path in folder.iterdir():
+            self._files[path.name.partition("_")[0]].add(path)
 
     def write(self, sender: str, transfer: bytes, index: int, chunk: bytes) -> None:
         path = self._path(sender, transfer)
         path.touch()
+        self._files[sender].add(path)
         with path.open("r+b") as file:
             file.seek(index * MAX_PACKET_BYTES)
             self.written_bytes += file.write(chunk)
@@ -30,14 +36,18 @@ class Spool:
         return self._path(sender, transfer).exists()
 
     def discard(self, sender: str, transfer: bytes) -> None:
-        self._path(sender, transfer).unlink(missing_ok=True)
+        self._remove(sender, self._path(sender, transfer))
 
     def keep_only(self, sender: str, transfers: set[bytes], spare: int) -> None:
         """Removes a sender's other files, but for the newest `spare`, which may yet resume."""
         kept = {self._path(sender, transfer) for transfer in transfers}
-        others = set(self._folder.glob(f"{sender}_*")) - kept
+        others = [path for path in self._files[sender] - kept if path.exists()]
         for path in sorted(others, key=lambda path: -path.stat().st_mtime_ns)[spare:]:
-            path.unlink()
+            self._remove(sender, path)
+
+    def _remove(self, sender: str, path: Path) -> None:
+        self._files[sender].discard(path)
+        path.unlink(missing_ok=True)
 
     def _path(self, sender: str, transfer: bytes) -> Path:
         return self._folder / f"{sender}_{transfer.hex()}"

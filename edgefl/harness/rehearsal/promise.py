@@ -40,7 +40,7 @@ class Promise:
         self._served: dict[str, int] = {}
 
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
-        self._mean = mean
+        self._mean = dict(mean)
         return METHOD.gateway.step(mean, memory, plan)
 
     def on_gateway_start(self, state: GatewayState) -> None:

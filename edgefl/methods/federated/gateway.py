@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from edgefl.codecs import Codec
 from edgefl.methods.federated.residual import encode_with_residual
 from edgefl.methods.method import Encoded
-from edgefl_models.weights import Weights, add, scale
+from edgefl_models.weights import Weights
 
 _VELOCITY, _RESIDUAL = "velocity/", "residual/"
-
-
-def _part(memory: Weights, prefix: str) -> Weights:
-    return {key[len(prefix) :]: value for key, value in memory.items() if key.startswith(prefix)}
 
 
 def _prefixed(weights: Weights, prefix: str) -> Weights:
@@ -24,8 +22,12 @@ class FederatedGateway:
     momentum: float
 
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
-        velocity = _part(memory, _VELOCITY)
-        velocity = add(scale(velocity, self.momentum), mean) if velocity else mean
-        nesterov = add(mean, scale(velocity, self.momentum))
-        step, residual = encode_with_residual(self.codec, nesterov, _part(memory, _RESIDUAL), plan)
+        momentum, velocity, owed = np.float32(self.momentum), {}, {}
+        for name in list(mean):
+            change, before = mean.pop(name), memory.pop(_VELOCITY + name, None)
+            velocity[name] = change if before is None else before * momentum + change
+            owed[name] = velocity[name] * momentum + change
+            if _RESIDUAL + name in memory:
+                owed[name] += memory.pop(_RESIDUAL + name)
+        step, residual = encode_with_residual(self.codec, owed, {}, plan)
         return Encoded(step, _prefixed(velocity, _VELOCITY) | _prefixed(residual, _RESIDUAL))

@@ -71,7 +71,7 @@ class LocalFleet:
             try:
                 watched = list(self._collect(current, weights))
                 mean = current.mean()
-                step, memory = method.gateway.step(mean, memory, call.plan)
+                step, memory = method.gateway.step(dict(mean), memory, call.plan)
             except PayloadError as error:
                 raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
             if done == 0:

@@ -10,9 +10,10 @@ from edgefl.aggregation import kept_updates
 from edgefl.aggregation.settings import AggregateSettings
 from edgefl.codecs import PayloadError
 from edgefl.codecs.none import NoneCodec
+from edgefl.codecs.sparse import every_value
 from edgefl.harness.rehearsal.toy import METHOD
 from edgefl.job import Job
-from edgefl.methods.running_sum import RunningSum
+from edgefl.methods.running_sum import RunningSum, mean_of
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.roster import Remembered, Roster
@@ -47,8 +48,8 @@ def test_updates_within_the_bound_give_the_bits_of_the_plain_sum():
     updates = [u * size for u, size in zip(honest(5), (0.01, 0.5, 1, 2, 2.5), strict=True)]
     plain = RunningSum({"w": (200,)})
     for update in updates:
-        plain.add({"w": update}, 0.25)
-    assert combined(updates).tobytes() == plain.mean()["w"].tobytes()
+        plain.add(every_value({"w": update}), 0.25)
+    assert combined(updates).tobytes() == mean_of([(plain, 1)])["w"].tobytes()
 
 
 def test_large_update_shrinks_to_the_usual_norm_in_the_first_round():

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.sparse import decode_sparse, every_value
 from edgefl.job_file import load_job
 from edgefl.methods import make_method
-from edgefl.methods.running_sum import RunningSum
+from edgefl.methods.running_sum import RunningSum, mean_of
 from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
 
 SHAPES = {"matrix": (12, 4), "bias": (4,)}
@@ -29,8 +30,8 @@ def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():
     for order in itertools.permutations(updates):
         total = RunningSum(SHAPES)
         for update, weight in order:
-            total.add(update, weight)
-        means.append(total.mean())
+            total.add(every_value(update), weight)
+        means.append(mean_of([(total, 1)]))
     assert len({weights_sha256(mean) for mean in means}) == 1
     expected = sum(update["matrix"] * weight for update, weight in updates) / 1.75
     np.testing.assert_allclose(means[0]["matrix"], expected, atol=1e-6)
@@ -39,11 +40,30 @@ def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():
 @pytest.mark.parametrize("value", [3e38, -2000, np.nan])
 def test_a_value_that_could_overflow_the_sum_is_refused_whole(value):
     total = RunningSum(SHAPES)
-    total.add(drawn(1), 1.0)
-    before = weights_sha256(total.mean())
+    total.add(every_value(drawn(1)), 1.0)
+    before = weights_sha256(mean_of([(total, 1)]))
     with pytest.raises(PayloadError):
-        total.add(drawn(2) | {"bias": np.full(4, value, np.float32)}, 1.0)
-    assert weights_sha256(total.mean()) == before
+        total.add(every_value(drawn(2) | {"bias": np.full(4, value, np.float32)}), 1.0)
+    assert weights_sha256(mean_of([(total, 1)])) == before
+
+
+def test_thinned_updates_sum_to_the_bits_of_their_dense_forms_however_many_wait():
+    codec = method_of("exchange.keep_up=0.1").up
+    thinned, whole = RunningSum(SHAPES), RunningSum(SHAPES)
+    for seed in range(9):
+        payload = codec.encode(drawn(seed), b"")
+        thinned.add(decode_sparse(codec, payload), 1 / (1 + seed), 0.7)
+        whole.add(every_value(codec.decode(payload)), 1 / (1 + seed), 0.7)
+        assert len({weights_sha256(mean_of([(total, 1)])) for total in (thinned, whole)}) == 1
+
+
+@pytest.mark.parametrize("keep", [0.1, 1])
+def test_a_thinned_step_gives_the_bits_of_its_dense_form_with_signed_zeros_too(keep):
+    method, shared = method_of(f"exchange.keep_down={keep}"), drawn(1)
+    shared["matrix"][::2] = -0.0
+    step = method.down.encode(drawn(2), b"")
+    expected = add(shared, method.down.decode(step))
+    assert weights_sha256(method.apply(shared, step)) == weights_sha256(expected)
 
 
 def test_what_was_sent_and_the_residual_add_up_to_what_was_learned():
@@ -68,8 +88,8 @@ def test_a_late_update_returns_to_the_residual_without_making_it_grow():
 
 def test_the_gateway_steps_with_nesterov_momentum():
     method, update = method_of("exchange.codec=none", "exchange.momentum=0.5"), drawn(1)
-    first, memory = method.gateway.step(update, {}, b"")
-    second, _ = method.gateway.step(update, memory, b"")
+    first, memory = method.gateway.step(dict(update), {}, b"")
+    second, _ = method.gateway.step(dict(update), memory, b"")
     for payload, factor in ((first, 1.5), (second, 1.75)):
         np.testing.assert_allclose(
             method.down.decode(payload)["bias"], factor * update["bias"], 1e-6
