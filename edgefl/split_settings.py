@@ -4,12 +4,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from edgefl.wire.tensors import Bits
 from edgefl_models.split.cut import Cut, Shape, Tune
 
 SPLIT = "split"
 
 Layers = Annotated[int, Meta(ge=0, le=1000)]
 Traffic = Literal["float32", "8-bit", "kmeans"]
+
+_BITS: dict[Traffic, Bits] = {"float32": 32, "8-bit": 8, "kmeans": 4}
 
 
 class SplitSettings(Struct, frozen=True, kw_only=True):
@@ -27,3 +30,7 @@ class SplitSettings(Struct, frozen=True, kw_only=True):
     @property
     def cut(self) -> Cut:
         return Cut(self.shape, self.head_layers, self.tail_layers, self.tune)
+
+    def bits(self, train_bits: int) -> Bits:
+        """Of each activation and gradient on the wire."""
+        return _BITS[self.traffic or ("float32" if train_bits == 32 else "8-bit")]

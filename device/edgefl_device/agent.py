@@ -128,7 +128,7 @@ class Agent:
             self.member.on_contact(Contact(fresh=True))
 
     def _handle(self, event: object) -> None:
-        if isinstance(event, Packet) and topics.is_peer(event.topic):
+        if isinstance(event, Packet) and topics.is_call(event.topic):
             if self.member:
                 self.member.on_peer(event)
             return

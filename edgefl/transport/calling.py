@@ -27,7 +27,7 @@ def _token() -> bytes:
 
 
 class Calling:
-    """One thread at a time may call. `serve` answers others, on a thread of its own.
+    """One thread at a time may call. `serve` answers others, on `workers` threads.
 
     `serve` takes a caller's name and its request, and must not raise. `moved_bytes` counts the
     packets of this party's own calls, both ways.
@@ -41,6 +41,7 @@ class Calling:
         *,
         most_bytes: int,
         patience_s: float,
+        workers: int = 1,
     ) -> None:
         self.moved_bytes = 0
         self._channel, self._publish, self._serve = channel, publish, serve
@@ -51,7 +52,11 @@ class Calling:
         self._news = threading.Condition()
         self._closed = False
         self._tasks: queue.SimpleQueue[tuple[str, Task] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True, name="calls").start()
+        self._workers = [
+            threading.Thread(target=self._work, daemon=True, name="calls") for _ in range(workers)
+        ]
+        for worker in self._workers:
+            worker.start()
 
     def start(self, requests: Mapping[str, bytes]) -> None:
         with self._news:
@@ -90,17 +95,26 @@ class Calling:
             if caller.outcome is not None:
                 self._news.notify_all()
 
-    def close(self) -> None:
+    def hang_up_on(self, caller: str) -> None:
+        """Frees what is kept for it. Its next call fails, as after a restart."""
+        with self._news:
+            self._callees.pop(caller, None)
+
+    def close(self, *, wait: bool = False) -> None:
         with self._news:
             self._closed = True
             self._news.notify_all()
-        self._tasks.put(None)
+        for _ in self._workers:
+            self._tasks.put(None)
+        for worker in self._workers if wait else ():
+            worker.join()
 
     def _work(self) -> None:
         for sender, task in iter(self._tasks.get, None):
             reply = self._serve(sender, task.request)
             with self._news:
-                self._send(sender, self._callees[sender].on_done(task, reply))
+                if callee := self._callees.get(sender):
+                    self._send(sender, callee.on_done(task, reply))
 
     def _send(self, recipient: str, frames: Iterable[Message]) -> None:
         for frame in frames:

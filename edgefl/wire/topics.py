@@ -11,6 +11,8 @@ EVERYONE = "*"
 # A topic's last level. A device without a valid certificate reaches only the second.
 MAIN = "m"
 ENROLMENT = "enrol"
+# A split model's calls in training. A process that predicts adds a suffix of its own.
+CALLS = "call"
 
 NAME = re.compile(r"[a-z0-9-]{1,63}")
 
@@ -36,8 +38,8 @@ def peer(fleet: str, sender: str, recipient: str, lane: str = MAIN) -> str:
     return f"edgefl/{fleet}/peer/{sender}/{recipient}/{lane}"
 
 
-def is_peer(topic: str) -> bool:
-    return topic.split("/")[2:3] == ["peer"]
+def is_call(topic: str) -> bool:
+    return topic.split("/")[2:3] == ["peer"] or lane_of(topic).startswith(CALLS)
 
 
 def lane_of(topic: str) -> str:

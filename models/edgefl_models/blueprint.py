@@ -17,6 +17,8 @@ BASE_FILE = "base.safetensors"  # frozen tensors; the graphs point into it
 INITIAL_FILE = "initial.safetensors"  # first weights that no seed can make; not in a bundle
 WEIGHTS_FILE = "weights.bin"  # only in a bundle
 LAYOUT_FILE = "pretrained.json"  # a pretrained model's architecture
+SIDE_FILE = "side.json"  # only where the files are one side's of a split model
+PART_FILES = ("head.onnx", "body.onnx", "tail.onnx")  # these then take GRAPH_FILE's place
 BUNDLE_FILES = (
     BLUEPRINT_FILE,
     GRAPH_FILE,
@@ -25,6 +27,8 @@ BUNDLE_FILES = (
     BASE_FILE,
     WEIGHTS_FILE,
     LAYOUT_FILE,
+    SIDE_FILE,
+    *PART_FILES,
 )
 
 # What a task asks of a backbone.

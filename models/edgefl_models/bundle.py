@@ -30,7 +30,8 @@ def write_bundle(kit: Kit, weights: Weights, folder: Path, *, link: bool = True)
 
 def check_bundle(bundle: Kit) -> None:
     path = bundle.folder / WEIGHTS_FILE
-    if not path.is_file() or path.stat().st_size != end_of(bundle.blueprint.parameters[-1]):
+    size = max(map(end_of, bundle.blueprint.parameters), default=0)
+    if not path.is_file() or path.stat().st_size != size:
         raise EdgeflError(f"{path} is missing or incomplete. Copy or export the bundle again.")
     path = bundle.folder / DECODER_FILE
     if bundle.task.role == "encoder-decoder" and not path.is_file():

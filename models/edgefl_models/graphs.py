@@ -20,7 +20,7 @@ class Engine(Protocol):
 
 
 def dynamic_axes(name: str) -> dict[int, str]:
-    if name in ("ids", "mask", "segments"):
+    if name in ("ids", "mask", "segments", "hidden"):
         return {0: "batch", 1: "length"}
     if name == "memory_mask":
         return {0: "batch", 1: "source_length"}
@@ -43,6 +43,8 @@ def made_up_input(name: str, blueprint: Blueprint, engine: Engine) -> NDArray[An
     length = min(4, max(2, blueprint.max_tokens // 2))
     if name == "ids":
         return (np.arange(1, rows * length + 1) * 7919 % blueprint.tokens.size).reshape(rows, -1)
+    if name == "hidden":
+        return _wave(rows, length, blueprint.model.width)
     if name == "mask":
         return np.ones((rows, length), bool)
     if name == "segments":

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from edgefl_models.blueprint import BASE_FILE
+from edgefl_models.blueprint import BASE_FILE, SIDE_FILE
 from edgefl_models.bundle import check_bundle
 from edgefl_models.data import read_table
+from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.given_rows import table_of
-from edgefl_models.graphs import made_up_input
+from edgefl_models.graphs import Engine, made_up_input
 from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
 from edgefl_models.sessions import Sessions
@@ -27,6 +28,7 @@ class Predictor:
         check_bundle(self._kit)
         self._sessions = Sessions(self._kit.folder, threads)
         self._has_base = (self._kit.folder / BASE_FILE).exists()
+        self._is_part = (self._kit.folder / SIDE_FILE).exists()
         self._task = self._kit.task
         if self._kit.blueprint.input_kind == "text":
             _ = self._task.encoder  # now, as a newer release may replace the folder
@@ -34,16 +36,16 @@ class Predictor:
     def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
         """One answer for each row, or for each window of sensor readings."""
         table = table_of(list(rows), self._task.input_columns(), strip=self._task.role != "decoder")
-        return list(self._task.predict(self._sessions, table))
+        return list(self._task.predict(self._engine(), table))
 
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
         table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
-        return self._task.predict(self._sessions, table)
+        return self._task.predict(self._engine(), table)
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
         """Scores the file's examples, or an evenly spread subset of `most`."""
         examples = load_examples(self._kit, Path(path))
-        return self._task.score(self._sessions, examples.batches(self._task.scoring_batch, most))
+        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, most))
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""
@@ -63,3 +65,11 @@ class Predictor:
             return False
         tolerance = INTEGER_TOLERANCE if self._has_base else FLOAT_TOLERANCE
         return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours) + 1e-4)
+
+    def _engine(self) -> Engine:
+        if self._is_part:
+            raise EdgeflError(
+                f"{self._kit.folder} is only a part of a split model. Ask `edgefl device predict`, "
+                "or take the whole model from `edgefl gateway export`."
+            )
+        return self._sessions

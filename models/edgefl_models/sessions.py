@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
+from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE, PART_FILES
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import CacheShape
@@ -18,6 +18,7 @@ PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 class Sessions:
     def __init__(self, folder: Path, threads: int | None) -> None:
         files = [GRAPH_FILE, DECODER_FILE] if (folder / DECODER_FILE).exists() else [GRAPH_FILE]
+        files = [file for file in PART_FILES if (folder / file).exists()] or files
         self._sessions = {file: _open(folder / file, threads) for file in files}
         self.inputs = {
             file: {each.name: each.shape for each in session.get_inputs()}
@@ -26,8 +27,9 @@ class Sessions:
 
     @cached_property
     def cache_shape(self) -> CacheShape:
-        inputs = self.inputs.get(DECODER_FILE, self.inputs[GRAPH_FILE])
-        _, heads, _, head_width = inputs["past_0"]
+        # A part without layers may have no cache.
+        inputs = next((each for each in self.inputs.values() if "past_0" in each), {})
+        _, heads, _, head_width = inputs.get("past_0", (0, 1, 0, 1))
         return sum(name.startswith("past_") for name in inputs), heads, head_width
 
     def run(self, graph: str, inputs: Batch) -> list[NDArray[Any]]:

@@ -29,10 +29,15 @@ class _Traced(nn.Module):
 
 
 def write_graphs(
-    folder: Path, network: Network, blueprint: Blueprint, *, symbolic: bool = False
+    folder: Path,
+    network: Network,
+    blueprint: Blueprint,
+    *,
+    symbolic: bool = False,
+    graphs: dict[str, Graph] | None = None,
 ) -> None:
     """`symbolic` uses torch.export, which keeps sizes dynamic where tracing would fix them."""
-    for file, graph in network.graphs().items():
+    for file, graph in (graphs or network.graphs()).items():
         inputs = network.tensors({n: made_up_input(n, blueprint, network) for n in graph.inputs})
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")

@@ -1,13 +1,15 @@
 """Where a model is cut, and which side holds each tensor. Importing this needs no torch."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from edgefl_models.backbones import code_file
-from edgefl_models.blueprint import LAYOUT_FILE, Blueprint, Parameter
+from edgefl_models.blueprint import LAYOUT_FILE, SIDE_FILE, Blueprint, Parameter
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
 from edgefl_models.pretrained.layout import read_layout
@@ -35,6 +37,24 @@ class Cut(Struct, frozen=True):
     head_layers: int = 1
     tail_layers: int = 0
     tune: Tune = "all"
+
+
+class SideRecord(Struct, frozen=True):
+    """What SIDE_FILE holds."""
+
+    format: Literal[1]
+    side: Side
+    cut: Cut
+
+
+def cut_of(folder: Path) -> Cut | None:
+    """None for the kit or the bundle of a whole model."""
+    if not (path := folder / SIDE_FILE).exists():
+        return None
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=SideRecord).cut
+    except msgspec.DecodeError as error:
+        raise EdgeflError(f"{path} is damaged or too new ({error}). Upgrade edgefl.") from error
 
 
 def graph_file(part: Part) -> str:
@@ -77,7 +97,8 @@ class Placement:
         return lay_out(p for p in self.kit.blueprint.parameters if self.holds(side, p.name))
 
     def blueprint(self, side: Side) -> Blueprint:
-        return replace(self.kit.blueprint, parameters=self.parameters(side))
+        model = replace(self.kit.blueprint.model, width=self.width)
+        return replace(self.kit.blueprint, model=model, parameters=self.parameters(side))
 
     def _divide_layers(self) -> dict[Part, range]:
         first, last = self.cut.head_layers, self.depth - self.cut.tail_layers

@@ -19,7 +19,16 @@ def test_8_bits_take_a_quarter_and_round_each_row_by_its_own_size():
     assert len(content) < MATRIX.nbytes / 3.7
 
 
-@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize("columns", [1, 127, 128])
+def test_kmeans_codes_take_an_eighth_and_keep_each_row_near(columns):
+    matrix = np.tile(MATRIX[:, :columns], (25, 1))[:99]
+    content = encode_matrix(matrix, 4)
+    errors = np.linalg.norm(decode_matrix(content, *matrix.shape) - matrix, axis=1)
+    assert (errors <= 0.12 * np.linalg.norm(matrix, axis=1)).all()
+    assert columns == 1 or len(content) < matrix.nbytes / 7.3
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
 def test_another_shape_length_or_format_or_a_value_that_is_no_number_is_dropped(bits):
     content, nan = encode_matrix(MATRIX, bits), np.float32("nan").tobytes()
     spoiled = [b"", content[:-1], content + b"0", b"\2" + content[1:]]

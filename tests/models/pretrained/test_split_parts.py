@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
+from edgefl_models.serving import Predictor
+from edgefl_models.sessions import Sessions
 from edgefl_models.settings import DataSettings, TrainSettings
 from edgefl_models.split.cut import Cut, Placement
 from edgefl_models.split.joined import Joined
+from edgefl_models.split.relay import LocalStage, Relay
+from edgefl_models.split.side_kit import write_side_kit
 from edgefl_models.training.trainer import Trainer
 
 CUTS = [
@@ -103,3 +108,29 @@ def test_tuning_the_device_leaves_the_body_as_it_was(kit_of, data_of):
 def test_a_cut_that_leaves_the_gateway_nothing_is_refused(kit_of):
     with pytest.raises(EdgeflError, match="only 2 layer"):
         Placement(kit_of("bert", "regress", bits=32, lora_rank=2), Cut("head-body-tail", 1, 1))
+
+
+@pytest.mark.parametrize("cut", [Cut("head-body-tail", 1, 0), Cut("head-tail", 0)], ids=str)
+def test_the_exported_parts_score_as_the_whole_model_does(model, cut, tmp_path):
+    kit, weights, examples = model
+    placement, stages = Placement(kit, cut), {}
+    for side in ("device", "gateway"):
+        own, bundle = write_side_kit(placement, side, tmp_path / side), tmp_path / f"{side}-bundle"
+        bundle.mkdir()
+        write_bundle(own, {name: weights[name] for name in own.shapes}, bundle)
+        sessions = Sessions(bundle, 1)
+        stages |= {part: LocalStage(sessions, placement, part) for part in placement.parts(side)}
+        assert np.isfinite(Predictor(bundle).probe()).all()
+
+    score = kit.task.score(Relay(placement, stages), examples.batches(3, 6))
+    whole = Trainer(kit).evaluate(weights, examples, most=6)
+    assert score.value == pytest.approx(whole.value, abs=1e-4)
+    with pytest.raises(EdgeflError, match="only a part"):
+        Predictor(bundle).predict([dict.fromkeys(kit.blueprint.inputs, "1")])
+
+
+def test_a_device_is_sent_nothing_of_the_gateways_layers(kit_of, tmp_path):
+    kit = kit_of("llama", "causal-lm", bits=8, lora_rank=2)
+    own = write_side_kit(Placement(kit, Cut()), "device", tmp_path / "kit")
+    assert any(b"layers.1." in file.read_bytes() for file in kit.folder.iterdir())
+    assert not any(b"layers.1." in file.read_bytes() for file in own.folder.iterdir())
