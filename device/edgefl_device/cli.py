@@ -42,10 +42,10 @@ def enrol(
 ) -> None:
     """Make this device's keys and join a fleet."""
     from edgefl.transport.address import check_client_files
-    from edgefl.wire.invitation import read_token
+    from edgefl.wire.invitation import MOST_TOKEN_BYTES, read_token
     from edgefl_device import enrolment
 
-    invitation = read_token(sys.stdin.read(enrolment.MOST_TOKEN_BYTES) if token == "-" else token)
+    invitation = read_token(sys.stdin.read(MOST_TOKEN_BYTES) if token == "-" else token)
     if enrolment.enrol(folder, invitation, check_client_files(cert, key)):
         print(f"Enrolled {invitation.device} in {invitation.fleet}.")
     else:

@@ -14,7 +14,7 @@ from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.membership import Membership
 from edgefl.uplink.session import Contact, Session
-from edgefl.wire.invitation import Invitation, read_token
+from edgefl.wire.invitation import MOST_TOKEN_BYTES, Invitation, read_token
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
 from edgefl_device.store import DATABASE, Store
@@ -22,7 +22,6 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 
 WAIT_FOR_GATEWAY_S = 8.0
-MOST_TOKEN_BYTES = 2**20
 NO_FILES = ("", "")
 
 

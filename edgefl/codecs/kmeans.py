@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -37,6 +37,7 @@ LEAST_SHARE = 0.04
 LANGUAGE_SHARE = 0.2
 FEWEST_VALUES = 36_000
 DOWN_OVER_UP = 1.65  # a step gathers values from many updates
+CENTROIDS_OF_A_MEAN = 16
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,13 @@ class KMeansCodec:
             else:
                 found[name] = Entries((positions[kept] - starts[index]).astype(np.int32), values)
         return found
+
+
+def for_means(up: Codec, down: Codec) -> Codec:
+    """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
+    if not (isinstance(up, KMeansCodec) and isinstance(down, KMeansCodec)):
+        return up
+    return KMeansCodec(up.shapes, max(up.keep, down.keep), max(up.centroids, CENTROIDS_OF_A_MEAN))
 
 
 def for_language(settings: ExchangeSettings) -> ExchangeSettings:

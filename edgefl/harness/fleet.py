@@ -182,13 +182,15 @@ class Fleet:
         job_file.write_bytes(job_text(self.job))
         init = ["init", gateway, "--job", job_file, "--broker", self._broker, "--simulated"]
         edgefl("gateway", *init, *self._options)
-        tokens = edgefl("gateway", "invite", gateway, "--", *self.names).split()
-        guests = [self._guest(index, token) for index, token in enumerate(tokens)]
+        guests = [self._guest(index, token) for index, token in enumerate(self._invite())]
         code = code_of(self.job)
         for worker in range(self.worker_count):
             # One thread each, so that a result does not depend on the number of cores.
             hosting = Hosting(guests[worker :: self.worker_count], 1, str(code) if code else None)
             (self.folder / f"worker-{worker}.json").write_bytes(msgspec.json.encode(hosting))
+
+    def _invite(self) -> list[str]:
+        return edgefl("gateway", "invite", self.gateway_folder, "--", *self.names).split()
 
     def _guest(self, index: int, token: str) -> Guest:
         name, paces = self.names[index], self.job.simulate.training_s or (0.0,)

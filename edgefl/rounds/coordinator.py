@@ -21,7 +21,6 @@ from edgefl.rounds.gateway_state import (
     GatewayAction,
     GatewayState,
     Opened,
-    Progress,
     Reject,
     Send,
 )
@@ -46,7 +45,7 @@ from edgefl.wire.messages import (
     Want,
 )
 from edgefl.wire.topics import EVERYONE
-from edgefl_models.weights import weights_sha256
+from edgefl_models.weights import Weights, weights_sha256
 
 # Without round.min_devices, devices that start together still begin together.
 GATHER_S = 5.0
@@ -288,21 +287,34 @@ class Coordinator:
         weights = self._method.apply(weights, payload)
         version = Version(closing.number, weights_sha256(weights))
         step = Step(progress.version.sha256, version, payload)
-        earlier = (progress.version, *progress.earlier)[: self._job.round.most_staleness]
-        counted = progress.counted | closing.held
-        outliers = closing.outliers()
-        for device in closing.held:
-            member = self.roster.members[device]
-            member.new_rows, member.outlier = 0, device in outliers
-        progress = Progress(version, earlier, counted, self.roster.remembered(), closing.notes())
-        self.state, self.round = GatewayState(progress, weights, memory), None
-        self._to_notify |= closing.held.keys()
+        self._count(closing)
+        self._move_to(version, weights, memory)
         return [
             Commit(
                 self.state, step, tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
             ),
             Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
         ]
+
+    def _count(self, closing: OpenRound) -> None:
+        outliers = closing.outliers()
+        for device in closing.held:
+            member = self.roster.members[device]
+            member.new_rows, member.outlier = 0, device in outliers
+        progress = structs.replace(
+            self.state.progress,
+            counted=self.state.progress.counted | closing.held,
+            members=self.roster.remembered(),
+            notes=closing.notes(),
+        )
+        self.state, self.round = self.state._replace(progress=progress), None
+        self._to_notify |= closing.held.keys()
+
+    def _move_to(self, version: Version, weights: Weights, memory: Weights) -> None:
+        before = self.state.progress
+        earlier = (before.version, *before.earlier)[: self._job.round.most_staleness]
+        progress = structs.replace(before, version=version, earlier=earlier)
+        self.state = GatewayState(progress, weights, memory)
 
     def _roll_out(self, now: float) -> Actions:
         canaries = set(self.rollout.canaries)
@@ -316,16 +328,23 @@ class Coordinator:
         done = self.version.round
         if self.paused or self.rollout.is_due(done) or self._job.ends_with(done):
             return []
-        gathering = done == 0 and self._job.round.min_devices is None and now < self._gathered_at
-        if not 0 < done < self._job.rounds and (gathering or len(self.ready) < self.needed):
+        too_few = not 0 < done < self._job.rounds and len(self.ready) < self.needed
+        if too_few or self._is_gathering(now):
             return []
-        call = Call(self.version, self._method.up.plan(self.state.weights, done + 1))
+        plan = self._method.up.plan(self.state.weights, done + 1)
+        return self._open_with(Call(self.version, plan), now)
+
+    def _is_gathering(self, now: float) -> bool:
+        unstated = self._job.round.min_devices is None
+        return self.version.round == 0 and unstated and now < self._gathered_at
+
+    def _open_with(self, call: Call, now: float) -> Actions:
         notes = self.state.progress.notes
         self.round = self._new_round(
             Opening(self._job, self._method, call, notes, self.roster, now)
         )
         self._call(self.round.choose(self.roster.available(), now), now)
-        return [Opened(done + 1)]
+        return [Opened(self.round.number)]
 
     def _new_round(self, opening: Opening) -> OpenRound:
         return open_round(opening)

@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from edgefl.rounds.device_state import LastRelease
 from edgefl.rounds.open_round import Counted
 from edgefl.rounds.roster import Remembered
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import Message, Step, Version
+from edgefl.wire.messages import Ending, Message, Step, Update, Version
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
@@ -108,6 +109,7 @@ class SaveReleases(NamedTuple):
     round: int
     number: int | None
     score: float | None
+    weights: Weights | None = None  # of a release that is not from the last committed round
 
 
 class Opened(NamedTuple):
@@ -131,6 +133,32 @@ class Reject(NamedTuple):
     why: Dropped
 
 
+class Standing(Struct, frozen=True):
+    """Where a regional gateway stands with its root."""
+
+    pending: Update | None = None
+    release: LastRelease = LastRelease()
+    ending: Ending | None = None
+
+
+class SaveStanding(NamedTuple):
+    """All in one transaction, before later actions. A memory of None stays as it is."""
+
+    standing: Standing
+    progress: Progress
+    memory: Weights | None
+
+
+class SkipTo(NamedTuple):
+    """Commits weights to which no step leads."""
+
+    state: GatewayState
+
+
+class TellRoot(NamedTuple):
+    message: Message
+
+
 GatewayAction = (
     Send
     | Commit
@@ -142,4 +170,7 @@ GatewayAction = (
     | Reject
     | SaveDeal
     | PeerTraffic
+    | SaveStanding
+    | SkipTo
+    | TellRoot
 )

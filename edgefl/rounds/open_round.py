@@ -42,6 +42,7 @@ class OpenRound(ABC):
         self.opened_at = opening.now
         self.chosen: set[str] = set()
         self.held: dict[str, Counted] = {}
+        self.rows = 0  # behind the updates held, each capped as its weight is
         self._job = job
         self._method = method
         self._most_rows = job.aggregate.weight_cap * opening.roster.median_rows()
@@ -109,6 +110,7 @@ class OpenRound(ABC):
         """Counts an update in, or raises PayloadError and changes nothing."""
         self._add(device, update)
         self.held[device] = Counted(update.id, update.base.round)
+        self.rows += min(update.rows, int(self._most_rows))
         if update.loss is not None:
             self._losses.append(update.loss)
 

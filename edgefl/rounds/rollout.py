@@ -84,7 +84,7 @@ class Rollout:
 
     def _follow_trial(self, trial: Release, roster: Roster, now: float) -> list[GatewayAction]:
         members, settings = roster.members, self._job.release
-        reports = {n: m.status for n, m in members.items() if m.status.release == trial.number}
+        reports = self._reports(trial, roster)
         present = {name for name, member in members.items() if member.present}
         wanted = min(settings.canaries, max(1, len(present) // 2))
         self.canaries = (self.canaries & present) | reports.keys()
@@ -107,6 +107,10 @@ class Rollout:
         if settings.canaries and not (reports and (overdue or self.canaries <= reports.keys())):
             return []
         return [self._conclude(trial, self._objection(reports))]
+
+    @staticmethod
+    def _reports(trial: Release, roster: Roster) -> dict[str, Status]:
+        return {n: m.status for n, m in roster.members.items() if m.status.release == trial.number}
 
     def _objection(self, reports: dict[str, Status]) -> str:
         failed = sorted(name for name, status in reports.items() if status.release_refused)

@@ -1,12 +1,12 @@
-"""`gateway init`: makes the fleet's keys, and gives it its first job."""
+"""`gateway init`: makes the fleet's folder and keys."""
 
 import secrets
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from edgefl.storage.exporting import is_vacant
 from edgefl.wire.keys import Certificate, Identity
-from edgefl_gateway.jobs import JobSource, assign, build_job
 from edgefl_gateway.mosquitto import write_mosquitto
 from edgefl_gateway.records import Broker, Setup
 from edgefl_gateway.store import Store
@@ -18,9 +18,9 @@ def new_fleet_name() -> str:
     return f"fleet-{secrets.token_hex(4)}"
 
 
-def found_fleet(
-    folder: Path, fleet: str, broker: Broker, source: JobSource, *, post_quantum: bool
-) -> None:
+@contextmanager
+def founding(folder: Path, fleet: str, broker: Broker, *, post_quantum: bool) -> Iterator[Store]:
+    """The folder appears once the block has given the fleet its first job."""
     if not is_vacant(folder):
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the gateway.")
     root, identity = Identity.generate(), Identity.generate(post_quantum)
@@ -33,4 +33,4 @@ def found_fleet(
         with closing(store.database):
             store.database.put("setup", setup)
             store.audit.append("founding", fleet=fleet, root=root.public.signing.hex())
-            assign(store, build_job(store, 1, source))
+            yield store

@@ -57,7 +57,7 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
             )
         validation = _copy_validation(kit, source.validation, folder) if source.validation else None
         job = method.settled(with_bound(source.job, kit))
-        return Assignment(number, job, _archive(kit, folder / KIT_ARCHIVE), validation)
+        return Assignment(number, job, archive_kit(kit, folder / KIT_ARCHIVE), validation)
 
 
 def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
@@ -126,7 +126,7 @@ def _score_to_beat(store: Store, new: Assignment) -> float | None:
     return score.value if score else None
 
 
-def _archive(kit: Kit, path: Path) -> bytes:
+def archive_kit(kit: Kit, path: Path) -> bytes:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for file in sorted(kit.folder.iterdir()):
             archive.write(file, file.name)

@@ -44,7 +44,8 @@ def save_releases(store: Store, save: SaveReleases) -> None:
     if save.event == "current":
         notes = _noted(book.notes, note, current="previous", previous="replaced")
         previous = Kept(before.current, book.weights, before.score) if before.current else None
-        book = replace(book, weights=store.checkpoint().weights, previous=previous)
+        weights = store.tensors.save(save.weights) if save.weights else store.checkpoint().weights
+        book = replace(book, weights=weights, previous=previous)
     elif (current := save.releases.current) and current != before.current:
         again = read_release(current)
         note = ReleaseNote(

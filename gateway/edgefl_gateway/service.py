@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from edgefl.methods import make_method
 from edgefl.methods.method import Method
 from edgefl.rounds.coordinator import Coordinator
@@ -22,7 +24,10 @@ from edgefl.rounds.gateway_state import (
     Reject,
     SaveDeal,
     SaveReleases,
+    SaveStanding,
     Send,
+    SkipTo,
+    TellRoot,
     WorkOut,
 )
 from edgefl.rounds.leading import coordinator_for
@@ -42,6 +47,10 @@ from edgefl_gateway.ledger import Ledger
 from edgefl_gateway.live_view import live_view
 from edgefl_gateway.pooling import pooled_rules
 from edgefl_gateway.records import RoundRecord
+from edgefl_gateway.region.adoption import adopt_offer
+from edgefl_gateway.region.follower import RootFollower
+from edgefl_gateway.region.home import RootHome, is_region
+from edgefl_gateway.region.line import RootConnected, RootPacket
 from edgefl_gateway.releases import save_releases, signer
 from edgefl_gateway.store import SCRATCH, Store
 from edgefl_gateway.switchboard import Switchboard
@@ -63,10 +72,12 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
             with taking_turn(folder) as is_wanted:
                 store = Store(folder)
                 with closing(store.database):
+                    if is_region(store):
+                        adopt_offer(RootHome(store))
                     service = Service(store, announce)
                     watchdog.ready()
                     with service:
-                        while not (stop.is_set() or is_wanted()):
+                        while not (stop.is_set() or is_wanted() or service.has_new_job):
                             watchdog.beat()
                             service.turn()
                             if until_done and service.is_delivered():
@@ -96,11 +107,15 @@ class Service:
             assignment.job,
             make_method(assignment.job, kit),
         )
-        self._rules = (pooled_rules if self._job.pools_experts else _rules)(
-            store, self._method, now
-        )
+        self._events, self._root = Events(), None
+        self._rules: Coordinator
+        if is_region(store):
+            self._root = RootFollower(store, self._method, self._events, now)
+            self._rules = self._root.rules
+        else:
+            rules = pooled_rules if self._job.pools_experts else _rules
+            self._rules = rules(store, self._method, now)
         self._rules.expect(store.enrolled(), now)
-        self._events = Events()
         self._ledger = Ledger(store.records(), self._rules.version.round, announce)
         self._live = LiveFile(store.folder)
         most_bytes = most_update_bytes(self._method.shapes)
@@ -110,20 +125,30 @@ class Service:
         self._builder = Builder(self._events.post)
         self._settled_at, self._next_tick = now, 0.0
 
+    @property
+    def has_new_job(self) -> bool:
+        return self._root is not None and self._root.line.has_new_job
+
     def __enter__(self) -> None:
         self._board.link.__enter__()
+        if self._root:
+            self._root.start()
 
     def __exit__(self, error: object, *_: object) -> None:
         self._events.close()
+        if self._root:
+            self._root.stop()
         self._board.link.__exit__()
         self._examiner.close()
         self._builder.close()
         if error is None:
             self._store.save_records(self._ledger.take_unsaved(stopping=True))
-            self._live.show(live_view(self._rules, self._board), time.monotonic())
+            self._show(time.monotonic())
 
     def turn(self) -> None:
         match self._events.next():
+            case RootPacket() | RootConnected() as event if self._root:
+                self._perform(self._root.handle(event))
             case Packet() as packet:
                 if received := self._board.receive(packet):
                     self._perform(self._rules.on_message(*received, time.monotonic()))
@@ -138,8 +163,10 @@ class Service:
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_S
             self._perform(self._rules.on_tick(now))
+            if self._root:
+                self._root.line.on_tick(now)
         if self._live.is_due(now):
-            self._live.show(live_view(self._rules, self._board), now)
+            self._show(now)
 
     def is_delivered(self) -> bool:
         return self._rules.finished and not any(
@@ -147,6 +174,12 @@ class Service:
             for name, member in self._rules.roster.members.items()
             if self._rules.lags(name) and not (member.has_left or member.absent)
         )
+
+    def _show(self, now: float) -> None:
+        view = live_view(self._rules, self._board)
+        if self._root:
+            view = replace(view, problem=view.problem or self._root.line.problem)
+        self._live.show(view, now)
 
     def _on_examined(self, examined: Examined) -> None:
         if isinstance(examined.result, Exception):
@@ -185,6 +218,8 @@ class Service:
                     self._ledger.count(up=moved_bytes, down=moved_bytes)
                 case Opened(number):
                     self._ledger.open(number)
+                case TellRoot() | SaveStanding() | SkipTo() if self._root:
+                    self._root.perform(action)
                 case Reject(sender, why):
                     self._board.endpoint.count_drop(sender, why)
 

@@ -3,13 +3,24 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from edgefl.commands.console import ClientCertificate, ClientKey, Overrides
 from edgefl_gateway.cli.options import Folder, JobFile, Sample, Validate
 from edgefl_models.errors import EdgeflError
+
+if TYPE_CHECKING:
+    from edgefl_gateway.store import Store
+
+
+def _leading(folder: Path) -> "Store":
+    from edgefl_gateway.region.home import check_leads
+    from edgefl_gateway.store import Store
+
+    check_leads(store := Store(folder))
+    return store
 
 
 def _warn(text: str) -> None:
@@ -19,8 +30,16 @@ def _warn(text: str) -> None:
 
 def init(
     folder: Folder,
-    job: JobFile,
     broker: Annotated[str, typer.Option(metavar="URL", help="mqtt://HOST:PORT or mqtts://...")],
+    job: Annotated[Path | None, typer.Option(help="The job file.")] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TOKEN",
+            help="In place of --job: be a region of the gateway that gave this token. "
+            "- reads standard input.",
+        ),
+    ] = None,
     sample: Sample = None,
     validate: Validate = None,
     overrides: Overrides = None,
@@ -40,20 +59,29 @@ def init(
     ] = False,
     simulated: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Make a new fleet for a job."""
+    """Make a new fleet for a job, or a region under a root."""
     from edgefl.job_file import load_job
     from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl.transport.address import check_client_files, parse_address, read_authority
-    from edgefl_gateway.founding import found_fleet, new_fleet_name
-    from edgefl_gateway.jobs import JobSource
+    from edgefl.wire.invitation import MOST_TOKEN_BYTES, read_token
+    from edgefl_gateway.founding import founding, new_fleet_name
+    from edgefl_gateway.jobs import JobSource, assign, build_job
     from edgefl_gateway.mosquitto import CONFIGURATION, FOLDER, private_broker
     from edgefl_gateway.records import Broker
+    from edgefl_gateway.region.adoption import own_settings
+    from edgefl_gateway.region.joining import join_root
     from edgefl_gateway.store import Store
 
-    source, fleet = (
-        JobSource(load_job(job, overrides or ()), sample, validate, simulated),
-        new_fleet_name(),
-    )
+    if root is None:
+        if job is None:
+            raise EdgeflError("Give --job JOB, or --root TOKEN for a regional gateway.")
+        source = JobSource(load_job(job, overrides or ()), sample, validate, simulated)
+    elif job or sample or validate:
+        raise EdgeflError("--job, --sample and --validate are the root's. Leave them out here.")
+    else:
+        invitation = read_token(sys.stdin.read(MOST_TOKEN_BYTES) if root == "-" else root)
+        settings = own_settings(overrides or ())
+    fleet = new_fleet_name()
     if (ca or cert) and (mosquitto or not parse_address(broker).tls):
         raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
     parse_address(broker)
@@ -61,11 +89,15 @@ def init(
         way = private_broker(fleet, broker, certificate_days)
     else:
         way = Broker(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
-    found_fleet(folder, fleet, way, source, post_quantum=post_quantum)
-    kit = Store(folder).kit()
+    with founding(folder, fleet, way, post_quantum=post_quantum) as store:
+        if root is None:
+            assign(store, build_job(store, 1, source))
+        else:
+            join_root(store, invitation, settings)
+    kit = (store := Store(folder)).kit()
     size = f"{kit.trainable_parameters:,} trainable parameters"
     print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {size}.")
-    _warn(small_fleet_warning(source.job, kit.shapes))
+    _warn(small_fleet_warning(store.assignment().job, kit.shapes))
     if mosquitto:
         print(
             f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}"
@@ -83,9 +115,8 @@ def new_job(
     from edgefl.job_file import load_job
     from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl_gateway.jobs import JobSource, replace_job
-    from edgefl_gateway.store import Store
 
-    store, new = Store(folder), load_job(job, overrides or ())
+    store, new = _leading(folder), load_job(job, overrides or ())
     old = store.assignment().job
     number = replace_job(store, JobSource(new, sample, validate))
     print(f"Job {number} is set. Devices serve their present model until its first release.")
@@ -119,9 +150,8 @@ def extend(
     """Add rounds to the job, finished or not."""
     from edgefl_gateway import jobs
     from edgefl_gateway.privacy import more_rounds_warning
-    from edgefl_gateway.store import Store
 
-    store = Store(folder)
+    store = _leading(folder)
     print(f"The job now has {jobs.extend(store, rounds)} rounds.")
     _warn(more_rounds_warning(store.assignment().job))
 
@@ -136,9 +166,8 @@ def rollback(
     from edgefl.storage.lock import interrupting
     from edgefl_gateway.privacy import more_rounds_warning
     from edgefl_gateway.releases import roll_back
-    from edgefl_gateway.store import Store
 
-    store = Store(folder)
+    store = _leading(folder)
     with interrupting(folder):
         release = roll_back(store, retrain=retrain)
     print(f"Release {release.number} puts back the model of round {release.version.round}.")

@@ -1,0 +1,93 @@
+"""Turns the job that the root offers into the region's own."""
+
+import secrets
+import shutil
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.job_file import load_job
+from edgefl.methods import CODEC_METHODS
+from edgefl.rounds.gateway_state import Standing
+from edgefl.uplink import download
+from edgefl.uplink.offers import job_in
+from edgefl.wire.messages import Offer
+from edgefl_gateway.jobs import archive_kit, assign
+from edgefl_gateway.records import Assignment
+from edgefl_gateway.region.home import RootHome
+from edgefl_gateway.store import KIT, KIT_ARCHIVE
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import new_folder
+from edgefl_models.kit import Kit
+
+# At the root these count regions. In a region they count its devices.
+OWN_KEYS = ("min_devices", "quorum", "sample", "deadline_s")
+# A region that waited as long as its root for a slow device would always be late.
+DEADLINE_SHARE = 0.8
+
+
+def own_settings(overrides: Sequence[str]) -> dict[str, int | float]:
+    settings, allowed = load_job(None, overrides).round, [f"round.{key}" for key in OWN_KEYS]
+    keys = [override.partition("=")[0].strip() for override in overrides]
+    if other := next((key for key in keys if key not in allowed), None):
+        raise EdgeflError(
+            f"--set {other}: a region takes its job from the root. Its own keys are "
+            f"{', '.join(allowed)}."
+        )
+    return {key: getattr(settings, key) for key in OWN_KEYS if f"round.{key}" in keys}
+
+
+def regional_job(offer: Offer, settings: dict[str, int | float]) -> Job:
+    """Raises EdgeflError if a region cannot carry it."""
+    try:
+        job = job_in(offer)
+    except EdgeflError as error:
+        raise EdgeflError(f"The root's job needs a newer edgefl: {error}") from error
+    for what, used in (
+        (f'method "{job.method}"', job.method != "federated"),
+        (f'exchange.codec "{job.exchange.codec}"', job.exchange.codec in CODEC_METHODS),
+        ("privacy.secure_sum", job.privacy.secure_sum),
+        ('privacy.unit "device"', job.privacy.protects_devices),
+        ("round.buffer", job.round.buffer),
+        ("round.new_rows", job.round.new_rows),
+    ):
+        if used:
+            raise EdgeflError(f"The root's job has {what}, which cannot pass through a region.")
+    defaults = dict.fromkeys(OWN_KEYS) | {"deadline_s": DEADLINE_SHARE * job.round.deadline_s}
+    return replace(job, round=replace(job.round, **(defaults | settings)))
+
+
+def has_kit_of(known: Offer | None, offer: Offer) -> bool:
+    return known is not None and (known.number, known.kit) == (offer.number, offer.kit)
+
+
+def adopt_offer(home: RootHome) -> None:
+    """Takes a job that is new, extended or restored. After a crash it is simply repeated."""
+    store, region, offer = home.store, home.region(), home.membership().offer
+    known = region.adopted
+    if offer is None or offer == known:
+        return
+    job = regional_job(offer, region.settings)
+    if known and has_kit_of(known, offer):
+        assignment = replace(store.assignment(), job=job)
+    else:
+        with new_folder(store.job_folder(offer.number)) as folder:
+            shutil.copytree(home.download_folder(offer) / download.KIT, folder / KIT)
+            kit = archive_kit(Kit(folder / KIT), folder / KIT_ARCHIVE)
+        assignment = Assignment(offer.number, job, kit)
+    assignment = replace(assignment, paused=bool(known) and store.assignment().paused)
+    restored = known is not None and known.era != offer.era
+    goes_on = has_kit_of(known, offer) and not restored
+    if not goes_on:
+        assign(store, assignment)
+    with store.database.transaction():
+        standing = replace(home.standing(), ending=None) if goes_on else Standing()
+        store.database.put("standing", standing)
+        store.database.put("assignment", assignment)
+        if restored:  # which has the devices drop what they made in the lost rounds
+            store.database.put("setup", replace(store.setup(), era=secrets.token_bytes(8)))
+        home.save_region(replace(region, adopted=offer))
+    for folder in {*store.folder.glob("job-*"), *home.folder.glob("download-*")}:
+        if folder != store.job_folder():
+            shutil.rmtree(folder)

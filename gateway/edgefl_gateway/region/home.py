@@ -1,0 +1,69 @@
+"""What a regional gateway keeps about its root."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgefl.rounds.gateway_state import SaveStanding, Standing
+from edgefl.uplink.membership import Membership
+from edgefl.wire.messages import Offer
+from edgefl_gateway.store import Store
+from edgefl_models.errors import EdgeflError
+
+FOLDER = "root"
+
+
+class Region(Struct, frozen=True):
+    """`settings` are its own keys of [round]. `adopted` is the offer that its job comes from."""
+
+    settings: dict[str, int | float]
+    adopted: Offer | None = None
+
+
+def is_region(store: Store) -> bool:
+    return store.database.get("region", Region) is not None
+
+
+def check_leads(store: Store) -> None:
+    if is_region(store):
+        raise EdgeflError(
+            f"{store.folder} is a regional gateway, which follows its root's job and releases. "
+            "Run this command at the root."
+        )
+
+
+class RootHome:
+    """The membership's offer is the newest one whose kit is here."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.folder = store, store.folder / FOLDER
+        self.folder.mkdir(exist_ok=True)
+
+    def membership(self) -> Membership:
+        return self.store.database.require("membership", Membership)
+
+    def save_membership(self, membership: Membership) -> None:
+        self.store.database.put("membership", membership)
+
+    def region(self) -> Region:
+        return self.store.database.require("region", Region)
+
+    def save_region(self, region: Region) -> None:
+        self.store.database.put("region", region)
+
+    def standing(self) -> Standing:
+        return self.store.database.get("standing", Standing) or Standing()
+
+    def save_standing(self, save: SaveStanding) -> None:
+        store = self.store
+        checkpoint = replace(store.checkpoint(), progress=save.progress)
+        if save.memory is not None:
+            checkpoint = replace(checkpoint, memory=store.tensors.save(save.memory))
+        with store.database.transaction():
+            store.database.put("checkpoint", checkpoint)
+            store.database.put("standing", save.standing)
+        store.prune()
+
+    def download_folder(self, offer: Offer) -> Path:
+        return self.folder / f"download-{offer.kit[:8].hex()}"

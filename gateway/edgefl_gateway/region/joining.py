@@ -1,0 +1,52 @@
+"""`gateway init --root`: enrols a new gateway with its root, and takes the root's job."""
+
+import time
+from contextlib import closing
+
+from edgefl.transport.connection import Connection
+from edgefl.transport.events import Events
+from edgefl.transport.link import Connected, Packet
+from edgefl.uplink.membership import Membership
+from edgefl.uplink.routes import broker_address
+from edgefl.wire.invitation import Invitation
+from edgefl.wire.keys import Identity
+from edgefl.wire.messages import Status
+from edgefl_gateway.region.adoption import adopt_offer
+from edgefl_gateway.region.home import Region, RootHome
+from edgefl_gateway.region.line import RootLine
+from edgefl_gateway.store import Store
+from edgefl_models.errors import EdgeflError
+
+SILENCE_S = 30.0
+
+
+def join_root(store: Store, invitation: Invitation, settings: dict[str, int | float]) -> None:
+    """The gateway's own client certificate, if it has one, is shown to the root's broker too."""
+    home, broker = RootHome(store), store.setup().broker
+    identity = Identity.generate(invitation.post_quantum)
+    home.save_membership(Membership(invitation, identity, (broker.certificate, broker.key)))
+    home.save_region(Region(settings))
+    Connection(broker_address(home), "", (), lambda *_: None).close()
+    if trouble := _fetch_job(home):
+        spent = (
+            " The token is now used: get another with "
+            f"`edgefl gateway invite DIR {invitation.device} --replace`."
+        )
+        raise EdgeflError(trouble + spent * (home.membership().certificate is not None))
+    adopt_offer(home)
+
+
+def _fetch_job(home: RootHome) -> str:
+    events, heard_at = Events(), time.monotonic()
+    line = RootLine(home, events.post, lambda: None)
+    with line.session.link, closing(events):
+        while not (line.has_new_job or line.objection):
+            if (now := time.monotonic()) > heard_at + SILENCE_S:
+                return line.problem or "The root does not answer. Is `edgefl gateway run` running?"
+            line.on_tick(now)
+            if isinstance(event := events.next(), Packet | Connected):
+                line.handle(event)
+                heard_at = now if isinstance(event, Packet) else heard_at
+        if line.has_new_job:
+            line.session.send(Status("stopped", serial=line.session.first_serial))
+    return line.objection

@@ -1,0 +1,82 @@
+"""A root and its regions, by the commands that an operator types."""
+
+import msgspec
+import pytest
+
+from deployment import Deployment, fail, finish, succeed, wait_for
+from edgefl.job_file import load_job
+from edgefl.wire.messages import Offer
+from edgefl_gateway.region.adoption import own_settings, regional_job
+from edgefl_models.errors import EdgeflError
+
+
+def region_of(root, name, *options):
+    (root.folder / name).mkdir()
+    region = root.enter_context(Deployment(root.folder / name, root.broker_url))
+    init = ("gateway", "init", region.gateway, "--broker", root.broker_url)
+    succeed(*init, "--root", "-", *options, input=root.invite(name))
+    return region
+
+
+def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(deployment):
+    root = deployment
+    root.init("round.quorum=2", "round.release_every=3", "release.margin=1")
+    root.start_gateway()
+    north, south = region_of(root, "north", "--set=round.quorum=1"), region_of(root, "south")
+    gateways = [region.start_gateway() for region in (north, south)]
+    for region in (north, south):
+        region.enrol("board")
+        region.start_device("board")
+
+    def everyone_serves(number):
+        parties = [root.status(), north.status("board"), south.status("board")]
+        return all(party["release_round"] == number for party in parties) and parties
+
+    wait_for(lambda: root.status()["round"] >= 1)
+    gateways[0].kill()
+    gateways[0] = north.start_gateway()
+    wait_for(lambda: everyone_serves(3))
+    succeed("gateway", "extend", root.gateway, 2)
+    parties = wait_for(lambda: everyone_serves(5))
+    assert len({party["weights_sha256"] for party in parties}) == 1
+    assert [device["name"] for device in parties[0]["devices"]] == ["north", "south"]
+    assert [record["devices"] for record in parties[0]["history"]] == [2] * 5
+
+    assert "Run this command at the root" in fail("gateway", "rollback", north.gateway)
+    succeed("gateway", "rollback", root.gateway)
+    wait_for(lambda: everyone_serves(3))
+    gateways[1].stop()
+    assert "Done: round 5" in finish(south.start_gateway("--until-done"))
+
+    used = root.invite("west")
+    root.invite("west")
+    west = ("gateway", "init", root.folder / "west", "--broker", root.broker_url)
+    assert "replaced by a newer one" in fail(*west, "--root", used)
+    assert not list(root.folder.glob("*west*"))
+
+
+def offer_of(job):
+    return Offer(msgspec.json.encode(job), bytes(32), 0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "method=one-shot",
+        "privacy.secure_sum=true",
+        "privacy.unit=device privacy.epsilon=1",
+        "round.buffer=2",
+        "round.new_rows=5",
+    ],
+)
+def test_job_that_cannot_pass_through_a_region_is_refused_by_its_key(settings):
+    with pytest.raises(EdgeflError, match=f"has {settings.partition('=')[0]}"):
+        regional_job(offer_of(load_job(None, settings.split())), {})
+
+
+def test_region_counts_its_own_devices_and_closes_before_its_root():
+    root = load_job(None, ["round.quorum=3", "round.min_devices=3", "round.deadline_s=100"])
+    own = regional_job(offer_of(root), own_settings(["round.sample=50"])).round
+    assert (own.quorum, own.min_devices, own.sample, own.deadline_s) == (None, None, 50, 80)
+    with pytest.raises(EdgeflError, match="takes its job from the root"):
+        own_settings(["train.lr=0.1"])
