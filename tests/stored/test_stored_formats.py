@@ -1,0 +1,68 @@
+"""What a release stored opens, whole, in every later one. No archive here may ever be replaced."""
+
+import json
+import socket
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from deployment import Deployment, finish, succeed
+from edgefl.harness.brokers import LOOPBACK, Broker
+from stored.make_fixture import PORT
+
+ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
+GATEWAY_FACTS = ("fleet", "job", "round", "weights_sha256", "release", "releases", "history")
+DEVICE_FACTS = ("name", "fleet", "enrolled", "job", "round", "weights_sha256", "release", "privacy")
+
+
+def cut_to(new, old):
+    """`new` without the keys that later versions added."""
+    if isinstance(old, dict):
+        return {key: cut_to(new[key], value) for key, value in old.items()}
+    if isinstance(old, list):
+        return [cut_to(*pair) for pair in zip(new, old, strict=True)]
+    return new
+
+
+def answers(lines):
+    return [pytest.approx(json.loads(line), abs=0.02) for line in lines.splitlines()]
+
+
+def check_opens_and_trains_on(archive, folder):
+    with tarfile.open(archive) as packed:
+        packed.extractall(folder, filter="data")
+    seen = json.loads((folder / "seen.json").read_text())
+    questions = (folder / "sample.csv").rename(folder / "questions.csv")
+    socket.create_server((LOOPBACK, PORT)).close()  # fails if another program has the port
+    broker = Broker()
+    broker.port = PORT
+    with broker, Deployment(folder, broker.url) as fleet:
+        for status, stored, facts in (
+            (fleet.status(), seen["gateway"], GATEWAY_FACTS),
+            (fleet.status("pi"), seen["device"], DEVICE_FACTS),
+        ):
+            expected = {fact: stored[fact] for fact in facts}
+            assert cut_to(status, expected) == expected
+        for model in (("predict", folder / "bundle"), ("device", "predict", fleet.device("pi"))):
+            said = succeed(*model, questions, "--json").splitlines()
+            assert list(map(json.loads, said)) == answers(seen["answers"])
+        succeed("gateway", "restore", folder / "restored", folder / "backup.zip")
+        restored = json.loads(succeed("gateway", "status", folder / "restored", "--json"))
+        assert restored["weights_sha256"] == seen["gateway"]["weights_sha256"]
+
+        succeed("gateway", "extend", fleet.gateway, 1)
+        gateway = fleet.start_gateway("--until-done")
+        device = fleet.start_device("pi")
+        finish(gateway)
+        device.stop()
+        after = fleet.status()
+        assert after["round"] == after["release_round"] == seen["gateway"]["round"] + 1
+        assert fleet.status("pi")["weights_sha256"] == after["weights_sha256"]
+        assert "enrol" in succeed("gateway", "log", fleet.gateway)
+
+
+def test_every_stored_fleet_opens_and_trains_on(tmp_path):
+    assert ARCHIVES
+    for archive in ARCHIVES:  # in turn, as they share a port
+        check_opens_and_trains_on(archive, tmp_path / archive.name)
