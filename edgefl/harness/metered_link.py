@@ -20,12 +20,16 @@ class Line(NamedTuple):
     bytes_per_s: int | None = None
     delay_s: float = 0.0
 
+    @property
+    def slice_bytes(self) -> int:
+        return int(self.bytes_per_s * _SLICE_S) + 1 if self.bytes_per_s else _READ_BYTES
+
 
 class Direction:
-    """All of a link's connections share its rate. It counts bytes above TCP."""
+    """All of a link's connections share its rate. It counts bytes above TCP. `line` may change."""
 
     def __init__(self, line: Line) -> None:
-        self._line = line
+        self.line = line
         self._free_at = 0.0
         self._totals = [(0.0, 0)]
 
@@ -34,12 +38,13 @@ class Direction:
         return self._totals[bisect_right(self._totals, moment, key=lambda each: each[0]) - 1][1]
 
     async def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        loop, (rate, delay_s) = asyncio.get_running_loop(), self._line
+        loop = asyncio.get_running_loop()
         under_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(256)
 
         async def take() -> None:
             with suppress(OSError):
-                while data := await reader.read(int(rate * _SLICE_S) + 1 if rate else _READ_BYTES):
+                while data := await reader.read(self.line.slice_bytes):
+                    rate, delay_s = self.line
                     self._totals.append((time.time(), self._totals[-1][1] + len(data)))
                     # A timetable, not a sleep for each slice: waking late then costs no rate.
                     busy_s = len(data) / rate if rate else 0.0

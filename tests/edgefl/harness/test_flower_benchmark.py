@@ -11,25 +11,18 @@ from edgefl.harness.benchmarks.flower.side import Mark
 from edgefl_models.errors import EdgeflError
 
 
-class ThreeRounds:
-    def marks(self):
-        return (Mark(number, 10.0 * number, 100 * number, number) for number in (1, 2, 3))
-
-    def weights(self, round_number):
-        return round_number
-
-
+MARKS = [Mark(number, 10.0 * number, 100 * number, number) for number in (1, 2, 3)]
 SCORES = {1: 0.5, 2: 0.85, 3: 0.9}
 
 
 def test_a_side_is_charged_up_to_the_first_round_that_scores():
-    figures = intents.run_until("side", ThreeRounds(), SCORES.get, 0.85)
+    figures = intents.run_until("side", MARKS, SCORES.get, 0.85)
     assert (figures["rounds"], figures["bytes"], figures["seconds"]) == (2, 202, 20.0)
 
 
 def test_a_side_that_never_scores_gives_no_figure():
     with pytest.raises(EdgeflError, match=r"never reached 0\.95\. Its best was 0\.900"):
-        intents.run_until("side", ThreeRounds(), SCORES.get, 0.95)
+        intents.run_until("side", MARKS, SCORES.get, 0.95)
 
 
 def test_an_extended_time_counts_the_start_once():

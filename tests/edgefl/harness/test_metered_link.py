@@ -67,3 +67,11 @@ def test_a_missing_server_closes_the_connection():
         socket.create_connection((LOOPBACK, link.port)) as client,
     ):
         assert received(client) == b""
+
+
+def test_a_line_can_turn_fast_under_an_open_connection():
+    with linked(Line(bytes_per_s=1)) as (link, server), ends(link, server) as (client, served):
+        link.up.line = Line()
+        send(client, bytes(10_000))
+        served.settimeout(60)
+        assert len(received(served)) == 10_000

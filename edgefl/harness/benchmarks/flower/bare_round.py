@@ -33,8 +33,7 @@ SETTINGS = (
 VARIANTS = {
     "float32": Variant(),
     "float16": Variant(dtype="float16"),
-    "FedAvgM": Variant(strategy="FedAvgM"),
-    "SuperLink": Variant(runtime="superlink", strategy="FedAvgM"),
+    "SuperLink": Variant(runtime="superlink"),
 }
 
 

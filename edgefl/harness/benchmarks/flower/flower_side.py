@@ -33,9 +33,9 @@ class FlowerSide:
     ) -> None:
         prepared, port = contest.prepared, free_port()
         self._folder, self._stack, self._programs = folder, stack, flower_programs()
-        self._meter = Meter(contest, port, stack)
+        self.meter = Meter(contest, port, stack)
         clients = [
-            Client(share.name, str(share.path), share.rows, self._meter.ports[share.name])
+            Client(share.name, str(share.path), share.rows, self.meter.ports[share.name])
             for share in prepared.shares
         ]
         self._orders = Orders(
@@ -55,7 +55,7 @@ class FlowerSide:
             checkpoint = self._orders.checkpoint(number)
             self._wait(checkpoint.exists)
             # The file's own time lies before the first byte of the next round.
-            yield self._meter.mark(number, checkpoint.stat().st_mtime)
+            yield self.meter.mark(number, checkpoint.stat().st_mtime)
 
     def weights(self, round_number: int) -> Weights:
         state = safetensors.numpy.load_file(self._orders.checkpoint(round_number))
@@ -106,7 +106,7 @@ class FlowerSide:
 
         self._start("server", *command)
         self._wait(listens)
-        self._meter.start()
+        self.meter.start()
 
     def _start(self, name: str, program: object, *arguments: object) -> None:
         child = Child(

@@ -1,14 +1,14 @@
 """Bytes and time until `intents-scratch` reaches an accuracy, set-up included.
 
-edgefl runs all the way on slow links. Flower would take many minutes there, so it runs to the
-accuracy on fast links, is timed for two rounds on the slow ones, and its time is extended.
+edgefl runs all the way on slow links. Flower would take a quarter of an hour there, so its links
+turn fast after two rounds, and its time is extended from those two.
 """
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from edgefl.harness.benchmarks.flower.apps.orders import Variant
@@ -23,7 +23,6 @@ from edgefl.harness.preparation import Prepared, prepare
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.kit import Kit
-from edgefl_models.weights import Weights
 
 ACCURACY = 0.85
 SLOW_LINE = Line(bytes_per_s=125_000, delay_s=0.1)
@@ -31,7 +30,7 @@ LEAST_BYTES_RATIO = 30
 LEAST_TIME_RATIO = 10
 VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
 
-Scorer = Callable[[Weights], float]
+Scorer = Callable[[int], float]  # of a round
 
 
 def measure_intents(data_dir: Path | None) -> Figures:
@@ -47,23 +46,22 @@ def measure_edgefl(data_dir: Path | None) -> Figures:
     with _work(data_dir) as (prepared, scratch), ExitStack() as stack:
         side = EdgeflSide(Contest(prepared, SLOW_LINE), scratch / "edgefl", stack)
         kit = side.fleet.kit
-        figures = run_until("edgefl", side, scorer(kit, prepared.test), ACCURACY)
+        figures = run_until("edgefl", side.marks(), scorer(side, kit, prepared.test), ACCURACY)
         return {"parameters": kit.trainable_parameters} | figures
 
 
 def measure_variant(title: str, data_dir: Path | None) -> Figures:
     from edgefl.kits import build_job_kit
 
-    with _work(data_dir) as (prepared, scratch):
+    with _work(data_dir) as (prepared, scratch), ExitStack() as stack:
         kit = build_job_kit(scratch / "kit", prepared.job, prepared.train)
-        variant, score = VARIANTS[title], scorer(kit, prepared.test)
-        with ExitStack() as stack:
-            fast = FlowerSide(Contest(prepared, Line()), kit, variant, scratch / "fast", stack)
-            figures = run_until(f"Flower, {title}", fast, score, ACCURACY)
-        with ExitStack() as stack:
-            slow = FlowerSide(Contest(prepared, SLOW_LINE), kit, variant, scratch / "slow", stack)
-            first, second = islice(slow.marks(), 2)
-    figures["seconds_on_fast_links"] = figures.pop("seconds")
+        contest = Contest(prepared, SLOW_LINE)
+        side = FlowerSide(contest, kit, VARIANTS[title], scratch / "flower", stack)
+        score, marks = scorer(side, kit, prepared.test), side.marks()
+        first, second = islice(marks, 2)
+        side.meter.change_line(Line())
+        figures = run_until(f"Flower, {title}", chain([first, second], marks), score, ACCURACY)
+    del figures["seconds"]
     return figures | extended(first, second, figures["rounds"])
 
 
@@ -94,18 +92,18 @@ def extended(first: Mark, second: Mark, rounds: int) -> Figures:
     }
 
 
-def scorer(kit: Kit, file: Path) -> Scorer:
+def scorer(side: Side, kit: Kit, file: Path) -> Scorer:
     from edgefl_models.training.trainer import Trainer
 
     trainer, examples = Trainer(kit), load_examples(kit, file)
-    return lambda weights: trainer.evaluate(weights, examples).value
+    return lambda number: trainer.evaluate(side.weights(number), examples).value
 
 
-def run_until(title: str, side: Side, score: Scorer, accuracy: float) -> Figures:
+def run_until(title: str, marks: Iterable[Mark], score: Scorer, accuracy: float) -> Figures:
     """The figures of the first round that scores so. The side goes on while a round is scored."""
     scores = []
-    for mark in side.marks():
-        scores.append(score(side.weights(mark.round)))
+    for mark in marks:
+        scores.append(score(mark.round))
         if scores[-1] >= accuracy:
             figures = {
                 "rounds": mark.round,

@@ -54,6 +54,10 @@ class Meter:
     def start(self) -> None:
         self._started_at = time.time()
 
+    def change_line(self, line: Line) -> None:
+        for link in self._links:
+            link.up.line = link.down.line = line
+
     def mark(self, round_number: int, moment: float) -> Mark:
         up = sum(link.up.bytes_by(moment) for link in self._links)
         down = sum(link.down.bytes_by(moment) for link in self._links)

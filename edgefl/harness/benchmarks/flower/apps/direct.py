@@ -14,7 +14,7 @@ import numpy as np
 from flwr.client import NumPyClient, start_client
 from flwr.common import bytes_to_ndarray, ndarrays_to_parameters
 from flwr.server import ServerConfig, start_server
-from flwr.server.strategy import FedAvg, FedAvgM
+from flwr.server.strategy import FedAvg
 
 from edgefl.harness.benchmarks.flower.apps.local_steps import LocalSteps
 from edgefl.harness.benchmarks.flower.apps.orders import Client, Orders, read_orders
@@ -23,22 +23,19 @@ from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights, shapes_of, zeros
 
 
-def _settings(orders: Orders) -> dict[str, Any]:
-    return {
-        "min_fit_clients": len(orders.clients),
-        "min_available_clients": len(orders.clients),
-        "fraction_evaluate": 0.0,
-        "min_evaluate_clients": 0,
-        "on_fit_config_fn": lambda number: {"round": number},
-    }
-
-
 class Lean(FedAvg):
     """Nesterov's momentum as in edgefl, summed in place, on float32 whatever type travels."""
 
     def __init__(self, orders: Orders, weights: Weights) -> None:
         self._orders, self._weights, self._velocity = orders, weights, zeros(shapes_of(weights))
-        super().__init__(initial_parameters=self._parameters(), **_settings(orders))
+        super().__init__(
+            initial_parameters=self._parameters(),
+            min_fit_clients=len(orders.clients),
+            min_available_clients=len(orders.clients),
+            fraction_evaluate=0.0,
+            min_evaluate_clients=0,
+            on_fit_config_fn=lambda number: {"round": number},
+        )
 
     def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
         if failures:
@@ -66,30 +63,11 @@ def _float32(tensor: np.ndarray) -> np.ndarray:
     return tensor.astype(np.float32, copy=False)
 
 
-def _stock(orders: Orders, weights: Weights) -> FedAvgM:
-    names = list(weights)
-
-    def save(number: int, tensors: list[np.ndarray], _: object) -> None:
-        if number:
-            velocity = dict(zip(names, strategy.momentum_vector, strict=True))
-            orders.save(number, dict(zip(names, tensors, strict=True)), velocity)
-
-    strategy = FedAvgM(
-        initial_parameters=ndarrays_to_parameters(list(weights.values())),
-        server_momentum=orders.variant.momentum,
-        accept_failures=False,
-        evaluate_fn=save,
-        **_settings(orders),
-    )
-    return strategy
-
-
 def serve(orders: Orders) -> None:
-    make = Lean if orders.variant.strategy == "lean" else _stock
     start_server(
         server_address=f"{LOOPBACK}:{orders.port}",
         config=ServerConfig(num_rounds=orders.job.rounds),
-        strategy=make(orders, Kit(Path(orders.kit)).initial_weights(orders.job.seed)),
+        strategy=Lean(orders, Kit(Path(orders.kit)).initial_weights(orders.job.seed)),
     )
     signal.pause()  # so that its peak memory can still be read
 

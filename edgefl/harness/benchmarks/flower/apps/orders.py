@@ -16,13 +16,12 @@ VELOCITY = "velocity/"
 class Variant(msgspec.Struct, frozen=True):
     """`direct` is `start_server` and `start_client` on gRPC; `superlink` is `flwr run` on HTTP.
 
-    `FedAvgM` is Flower's own strategy, and `lean` the one written for it here.
+    The first has a strategy written for it here. The second has Flower's FedAvgM, in float32.
     """
 
     runtime: Literal["direct", "superlink"] = "direct"
-    strategy: Literal["lean", "FedAvgM"] = "lean"
     dtype: Literal["float32", "float16"] = "float32"
-    momentum: float = 0.6
+    momentum: float = 0.9  # the best of 0.6, 0.8 and 0.9 on the intents' validation data
 
 
 class Client(msgspec.Struct, frozen=True):
