@@ -10,7 +10,6 @@ from edgefl.harness.benchmarks.flower.environment import flower_variables
 from edgefl.harness.benchmarks.flower.side import Mark
 from edgefl_models.errors import EdgeflError
 
-
 MARKS = [Mark(number, 10.0 * number, 100 * number, number) for number in (1, 2, 3)]
 SCORES = {1: 0.5, 2: 0.85, 3: 0.9}
 
