@@ -5,28 +5,21 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING
 
-from edgefl.privacy.defences.catalogue import DEFENCES, NONE
-from edgefl_models.errors import EdgeflError
+from edgefl.privacy.defences.catalogue import DEFENCES, NONE, check_fit
 
 if TYPE_CHECKING:
-    from edgefl.privacy.defences.base import Defence
-    from edgefl_models.backbones.base import Backbone
-    from edgefl_models.kit import Kit
+    from edgefl_models.split.guard import Guard
+    from edgefl_models.split.parts import Parts
 
 
-def make_defence(name: str, strength: float | None, kit: Kit, backbone: Backbone) -> Defence:
-    """For one device, once its weights are loaded. Calling this loads torch."""
-    from edgefl.privacy.defences.base import Defence
+def make_defence(name: str, strength: float | None, device: Parts) -> Guard:
+    """For `device.guard`. Calling this loads torch."""
     from edgefl.privacy.defences.lexicon import Lexicon
+    from edgefl_models.split.guard import Guard
 
-    lexicon = Lexicon(kit, backbone)
     if name == NONE:
-        return Defence(0.0, lexicon)
+        return Guard()
+    check_fit(name, device.placement)
     entry = DEFENCES[name]
-    if entry.needs_text and kit.blueprint.input_kind != "text":
-        others = ", ".join(other for other, each in DEFENCES.items() if not each.needs_text)
-        raise EdgeflError(
-            f'split.defence "{name}" works on tokens, and the inputs are numbers. '
-            f"Choose from: {others}."
-        )
-    return pkgutil.resolve_name(f"{__name__}.{entry.code}")(strength or entry.default, lexicon)
+    kind = pkgutil.resolve_name(f"{__name__}.{entry.code}")
+    return kind(strength or entry.default, Lexicon(device.placement.kit, device))

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from edgefl_models.errors import EdgeflError
+from edgefl_models.split.cut import Placement
+
 NONE = "none"
 LARGEST_SHARE = 0.999
 
@@ -15,6 +18,8 @@ class Entry(NamedTuple):
     strengths: tuple[float, ...]
     strongest: float = 100.0
     needs_text: bool = True
+    needs_body: bool = False
+    learns: bool = False  # so it hides less in the first steps than in the last
 
     @property
     def default(self) -> float:
@@ -30,10 +35,14 @@ DEFENCES = {
     "santext": Entry("SanText", "santext:SanText", _SHARES, 0.9),
     "custext": Entry("CusText", "custext:CusText", _SHARES, 0.9),
     "rantext": Entry("RanText", "rantext:RanText", _SHARES, 0.9),
-    "denoise": Entry("Split-and-Denoise", "denoise:SplitAndDenoise", (1, 3, 6), needs_text=False),
-    "adversarial": Entry("Adversarial training", "adversarial:Adversarial", (0.3, 3, 30)),
-    "mid": Entry("MID", "mid:Bottleneck", (0.3, 3, 30), needs_text=False),
-    "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", (0.5, 1.5, 4)),
+    "denoise": Entry(
+        "Split-and-Denoise", "denoise:SplitAndDenoise", (1, 3, 6), needs_text=False, needs_body=True
+    ),
+    "adversarial": Entry(
+        "Adversarial training", "adversarial:Adversarial", (0.3, 3, 30), learns=True
+    ),
+    "mid": Entry("MID", "mid:Bottleneck", (0.3, 3, 30), needs_text=False, learns=True),
+    "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", (0.5, 1.5, 4), learns=True),
 }
 
 
@@ -49,3 +58,19 @@ def objections(name: str, strength: float | None) -> Iterator[str]:
             f'split.strength is {strength:g}. For "{name}", give more than 0 and at most '
             f"{DEFENCES[name].strongest:g}."
         )
+
+
+def misfit(name: str, placement: Placement) -> str | None:
+    """Why a defence cannot work on a model, if it cannot."""
+    entry = DEFENCES[name]
+    if entry.needs_text and placement.kit.blueprint.input_kind != "text":
+        return "It works on tokens, and the inputs are numbers."
+    if entry.needs_body and placement.remote != "body":
+        return 'It cleans what the gateway returns, and with shape "head-tail" nothing does.'
+    return None
+
+
+def check_fit(name: str, placement: Placement) -> None:
+    if name != NONE and (reason := misfit(name, placement)):
+        others = ", ".join(other for other in DEFENCES if not misfit(other, placement))
+        raise EdgeflError(f'split.defence is "{name}". {reason} Choose from: {others}.')

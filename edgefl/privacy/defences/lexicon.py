@@ -5,22 +5,26 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from edgefl_models.backbones.base import Backbone
+from edgefl_models.heads.base import Network
 from edgefl_models.kit import Kit
-from edgefl_models.pretrained.backbone import PretrainedBackbone
 
 ROWS_AT_ONCE = 4096
 
 
 class Lexicon:
-    def __init__(self, kit: Kit, backbone: Backbone) -> None:
-        self._kit, self._backbone = kit, backbone
+    def __init__(self, kit: Kit, network: Network) -> None:
+        self._kit, self._network = kit, network
+        self.moves = not kit.adapters and kit.blueprint.train.only != "head"  # in training
 
     @torch.no_grad()
     def look_up(self, ids: Tensor) -> Tensor:
-        if isinstance(self._backbone, PretrainedBackbone):
-            return self._backbone.tokens.look_up(ids)
-        return self._backbone.get_parameter("embedding")[ids]
+        return self._network.backbone.embed(ids)
+
+    def text(self, ids: Tensor) -> str:
+        return self._kit.task.encoder.decode(ids.tolist())
+
+    def renewed(self) -> "Lexicon":
+        return Lexicon(self._kit, self._network)
 
     @cached_property
     def table(self) -> Tensor:
@@ -35,7 +39,7 @@ class Lexicon:
         added = tokenizer.get_added_tokens_decoder()
         special = torch.arange(vocabulary.size) >= tokenizer.get_vocab_size()
         special[[vocabulary.pad, *(number for number in added if added[number].special)]] = True
-        return special.to(next(self._backbone.parameters()).device)
+        return special.to(self._network.runtime.device)
 
     @cached_property
     def words(self) -> Tensor:

@@ -13,6 +13,7 @@ from edgefl_models.training.system_random import uniform
 TOKENS_AT_ONCE = 64
 # Measuring a token against the whole vocabulary is slow, so it yields many draws, each used once.
 DRAWS_AT_ONCE = 64
+BATCHES_ON_ONE_TABLE = 64
 HALVINGS = 16
 LOG_EPSILON_RANGE = (-7.0, 9.0)
 
@@ -26,6 +27,7 @@ class Replacement(Defence):
     def __init__(self, strength: float, lexicon: Lexicon) -> None:
         super().__init__(strength, lexicon)
         self._drawn: dict[int, list[int]] = {}
+        self._batches = 0
 
     def candidates(self, distances: Tensor) -> tuple[Tensor, Tensor]:
         """From the distances (N, V) to all tokens: the candidates' distances and ids (N, K)."""
@@ -36,6 +38,8 @@ class Replacement(Defence):
         raise NotImplementedError
 
     def tokens(self, ids: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            self._follow_training()
         is_word = ~self.lexicon.special[ids]
         words, counts = ids[is_word].unique(return_counts=True)
         wanted = zip(words.tolist(), counts.tolist(), strict=True)
@@ -58,6 +62,13 @@ class Replacement(Defence):
             changed = 1 - stays.sum() / len(sample)
             low, high = (middle, high) if changed > self.strength else (low, middle)
         return math.exp(low)
+
+    def _follow_training(self) -> None:
+        """Trained embeddings move, and a token's neighbours with them."""
+        self._batches += 1
+        if self._batches % BATCHES_ON_ONE_TABLE == 0 and self.lexicon.moves:
+            self.lexicon, self._drawn = self.lexicon.renewed(), {}
+            vars(self).pop("epsilon", None)
 
     def _draw(self, words: Tensor, count: int) -> None:
         distances, ids = self.candidates(self.lexicon.distances(words))
