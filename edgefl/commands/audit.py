@@ -3,7 +3,7 @@
 import signal
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -12,6 +12,10 @@ from edgefl.commands.console import Overrides
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 
+if TYPE_CHECKING:
+    from edgefl.job import Job
+
+MOST_MINUTES = 10_000
 FILES = ("audit.json", "audit.html")
 
 
@@ -19,26 +23,61 @@ def audit(
     job: Annotated[Path, typer.Argument(metavar="JOB", help="A job file that names its data.")],
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option(help="Where the findings go.")] = Path("edgefl-out"),
+    minutes: Annotated[
+        float | None,
+        typer.Option(help="For activations: about how long to take on two cores. Default: 10."),
+    ] = None,
+    defences: Annotated[
+        list[str] | None,
+        typer.Option("--defence", metavar="NAME", help="For a split job: try only these."),
+    ] = None,
 ) -> None:
     """Measure what a job exposes of its own data, under each defence."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that copies of rows are removed
-    from edgefl.harness.progress import Progress
     from edgefl.job_file import load_job
 
     settings = load_job(job, overrides or ())
     if not settings.data.train:
         raise EdgeflError(f"{job} names no training data. Add --set data.train=FILE.")
+    _check_options(settings, minutes, defences or [])
     _check_output(out)
+    findings, page, summary = _run(settings, minutes, defences or [])
+    record = msgspec.json.format(msgspec.json.encode(findings)) + b"\n"
+    out.mkdir(parents=True, exist_ok=True)
+    for name, content in zip(FILES, (record, page.encode()), strict=True):
+        write_file(out / name, content)
+    print(f"{summary}\nReport: {out / FILES[1]}")
+
+
+def _run(job: "Job", minutes: float | None, defences: list[str]) -> tuple[object, str, str]:
+    """The findings, their page and their summary."""
+    from edgefl.harness.progress import Progress
+
+    if job.splits_model or job.pools_experts:
+        from edgefl.privacy.audit.activations import page
+        from edgefl.privacy.audit.activations.auditing import audit_activations
+
+        found = audit_activations(job, Progress(job.rounds), minutes, defences)
+        return found, page.render_audit(found), page.summary(found)
     from edgefl.privacy.audit.auditing import run_audit
     from edgefl.privacy.audit.page import render_audit, summary
 
-    findings = run_audit(settings, Progress(settings.rounds))
-    record = msgspec.json.format(msgspec.json.encode(findings)) + b"\n"
-    page = render_audit(findings).encode()
-    out.mkdir(parents=True, exist_ok=True)
-    for name, content in zip(FILES, (record, page), strict=True):
-        write_file(out / name, content)
-    print(f"{summary(findings)}\nReport: {out / FILES[1]}")
+    findings = run_audit(job, Progress(job.rounds))
+    return findings, render_audit(findings), summary(findings)
+
+
+def _check_options(job: "Job", minutes: float | None, defences: list[str]) -> None:
+    from edgefl.privacy.defences.catalogue import DEFENCES
+
+    if defences and not job.splits_model:
+        raise EdgeflError('--defence is for method "split". Leave it out.')
+    for name in defences:
+        if name not in DEFENCES:
+            raise EdgeflError(f'--defence is "{name}". Choose from: {", ".join(DEFENCES)}.')
+    if minutes is not None and not (job.splits_model or job.pools_experts):
+        raise EdgeflError('--minutes is for methods "split" and "pooled-experts". Leave it out.')
+    if minutes is not None and not 0 < minutes <= MOST_MINUTES:
+        raise EdgeflError(f"--minutes is {minutes:g}. Give more than 0, up to {MOST_MINUTES:,}.")
 
 
 def _check_output(out: Path) -> None:

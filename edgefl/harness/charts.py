@@ -1,10 +1,12 @@
 """Charts as inline SVG and HTML. Every text is escaped here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from typing import NamedTuple
 
 Point = tuple[float, float]
+Show = Callable[[float], str]
 
 _WIDTH, _HEIGHT = 480, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 456, 14, 224
@@ -27,44 +29,75 @@ def _ticks(low: float, high: float, whole: bool) -> list[float]:
     return [step * count for count in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
+class _Axes(NamedTuple):
+    """Their ticks. The x axis starts at zero."""
+
+    xs: list[float]
+    ys: list[float]
+
+    def across(self, x: float) -> str:
+        return f"{_LEFT + x / self.xs[-1] * (_RIGHT - _LEFT):.1f}"
+
+    def down(self, y: float) -> str:
+        low, high = self.ys[0], self.ys[-1]
+        return f"{_BOTTOM - (y - low) / (high - low) * (_BOTTOM - _TOP):.1f}"
+
+    def path(self, points: Iterable[Point]) -> str:
+        return " ".join(f"{self.across(x)},{self.down(y)}" for x, y in points)
+
+    def dot(self, point: Point, tip: str, attributes: str) -> str:
+        place = f'cx="{self.across(point[0])}" cy="{self.down(point[1])}"'
+        return f"<circle {attributes} {place}><title>{escape(tip)}</title></circle>"
+
+    def around(self, marks: list[str], title: str, x_title: str, show_x: Show, show_y: Show) -> str:
+        def text(x: object, y: object, anchor: str, words: str) -> str:
+            return f'<text x="{x}" y="{y}" dy=".35em" text-anchor="{anchor}">{escape(words)}</text>'
+
+        parts = [f'<path class="grid" d="M{_LEFT} {self.down(y)}H{_RIGHT}"/>' for y in self.ys]
+        parts += [text(_LEFT - 8, self.down(y), "end", show_y(y)) for y in self.ys]
+        parts += [text(self.across(x), _BOTTOM + 15, "middle", show_x(x)) for x in self.xs]
+        parts.append(text((_LEFT + _RIGHT) / 2, _HEIGHT - 9, "middle", x_title))
+        return (
+            f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+            f"{''.join([*parts, *marks])}</svg>"
+        )
+
+
 def line_chart(
-    points: Sequence[Point],
-    title: str,
-    x_title: str,
-    show_x: Callable[[float], str],
-    show_y: Callable[[float], str],
+    points: Sequence[Point], title: str, x_title: str, show_x: Show, show_y: Show
 ) -> str:
     """The x axis counts whole things from zero."""
     stride = math.ceil(len(points) / _MOST_POINTS)
     points = [*points[:-1:stride], points[-1]]
     xs = _ticks(0, max(x for x, _ in points), whole=True)
-    ys = _ticks(min(y for _, y in points), max(y for _, y in points), whole=False)
-
-    def across(x: float) -> str:
-        return f"{_LEFT + x / xs[-1] * (_RIGHT - _LEFT):.1f}"
-
-    def down(y: float) -> str:
-        return f"{_BOTTOM - (y - ys[0]) / (ys[-1] - ys[0]) * (_BOTTOM - _TOP):.1f}"
-
-    def text(x: object, y: object, anchor: str, words: str) -> str:
-        return f'<text x="{x}" y="{y}" dy=".35em" text-anchor="{anchor}">{escape(words)}</text>'
-
-    parts = [f'<path class="grid" d="M{_LEFT} {down(y)}H{_RIGHT}"/>' for y in ys]
-    parts += [text(_LEFT - 8, down(y), "end", show_y(y)) for y in ys]
-    parts += [text(across(x), _BOTTOM + 15, "middle", show_x(x)) for x in xs]
-    parts.append(text((_LEFT + _RIGHT) / 2, _HEIGHT - 9, "middle", x_title))
-    path = " ".join(f"{across(x)},{down(y)}" for x, y in points)
-    parts.append(f'<polyline class="curve" points="{path}"/>')
+    axes = _Axes(xs, _ticks(min(y for _, y in points), max(y for _, y in points), whole=False))
     dot = "dot" if len(points) <= _MOST_DOTS else "dot hidden"
-    parts += [
-        f'<circle class="{dot}" cx="{across(x)}" cy="{down(y)}" r="3">'
-        f"<title>{escape(show_x(x))}: {escape(show_y(y))}</title></circle>"
-        for x, y in points
+    marks = [f'<polyline class="curve" points="{axes.path(points)}"/>']
+    marks += [
+        axes.dot((x, y), f"{show_x(x)}: {show_y(y)}", f'class="{dot}" r="3"') for x, y in points
     ]
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
-        f"{''.join(parts)}</svg>"
-    )
+    return axes.around(marks, title, x_title, show_x, show_y)
+
+
+class Series(NamedTuple):
+    name: str
+    fill: str
+    points: Sequence[tuple[float, float, str]]  # each with its own name
+
+
+def scatter_chart(series: Sequence[Series], title: str, x_title: str) -> str:
+    """The x axis is a share. A thin line joins the points of each series."""
+    heights = [y for each in series for _, y, _ in each.points]
+    axes = _Axes(_ticks(0, 1, whole=False), _ticks(min(heights), max(heights), whole=False))
+    marks = []
+    for _, fill, points in series:
+        path = axes.path((x, y) for x, y, _ in points)
+        marks.append(f'<polyline points="{path}" style="fill:none;stroke:{fill};opacity:.6"/>')
+        marks += [
+            axes.dot((x, y), f"{name}: {x:.0%}, {y:.3f}", f'r="3.5" style="fill:{fill}"')
+            for x, y, name in points
+        ]
+    return axes.around(marks, title, x_title, "{:.0%}".format, "{:.4g}".format)
 
 
 def stacked_bar(parts: Sequence[tuple[str, float, str]], length: float = 1.0) -> str:

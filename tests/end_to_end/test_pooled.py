@@ -4,12 +4,12 @@ from contextlib import closing
 import pytest
 
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
-from edgefl.harness.benchmarks.pooled.table_pool import TablePool
 from edgefl.harness.brokers import free_port, program
 from edgefl.harness.faults import Faults
 from edgefl.harness.faulty_link import FaultyLink
 from edgefl.harness.fleet import Fleet
 from edgefl.harness.processes import Child
+from edgefl.harness.table_pool import TablePool
 from edgefl.job_file import load_job
 from edgefl.methods.pooled.turn import Turn
 from edgefl.seeds import derive_seed

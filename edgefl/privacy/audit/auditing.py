@@ -33,7 +33,8 @@ def run_audit(job: Job, progress: Progress) -> Findings:
     if job.method != "federated" or job.exchange.codec in CODEC_METHODS:
         raise EdgeflError(
             'The audit needs one shared model and its updates. Set method to "federated", with '
-            f"an exchange.codec other than {', '.join(CODEC_METHODS)}."
+            f"an exchange.codec other than {', '.join(CODEC_METHODS)}, or audit the activations "
+            'of "split" or "pooled-experts".'
         )
     with tempfile.TemporaryDirectory(prefix="edgefl-audit-") as name:
         job, rows = divide(job, Path(name), progress.note)

@@ -1,11 +1,10 @@
-"""An audit's findings as one page, which has no script and loads nothing, and as plain text."""
+"""A federated job's findings as one page, and as plain text."""
 
-from collections.abc import Iterable, Sequence
-from html import escape
-from importlib.resources import files
+from collections.abc import Sequence
 
 from edgefl.harness.charts import gauge
 from edgefl.privacy.audit.findings import Defence, Findings, Result
+from edgefl.privacy.audit.layout import LEAK_COLOUR, card, document, paragraphs, section, table
 
 NO_PROOF = (
     "A high figure shows a leak. A low one is no proof of privacy: these attacks are simple, and "
@@ -39,23 +38,16 @@ _SCALE = (
     "the chance level, marked on each bar, about 99 times in 100. The control is the same attack "
     "on a model and an update that never saw the rows."
 )
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
-section p + p, table + p { margin-top: 8px; }
-dt + dd { font-size: 19px; }
 table { table-layout: fixed; }
 th:first-child { width: 19%; }
 th:nth-child(2) { width: 36%; }
-.gauge { position: relative; height: 15px; border-radius: 3px; background: var(--rule); }
-.gauge i { display: block; height: 100%; border-radius: 3px; }
-.gauge b { position: absolute; top: -3px; bottom: -3px; border-left: 2px solid var(--ink); }
 @media (max-width: 620px) {
   th:first-child { width: 26%; }
   th:nth-child(2) { width: 0; }
   th:nth-child(2), td:nth-child(2) { padding: 0; visibility: hidden; }
 }
 """
-_LEAK_COLOUR = "#d9662b"
 
 
 def _verdict(result: Result) -> str:
@@ -93,36 +85,23 @@ def summary(findings: Findings) -> str:
     return "\n".join([*lines, NO_PROOF])
 
 
-def _paragraphs(texts: Iterable[str]) -> str:
-    return "".join(f"<p>{escape(text)}</p>" for text in texts)
-
-
-def _section(title: str, *parts: str) -> str:
-    return f"<section><h2>{escape(title)}</h2>{''.join(parts)}</section>"
-
-
 def _table(results: Sequence[Result]) -> str:
-    def row(result: Result) -> str:
-        fill = _LEAK_COLOUR if result.leaks else "var(--accent)"
+    def row(result: Result) -> Sequence[str]:
+        fill = LEAK_COLOUR if result.leaks else "var(--accent)"
         figures = (f"{value:.2f}" for value in (result.recovery, result.chance, result.control))
         verdict = f"<b>{_verdict(result)}</b>" if result.leaks else _verdict(result)
         bar = gauge(result.recovery, result.chance, fill)
-        cells = (DEFENCES[result.defence], bar, *figures, verdict)
-        return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+        return (DEFENCES[result.defence], bar, *figures, verdict)
 
-    titles = ("Defence", "", "Recovery", "Chance", "Control", "Finding")
-    head = "".join(f"<th>{title}</th>" for title in titles)
-    return (
-        f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(map(row, results))}</tbody></table>"
-    )
+    return table(("Defence", "", "Recovery", "Chance", "Control", "Finding"), map(row, results))
 
 
 def _measure(findings: Findings, measure: str) -> str:
     question, how = QUESTIONS[measure]
     results = [result for result in findings.results if result.measure == measure]
-    measured = [_paragraphs([how]), _table(results)] if results else []
+    measured = [paragraphs([how]), _table(results)] if results else []
     title = f"{measure.capitalize()}: {question[0].lower()}{question[1:]}"
-    return _section(title, *measured, _paragraphs(_gaps(findings, measure)))
+    return section(title, *measured, paragraphs(_gaps(findings, measure)))
 
 
 def _card(findings: Findings, defence: Defence) -> str:
@@ -132,31 +111,16 @@ def _card(findings: Findings, defence: Defence) -> str:
         f"Test {findings.metric} {defence.score:.4g}",
         f"Codec {defence.codec}, {defence.trainable_parameters:,} trainable parameters",
     )
-    values = "".join(f"<dd>{escape(line)}</dd>" for line in lines)
-    return f"<div><dt>{DEFENCES[defence.name]}{_budget(defence)}</dt>{values}</div>"
+    return card(f"{DEFENCES[defence.name]}{_budget(defence)}", lines)
 
 
 def render_audit(findings: Findings) -> str:
-    title = escape(f"edgefl audit: {findings.model}, {findings.task}")
-    style = files("edgefl.harness").joinpath("report.css").read_text(encoding="utf-8") + _STYLE
     cards = "".join(_card(findings, defence) for defence in findings.defences)
-    notes = "".join(f"<li>{escape(note)}</li>" for note in findings.notes)
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<link rel="icon" href="data:,">
-<style>{style}</style>
-</head>
-<body><main>
-<header><h1>{title}</h1><p>Devices: {findings.devices:,} · Rounds: {findings.rounds:,}</p></header>
-<dl class="headline">{cards}</dl>
-{_section("How to read this", _paragraphs([NO_PROOF, _SCALE]))}
-{"".join(_measure(findings, measure) for measure in QUESTIONS)}
-{_section("Notes", f'<ul class="notes">{notes}</ul>')}
-</main></body>
-</html>
-"""
+    parts = [
+        f'<dl class="headline">{cards}</dl>',
+        section("How to read this", paragraphs([NO_PROOF, _SCALE])),
+        *(_measure(findings, measure) for measure in QUESTIONS),
+    ]
+    title = f"edgefl audit: {findings.model}, {findings.task}"
+    subtitle = f"Devices: {findings.devices:,} · Rounds: {findings.rounds:,}"
+    return document(title, subtitle, parts, findings.notes, _STYLE)

@@ -83,7 +83,7 @@ class LocalFleet:
     def _collect(self, current: PlainRound, weights: Weights) -> Iterator[Watched]:
         job, method, done = self._job, self._method, current.number - 1
         for place, name in enumerate(sorted(current.choose(set(self._examples), 0.0))):
-            examples, batches = _recorded(self._examples[name])
+            examples, batches = recorded(self._examples[name])
             ledger, seed = self._ledgers[name], derive_seed(job.seed, name, current.number)
             trained, loss = train_round(
                 job, self._trainer, weights, examples, ledger, done=done, seed=seed
@@ -100,7 +100,8 @@ def _hidden_in(total: Weights, watched: list[Watched]) -> list[Watched]:
     return [device._replace(view=lambda: total) for device in watched]
 
 
-def _recorded(examples: Examples) -> tuple[Examples, list[Batch]]:
+def recorded(examples: Examples) -> tuple[Examples, list[Batch]]:
+    """The same examples, and a list that gets each batch taken from them."""
     batches: list[Batch] = []
 
     def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:

@@ -65,6 +65,8 @@ def misfit(name: str, placement: Placement) -> str | None:
     entry = DEFENCES[name]
     if entry.needs_text and placement.kit.blueprint.input_kind != "text":
         return "It works on tokens, and the inputs are numbers."
+    if placement.causal and placement.remote != "body":
+        return 'With shape "head-tail" the gateway gets the targets, which are the text.'
     if entry.needs_body and placement.remote != "body":
         return 'It cleans what the gateway returns, and with shape "head-tail" nothing does.'
     return None
@@ -72,5 +74,7 @@ def misfit(name: str, placement: Placement) -> str | None:
 
 def check_fit(name: str, placement: Placement) -> None:
     if name != NONE and (reason := misfit(name, placement)):
-        others = ", ".join(other for other in DEFENCES if not misfit(other, placement))
-        raise EdgeflError(f'split.defence is "{name}". {reason} Choose from: {others}.')
+        others = [other for other in DEFENCES if not misfit(other, placement)]
+        raise EdgeflError(
+            f'split.defence is "{name}". {reason} Choose from: {", ".join([NONE, *others])}.'
+        )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deployment import write_rows
 from edgefl.calls.caller import Failure
 from edgefl.harness.benchmarks.pooled.exactness import differences
-from edgefl.harness.benchmarks.pooled.table_pool import TablePool
+from edgefl.harness.table_pool import TablePool
 from edgefl.job_file import load_job
 from edgefl.kits import build_job_kit
 from edgefl.methods.pooled import records

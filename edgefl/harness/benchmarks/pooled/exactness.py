@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from edgefl.harness.benchmarks.pooled.site import LANGUAGE_JOB, TEXT
-from edgefl.harness.benchmarks.pooled.table_pool import TablePool
 from edgefl.harness.benchmarks.reference_jobs import Figures
 from edgefl.harness.benchmarks.workloads import copy_data
+from edgefl.harness.table_pool import TablePool
 from edgefl.job import Job
 from edgefl.job_file import load_job
 from edgefl.kits import build_job_kit

@@ -1,0 +1,1 @@
+"""What activations and their gradients give away: to a split job's gateway, or a pool's hosts."""

@@ -1,0 +1,70 @@
+"""Runs trials in several processes, none of which outlives the audit."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from edgefl.job import Job
+from edgefl.privacy.audit.activations.findings import Trial
+from edgefl.privacy.audit.activations.trial import Laboratory, Order
+from edgefl.privacy.audit.rows import Rows
+from edgefl_models.errors import EdgeflError
+
+MOST_BY_DEFAULT = 4  # each holds the whole model
+
+_laboratory: Laboratory  # of a worker
+
+
+class Workers:
+    """With one worker, trials run in this process."""
+
+    def __init__(self, own: Laboratory, job: Job, rows: Rows) -> None:
+        self._own, self._pool = own, None
+        count = job.simulate.workers or min(MOST_BY_DEFAULT, os.cpu_count() or 1)
+        if count > 1:
+            context = multiprocessing.get_context("spawn")
+            watched, self._lifeline = context.Pipe(duplex=False)
+            arguments = watched, job, own.kit.folder, rows
+            self._pool = ProcessPoolExecutor(count, context, _start, arguments)
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._lifeline.close()
+            self._pool.shutdown()
+
+    def run(self, orders: Sequence[Order]) -> Iterator[tuple[Order, Trial | str]]:
+        """Each as it ends."""
+        if not self._pool:
+            yield from ((order, self._own.run(order)) for order in orders)
+            return
+        try:
+            futures = {self._pool.submit(_run, order): order for order in orders}
+            yield from ((futures[future], future.result()) for future in as_completed(futures))
+        except BrokenProcessPool as error:
+            raise EdgeflError(
+                "A worker of the audit died, perhaps for want of memory. Set simulate.workers to 1."
+            ) from error
+
+
+def _start(lifeline: Connection, job: Job, kit_folder: Path, rows: Rows) -> None:
+    def end_with_the_audit() -> None:
+        lifeline.poll(None)
+        os._exit(0)
+
+    global _laboratory
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_the_audit, daemon=True).start()
+    _laboratory = Laboratory(job, kit_folder, rows)
+
+
+def _run(order: Order) -> Trial | str:
+    return _laboratory.run(order)
