@@ -7,7 +7,7 @@ from edgefl_models.blueprint import FORMAT, Blueprint
 from edgefl_models.tasks import TASKS
 
 PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
-METHODS = ("method:one-shot", "method:pooled-experts")
+METHODS = ("method:one-shot", "method:pooled-experts", "method:split")
 KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *METHODS, *(f"task:{task}" for task in TASKS)})
 
 

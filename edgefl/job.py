@@ -102,6 +102,10 @@ class Job(Struct, frozen=True, kw_only=True):
         """With round.new_rows a job runs for good."""
         return round_number >= self.rounds and self.round.new_rows is None
 
+    def progress(self, done: int) -> float:
+        """The share of the rounds that are done, which sets the learning rate."""
+        return min(done, self.rounds - 1) / self.rounds
+
     def for_devices(self) -> "Job":
         """Without the operator's paths. A device finds data and model settings in the kit."""
         return structs.replace(self, data=JobData(), model=JobModel(), simulate=SimulateSettings())

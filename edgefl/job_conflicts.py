@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from edgefl.codecs import SUMMABLE
 from edgefl.job import Job
 from edgefl.pooled_conflicts import with_pooled_experts
+from edgefl.split_conflicts import of_defence, with_split
 
 # Far below this, a gradient's squares round to 0 in float32, and it would pass unclipped.
 LEAST_RECORD_CLIP = 1e-9
@@ -15,6 +16,9 @@ def conflicts(job: Job) -> Iterator[str]:
         yield from _with_one_upload(job)
     if job.pools_experts:
         yield from with_pooled_experts(job)
+    if job.splits_model:
+        yield from with_split(job)
+    yield from of_defence(job)
     yield from _of_rounds(job)
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from edgefl.job import Job
 from edgefl.job_conflicts import conflicts
+from edgefl.split_settings import SPLIT
 from edgefl_models.errors import EdgeflError
 
 MAX_JOB_BYTES = 2**20
@@ -42,6 +43,8 @@ def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
         values |= _checked(_parse_override(override), f"--set {override}", Path())
     if values.get("privacy.secure_sum"):
         values.setdefault("exchange.codec", "auto")
+    if values.get("model.layers") == 1 and values.get("method") == SPLIT:
+        values.setdefault("split.head_layers", 0)
     nested: Table = {}
     for key, value in values.items():
         *tables, name = key.split(".")

@@ -31,12 +31,16 @@ CONFIRM_DONE_S = 4.0
 
 
 def _kind_of_member(job: Job) -> type[Member]:
-    if not job.pools_experts:
-        return Member
-    # Imported late, to spare other jobs its memory.
-    from edgefl_device.pooling.member import PooledMember
+    # Imported late, to spare other jobs their memory.
+    if job.pools_experts:
+        from edgefl_device.pooling.member import PooledMember
 
-    return PooledMember
+        return PooledMember
+    if job.splits_model:
+        from edgefl_device.splitting.member import SplitMember
+
+        return SplitMember
+    return Member
 
 
 class Agent:

@@ -152,8 +152,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Answer each row of a file with the release that this device serves."""
+    from edgefl_device.releases import open_release
     from edgefl_device.store import Store
-    from edgefl_models.serving import Predictor
 
     store = Store(folder)
     if (standing := store.standing()).release.refusal and not standing.served:
@@ -162,7 +162,7 @@ def predict(
         raise EdgeflError(
             f"{folder} has no release yet. Keep `edgefl device run` going until it has."
         )
-    print_predictions(Predictor(store.path_of(served)).predict_file(file), as_json)
+    print_predictions(open_release(store.path_of(served)).predict_file(file), as_json)
 
 
 @app.command()

@@ -41,9 +41,9 @@ class Workshop:
         """For tasks only. A device that only serves never gets here, and needs no torch."""
         if self._trainer is None or kit_hash != self._kit_hash:
             self._trainer, self._kit_hash = None, kit_hash
-            from edgefl_models.training.trainer import Trainer
+            from edgefl_models.split.trainer import trainer_for
 
-            self._trainer = Trainer(
+            self._trainer = trainer_for(
                 kit,
                 threads=self.options.threads,
                 memory_limit_mb=self.options.memory_limit_mb,

@@ -20,9 +20,11 @@ from edgefl.job import Job
 from edgefl.job_file import job_text
 from edgefl.methods import CODEC_METHODS
 from edgefl.wire.invitation import read_token, write_token
+from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
 from edgefl_models.weights import Weights
+from edgefl_models.weights_file import read_weights
 
 # A user's own files in the working folder must not shadow a library, hence no `-m`.
 EDGEFL = [sys.executable, "-c", "import sys; del sys.path[0]; import edgefl.__main__"]
@@ -115,6 +117,10 @@ class Fleet:
 
     def final_models(self) -> list[Weights]:
         """One model, or one for each device where the method gives each its own."""
+        if self.job.splits_model:  # no device has the whole of it
+            edgefl("gateway", "export", self.gateway_folder, self.folder / "final", "--last-round")
+            bundle = Kit(self.folder / "final")
+            return [read_weights(bundle.folder / WEIGHTS_FILE, bundle.blueprint.parameters)]
         files = (self.device_folder(name) / Guest.MODEL_FILE for name in self.names)
         return [safetensors.numpy.load_file(file) for file in files if file.exists()]
 

@@ -20,11 +20,13 @@ from edgefl.harness.runs import Run, run_baseline, run_fleet
 from edgefl.job import Job
 from edgefl.job_file import load_job
 from edgefl.methods import BASELINES, check_choices
+from edgefl.privacy.defences import make_defence
+from edgefl.privacy.defences.catalogue import NONE
 from edgefl.storage.exporting import check_replaceable
 from edgefl.transport.address import parse_address
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.examples import Examples, load_examples
 from edgefl_models.files import new_folder, write_file
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
@@ -109,7 +111,18 @@ def _score(
         write_bundle(run.kit, model, bundle)
         served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
         shutil.rmtree(bundle)
+    if prepared.job.splits_model and prepared.job.split.defence != NONE:
+        progress.note("The score is under the defence. The bundle and the curve are without it.")
+        return [_defended_score(prepared.job, run, examples)], served[0]
     return [evaluate(trainer, model, examples) for model in run.models], fmean(served)
+
+
+def _defended_score(job: Job, run: Run, examples: Examples) -> Score:
+    from edgefl_models.split.joined import Joined
+
+    joined = Joined(run.kit, job.split.cut)
+    joined.device.guard = make_defence(job.split.defence, job.split.strength, joined.device)
+    return joined.evaluate(run.models[0], examples)
 
 
 def _per_device(record: Record, devices: int) -> Record:

@@ -8,6 +8,7 @@ from edgefl.methods.federated import federated
 from edgefl.methods.method import Learnable, Method
 from edgefl.methods.one_shot import one_shot
 from edgefl.methods.pooled import pooled_experts
+from edgefl.methods.split import split
 from edgefl.methods.trustformer import trustformer
 from edgefl_models.errors import EdgeflError
 
@@ -15,6 +16,7 @@ METHODS: dict[str, Callable[[Job, Learnable], Method]] = {
     "federated": federated,
     "one-shot": one_shot,
     "pooled-experts": pooled_experts,
+    "split": split,
 }
 # Chosen by exchange.codec, as they differ from `federated` in what travels.
 CODEC_METHODS: dict[str, Callable[[Job, Learnable], Method]] = {"trustformer": trustformer}

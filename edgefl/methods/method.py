@@ -5,7 +5,7 @@ from round to round, such as a residual; it starts empty.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from edgefl.codecs import Codec
 from edgefl.codecs.sparse import decode_sparse, moved_by
@@ -15,6 +15,8 @@ from edgefl_models.weights import Shapes, Weights, shapes_of
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
+
+Held = TypeVar("Held")
 
 
 class Learnable(Protocol):
@@ -66,6 +68,10 @@ class Method(NamedTuple):
 
     def apply(self, shared: Weights, step: bytes) -> Weights:
         return moved_by(shared, decode_sparse(self.down, step))
+
+    def common(self, held: dict[str, Held]) -> dict[str, Held]:
+        """Of the gateway's weights or their shapes, those that devices hold too."""
+        return held
 
     def fits(self, shared: Weights) -> bool:
         return shapes_of(shared) == self.shapes

@@ -59,7 +59,7 @@ def train_round(
         seed = secrets.randbits(128)
     else:
         descent = _descent(job, trainer.kit)
-    progress = min(done, job.rounds - 1) / job.rounds
+    progress = job.progress(done)
     trained, loss = trainer.train(
         weights, examples, seed=seed, progress=progress, steps=train.steps, descent=descent
     )

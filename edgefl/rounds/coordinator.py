@@ -137,7 +137,8 @@ class Coordinator:
             case Answer():
                 actions += self._on_answer(device, message, now)
             case Want():
-                way = catch_up(message, self.state, self.rollout.releases.current, self._history)
+                release = self.rollout.releases.current
+                way = catch_up(message, self.state, release, self._history, self._method)
                 actions.append(Send(device, way))
         return actions + self._advance(now)
 
@@ -168,6 +169,14 @@ class Coordinator:
                 member.asked_at = now if member.asked_at is None else member.asked_at
                 actions.append(Send(device, self._notice(device, ask=True)))
         return actions
+
+    def _find_the_lost(self, now: float, patience_s: float) -> None:
+        """Where others wait for a device's turn to end, its silence must show within seconds."""
+        for name, member in self.roster.members.items():
+            quiet = member.asked_at is None and now - member.heard_at >= patience_s / 2
+            if quiet and not member.absent and self._waits_for(name, member):
+                member.nudge.hasten(now)
+        self.roster.mark_silent(now, patience_s)
 
     def _waits_for(self, device: str, member: Member) -> bool:
         if member.has_left:
@@ -280,13 +289,9 @@ class Coordinator:
         return actions
 
     def _close(self, closing: OpenRound, now: float) -> Actions:
-        progress, weights, memory = self.state
-        # With no other hold on its tensors, the step can free them as it goes.
-        self.state, memory = self.state._replace(memory={}), dict(memory)
-        payload, memory = self._method.gateway.step(closing.mean(), memory, closing.call.plan)
-        weights = self._method.apply(weights, payload)
-        version = Version(closing.number, weights_sha256(weights))
-        step = Step(progress.version.sha256, version, payload)
+        parent, (payload, weights, memory) = self.version, self._stepped(closing)
+        version = Version(closing.number, weights_sha256(self._method.common(weights)))
+        step = Step(parent.sha256, version, payload)
         self._count(closing)
         self._move_to(version, weights, memory)
         return [
@@ -316,6 +321,13 @@ class Coordinator:
         progress = structs.replace(before, version=version, earlier=earlier)
         self.state = GatewayState(progress, weights, memory)
 
+    def _stepped(self, closing: OpenRound) -> tuple[bytes, Weights, Weights]:
+        """The round's step, and the weights and the memory after it."""
+        # With no other hold on its tensors, the step can free them as it goes.
+        self.state, memory = self.state._replace(memory={}), dict(self.state.memory)
+        payload, memory = self._method.gateway.step(closing.mean(), memory, closing.call.plan)
+        return payload, self._method.apply(self.state.weights, payload), memory
+
     def _roll_out(self, now: float) -> Actions:
         canaries = set(self.rollout.canaries)
         actions = self.rollout.advance(self.version, self.state.weights, self.roster, now)
@@ -331,7 +343,7 @@ class Coordinator:
         too_few = not 0 < done < self._job.rounds and len(self.ready) < self.needed
         if too_few or self._is_gathering(now):
             return []
-        plan = self._method.up.plan(self.state.weights, done + 1)
+        plan = self._method.up.plan(self._method.common(self.state.weights), done + 1)
         return self._open_with(Call(self.version, plan), now)
 
     def _is_gathering(self, now: float) -> bool:

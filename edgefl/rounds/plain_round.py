@@ -5,7 +5,7 @@ import math
 from edgefl.aggregation.norm_bound import NormBound
 from edgefl.aggregation.rule import Say
 from edgefl.aggregation.rules import make_rule
-from edgefl.codecs.sparse import decode_sparse, values_of
+from edgefl.codecs.sparse import Sparse, decode_sparse, values_of
 from edgefl.methods.running_sum import check_values
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.messages import Update
@@ -24,10 +24,13 @@ class PlainRound(OpenRound):
 
     def _add(self, device: str, update: Update) -> None:
         staleness = self.call.base.round - update.base.round
-        change = decode_sparse(self._method.up, update.payload)
+        change = self._change_in(device, update)
         check_values(values_of(change))
         self._bound.record(device, norm(values_of(change)))
         self._rule.add(device, change, Say(self._weight(update.rows), 1 / math.sqrt(1 + staleness)))
+
+    def _change_in(self, device: str, update: Update) -> Sparse:
+        return decode_sparse(self._method.up, update.payload)
 
     def mean(self) -> Weights:
         change, self._far = self._rule.combine()

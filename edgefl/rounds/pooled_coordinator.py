@@ -59,13 +59,7 @@ class PooledCoordinator(Coordinator):
         return self._shortage
 
     def on_tick(self, now: float) -> Actions:
-        """Everyone waits for one device, so its silence must show within seconds."""
-        patience_s = self._job.pooled.patience_s
-        for name, member in self.roster.members.items():
-            quiet = member.asked_at is None and now - member.heard_at >= patience_s / 2
-            if quiet and not member.absent and self._waits_for(name, member):
-                member.nudge.hasten(now)
-        self.roster.mark_silent(now, patience_s)
+        self._find_the_lost(now, self._job.pooled.patience_s)
         return super().on_tick(now)
 
     def _begin_next(self, now: float) -> Actions:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgefl.rounds.gateway_state import Candidate
+from edgefl_gateway.splitting.kits import is_split, write_side_bundle
 from edgefl_models.bundle import write_bundle
 from edgefl_models.kit import Kit
 from edgefl_models.serving import Predictor
@@ -36,6 +37,9 @@ def examine(kit: Kit, weights: Weights, validation: Path | None, scratch: Path) 
         probe = predictor.probe()
         if not all(map(math.isfinite, probe)):
             return Candidate(fault="its outputs are not numbers")
+        if is_split(kit):  # a device can check only its own parts
+            write_side_bundle(kit, "device", weights, Path(folder, "device"))
+            probe = Predictor(Path(folder, "device"), threads=1).probe()
         if validation is None:
             return Candidate(probe)
         return Candidate(probe, predictor.score_file(validation, most=MOST_SCORED_EXAMPLES))

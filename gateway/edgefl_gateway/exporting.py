@@ -6,21 +6,25 @@ from edgefl.methods import make_method
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import export_bundle, is_vacant
 from edgefl.wire.messages import read_release
+from edgefl_gateway.splitting.kits import write_side_bundle
 from edgefl_gateway.store import Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 from edgefl_models.kit import Kit
 from edgefl_models.mixture.layout import mixture_in
+from edgefl_models.split.cut import SIDES
 from edgefl_models.weights import Weights
 
 
-def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) -> int:
+def export_model(store: Store, path: Path, *, adapters: bool, parts: bool, last_round: bool) -> int:
     """Returns the round whose weights it wrote."""
     if store.assignment().job.pools_experts:
         raise EdgeflError(
             f"{store.folder}: with pooled experts the gateway holds no model. Export a device's "
             "with `edgefl device collect DIR BUNDLE`."
         )
+    if parts and (adapters or not store.assignment().job.splits_model):
+        raise EdgeflError('--parts is for method "split", and does not go with --adapters.')
     try:
         kit, number, weights = _newest(store, last_round)
     except Damaged:
@@ -28,7 +32,7 @@ def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) 
         kit, number, weights = _newest(store, last_round)
     if number == 0:
         raise EdgeflError(f"{store.folder}: no round is committed yet. Run the gateway first.")
-    if not adapters:
+    if not (adapters or parts):
         export_bundle(kit, weights, path)
         return number
     if mixture_in(weights):
@@ -37,10 +41,14 @@ def export_model(store: Store, path: Path, *, adapters: bool, last_round: bool) 
         )
     if not is_vacant(path):
         raise EdgeflError(f"{path} exists and is not empty. Name a new folder.")
-    from edgefl_models.pretrained.peft_export import export_adapters
-
     with new_folder(path) as folder:
-        export_adapters(kit, weights, folder)
+        if parts:
+            for side in SIDES:
+                write_side_bundle(kit, side, weights, folder / side, link=False)
+        else:
+            from edgefl_models.pretrained.peft_export import export_adapters
+
+            export_adapters(kit, weights, folder)
     return number
 
 

@@ -20,6 +20,7 @@ from edgefl_gateway.examiner import examine
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, ReleaseBook
 from edgefl_gateway.releases import check_trains_again
+from edgefl_gateway.splitting.kits import build_side_kits
 from edgefl_gateway.store import KIT, KIT_ARCHIVE, Store
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -50,29 +51,28 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
     with new_folder(store.job_folder(number)) as folder:
         kit = build_job_kit(folder / KIT, source.job, source.sample or source.validation)
         method = make_method(source.job, kit)
-        if most_update_bytes(method.shapes) > MAX_MESSAGE_BYTES:
+        if most_update_bytes(method.common(method.shapes)) > MAX_MESSAGE_BYTES:
             raise EdgeflError(
                 f"The model has {kit.trainable_parameters:,} trainable parameters, and a fleet "
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
         validation = _copy_validation(kit, source.validation, folder) if source.validation else None
         job = method.settled(with_bound(source.job, kit))
-        return Assignment(number, job, archive_kit(kit, folder / KIT_ARCHIVE), validation)
+        for_devices = build_side_kits(job, kit) if job.splits_model else kit
+        return Assignment(number, job, archive_kit(for_devices, folder / KIT_ARCHIVE), validation)
 
 
 def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next."""
-    weights = make_method(
-        assignment.job, Kit(store.job_folder(assignment.number) / KIT)
-    ).first_weights()
+    method = make_method(assignment.job, Kit(store.job_folder(assignment.number) / KIT))
+    weights = method.first_weights()
+    version = Version(0, weights_sha256(method.common(weights)))
     releases = Releases(store.book().releases.last_number, score=score_to_beat)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
         store.database.delete("round")
-        store.commit(
-            GatewayState(Progress(Version(0, weights_sha256(weights))), weights, {}), None, []
-        )
+        store.commit(GatewayState(Progress(version), weights, {}), None, [])
         store.audit.append(
             "job", number=assignment.number, rounds=assignment.job.rounds, kit=assignment.kit.hex()
         )

@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgefl.methods import make_method
 from edgefl.methods.method import Method
+from edgefl.methods.split.copies import Copies
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
@@ -32,13 +34,15 @@ from edgefl.rounds.gateway_state import (
 )
 from edgefl.rounds.leading import coordinator_for
 from edgefl.rounds.rollout import Rollout
+from edgefl.rounds.split_coordinator import SplitCoordinator
 from edgefl.storage.live import LiveFile
 from edgefl.storage.lock import locked, taking_turn
 from edgefl.transport.events import TICK_S, Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.watchdog import Watchdog
+from edgefl.wire import topics
+from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Knock
-from edgefl.wire.topics import EVERYONE
 from edgefl_gateway.builder import Builder, WorkedOut
 from edgefl_gateway.deals import save_deal
 from edgefl_gateway.examiner import Examined, Examiner
@@ -52,6 +56,8 @@ from edgefl_gateway.region.follower import RootFollower
 from edgefl_gateway.region.home import RootHome, is_region
 from edgefl_gateway.region.line import RootConnected, RootPacket
 from edgefl_gateway.releases import save_releases, signer
+from edgefl_gateway.splitting.copying import copies_for
+from edgefl_gateway.splitting.desk import Desk
 from edgefl_gateway.store import SCRATCH, Store
 from edgefl_gateway.switchboard import Switchboard
 
@@ -84,9 +90,12 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
                                 return
 
 
-def _rules(store: Store, method: Method, now: float) -> Coordinator:
+def _rules(store: Store, method: Method, now: float, copies: Copies | None) -> Coordinator:
     assignment = store.assignment()
-    return coordinator_for(assignment.job)(
+    if assignment.job.pools_experts:
+        return pooled_rules(store, method, now)
+    kind = partial(SplitCoordinator, places=copies) if copies else coordinator_for(assignment.job)
+    return kind(
         assignment.job,
         method,
         store.state(),
@@ -108,21 +117,22 @@ class Service:
             make_method(assignment.job, kit),
         )
         self._events, self._root = Events(), None
+        copies = copies_for(store) if self._job.splits_model else None
         self._rules: Coordinator
         if is_region(store):
             self._root = RootFollower(store, self._method, self._events, now)
             self._rules = self._root.rules
         else:
-            rules = pooled_rules if self._job.pools_experts else _rules
-            self._rules = rules(store, self._method, now)
+            self._rules = _rules(store, self._method, now, copies)
         self._rules.expect(store.enrolled(), now)
         self._ledger = Ledger(store.records(), self._rules.version.round, announce)
         self._live = LiveFile(store.folder)
-        most_bytes = most_update_bytes(self._method.shapes)
+        most_bytes = most_update_bytes(self._method.common(self._method.shapes))
         self._board = Switchboard(store, self._rules, self._ledger, self._events, most_bytes)
         validation = store.job_folder() / assignment.validation if assignment.validation else None
         self._examiner = Examiner(kit, validation, store.folder / SCRATCH, self._events.post)
         self._builder = Builder(self._events.post)
+        self._desk = Desk(store, copies, self._board.link.publish) if copies else None
         self._settled_at, self._next_tick = now, 0.0
 
     @property
@@ -139,6 +149,8 @@ class Service:
         if self._root:
             self._root.stop()
         self._board.link.__exit__()
+        if self._desk:
+            self._desk.close()
         self._examiner.close()
         self._builder.close()
         if error is None:
@@ -146,14 +158,19 @@ class Service:
             self._show(time.monotonic())
 
     def turn(self) -> None:
-        match self._events.next():
-            case RootPacket() | RootConnected() as event if self._root:
+        event = self._events.next()
+        if self._desk:
+            self._ledger.count(down=self._desk.take_sent_bytes())
+        match event:
+            case RootPacket() | RootConnected() if self._root:
                 self._perform(self._root.handle(event))
+            case Packet() as packet if self._desk and topics.is_call(packet.topic):
+                self._on_call(self._desk, packet)
             case Packet() as packet:
                 if received := self._board.receive(packet):
                     self._perform(self._rules.on_message(*received, time.monotonic()))
             case Connected():
-                self._board.endpoint.send(EVERYONE, Knock())
+                self._board.endpoint.send(topics.EVERYONE, Knock())
             case Examined() as examined:
                 self._on_examined(examined)
             case WorkedOut(Exception() as error):
@@ -163,6 +180,8 @@ class Service:
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_S
             self._perform(self._rules.on_tick(now))
+            if self._desk:
+                self._desk.on_tick(now)
             if self._root:
                 self._root.line.on_tick(now)
         if self._live.is_due(now):
@@ -180,6 +199,17 @@ class Service:
         if self._root:
             view = replace(view, problem=view.problem or self._root.line.problem)
         self._live.show(view, now)
+
+    def _on_call(self, desk: Desk, packet: Packet) -> None:
+        device = topics.sender_of(packet.topic)
+        try:
+            desk.receive(packet)
+        except Dropped as why:
+            self._board.endpoint.count_drop(device, why)
+            return
+        if topics.lane_of(packet.topic) == topics.CALLS:  # a prediction is no part of a round
+            self._ledger.count(up=len(packet.payload))
+            self._rules.on_progress(device, time.monotonic())
 
     def _on_examined(self, examined: Examined) -> None:
         if isinstance(examined.result, Exception):
@@ -212,6 +242,8 @@ class Service:
                 case SaveReleases():
                     save_releases(self._store, action)
                     self._settled_at = time.monotonic()
+                    if self._desk:
+                        self._desk.engines.follow()
                 case SaveDeal(deal):
                     save_deal(self._store, deal)
                 case PeerTraffic(moved_bytes):  # one device sent each byte, and one received it

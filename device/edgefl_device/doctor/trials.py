@@ -101,7 +101,7 @@ def try_training(order: Order) -> Finding:
         layer = torch.nn.TransformerEncoderLayer(32, 4, 64)
         layer(torch.randn(16, 8, 32)).square().mean().backward()
     else:
-        from edgefl_models.training.trainer import Trainer
+        from edgefl_models.split.trainer import Absent, EndsTrainer, trainer_for
 
         model, kit = "the job's model", _kit(order.kit)
         if order.pooled:
@@ -111,7 +111,9 @@ def try_training(order: Order) -> Finding:
             model, kit = "the job's backbone", BackboneKit(kit.folder)
             trainer = backbone_trainer(kit)
         else:
-            trainer = Trainer(kit, code=Path(order.code) if order.code else None)
+            trainer = trainer_for(kit, code=Path(order.code) if order.code else None)
+        if isinstance(trainer, EndsTrainer):
+            model, trainer.remote = "this device's part of the job's model", Absent()
         examples, began = _made_up_examples(kit), time.perf_counter()
         trainer.train(kit.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
     where = "the GPU" if order.kit and torch.cuda.is_available() else "one core"

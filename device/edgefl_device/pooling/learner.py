@@ -72,7 +72,7 @@ class PooledLearner(Learner):
         peers.host.serve(self._name, pack(Begin(done + 1)))  # loads its own experts
         turn = Turn(self._name, done + 1, experts, peers.pool, lambda: time.monotonic() > ends_at)
         seed = derive_seed(job.seed, self._name, done + 1)
-        progress = min(done, job.rounds - 1) / job.rounds
+        progress = job.progress(done)
         backbone, loss = turn.take(self._trainer(experts), backbone, examples, seed, progress)
         moved, silent = peers.calling.moved_bytes - moved_before, tuple(sorted(turn.silent))
         report = pack(TurnReport(1, weights_sha256(backbone), turns + 1, moved, silent))

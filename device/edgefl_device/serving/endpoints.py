@@ -14,7 +14,7 @@ from edgefl.commands.listening import Handler
 from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
 from edgefl_device.serving.row_folder import RowFolder, TooManyRows
 from edgefl_device.serving.switching import Loaded, Switch
-from edgefl_models.errors import EdgeflError
+from edgefl_models.errors import EdgeflError, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Requests(Handler):
         except Refusal as refusal:
             status, headers, answer = refusal.status, refusal.headers, {"error": str(refusal)}
         except EdgeflError as error:
-            status, answer = 400, {"error": str(error)}
+            status, answer = 503 if isinstance(error, Unavailable) else 400, {"error": str(error)}
         except (ConnectionError, TimeoutError):
             raise
         except Exception:

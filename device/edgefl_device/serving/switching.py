@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from edgefl_device.releases import open_release
 from edgefl_models.errors import EdgeflError
 from edgefl_models.serving import Predictor
 
@@ -55,7 +56,7 @@ class Switch:
         _return_freed_memory()
         self._has_garbage = True
         try:
-            predictor = Predictor(bundle.path, threads=self._threads)
+            predictor = open_release(bundle.path, self._threads)
             predictor.probe()
         except Exception as error:  # whatever it is, the model before goes on serving
             cause = error if isinstance(error, EdgeflError) else repr(error)

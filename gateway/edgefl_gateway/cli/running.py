@@ -72,10 +72,15 @@ def export(
     adapters: Annotated[
         bool, typer.Option("--adapters", help="Write the adapters in PEFT's format instead.")
     ] = False,
+    parts: Annotated[
+        bool, typer.Option("--parts", help="Write a split model as device/ and gateway/.")
+    ] = False,
 ) -> None:
     """Write the present release as a bundle; before the first release, the last round."""
     from edgefl_gateway.exporting import export_model
     from edgefl_gateway.store import Store
 
-    number = export_model(Store(folder), bundle, adapters=adapters, last_round=last_round)
+    number = export_model(
+        Store(folder), bundle, adapters=adapters, parts=parts, last_round=last_round
+    )
     print(f"Wrote the model of round {number} to {bundle}")

@@ -21,6 +21,8 @@ Tune = Literal["all", "device"]
 Part = Literal["head", "body", "tail"]
 Side = Literal["device", "gateway"]
 
+SIDES: tuple[Side, ...] = ("device", "gateway")
+
 READOUT = "head."  # the task's new output layer, at the very end of the tail
 
 _LAYER = re.compile(r"backbone\.\w+\.(?:layers|blocks)\.(\d+)\.")

@@ -55,10 +55,13 @@ class Joined:
     def evaluate(self, weights: Weights, examples: Examples, *, most: int | None = None) -> Score:
         """Under the device's guard."""
         self.load(weights)
+        task = self.kit.task
+        return task.score(self.relay(), examples.batches(task.scoring_batch, most))
+
+    def relay(self) -> Relay:
         stages = {
             part: LocalStage(parts, self.placement, part)
             for parts in (self.device, self.gateway.parts)
             for part in parts.held
         }
-        task = self.kit.task
-        return task.score(Relay(self.placement, stages), examples.batches(task.scoring_batch, most))
+        return Relay(self.placement, stages)

@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefl_models.examples import Batch
 from edgefl_models.heads.base import Tensors
 from edgefl_models.kit import Kit
-from edgefl_models.split.cut import Cut, Placement
+from edgefl_models.split.cut import Cut, Placement, cut_of
 from edgefl_models.split.parts import Parts
 from edgefl_models.split.remote_part import LABELS, Remote
 from edgefl_models.training.descent import Descent, LocalRound
@@ -49,6 +49,30 @@ class EndsTrainer(Trainer):
         loss = self.backward(batch)
         self.remote.step()
         return loss
+
+
+def trainer_for(kit: Kit, **options: Any) -> Trainer:
+    """An EndsTrainer for the kit that a split job gives its devices."""
+    cut = cut_of(kit.folder)
+    return EndsTrainer(kit, cut, **options) if cut else Trainer(kit, **options)
+
+
+class Absent:
+    """A Remote that hands back what it gets. It is for trying what a device's own work costs."""
+
+    def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
+        return x.clone()
+
+    def backward(self, dy: Tensor) -> Tensor:
+        return dy
+
+    def finish(
+        self, x: Tensor, mask: Tensor, labels: Tensors, share: float
+    ) -> tuple[float, Tensor]:
+        return 0.0, x
+
+    def step(self) -> None:
+        pass
 
 
 class Stepping(Descent):

@@ -3,8 +3,7 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
+from edgefl.harness.benchmarks.gradients import TOLERANCE, first_step, gaps_between
 from edgefl.harness.benchmarks.pooled.site import LANGUAGE_JOB, TEXT
 from edgefl.harness.benchmarks.reference_jobs import Figures
 from edgefl.harness.benchmarks.workloads import copy_data
@@ -15,9 +14,7 @@ from edgefl.kits import build_job_kit
 from edgefl_models.examples import Examples, load_examples
 from edgefl_models.kit import Kit
 from edgefl_models.training.trainer import Trainer
-from edgefl_models.weights import Weights
 
-TOLERANCE = 1e-5
 MODEL = "model.width=128 model.layers=2 model.experts=16 train.bits=32"
 
 
@@ -34,25 +31,12 @@ def measure_exactness(data_dir: Path | None) -> Figures:
 
 
 def differences(job: Job, kit: Kit, examples: Examples, hosts: int) -> Figures:
-    """The largest of each kind. The relative one is of a tensor's largest gradient."""
     names = [f"host-{number}" for number in range(hosts)]
     pool = TablePool(job, kit.folder, names)
     experts, trainer = pool.device(names[0])
     experts.begin(1, set(names))
-    loss, ours = _first_step(trainer, examples, job.seed)
+    weights = trainer.kit.initial_weights(job.seed)
+    loss, ours = first_step(trainer, weights, examples, job.seed)
     ours |= pool.stacked(gradients=True)
-    whole_loss, whole = _first_step(Trainer(kit), examples, job.seed)
-    gaps = {name: float(np.abs(ours[name] - whole[name]).max()) for name in whole}
-    sizes = {name: max(float(np.abs(whole[name]).max()), TOLERANCE) for name in whole}
-    return {
-        "loss": abs(loss - whole_loss),
-        "gradients": max(gaps.values()),
-        "gradients_relative": max(gaps[name] / sizes[name] for name in whole),
-    }
-
-
-def _first_step(trainer: Trainer, examples: Examples, seed: int) -> tuple[float, Weights]:
-    local = trainer.begin_round(trainer.kit.initial_weights(seed), examples, seed)
-    loss = local.backward(next(local.batches))
-    held = local.network.trainable().items()
-    return loss, {name: each.grad.cpu().numpy() for name, each in held if each.grad is not None}
+    whole = first_step(Trainer(kit), kit.initial_weights(job.seed), examples, job.seed)
+    return gaps_between((loss, ours), whole)

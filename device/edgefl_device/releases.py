@@ -1,0 +1,15 @@
+"""Opens a release in a device's folder for predictions."""
+
+from pathlib import Path
+
+from edgefl_models.blueprint import SIDE_FILE
+from edgefl_models.serving import Predictor
+
+
+def open_release(bundle: Path, threads: int | None = None) -> Predictor:
+    if not (bundle / SIDE_FILE).exists():
+        return Predictor(bundle, threads=threads)
+    # Imported late, to spare other jobs its memory.
+    from edgefl_device.splitting.predictor import SplitPredictor
+
+    return SplitPredictor(bundle, threads=threads)

@@ -1,0 +1,100 @@
+"""A device's turn: its steps, with the gateway's part of each done by a call."""
+
+import secrets
+
+import torch
+from torch import Tensor
+
+from edgefl.codecs import PayloadError
+from edgefl.job import Job
+from edgefl.methods.method import Method
+from edgefl.methods.split.asking import Call, ask
+from edgefl.methods.split.crossing import Crossing, read_output
+from edgefl.methods.split.records import Backward, Begin, End, Forward, Labels, Response
+from edgefl.privacy.defences import make_defence
+from edgefl.rounds.device_state import Contribution, Train
+from edgefl.seeds import derive_seed
+from edgefl.wire.errors import Dropped
+from edgefl.wire.tensors import NotFinite
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Examples
+from edgefl_models.heads.base import Tensors
+from edgefl_models.split.trainer import EndsTrainer, Stepping
+from edgefl_models.weights import Weights
+
+
+class CalledPart:
+    """A Remote, for one attempt at a turn. It raises what `ask` does."""
+
+    def __init__(self, crossing: Crossing, call: Call) -> None:
+        self._crossing, self._call = crossing, call
+        self._attempt, self._steps = secrets.token_bytes(8), 0
+
+    def begin(self, order: Train, method: Method) -> Weights:
+        """The ends to train from."""
+        handed_on = ask(self._call, Begin(1, self._attempt, order.call.base)).handed_on
+        return method.apply(order.weights, handed_on) if handed_on else order.weights
+
+    def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
+        return _like(x, self._forward(x, mask, share, None))
+
+    def backward(self, dy: Tensor) -> Tensor:
+        gradient = self._crossing.write(dy.cpu().numpy())
+        return _like(dy, ask(self._call, Backward(1, self._attempt, gradient)))
+
+    def finish(
+        self, x: Tensor, mask: Tensor, labels: Tensors, share: float
+    ) -> tuple[float, Tensor]:
+        arrays = {name: each.cpu().numpy() for name, each in labels.items()}
+        written = self._crossing.write_labels(arrays, mask.cpu().numpy())
+        response = self._forward(x, mask, share, written)
+        return response.loss, _like(x, response)
+
+    def step(self) -> None:
+        """The next question tells the gateway, which saves a round trip."""
+        self._steps += 1
+
+    def end(self, update_id: bytes) -> None:
+        ask(self._call, End(1, self._attempt, self._steps, update_id))
+
+    def _forward(self, x: Tensor, mask: Tensor, share: float, labels: Labels | None) -> Response:
+        lengths, hidden = tuple(mask.sum(1).tolist()), self._crossing.write(x.cpu().numpy())
+        question = Forward(1, self._attempt, self._steps, share, lengths, hidden, labels)
+        return ask(self._call, question)
+
+
+def _like(sent: Tensor, response: Response) -> Tensor:
+    if [output.shape for output in response.outputs] != [sent.shape]:
+        raise Dropped("misshapen", "it has another shape than the question")
+    return torch.from_numpy(read_output(response.outputs[0]))
+
+
+def take_turn(
+    job: Job,
+    method: Method,
+    trainer: EndsTrainer,
+    call: Call,
+    device: str,
+    order: Train,
+    examples: Examples,
+) -> Contribution:
+    """Raises Unavailable if the turn is lost. Then nothing of it counts, on either side."""
+    remote, done = CalledPart(Crossing(job, trainer.kit), call), order.call.base.round
+    trainer.remote = remote
+    trainer.parts.guard = make_defence(job.split.defence, job.split.strength, trainer.parts)
+    try:
+        first = remote.begin(order, method)
+        trained, loss = trainer.train(
+            first,
+            examples,
+            seed=derive_seed(job.seed, device, done + 1),
+            progress=job.progress(done),
+            descent=Stepping(trainer),
+        )
+        made = order._replace(weights=first).contribution(method, trained, len(examples), loss)
+    except (NotFinite, PayloadError) as error:
+        raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
+    except Dropped as why:
+        raise EdgeflError(f"The gateway's response is unusable: {why}.") from why
+    remote.end(made.update.id)
+    return made

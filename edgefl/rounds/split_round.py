@@ -1,0 +1,101 @@
+"""The rounds of a split model. A device trains only while the gateway keeps a copy for it."""
+
+from typing import Protocol
+
+from edgefl.codecs.sparse import Sparse, every_value
+from edgefl.methods.running_sum import check_values
+from edgefl.methods.split.copies import Start
+from edgefl.rounds.open_round import Opening
+from edgefl.rounds.plain_round import PlainRound
+from edgefl.wire.messages import Update
+from edgefl_models.weights import Weights, add, zeros
+
+
+class Places(Protocol):
+    """What the rules ask of `Copies`."""
+
+    def admit(self, device: str, start: Start) -> None: ...
+    def dismiss(self, device: str) -> None: ...
+    def calls_of(self, device: str) -> int: ...
+    def change_of(self, device: str, update_id: bytes) -> Weights | None: ...
+
+
+class ParallelRound(PlainRound):
+    """Every turn starts from the round's weights, and the changes are averaged."""
+
+    def __init__(self, opening: Opening, weights: Weights, places: Places) -> None:
+        super().__init__(opening)
+        self._start, self._places = Start(self.call.base, weights), places
+        self._at_once = self._job.split.at_once
+        # For each device whose turn it is: its calls so far, and when they last grew.
+        self._turns: dict[str, tuple[int, float]] = {}
+
+    def awaits(self, device: str) -> bool:
+        return device in self._turns
+
+    def wants(self, device: str, update_id: bytes) -> bool:
+        return self._places.change_of(device, update_id) is not None
+
+    def choose(self, available: set[str], now: float) -> set[str]:
+        """Returns those whose turn begins."""
+        for device, (before, since) in self._turns.items():
+            if (calls := self._places.calls_of(device)) != before:
+                self._turns[device] = calls, now
+            elif now >= since + self._job.round.deadline_s and self.awaited - self._turns.keys():
+                self.excuse(device, now)  # it hangs, and others wait for its place
+        super().choose(available, now)
+        for device in self._turns.keys() - self.chosen:
+            self._end_turn(device)
+        if len(self._turns) >= self._at_once:
+            return set()
+        waiting = sorted(self.awaited - self._turns.keys(), key=self._lot)
+        called = waiting[: self._at_once - len(self._turns)]
+        for device in called:
+            self._places.admit(device, self._start)
+            self._turns[device] = 0, now
+        return set(called)
+
+    def hold(self, device: str, update: Update) -> None:
+        super().hold(device, update)
+        self._end_turn(device)
+
+    def end_turns(self) -> None:
+        for device in [*self._turns]:
+            self._end_turn(device)
+
+    def _end_turn(self, device: str) -> None:
+        del self._turns[device]
+        self._places.dismiss(device)
+
+    def _change_in(self, device: str, update: Update) -> Sparse:
+        return every_value(self._whole_change(device, update))
+
+    def _whole_change(self, device: str, update: Update) -> Weights:
+        """A tied tensor that lies on both sides gets both changes."""
+        ends, own = (
+            self._method.up.decode(update.payload),
+            self._places.change_of(device, update.id),
+        )
+        assert own is not None
+        return own | ends | {name: ends[name] + own[name] for name in ends.keys() & own}
+
+
+class SequentialRound(ParallelRound):
+    """One turn at a time, each from where the last one ended."""
+
+    def __init__(self, opening: Opening, weights: Weights, places: Places) -> None:
+        super().__init__(opening, weights, places)
+        self._at_once, self._first, self._so_far = 1, weights, zeros(self._method.shapes)
+
+    def _add(self, device: str, update: Update) -> None:
+        so_far, method = add(self._so_far, self._whole_change(device, update)), self._method
+        check_values(so_far)
+        handed_on = method.down.encode(method.common(so_far), self.call.plan)
+        self._so_far = so_far
+        self._start = Start(self.call.base, add(self._first, so_far), handed_on)
+
+    def mean(self) -> Weights:
+        return self._so_far
+
+    def notes(self) -> dict[str, float]:
+        return {}

@@ -1,0 +1,58 @@
+"""The two kits that a split job keeps beside the whole model's, and their bundles."""
+
+from pathlib import Path
+
+from edgefl.job import Job
+from edgefl.methods.split.crossing import Crossing
+from edgefl.privacy.defences.catalogue import check_fit
+from edgefl.split_conflicts import of_task
+from edgefl.wire.chunks import MAX_MESSAGE_BYTES
+from edgefl_models.bundle import write_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.kit import Kit
+from edgefl_models.split.cut import SIDES, Side
+from edgefl_models.weights import Weights
+
+
+def build_side_kits(job: Job, whole: Kit) -> Kit:
+    """Returns the one that devices get. Calling this loads torch."""
+    from edgefl_models.split.side_kit import write_side_kit
+
+    if conflict := next(of_task(job, whole.blueprint.task), None):
+        raise EdgeflError(conflict)
+    crossing = Crossing(job, whole)
+    check_fit(job.split.defence, placement := crossing.placement)
+    if not any(placement.learns(side, name) for side in SIDES for name in whole.shapes):
+        raise EdgeflError(
+            'With split.tune "device" nothing would learn, as a device has no trainable weight. '
+            "Raise split.head_layers."
+        )
+    if crossing.most_request_bytes > MAX_MESSAGE_BYTES:
+        raise EdgeflError(
+            f"A batch's activations may take {crossing.most_request_bytes / 1e6:,.0f} MB, and a "
+            f"message carries {MAX_MESSAGE_BYTES / 1e6:,.0f}. Lower train.batch or data.max_tokens."
+        )
+    for side in SIDES:
+        write_side_kit(placement, side, _folder_of(whole, side))
+    return side_kit(whole, "device")
+
+
+def side_kit(whole: Kit, side: Side) -> Kit:
+    return Kit(_folder_of(whole, side))
+
+
+def write_side_bundle(
+    whole: Kit, side: Side, weights: Weights, folder: Path, *, link: bool = True
+) -> None:
+    """`weights` are the whole model's."""
+    kit = side_kit(whole, side)
+    folder.mkdir(exist_ok=True)
+    write_bundle(kit, {name: weights[name] for name in kit.shapes}, folder, link=link)
+
+
+def is_split(whole: Kit) -> bool:
+    return _folder_of(whole, "device").is_dir()
+
+
+def _folder_of(whole: Kit, side: Side) -> Path:
+    return whole.folder.with_name(f"{side}-kit")
