@@ -380,4 +380,5 @@ class Coordinator:
             device in self.rollout.canaries,
             self.ending,
             self.round.request_to(device) if self.round else b"",
+            self.roster.backlog_s(),
         )

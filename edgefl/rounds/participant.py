@@ -52,7 +52,8 @@ class Participant:
         self.training = False
         self._method = method
         self._follower = Follower(method, state)
-        self._asking = Backoff(FIRST_ASK_S, LAST_ASK_S, random)
+        self._backlog_s = 0
+        self._asking = Backoff(FIRST_ASK_S, LAST_ASK_S, random, lambda: self._backlog_s)
         self._rows, self._problem = 0, ""
         self._pause: Pause | None = None
         self._call: Call | None = None
@@ -169,7 +170,7 @@ class Participant:
         fresh = notice.answers >= self._fresh_from
         self._last_notice, self._call = notice.serial, notice.call
         self.in_touch |= fresh
-        self._ending = notice.ending
+        self._ending, self._backlog_s = notice.ending, notice.backlog_s
         self._follower.learn(notice.version, fresh)
         if not notice.on_trial:
             self._follower.forget_offer(only_trial=True)

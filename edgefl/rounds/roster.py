@@ -13,6 +13,8 @@ from edgefl.wire.messages import Status, Verdict
 ABSENT_AFTER_S = 1500.0
 FIRST_NUDGE_S = 3.0
 LAST_NUDGE_S = 600.0
+ANSWERS_A_SECOND = 100
+MOST_BACKLOG_S = 60
 
 
 class Remembered(Struct, frozen=True):
@@ -84,11 +86,15 @@ class Roster:
         self.available()
         self._last_heard = name
         if name not in self.members:
-            nudge = Backoff(FIRST_NUDGE_S, LAST_NUDGE_S, self._random)
+            nudge = Backoff(FIRST_NUDGE_S, LAST_NUDGE_S, self._random, self.backlog_s)
             self.members[name] = Member(Status("joining"), nudge, now)
         member = self.members[name]
         member.heard_at, member.absent, member.asked_at = now, False, None
         return member
+
+    def backlog_s(self) -> int:
+        """How long the fleet's answers may queue. Asking again sooner would only lengthen that."""
+        return min(len(self.members) // ANSWERS_A_SECOND, MOST_BACKLOG_S)
 
     def mark_silent(self, now: float, patience_s: float) -> None:
         for member in self.members.values():

@@ -1,5 +1,6 @@
 """A party's keys, and the signatures made with them."""
 
+import functools
 import hmac
 import secrets
 from typing import Annotated, Literal, TypeVar
@@ -43,6 +44,10 @@ def unpack(content: bytes, kind: type[T]) -> T:
         return msgspec.msgpack.decode(content, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Dropped("misshapen", f"not a valid {kind.__name__}: {error}") from error
+
+
+# Loading a key costs as much as using it.
+_signer = functools.lru_cache(1024)(Ed25519PrivateKey.from_private_bytes)
 
 
 def verify(key: bytes, purpose: Purpose, content: bytes, signature: bytes) -> None:
@@ -108,7 +113,7 @@ class Identity(Struct, frozen=True):
         return "edgefl" + mac(self.chunking, "client", b"")[:8].hex()
 
     def sign(self, purpose: Purpose, content: bytes) -> bytes:
-        return Ed25519PrivateKey.from_private_bytes(self.signing).sign(labelled(purpose, content))
+        return _signer(self.signing).sign(labelled(purpose, content))
 
     def signed(self, purpose: Purpose, record: Struct) -> Signed:
         content = msgspec.msgpack.encode(record)

@@ -201,6 +201,7 @@ class Notice(Message, frozen=True):
     """Where the job stands for one device. With `ask`, the device answers by a status.
 
     `request` is for a round that takes more than one exchange, such as a secure sum.
+    `backlog_s` is how much longer than usual the device should wait before it asks again.
     """
 
     serial: Count
@@ -213,6 +214,7 @@ class Notice(Message, frozen=True):
     on_trial: bool = False
     ending: Ending | None = None
     request: bytes = b""
+    backlog_s: Annotated[int, Meta(ge=0, le=3600)] = 0
 
 
 class Steps(Message, frozen=True):

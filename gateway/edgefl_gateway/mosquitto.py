@@ -28,6 +28,8 @@ per_listener_settings true
 persistence false
 set_tcp_nodelay true
 max_packet_size 65536
+# By default it would drop what a thousand devices send the gateway at once.
+max_queued_messages 20000
 
 # The gateway and the enrolled devices, known by their certificates.
 listener {port}{bind}

@@ -71,9 +71,11 @@ def adopt_offer(home: RootHome) -> None:
     job = regional_job(offer, region.settings)
     if known and has_kit_of(known, offer):
         assignment = replace(store.assignment(), job=job)
+    elif not (fetched := home.download_folder(offer) / download.KIT).exists():
+        return  # a backup leaves it out; the line fetches it again
     else:
         with new_folder(store.job_folder(offer.number)) as folder:
-            shutil.copytree(home.download_folder(offer) / download.KIT, folder / KIT)
+            shutil.copytree(fetched, folder / KIT)
             kit = archive_kit(Kit(folder / KIT), folder / KIT_ARCHIVE)
         assignment = Assignment(offer.number, job, kit)
     assignment = replace(assignment, paused=bool(known) and store.assignment().paused)

@@ -186,3 +186,11 @@ def test_no_count_of_rows_that_a_device_claims_can_stop_a_commit():
         table.hear("b", Status("stopped", rows=rows))
     table.update("a")
     assert table.commits == [("a",)] and msgspec.msgpack.encode(table.disk.state.progress)
+
+
+def test_large_fleet_is_given_longer_to_answer_before_it_is_nudged():
+    table = Table([f"d{number}" for number in range(500)])
+    table.wait(7)
+    assert {(notice.ask, notice.backlog_s) for notice in table.notices.values()} == {(False, 5)}
+    table.wait(1)
+    assert all(notice.ask for notice in table.notices.values())

@@ -3,6 +3,7 @@ from random import Random
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from edgefl.harness.rehearsal.toy import METHOD, SIZE, train
 from edgefl.rounds.backoff import Backoff
@@ -85,3 +86,10 @@ def test_backoff_grows_with_jitter_and_shrinks_with_progress():
     for _ in range(10):
         backoff.postpone(3000)
     assert not backoff.fires(3001) and backoff.fires(3002)
+
+
+def test_device_waits_out_the_gateways_backlog_before_it_asks(device):
+    (order,) = device.on_message(structs.replace(notice(call=Call(FIRST, b"")), backlog_s=10), 0)
+    device.on_trained(order.contribution(METHOD, train(order.weights, "a", 1), 10, 1.0), 0)
+    assert not any(told.message.ask for told in device.on_tick(11))
+    assert any(told.message.ask for told in device.on_tick(12))
