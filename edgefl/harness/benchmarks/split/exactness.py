@@ -44,11 +44,20 @@ def measure_exactness(data_dir: Path | None) -> Figures:
                 None, f"method=split train.bits=32 data.max_tokens=32 {settings}".split()
             )
             kit = build_job_kit(Path(name, model), job, rows)
+            examples = load_examples(kit, rows)
             for shape in SHAPES:
                 cut = replace(job, split=replace(job.split, shape=shape))
-                found[f"{model}, {shape}"] = differences(cut, kit, load_examples(kit, rows))
+                found[f"{model}, {shape}"] = differences(cut, kit, examples)
+        rounded = replace(job, split=replace(job.split, traffic="8-bit"))
+        in_8_bits = differences(rounded, kit, examples)
     worst = {key: max(each[key] for each in found.values()) for key in ("loss", "gradients")}
-    return {"met": max(worst.values()) <= TOLERANCE, **worst, "models": found, "data": source}
+    return {
+        "met": max(worst.values()) <= TOLERANCE,
+        **worst,
+        "models": found,
+        "minilm_in_8_bits": in_8_bits,
+        "data": source,
+    }
 
 
 def differences(job: Job, kit: Kit, examples: Examples) -> Figures:
