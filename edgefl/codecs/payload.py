@@ -119,5 +119,5 @@ def value_count(shapes: Shapes) -> int:
 
 
 def unflatten(values: NDArray[np.float32], shapes: Shapes) -> Weights:
-    pieces = dict(zip(sorted(shapes), np.split(values, offsets(shapes)[1:-1]), strict=True))
+    pieces = dict(zip(sorted(shapes), np.split(values, offsets(shapes)[1:])[:-1], strict=True))
     return {name: pieces[name].reshape(shape) for name, shape in shapes.items()}

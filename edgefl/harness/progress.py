@@ -6,6 +6,7 @@ from typing import Any
 
 from edgefl.commands.console import one_line
 from edgefl.pooled_settings import POOLED_EXPERTS
+from edgefl.split_settings import SPLIT
 
 
 class Progress:
@@ -54,6 +55,8 @@ def summary(report: dict[str, Any], out: Path) -> str:
         )
         if report["method"] == POOLED_EXPERTS:
             beside = "Nearly all of it passes between devices."
+        if report["method"] == SPLIT:
+            beside = "That includes activations and gradients."
         lines.append(
             f"Per device and round: {report['up_bytes'] / 1000:,.1f} KB up, "
             f"{report['down_bytes'] / 1000:,.1f} KB down. {beside}"

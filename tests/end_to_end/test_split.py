@@ -12,6 +12,7 @@ from edgefl.job_file import load_job
 from edgefl.privacy.defences import make_defence
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_device.doctor.trials import Order, try_training
 from edgefl_device.releases import open_release
 from edgefl_models import Predictor
 from edgefl_models.examples import load_examples
@@ -59,6 +60,9 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     counted = sum(fleet.records[number]["up_bytes"] for number in (1, 2))
     assert counted > 0.8 * sum(len(packet) for _, packet in seen)
 
+    trial = try_training(Order("training", kit=str(fleet.device_folder("a") / "kit")))
+    assert trial.state == "ok" and "this device's part" in trial.detail
+
     joined = Joined(kit, job.split.cut)
     joined.load(model)
     table, confidences = kit.task.read(data["a"]), {}
@@ -81,7 +85,7 @@ def test_a_device_trains_past_a_gateways_crash_and_generates_through_it(deployme
     ):
         gateway = fleet.start_gateway()
         options = "--token-file", token, "--data", fleet.sample, "--threads", 1
-        fleet.start_device("a", *options, trains=False)
+        fleet.start_device("a", *options, "--memory-limit-mb", 2000, trains=False)
         wait_for(lambda: len(calls) > 30)
         gateway.kill()
     gateway = fleet.start_gateway()

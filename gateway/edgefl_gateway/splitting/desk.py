@@ -47,6 +47,7 @@ class Desk:
         )
         self._channel.keys = self._keys
         self._heard_at: dict[str, float] = {}  # the longest silent comes first
+        self._idle_s = max(IDLE_CALLER_S, assignment.job.round.deadline_s)
         self._lanes: Counter[str] = Counter()
         self._sent_bytes = self._counted_bytes = 0
         self._calling = Calling(
@@ -76,7 +77,7 @@ class Desk:
 
     def on_tick(self, now: float) -> None:
         while (caller := next(iter(self._heard_at), None)) and (
-            now - self._heard_at[caller] > IDLE_CALLER_S
+            now - self._heard_at[caller] > self._idle_s
         ):
             self._forget(caller)
 
@@ -92,9 +93,8 @@ class Desk:
     def _note(self, caller: str, device: str) -> None:
         if self._heard_at.pop(caller, None) is None:
             if self._lanes[device] >= MOST_CALLERS_PER_DEVICE:
-                predicting = f"{device}/{topics.CALLS}-"
-                own = [each for each in self._heard_at if _device_of(each) == device]
-                self._forget(min(own, key=lambda each: not each.startswith(predicting)))
+                others = (each for each in self._heard_at if each != f"{device}/{topics.CALLS}")
+                self._forget(next(each for each in others if _device_of(each) == device))
             self._lanes[device] += 1
         self._heard_at[caller] = time.monotonic()
 

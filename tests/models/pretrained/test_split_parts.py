@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from edgefl.job_file import load_job
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -15,6 +16,7 @@ from edgefl_models.split.joined import Joined
 from edgefl_models.split.relay import LocalStage, Relay
 from edgefl_models.split.side_kit import write_side_kit
 from edgefl_models.training.trainer import Trainer
+from split_scene import SplitScene
 
 CUTS = [
     Cut("head-body-tail", 1, 0),
@@ -134,3 +136,21 @@ def test_a_device_is_sent_nothing_of_the_gateways_layers(kit_of, tmp_path):
     own = write_side_kit(Placement(kit, Cut()), "device", tmp_path / "kit")
     assert any(b"layers.1." in file.read_bytes() for file in kit.folder.iterdir())
     assert not any(b"layers.1." in file.read_bytes() for file in own.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "train"),
+    [
+        ("split.shape=head-tail split.head_layers=0", {}),
+        ("split.schedule=sequential split.traffic=kmeans", {"only": "head"}),
+        ("split.schedule=sequential exchange.codec=rows", {}),
+        ("aggregate.rule=median", {}),
+    ],
+)
+def test_a_round_moves_every_weight_even_if_one_side_has_none(kit_of, data_of, settings, train):
+    kit = kit_of("bert", "regress", bits=8, lora_rank=2, steps=2, **train)
+    job = load_job(None, ["method=split", "round.min_devices=2", *settings.split()])
+    scene = SplitScene(job, kit, dict.fromkeys("ab", load_examples(kit, data_of("regress")[1])))
+    first = scene.weights
+    scene.play(1)
+    assert all((scene.weights[name] != first[name]).any() for name in kit.shapes)
