@@ -28,7 +28,11 @@ ACCURACY = 0.85
 SLOW_LINE = Line(bytes_per_s=125_000, delay_s=0.1)
 LEAST_BYTES_RATIO = 30
 LEAST_TIME_RATIO = 10
-VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
+# All ten links must work at once, or a round would take twice as long.
+VARIANTS = {
+    "float32": Variant(calls_at_once=10),
+    "float16": Variant(calls_at_once=10, dtype="float16"),
+}
 
 Scorer = Callable[[int], float]  # of a round
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from flwr.client import NumPyClient, start_client
 from flwr.common import bytes_to_ndarray, ndarrays_to_parameters
-from flwr.server import ServerConfig, start_server
+from flwr.server import Server, ServerConfig, SimpleClientManager, start_server
 from flwr.server.strategy import FedAvg
 
 from edgefl.harness.benchmarks.flower.apps.local_steps import LocalSteps
@@ -64,11 +64,11 @@ def _float32(tensor: np.ndarray) -> np.ndarray:
 
 
 def serve(orders: Orders) -> None:
-    start_server(
-        server_address=f"{LOOPBACK}:{orders.port}",
-        config=ServerConfig(num_rounds=orders.job.rounds),
-        strategy=Lean(orders, Kit(Path(orders.kit)).initial_weights(orders.job.seed)),
-    )
+    strategy = Lean(orders, Kit(Path(orders.kit)).initial_weights(orders.job.seed))
+    server = Server(client_manager=SimpleClientManager(), strategy=strategy)
+    server.set_max_workers(orders.variant.calls_at_once)
+    config = ServerConfig(num_rounds=orders.job.rounds)
+    start_server(server_address=f"{LOOPBACK}:{orders.port}", server=server, config=config)
     signal.pause()  # so that its peak memory can still be read
 
 

@@ -17,11 +17,13 @@ class Variant(msgspec.Struct, frozen=True):
     """`direct` is `start_server` and `start_client` on gRPC; `superlink` is `flwr run` on HTTP.
 
     The first has a strategy written for it here. The second has Flower's FedAvgM, in float32.
+    Without `calls_at_once`, the first calls four clients more than it has cores.
     """
 
     runtime: Literal["direct", "superlink"] = "direct"
     dtype: Literal["float32", "float16"] = "float32"
     momentum: float = 0.9  # the best of 0.6, 0.8 and 0.9 on the intents' validation data
+    calls_at_once: int | None = None
 
 
 class Client(msgspec.Struct, frozen=True):
