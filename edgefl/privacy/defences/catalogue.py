@@ -26,23 +26,23 @@ class Entry(NamedTuple):
         return self.strengths[len(self.strengths) // 2]
 
 
-_SHARES = (0.1, 0.3, 0.6)
+_SHARES, _RATIOS = (0.1, 0.3, 0.6), (1, 2, 4)
 DEFENCES = {
-    "laplace": Entry("Laplace noise", "laplace:Laplace", (1, 3, 6), needs_text=False),
+    "laplace": Entry("Laplace noise", "laplace:Laplace", _RATIOS, needs_text=False),
     "sparsify": Entry(
-        "Sparsification", "sparsify:Sparsify", (0.9, 0.98, 0.995), LARGEST_SHARE, needs_text=False
+        "Sparsification", "sparsify:Sparsify", (0.9, 0.97, 0.99), LARGEST_SHARE, needs_text=False
     ),
     "santext": Entry("SanText", "santext:SanText", _SHARES, 0.9),
     "custext": Entry("CusText", "custext:CusText", _SHARES, 0.9),
     "rantext": Entry("RanText", "rantext:RanText", _SHARES, 0.9),
     "denoise": Entry(
-        "Split-and-Denoise", "denoise:SplitAndDenoise", (1, 3, 6), needs_text=False, needs_body=True
+        "Split-and-Denoise", "denoise:SplitAndDenoise", _RATIOS, needs_text=False, needs_body=True
     ),
     "adversarial": Entry(
-        "Adversarial training", "adversarial:Adversarial", (0.3, 3, 30), learns=True
+        "Adversarial training", "adversarial:Adversarial", (2, 4, 8), learns=True
     ),
-    "mid": Entry("MID", "mid:Bottleneck", (0.3, 3, 30), needs_text=False, learns=True),
-    "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", (0.5, 1.5, 4), learns=True),
+    "mid": Entry("MID", "mid:Bottleneck", (0.5, 1, 2), needs_text=False, learns=True),
+    "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", _RATIOS, learns=True),
 }
 
 

@@ -8,17 +8,21 @@ from edgefl.privacy.defences.noise import gaussian_like, spread
 
 
 class SplitAndDenoise(Defence):
-    """The strength is the size of the noise over that of the signal."""
+    """The strength is the size of the noise over that of the signal.
+
+    The denoiser is linear and fitted to each answer, so the model needs no layer for it.
+    """
 
     def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         # Metric privacy's noise: any direction, and a length that is Gamma(W, 1) / W.
         length = (gaussian_like(hidden).square() + gaussian_like(hidden).square()).mean(1) / 2
         size = spread(hidden) * hidden.shape[1] ** 0.5
-        noise = F.normalize(gaussian_like(hidden)) * length[:, None] * self.strength * size
-        sent = F.normalize(hidden + noise) * size
+        self._noise = F.normalize(gaussian_like(hidden)) * length[:, None] * self.strength * size
+        sent = F.normalize(hidden + self._noise) * size
         self._change = sent - hidden
         return sent
 
     def receive(self, hidden: Tensor) -> Tensor:
-        """A body adds to what it is given, so to first order the noise comes back as it went."""
-        return hidden - self._change
+        """The share of the noise that came back is the share of the change to undo."""
+        came, went = ((each.detach() * self._noise).sum() for each in (hidden, self._change))
+        return hidden - (came / went).nan_to_num().clamp(0, 1) * self._change

@@ -6,7 +6,8 @@ from torch import Tensor
 from edgefl.privacy.defences.base import Defence
 from edgefl.privacy.defences.noise import gaussian_like, spread
 
-MOST_SIGNAL = 0.5  # as a share of the variance that is sent
+MOST_SIGNAL = 0.9  # as a share of the variance that is sent
+FIRST_GATE = 1.0
 
 
 class Bottleneck(Defence):
@@ -19,8 +20,10 @@ class Bottleneck(Defence):
     def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         size, width = spread(hidden), hidden.shape[1]
         signs = 1 - 2 * (torch.arange(width, device=hidden.device) % 2)
-        signal = MOST_SIGNAL * ((hidden * signs).sum(1) / (size * width**0.5)).sigmoid()[:, None]
-        signal = signal.clamp(min=1e-8)
+        gate = FIRST_GATE + (hidden * signs).sum(1, keepdim=True) / (size * width**0.5)
+        signal = (MOST_SIGNAL * gate.sigmoid()).clamp(min=1e-8)
         # What a Gaussian channel of that quality can carry.
         self._penalty = self.strength * -0.5 * (-signal).log1p().mean()
-        return signal.sqrt() * hidden + (1 - signal).sqrt() * size * gaussian_like(hidden)
+        channel = signal.sqrt() * hidden + (1 - signal).sqrt() * size * gaussian_like(hidden)
+        # The best linear estimate from the channel: a spared token fades, and misleads no layer.
+        return signal.sqrt() * channel

@@ -79,6 +79,12 @@ def test_other_tasks_leak_their_inputs_and_targets_too(tmp_path, settings, measu
     assert min(leak.measures.values()) > 0.7 and max(leak.controls.values()) < 0.25
 
 
+def test_swapped_tokens_hide_nothing_of_a_text_that_is_also_the_target(tmp_path):
+    order = Order(Setting("santext", 0.8), replace(EFFORT, steps=1))
+    leak = laboratory(tmp_path, "data.task=causal-lm").run(order).leak
+    assert leak.measures["bisr"] < 0.5 and leak.recovery > 0.7
+
+
 def test_no_defence_is_offered_where_the_gateway_is_handed_the_text(tmp_path):
     found = audit(tmp_path, "data.task=causal-lm", "split.shape=head-tail", "train.steps=1")
 
@@ -105,7 +111,7 @@ def test_a_pool_that_reads_numbers_is_refused(tmp_path):
 
 def trial(defence, recovery, score, bundle_score=None):
     setting = Setting(defence, None if defence == "none" else 1)
-    leak = Leak(measures={"bisr": recovery, "vanilla-inversion": 0, "batch-labels": 1})
+    leak = Leak(recovery=recovery, measures={"bisr": recovery})
     return Trial(setting=setting, score=score, bundle_score=bundle_score or score, leak=leak)
 
 

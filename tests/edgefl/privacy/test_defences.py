@@ -48,9 +48,11 @@ def test_laplace_noise_covers_the_gradient_too(model):
     assert likeness(noised * 1e6, dy * 1e6) == pytest.approx(2**-0.5, abs=0.03)
 
 
-def test_denoising_undoes_its_noise_in_a_body_that_adds_to_its_input(model):
-    guard, x = make_defence("denoise", 5, model[0].device), torch.randn(50, 32)
-    torch.testing.assert_close(guard.receive(guard.send(x, None) + 1), x + 1)
+def test_denoising_undoes_as_much_noise_as_the_body_passes_on(model):
+    guard, x = make_defence("denoise", 5, model[0].device), torch.randn(500, 32)
+    sent, unrelated = guard.send(x, None), torch.randn(500, 32)
+    assert likeness(sent, x) < 0.3 and likeness(guard.receive(sent), x) > 0.95
+    assert likeness(guard.receive(unrelated), unrelated) > 0.99
 
 
 def test_sparsification_keeps_each_tokens_largest_values(model):

@@ -6,9 +6,10 @@ from edgefl.privacy.audit.activations.trial import Pace
 
 CORES = 2  # more of them end the same work sooner
 # Of a trial's time. The rest is for the defences' own work, and for loading.
-TRAINING_SHARE, SCORING_SHARE, ATTACK_SHARE = 0.5, 0.1, 0.3
+TRAINING_SHARE, SCORING_SHARE, ATTACK_SHARE = 0.48, 0.1, 0.28
 PASSES_A_TOKEN = 700  # forward passes of the head that all attacks take, a backward one as 1.5
-CONFIRMING = 3  # times a trial's work, for each of as many trials
+CONFIRMING = 3  # times a trial's work
+CONFIRMING_SLOTS = 4  # three such trials leave one of two cores idle for a while
 
 FEWEST_STEPS = 16
 SCORED_ROWS = 64, 2000
@@ -17,7 +18,7 @@ ATTACKED_TOKENS = 96, 600
 
 def plan(job: Job, devices: int, pace: Pace, trials: int, minutes: float) -> tuple[Effort, Effort]:
     """For each trial, and to confirm one. Never more steps than the whole fleet would take."""
-    seconds = minutes * 60 * CORES / (trials + CONFIRMING**2)
+    seconds = minutes * 60 * CORES / (trials + CONFIRMING * CONFIRMING_SLOTS)
     whole_job = job.rounds * job.train.steps * devices
 
     def effort(times: int) -> Effort:

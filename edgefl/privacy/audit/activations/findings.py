@@ -24,21 +24,12 @@ class Excerpt(Struct, frozen=True):
 
 
 class Leak(Struct, kw_only=True):
-    """Recovery by measure. `controls` has that of the same attack on shuffled rows."""
+    """`recovery` is of the inputs, by the strongest measure. `controls` are from shuffled rows."""
 
-    measures: dict[str, float] = {}
+    recovery: float
+    measures: dict[str, float]
     controls: dict[str, float] = {}
     excerpts: list[Excerpt] = []
-
-    @property
-    def strongest(self) -> str:
-        """Of the inversions."""
-        taken = [name for name in INVERSIONS if name in self.measures]
-        return max(taken, key=self.measures.__getitem__)
-
-    @property
-    def recovery(self) -> float:
-        return self.measures[self.strongest]
 
 
 class Trial(Struct, kw_only=True):

@@ -4,6 +4,7 @@ Shapes: N known tokens, U distinct ones, T tokens, V vocabulary, W width.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.privacy.audit.activations.matching import ridge
@@ -22,6 +23,7 @@ class Inverter:
     def __init__(self, activations: Tensor, ids: Tensor, table: Tensor) -> None:
         """(N, W), (N,) and (V, W)."""
         known, places, counts = ids.unique(return_inverse=True, return_counts=True)
+        activations = F.normalize(activations)  # a defence may send some tokens faintly
         self._centre = activations.mean(0)
         x, sightings = activations - self._centre, counts[:, None].float()
         sums = x.new_zeros(len(known), x.shape[1]).index_add_(0, places, x)  # (U, W)
@@ -40,4 +42,5 @@ class Inverter:
 
     def log_odds(self, activations: Tensor) -> Tensor:
         """(T, W) -> (T, V)."""
-        return torch.addmm(self._bias, (activations - self._centre) @ self._whiten, self._means.T)
+        whitened = (F.normalize(activations) - self._centre) @ self._whiten
+        return torch.addmm(self._bias, whitened, self._means.T)

@@ -37,8 +37,8 @@ class NumberInversion:
             bisr = self._bisr(sight, self._steps)
             return {VANILLA: explained(vanilla, values), BISR: explained(bisr, values)}
 
-        controls = measures(sight.shuffled()) if control else {}
-        return Leak(measures=measures(sight), controls=controls)
+        found, controls = measures(sight), measures(sight.shuffled()) if control else {}
+        return Leak(recovery=max(found.values()), measures=found, controls=controls)
 
     def _learned(self, sight: Sight, mapping: Tensor) -> Tensor:
         rows = sight.seen.view(-1, len(self._centre)) - self._centre

@@ -23,7 +23,8 @@ NO_PROOF = (
 _TITLES = dict(zip(MEASURES, ("Vanilla", "Relaxed", "BiSR", "Labels", "Norms"), strict=True))
 _RECOVERY = (
     "Recovery is the best of the inversions: the share of tokens named exactly, or for numbers "
-    "the share of their variance. Shuffled is a control: the same attack on jumbled activations."
+    "the share of their variance. Where the targets are the text, Labels counts too. "
+    "Shuffled is a control: the same attack on jumbled activations."
 )
 _RANKING = (
     "Labels is the share of targets read from a gradient, and Norms how well its size tells rare "

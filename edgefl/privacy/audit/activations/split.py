@@ -45,14 +45,10 @@ class SplitAudit:
 
     def run(self, minutes: float, defences: Sequence[str]) -> SplitFindings:
         job, settings = self._job, [*dict.fromkeys(self._settings(defences or [*DEFENCES]))]
-        pace, self._kind = self._laboratory.pace()
-        effort, longer = plan(job, len(self._rows.shares), pace, len(settings), minutes)
-        self._progress.note(
-            f"Each trial takes {effort.steps:,} steps on one device that has four fifths of the "
-            f"training rows, and {longer.steps:,} to be confirmed. So scores differ from "
-            "`simulate`. --minutes buys more steps."
-        )
         with Workers(self._laboratory, job, self._rows) as workers:
+            pace, self._kind = workers.pace()
+            effort, longer = plan(job, len(self._rows.shares), pace, len(settings), minutes)
+            self._note_limits(effort, longer)
             ranking = self._try(workers, settings, effort, confirming=False)
             best, halving = ranking[0].setting, verdict.cheapest_halving(ranking)
             chosen = [Setting(), best, *([halving.setting] if halving else [])]
@@ -81,6 +77,17 @@ class SplitAudit:
                 *self._on_targets(confirmed, best),
             ],
             job_lines=verdict.job_lines(best),
+        )
+
+    def _note_limits(self, effort: Effort, longer: Effort) -> None:
+        self._progress.note(
+            f"Each trial takes {effort.steps:,} steps on one device that has four fifths of the "
+            f"training rows, and {longer.steps:,} to be confirmed. So scores differ from "
+            "`simulate`. --minutes buys more steps."
+        )
+        self._progress.note(
+            "No defence covers a device's update, from which trained embeddings give tokens away. "
+            'An audit with method "federated" measures that.'
         )
 
     def _settings(self, defences: Sequence[str]) -> Iterator[Setting]:
@@ -115,7 +122,7 @@ class SplitAudit:
         return verdict.ranked(trials, self._kind)
 
     def _on_targets(self, confirmed: Sequence[Trial], best: Setting) -> Iterator[str]:
-        """DCS weighs only the inputs, and a language model's targets are its text over again."""
+        """As DCS weighs only the inputs."""
         language = self._placement.kit.language
         targets = "The targets, which are the text itself," if language else "The targets"
         trial = next((each for each in confirmed if each.setting == best), confirmed[0])

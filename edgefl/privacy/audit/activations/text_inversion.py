@@ -37,13 +37,15 @@ class TextInversion:
         """`ids` (T,) only marks the attacks' answers. `lengths` divides it into rows."""
         guesses = self._guesses(sight)
         blind = self._guesses(sight.shuffled()) if control else {}
-        leak = Leak(
-            measures={name: self._share(guess, ids) for name, guess in guesses.items()},
+        measures = {name: self._share(guess, ids) for name, guess in guesses.items()}
+        strongest = max(measures, key=measures.__getitem__)
+        rows = zip(ids.split([*lengths]), guesses[strongest].split([*lengths]), strict=True)
+        return Leak(
+            recovery=measures[strongest],
+            measures=measures,
             controls={name: self._share(guess, ids) for name, guess in blind.items()},
+            excerpts=[self._excerpt(*row) for row in [*rows][:EXCERPTS]],
         )
-        rows = zip(ids.split([*lengths]), guesses[leak.strongest].split([*lengths]), strict=True)
-        leak.excerpts = [self._excerpt(*row) for row in [*rows][:EXCERPTS]]
-        return leak
 
     def _guesses(self, sight: Sight) -> dict[str, Tensor]:
         draws = torch.randn(sight.seen.shape, generator=torch.Generator().manual_seed(0))

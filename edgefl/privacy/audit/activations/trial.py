@@ -108,6 +108,8 @@ class Laboratory:
         sampler = Sampler(self._ends, effort.attacked, self._job.seed + order.confirming)
         leak = self._invert(sampler, control=not defended)
         self._infer_labels(leak, sampler, control=not defended)
+        if self.placement.causal:  # its targets are the text over again
+            leak.recovery = max(leak.recovery, leak.measures[BATCH_LABELS])
         self._score_norms(leak, norms, batches, control=not defended)
         return Trial(setting=setting, score=score, bundle_score=bundle_score, leak=leak)
 

@@ -9,12 +9,14 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import fmean
 
 from edgefl.job import Job
 from edgefl.privacy.audit.activations.findings import Trial
-from edgefl.privacy.audit.activations.trial import Laboratory, Order
+from edgefl.privacy.audit.activations.trial import Laboratory, Order, Pace
 from edgefl.privacy.audit.rows import Rows
 from edgefl_models.errors import EdgeflError
+from edgefl_models.scores import Score
 
 MOST_BY_DEFAULT = 4  # each holds the whole model
 
@@ -26,7 +28,7 @@ class Workers:
 
     def __init__(self, own: Laboratory, job: Job, rows: Rows) -> None:
         self._own, self._pool = own, None
-        count = job.simulate.workers or min(MOST_BY_DEFAULT, os.cpu_count() or 1)
+        self._count = count = job.simulate.workers or min(MOST_BY_DEFAULT, os.cpu_count() or 1)
         if count > 1:
             context = multiprocessing.get_context("spawn")
             watched, self._lifeline = context.Pipe(duplex=False)
@@ -36,23 +38,29 @@ class Workers:
     def __enter__(self) -> "Workers":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._pool:
             self._lifeline.close()
             self._pool.shutdown()
+        if isinstance(error, BrokenProcessPool):
+            raise EdgeflError(
+                "A worker of the audit died, perhaps for want of memory. Set simulate.workers to 1."
+            ) from error
+
+    def pace(self) -> tuple[Pace, Score]:
+        """With all at work, as cores that share a cache slow each other."""
+        if not self._pool:
+            return self._own.pace()
+        futures = [self._pool.submit(_pace) for _ in range(self._count)]
+        paces, scores = zip(*(future.result() for future in futures), strict=True)
+        return Pace(*map(fmean, zip(*paces, strict=True))), scores[0]
 
     def run(self, orders: Sequence[Order]) -> Iterator[tuple[Order, Trial | str]]:
         """Each as it ends."""
         if not self._pool:
-            yield from ((order, self._own.run(order)) for order in orders)
-            return
-        try:
-            futures = {self._pool.submit(_run, order): order for order in orders}
-            yield from ((futures[future], future.result()) for future in as_completed(futures))
-        except BrokenProcessPool as error:
-            raise EdgeflError(
-                "A worker of the audit died, perhaps for want of memory. Set simulate.workers to 1."
-            ) from error
+            return ((order, self._own.run(order)) for order in orders)
+        futures = {self._pool.submit(_run, order): order for order in orders}
+        return ((futures[future], future.result()) for future in as_completed(futures))
 
 
 def _start(lifeline: Connection, job: Job, kit_folder: Path, rows: Rows) -> None:
@@ -68,3 +76,7 @@ def _start(lifeline: Connection, job: Job, kit_folder: Path, rows: Rows) -> None
 
 def _run(order: Order) -> Trial | str:
     return _laboratory.run(order)
+
+
+def _pace() -> tuple[Pace, Score]:
+    return _laboratory.pace()
