@@ -38,9 +38,7 @@ DEFENCES = {
     "denoise": Entry(
         "Split-and-Denoise", "denoise:SplitAndDenoise", _RATIOS, needs_text=False, needs_body=True
     ),
-    "adversarial": Entry(
-        "Adversarial training", "adversarial:Adversarial", (2, 4, 8), learns=True
-    ),
+    "adversarial": Entry("Adversarial training", "adversarial:Adversarial", (2, 4, 8), learns=True),
     "mid": Entry("MID", "mid:Bottleneck", (0.5, 1, 2), needs_text=False, learns=True),
     "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", _RATIOS, learns=True),
 }
