@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.payload import PayloadError, flat_tensors, unflatten
+from edgefl.codecs.payload import PayloadError, finite, flat_tensors, unflatten
 from edgefl_models.weights import Shapes, Weights
 
 
@@ -21,8 +21,8 @@ class Turns:
         return bytes([round_number % self.every])
 
     def means(self, update: Weights, plan: bytes) -> list[NDArray[np.float32]]:
-        left_out = self._left_out(plan)
-        return [np.delete(tensor, left_out) for tensor in flat_tensors(update, self.shapes)]
+        left_out, tensors = self._left_out(plan), flat_tensors(update, self.shapes)
+        return [np.delete(finite(tensor), left_out) for tensor in tensors]
 
     def lengths(self, plan: bytes) -> list[int]:
         return [size - len(range(size)[self._left_out(plan)]) for size in self._sizes()]

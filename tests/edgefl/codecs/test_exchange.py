@@ -75,7 +75,7 @@ def test_none_loses_nothing():
 
 
 def test_an_unknown_codec_is_refused_with_the_choices():
-    with pytest.raises(EdgeflError, match=r'"zip".*kmeans, rows, grid, none'):
+    with pytest.raises(EdgeflError, match=r'"zip".*kmeans, rows, grid, coarse, none'):
         exchange("zip")
 
 
