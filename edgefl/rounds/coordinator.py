@@ -379,6 +379,6 @@ class Coordinator:
             self._verdict(device),
             device in self.rollout.canaries,
             self.ending,
-            self.round.request_to(device) if self.round else b"",
+            self.round.request_to(device, nudging=ask) if self.round else b"",
             self.roster.backlog_s(),
         )

@@ -69,8 +69,13 @@ class MaskedRound(OpenRound):
         spacings = [spacing / self._shares[device] for spacing in self._spacings.values()]
         return replace(call, plan=self._codec.with_spacings(call.plan, spacings))
 
-    def request_to(self, device: str) -> bytes:
-        return records.pack(self._collector.request(device)) if self.awaits(device) else b""
+    def request_to(self, device: str, nudging: bool) -> bytes:
+        # A long request may still be on its way. If it was lost, an idle device's reply brings it.
+        long = self._collector.phase in ("shares", "reveal")
+        idle = self._roster.members[device].status.activity == "idle"
+        if not self.awaits(device) or (nudging and long and idle):
+            return b""
+        return records.pack(self._collector.request(device))
 
     def wants(self, device: str, update_id: bytes) -> bool:
         ours = update_id.startswith(self._collector.attempt)

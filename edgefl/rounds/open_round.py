@@ -71,7 +71,7 @@ class OpenRound(ABC):
     def call_to(self, device: str) -> Call | None:
         return self.call if self.awaits(device) else None
 
-    def request_to(self, device: str) -> bytes:
+    def request_to(self, device: str, nudging: bool) -> bytes:
         return b""
 
     def on_answer(self, device: str, content: bytes) -> None:

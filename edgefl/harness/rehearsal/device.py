@@ -62,8 +62,9 @@ class Device(Party):
         self.disk.ending = None
 
     def lose_bundle(self, down_s: float) -> None:
+        """As when the store finds the served bundle damaged."""
         self.kill(down_s)
-        self.disk.release = LastRelease()
+        self.disk.release, self.disk.ending = LastRelease(), None
 
     def garble_update(self, _: float) -> None:
         self._garbles_next = True

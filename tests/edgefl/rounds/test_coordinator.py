@@ -6,24 +6,29 @@ import numpy as np
 import pytest
 
 from edgefl.harness.rehearsal.gateway import Disk, unsigned
-from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE
+from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE, SUMMABLE_METHOD, identity_of
 from edgefl.job import Job, RoundSettings
+from edgefl.privacy.secure_sum import records
+from edgefl.privacy.secure_sum.summand import Summand
+from edgefl.privacy.settings import PrivacySettings
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import Commit, GatewayState, Progress, Send
 from edgefl.rounds.rollout import Rollout
-from edgefl.wire.messages import Notice, Snapshot, Status, Update, Version, Want
+from edgefl.wire.messages import Answer, Notice, Snapshot, Status, Update, Version, Want
 from edgefl_models.weights import weights_sha256
 
 
 class Table:
     """A coordinator, with the named devices present."""
 
-    def __init__(self, names, **settings):
+    def __init__(self, names, secure_sum=False, **settings):
         weights = METHOD.first_weights()
         self.first = Version(0, weights_sha256(weights))
         self.disk = Disk(GatewayState(Progress(self.first), weights, {}))
         settings = RoundSettings(**{"min_devices": len(names), "release_every": 99} | settings)
-        self.job, self.now, self.commits, self.notices = Job(round=settings), 0.0, [], {}
+        self.job = Job(round=settings, privacy=PrivacySettings(secure_sum=secure_sum))
+        self.method = SUMMABLE_METHOD if secure_sum else METHOD
+        self.now, self.commits, self.notices = 0.0, [], {}
         self.restart()
         for name in names:
             self.hear(name, Status("idle", rows=10))
@@ -31,7 +36,7 @@ class Table:
     def restart(self):
         rollout = Rollout(self.job, self.disk.releases, unsigned, 0)
         self.rules = Coordinator(
-            self.job, METHOD, self.disk.state, rollout, self.disk, 0, Random(0)
+            self.job, self.method, self.disk.state, rollout, self.disk, 0, Random(0)
         )
         self.wait(0)
 
@@ -194,3 +199,18 @@ def test_large_fleet_is_given_longer_to_answer_before_it_is_nudged():
     assert {(notice.ask, notice.backlog_s) for notice in table.notices.values()} == {(False, 5)}
     table.wait(1)
     assert all(notice.ask for notice in table.notices.values())
+
+
+def test_a_nudge_does_not_repeat_a_long_request_until_it_is_known_to_be_lost():
+    table = Table("abc", secure_sum=True)
+    for name in "abc":
+        table.rules.on_hello(name, identity_of(name).public.signing, True, 0)
+        request = records.read(table.notices[name].request)
+        reply = Summand(request.attempt, identity_of(name), 3).answer(request)
+        table.hear(name, Answer(records.pack(reply)))
+    request = table.notices["a"].request
+    assert isinstance(records.read(request), records.AskShares)
+    table.wait(5)
+    assert table.notices["a"].ask and not table.notices["a"].request
+    table.hear("a", Status("idle", rows=10, version=table.first))
+    assert table.notices["a"].request == request
