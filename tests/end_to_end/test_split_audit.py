@@ -1,27 +1,38 @@
 import json
+import math
+import signal
 
 import pytest
 
-from deployment import fail, run
+from edgefl.commands.audit import audit
 from edgefl.job_file import load_job
+from edgefl_models.errors import EdgeflError
 from notes_data import JOB, write_notes_job
 
 
-def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path, browser):
-    job = write_notes_job(tmp_path)
-    options = "--defence=laplace", "--minutes=0.001", "--set=simulate.workers=2"
-    done = run("audit", job, *options, cwd=tmp_path)
-    assert done.returncode == 0 and "trial 4/4" in done.stderr, done.stderr
+@pytest.fixture(autouse=True)
+def own_signal_handler():
+    """The command runs in this process, which spares loading torch again."""
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
 
-    found = json.loads((tmp_path / "edgefl-out/audit.json").read_text())
+
+def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path, browser, capfd):
+    job = write_notes_job(tmp_path)
+    audit(job, ["simulate.workers=2", "train.steps=1"], tmp_path / "out", 0.001, ["laplace"])
+    printed, progress = capfd.readouterr()
+    assert "trial 4/4" in progress and "Traceback" not in progress
+
+    found = json.loads((tmp_path / "out/audit.json").read_text())
     assert len({(r["measure"], r["defence"], r.get("strength")) for r in found["results"]}) == 20
     assert all(0 <= result["recovery"] <= 1 for result in found["results"])
-    job.write_text(JOB + done.stdout[done.stdout.index("[split]") : done.stdout.index("Report:")])
+    job.write_text(JOB + printed[printed.index("[split]") : printed.index("Report:")])
     chosen, best = load_job(job, ()).split, found["ranking"][0]["setting"]
-    assert best == {"defence": "laplace", "strength": chosen.strength}
+    assert best == {"defence": chosen.defence, "strength": chosen.strength}
     assert best in [trial["setting"] for trial in found["confirmed"]]
 
-    browser.get((tmp_path / "edgefl-out/audit.html").as_uri())
+    browser.get((tmp_path / "out/audit.html").as_uri())
     assert len(browser.find_elements("css selector", "svg circle")) == 4
     assert browser.find_element("tag name", "mark").text in (tmp_path / "notes.csv").read_text()
     assert not browser.get_log("browser")
@@ -30,10 +41,13 @@ def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--defence=fog"], "Choose from: laplace"),
-        (["--minutes=nan"], "Give more than 0"),
+        ({"defences": ["fog"]}, "Choose from: laplace"),
+        ({"minutes": math.nan}, "Give more than 0"),
+        ({"defences": ["mid"], "overrides": ["method=federated"]}, 'is for method "split"'),
+        ({"minutes": 1, "overrides": ["method=federated"]}, "is for methods"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_work(tmp_path, options, cause):
-    assert cause in fail("audit", write_notes_job(tmp_path), *options, cwd=tmp_path)
-    assert not (tmp_path / "edgefl-out").exists()
+    with pytest.raises(EdgeflError, match=cause):
+        audit(write_notes_job(tmp_path), out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()

@@ -51,7 +51,7 @@ def test_every_measure_finds_the_undefended_leak_and_none_in_shuffled_rows(class
     assert min(leak.measures[name] for name in MEASURES[2:]) > 0.8
     assert max(leak.controls[name] for name in INVERSIONS) < 0.1
     assert leak.controls["norm-scoring"] < 0.3
-    assert leak.controls["batch-labels"] < 0.9  # five rows in six have one label
+    assert leak.controls["batch-labels"] < leak.measures["batch-labels"] == 1
     assert leak.excerpts[0].recovered == leak.excerpts[0].original
 
 

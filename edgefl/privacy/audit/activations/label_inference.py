@@ -12,11 +12,12 @@ from torch import Tensor
 
 from edgefl.privacy.audit.activations.number_inversion import explained
 from edgefl.privacy.audit.ranking import Contest, rank
-from edgefl_models.examples import NO_TARGET, Batch
+from edgefl_models.examples import NO_TARGET, Indexes
 from edgefl_models.heads.base import Tensors
 from edgefl_models.split.parts import Parts
 
 CANDIDATES = 6
+SCALES = (1.0, 0.7, 0.45, 0.25, 0.1)  # of a gradient, that a defence may leave
 NUDGE = 0.1  # of the size of the body's output
 
 
@@ -42,11 +43,12 @@ class GradientMatch:
         nudge = NUDGE * size * F.normalize(gradient, eps=1e-30)
         moves = self._logits(self._answer - nudge) - self._logits(self._answer + nudge)
         candidates = moves.abs().topk(min(CANDIDATES, moves.shape[1])).indices  # (N, K)
-        seen = self._by_target(gradient)
-        fits = [
-            (F.normalize(self._gradient_of(each), eps=1e-30) * seen).sum(1) for each in candidates.T
-        ]
-        return candidates.gather(1, torch.stack(fits, 1).argmax(1, keepdim=True))[:, 0]
+        seen, tried = self._by_target(gradient), map(self._gradient_of, candidates.T)
+        sums = [torch.stack([(each * seen).sum(1), each.square().sum(1)]) for each in tried]
+        along, squares = torch.stack(sums, 2).double()  # (N, K) each
+        misses = [scale**2 * squares - 2 * scale * along for scale in SCALES]
+        closest = min(misses, key=lambda miss: miss.amin(1).sum().item())
+        return candidates.gather(1, closest.argmin(1, keepdim=True))[:, 0]
 
     def _numbers(self, gradient: Tensor) -> Tensor:
         """The gradient of a squared error is linear in the target."""
@@ -80,11 +82,11 @@ class GradientMatch:
         return padded[self._asked] if self._language else padded.flatten(1)
 
 
-def norm_scoring(norms: Sequence[Tensor], batches: Sequence[Batch]) -> float:
+def norm_scoring(norms: Sequence[Tensor], targets: Sequence[Indexes]) -> float:
     """A row of the rarer half of the labels has a larger gradient than others in its batch."""
-    labels, counts = np.unique(np.concatenate([b["target"] for b in batches]), return_counts=True)
+    labels, counts = np.unique(np.concatenate(targets), return_counts=True)
     rare = labels[np.argsort(counts, kind="stable")[: len(labels) // 2]]
-    marks = (np.isin(batch["target"], rare) for batch in batches)
+    marks = (np.isin(each, rare) for each in targets)
     sizes = (each.cpu().numpy() for each in norms)
     contests = (Contest(size[mark], size[~mark]) for size, mark in zip(sizes, marks, strict=True))
     return rank(contests, "No batch has both a rare and a common label.").recovery

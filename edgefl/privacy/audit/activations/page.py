@@ -30,7 +30,7 @@ _RANKING = (
     "Labels is the share of targets read from a gradient, and Norms how well its size tells rare "
     "labels, from 0 for a guess to 1. Score is with the defence at work; Bundle is the exported "
     "model's, without it. Cost is the points that the worse of the two loses. DCS is 1 for no "
-    "recovery at no cost. These scores are on rows held out from the training file."
+    "recovery at no cost. The ranking's scores are on rows held out from training."
 )
 _STYLE = """
 section { overflow-x: auto; }

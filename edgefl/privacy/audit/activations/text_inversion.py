@@ -72,6 +72,7 @@ class TextInversion:
         odds = self._inverter.log_odds(sight.seen)
         start = self._table[odds.argmax(1)]
         likeness = self._likeness(match(sight, start, lr=BISR_LR, steps=BISR_STEPS))
+        odds.masked_fill_(self._lexicon.special, -torch.inf)  # their places are no secret
         return lambda trust: odds.add(likeness, alpha=trust).argmax(1)
 
     def _likeness(self, embeddings: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from edgefl.privacy.defences.lexicon import Lexicon
 from edgefl.seeds import derive_seed
 from edgefl.wire.tensors import Matrix, NotFinite, decode_matrix, encode_matrix
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, load_examples
+from edgefl_models.examples import Indexes, load_examples
 from edgefl_models.heads.base import Tensors
 from edgefl_models.heads.pooled import scaled
 from edgefl_models.kit import Kit
@@ -96,7 +96,7 @@ class Laboratory:
         self._ends.guard = guard = make_defence(setting.defence, setting.strength, self._ends)
         self._tap.norms.clear()
         try:
-            weights, batches = self._learn(effort.steps)
+            weights, targets = self._learn(effort.steps)
         except (EdgeflError, NotFinite):
             return "Training diverged. Lower train.lr."
         norms, rows = [*self._tap.norms], self._test if order.confirming else self._public
@@ -110,12 +110,14 @@ class Laboratory:
         self._infer_labels(leak, sampler, control=not defended)
         if self.placement.causal:  # its targets are the text over again
             leak.recovery = max(leak.recovery, leak.measures[BATCH_LABELS])
-        self._score_norms(leak, norms, batches, control=not defended)
+        self._score_norms(leak, norms, targets, control=not defended)
         return Trial(setting=setting, score=score, bundle_score=bundle_score, leak=leak)
 
-    def _learn(self, steps: int) -> tuple[Weights, list[Batch]]:
+    def _learn(self, steps: int) -> tuple[Weights, list[Indexes]]:
+        """Also gives each step's targets."""
         job, (examples, batches) = self._job, recorded(self._train)
         weights = self.kit.initial_weights(job.seed)
+        targets: list[Indexes] = []
         length = max(FEWEST_STEPS_A_ROUND, job.train.steps, -(-steps // job.rounds))
         for done in range(0, steps, length):
             weights, _ = self._joined.train(
@@ -125,7 +127,9 @@ class Laboratory:
                 progress=done / steps,
                 steps=min(length, steps - done),
             )
-        return weights, batches
+            targets += [batch["target"] for batch in batches]
+            batches.clear()
+        return weights, targets
 
     def _carry(self, matrix: Matrix) -> Matrix:
         bits = self._job.split.bits(self.kit.blueprint.train.bits)
@@ -168,10 +172,10 @@ class Laboratory:
             leak.controls[BATCH_LABELS] = attack.recovery(shuffled(tap.gradient), batch["target"])
 
     def _score_norms(
-        self, leak: Leak, norms: list[Tensor], batches: list[Batch], *, control: bool
+        self, leak: Leak, norms: list[Tensor], targets: list[Indexes], *, control: bool
     ) -> None:
         if norms and self.kit.blueprint.task == "classify":
             with suppress(NotMeasured):
-                leak.measures[NORM_SCORING] = norm_scoring(norms, batches)
+                leak.measures[NORM_SCORING] = norm_scoring(norms, targets)
                 if control:
-                    leak.controls[NORM_SCORING] = norm_scoring([*map(shuffled, norms)], batches)
+                    leak.controls[NORM_SCORING] = norm_scoring([*map(shuffled, norms)], targets)
