@@ -43,9 +43,6 @@ class Events:
             self._room.notify()
         return event
 
-    def is_empty(self) -> bool:
-        return self._queue.empty()
-
     def close(self) -> None:
         with self._room:
             self._closed = True

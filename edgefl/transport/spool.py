@@ -13,7 +13,6 @@ from edgefl.wire.envelope import MAX_PACKET_BYTES
 class Spool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.written_bytes = 0
         folder.mkdir(exist_ok=True)
         # Listing the folder for each transfer would take time by the square of the fleet.
         self._files: defaultdict[str, set[Path]] = defaultdict(set)
@@ -26,7 +25,7 @@ class Spool:
         self._files[sender].add(path)
         with path.open("r+b") as file:
             file.seek(index * MAX_PACKET_BYTES)
-            self.written_bytes += file.write(chunk)
+            file.write(chunk)
 
     def read(self, sender: str, transfer: bytes, index: int, size: int) -> bytes:
         with self._path(sender, transfer).open("rb") as file:
