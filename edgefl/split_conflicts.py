@@ -19,7 +19,7 @@ def of_defence(job: Job) -> Iterator[str]:
 def with_split(job: Job) -> Iterator[str]:
     yield from _of_privacy(job)
     yield from _of_the_cut(job)
-    yield from of_task(job, job.data.task)
+    yield from _of_task(job, job.data.task)
     for key in ("buffer", "staleness"):
         if getattr(job.round, key):
             yield f"Under {METHOD} a turn ends with its round, so none is late. Remove round.{key}."
@@ -37,8 +37,8 @@ def with_split(job: Job) -> Iterator[str]:
                 yield f'split.schedule "sequential" averages nothing, so {key} cannot apply.'
 
 
-def of_task(job: Job, task: str | None) -> Iterator[str]:
-    """Asked again once the data has settled a task that the job left open."""
+def _of_task(job: Job, task: str | None) -> Iterator[str]:
+    """A task that the job leaves open is checked with its kit."""
     if task == "seq2seq":
         yield f'{METHOD} cuts one stack of layers, and "seq2seq" has two. Choose another method.'
     if task == "causal-lm" and job.split.shape == "head-tail" and job.split.defence != NONE:

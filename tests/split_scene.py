@@ -6,7 +6,7 @@ from edgefl.methods import make_method
 from edgefl.methods.split.answering import answer
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
-from edgefl.methods.split.turn import take_turn
+from edgefl.methods.split.turn import Turns
 from edgefl.rounds.device_state import Train
 from edgefl.rounds.gateway_state import GatewayState, Progress, Releases, Send
 from edgefl.rounds.rollout import Rollout
@@ -22,7 +22,8 @@ class SplitScene:
 
     def __init__(self, job, kit, examples):
         self.job, self.kit, self.examples, self.now = job, kit, examples, 0.0
-        self.method, self.trainer = make_method(job, kit), EndsTrainer(kit, job.split.cut)
+        self.method, trainer = make_method(job, kit), EndsTrainer(kit, job.split.cut)
+        self.turns = {name: Turns(job, self.method, trainer, name) for name in examples}
         self.alive, self.memory = set(examples), {name: {} for name in examples}
         weights = self.method.first_weights()
         version = Version(0, weights_sha256(self.method.common(weights)))
@@ -62,8 +63,7 @@ class SplitScene:
     def train(self, name, call=None):
         """Returns the device's update, which it has yet to send."""
         order = Train(self.notices[name].call, self.method.common(self.weights), self.memory[name])
-        line, examples = call or self.line(name), self.examples[name]
-        made = take_turn(self.job, self.method, self.trainer, line, name, order, examples)
+        made = self.turns[name].take(call or self.line(name), order, self.examples[name])
         self.memory[name] = made.memory
         return made.update
 

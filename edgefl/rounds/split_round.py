@@ -16,7 +16,7 @@ class Places(Protocol):
 
     def admit(self, device: str, start: Start) -> None: ...
     def dismiss(self, device: str) -> None: ...
-    def calls_of(self, device: str) -> int: ...
+    def furthest_step(self, device: str) -> int: ...
     def change_of(self, device: str, update_id: bytes) -> Weights | None: ...
 
 
@@ -27,8 +27,9 @@ class ParallelRound(PlainRound):
         super().__init__(opening)
         self._start, self._places = Start(self.call.base, weights), places
         self._at_once = self._job.split.at_once
-        # For each device whose turn it is: its calls so far, and when they last grew.
+        # For each device whose turn it is: its furthest step, and when it got there.
         self._turns: dict[str, tuple[int, float]] = {}
+        self._first_called_at: dict[str, float] = {}
 
     def awaits(self, device: str) -> bool:
         return device in self._turns
@@ -39,21 +40,29 @@ class ParallelRound(PlainRound):
     def choose(self, available: set[str], now: float) -> set[str]:
         """Returns those whose turn begins."""
         for device, (before, since) in self._turns.items():
-            if (calls := self._places.calls_of(device)) != before:
-                self._turns[device] = calls, now
+            if (step := self._places.furthest_step(device)) > before:
+                self._turns[device] = step, now
             elif now >= since + self._job.round.deadline_s and self.awaited - self._turns.keys():
-                self.excuse(device, now)  # it hangs, and others wait for its place
+                self.excuse(device, now)  # it gets no further, and others wait for its place
         super().choose(available, now)
         for device in self._turns.keys() - self.chosen:
             self._end_turn(device)
         if len(self._turns) >= self._at_once:
             return set()
-        waiting = sorted(self.awaited - self._turns.keys(), key=self._lot)
+        waiting = sorted(self.awaited - self._turns.keys(), key=self._place_in_queue)
         called = waiting[: self._at_once - len(self._turns)]
         for device in called:
             self._places.admit(device, self._start)
             self._turns[device] = 0, now
+            self._first_called_at.setdefault(device, now)
         return set(called)
+
+    def may_close(self, now: float) -> bool:
+        """The deadline runs from when the last device got its turn."""
+        if len(self.held) < self.quorum or not self.chosen <= self._first_called_at.keys():
+            return False
+        deadline = max(self._first_called_at.values()) + self._job.round.deadline_s
+        return not self.awaited or now >= deadline
 
     def hold(self, device: str, update: Update) -> None:
         super().hold(device, update)
@@ -62,6 +71,9 @@ class ParallelRound(PlainRound):
     def end_turns(self) -> None:
         for device in [*self._turns]:
             self._end_turn(device)
+
+    def _place_in_queue(self, device: str) -> tuple[bool, int]:
+        return device in self._first_called_at, self._lot(device)
 
     def _end_turn(self, device: str) -> None:
         del self._turns[device]

@@ -12,9 +12,12 @@ from edgefl.job_file import load_job
 from edgefl.privacy.defences import make_defence
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_device.accounts import set_ceiling
 from edgefl_device.doctor.trials import Order, try_training
 from edgefl_device.releases import open_release
+from edgefl_device.store import Store
 from edgefl_models import Predictor
+from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.split.joined import Joined
 from edgefl_models.weights import weights_sha256
@@ -50,7 +53,12 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     ):
         wait_for(lambda: (fleet.poll(), fleet.done)[1], 240)
         (bundle,) = (fleet.device_folder("a") / "releases").iterdir()
-        answers = list(open_release(bundle, 1).predict_file(data["a"]))
+        predictor = open_release(bundle, 1)
+        answers = list(predictor.predict_file(data["a"]))
+        with closing(Store(fleet.device_folder("a")).database) as database:
+            set_ceiling(database, 3.0, None)
+        with pytest.raises(EdgeflError, match="privacy ceiling"):
+            predictor.predict([{"x": 1, "y": 1}])
         fleet.wait()
 
     kit, (model,) = fleet.kit, fleet.final_models()

@@ -159,6 +159,32 @@ def test_a_lost_or_hanging_device_gives_up_its_turn(scene_of, hangs, seconds):
     assert scene.notices[name].verdict.outcome == "late"
 
 
+def test_a_device_that_keeps_starting_its_turn_again_gives_it_up(scene_of):
+    scene = scene_of("split.schedule=sequential round.deadline_s=60")
+    (name,) = scene.called()
+    for _ in range(4):
+        scene.train(name)
+        scene.wait(20)
+    assert name not in scene.called()
+
+
+def test_the_deadline_does_not_cut_the_queue_of_turns_short(scene_of):
+    scene = scene_of("split.schedule=sequential round.deadline_s=60")
+    for _ in "abc":
+        scene.wait(50)
+        (name,) = scene.called()
+        scene.send(name, scene.train(name))
+    assert scene.rules.version.round == 1 and len(scene.rules.state.progress.counted) == 3
+
+
+def test_a_defence_keeps_what_it_learned_in_earlier_turns(toy, make_kit):
+    file = toy("text").train_file
+    kit = make_kit(file, train=TrainSettings(batch=16, steps=1, lr=0.01))
+    examples = {"a": load_examples(kit, file)}
+    jobs = [job_with(f"round.min_devices=1 split.defence={d}") for d in ("none", "adversarial")]
+    assert len({SplitScene(job, kit, examples).play(3) for job in jobs}) == 2
+
+
 def test_a_snapshot_holds_only_the_ends(scene_of):
     scene = scene_of()
     snapshot = catch_up(Want(None, 0), scene.rules.state, None, None, scene.method)

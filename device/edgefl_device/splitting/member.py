@@ -22,6 +22,7 @@ from edgefl_models.errors import Unavailable
 from edgefl_models.examples import Examples
 
 if TYPE_CHECKING:
+    from edgefl.methods.split.turn import Turns
     from edgefl_models.split.trainer import EndsTrainer
 
 log = logging.getLogger(__name__)
@@ -69,20 +70,20 @@ class SplitLearner(Learner):
     def __init__(self, line: GatewayLine, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._line = line
+        self._turns: Turns | None = None
 
     def _train(
         self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
     ) -> Outcome:
-        from edgefl.methods.split.turn import take_turn
+        from edgefl.methods.split.turn import Turns
 
         job, started = self._job, time.monotonic()
         self._accounts.note_unprotected()
         trainer = cast("EndsTrainer", self._source.workshop.trainer(self._kit, self._kit_hash))
+        self._turns = self._turns or Turns(job, self._method, trainer, self._name)
         outcome = outcome._replace(told_rows=len(examples))
         try:
-            made = take_turn(
-                job, self._method, trainer, self._line.call, self._name, order, examples
-            )
+            made = self._turns.take(self._line.call, order, examples)
         except Unavailable as why:
             log.warning("this turn is lost, and the gateway will call for another. %s", why)
             return outcome

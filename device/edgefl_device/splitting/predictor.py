@@ -18,13 +18,14 @@ from edgefl.uplink.offers import job_in
 from edgefl.uplink.routes import Routes
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
+from edgefl_device.accounts import has_ceiling
 from edgefl_device.splitting.line import GatewayLine
 from edgefl_device.store import Store
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.graphs import Engine
 from edgefl_models.serving import Predictor
-from edgefl_models.split.cut import Placement
+from edgefl_models.split.cut import Part, Placement
 from edgefl_models.split.relay import LocalStage, Relay, Stage
 from edgefl_models.weights_file import read_weights
 
@@ -56,14 +57,18 @@ class SplitPredictor(Predictor):
                 raise
 
     def _engine(self) -> Engine:
-        self._relay = self._relay or self._connect()
+        store = Store(self._kit.folder.parents[1])
+        with closing(store.database):
+            if has_ceiling(store.database):
+                raise Unavailable(
+                    "A split model shows the gateway each row that it answers, which this device's "
+                    "privacy ceiling rules out. `edgefl device run --max-epsilon inf` lifts it."
+                )
+            self._relay = self._relay or self._connect(store)
         return self._relay
 
-    def _connect(self) -> Relay:
-        bundle = self._kit.folder
-        store = Store(bundle.parents[1])
-        with closing(store.database):
-            membership, standing = store.membership(), store.standing()
+    def _connect(self, store: Store) -> Relay:
+        bundle, membership, standing = self._kit.folder, store.membership(), store.standing()
         offer = membership.offer
         kept = [each for each in (standing.served, standing.previous) if each]
         release = next((each for each in kept if each.name == bundle.name), None)
@@ -75,10 +80,12 @@ class SplitPredictor(Predictor):
         job = job_in(offer)
         crossing = Crossing(job, self._kit)
         placement, engine = crossing.placement, self._ends(job, crossing.placement)
-        stages: dict = {part: LocalStage(engine, placement, part) for part in placement.layers}
+        stages: dict[Part, Stage] = {
+            part: LocalStage(engine, placement, part) for part in placement.parts("device")
+        }
         line, link = _dial(store, membership, job)
-        remote: Stage = CalledStage(crossing, line.call, release.version)
-        relay = Relay(placement, stages | {placement.remote: remote})
+        stages[placement.remote] = CalledStage(crossing, line.call, release.version)
+        relay = Relay(placement, stages)
         weakref.finalize(relay, link.__exit__)
         return relay
 

@@ -39,7 +39,7 @@ class Start(NamedTuple):
 class _Place:
     start: Start
     lock: threading.Lock = field(default_factory=threading.Lock)
-    calls: int = 0
+    furthest: int = 0  # of the steps, in any attempt
     attempt: bytes | None = None
     part: RemotePart | None = None
     steps: int = 0
@@ -61,8 +61,8 @@ class Copies:
     def dismiss(self, device: str) -> None:
         self._places.pop(device, None)
 
-    def calls_of(self, device: str) -> int:
-        return self._places[device].calls
+    def furthest_step(self, device: str) -> int:
+        return self._places[device].furthest
 
     def change_of(self, device: str, update_id: bytes) -> Weights | None:
         """What the device's copy has learned, if its turn ended on that update."""
@@ -85,7 +85,7 @@ class Copies:
                 response = self._forward(place, question)
             else:
                 response = self._backward(place, question)
-            place.attempt, place.calls = question.attempt, place.calls + 1
+            place.attempt = question.attempt
             return response
 
     def _begin(self, device: str, place: _Place, attempt: bytes) -> Response:
@@ -140,7 +140,7 @@ class Copies:
             raise Dropped("misshapen", "its steps are out of order")
         if steps > place.steps:
             place.part.step()
-            place.steps = steps
+            place.steps, place.furthest = steps, max(place.furthest, steps)
         return place.part
 
     def _reply(self, tokens: Tensor, loss: float = 0.0) -> Response:

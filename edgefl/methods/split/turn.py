@@ -69,32 +69,31 @@ def _like(sent: Tensor, response: Response) -> Tensor:
     return torch.from_numpy(read_output(response.outputs[0]))
 
 
-def take_turn(
-    job: Job,
-    method: Method,
-    trainer: EndsTrainer,
-    call: Call,
-    device: str,
-    order: Train,
-    examples: Examples,
-) -> Contribution:
-    """Raises Unavailable if the turn is lost. Then nothing of it counts, on either side."""
-    remote, done = CalledPart(Crossing(job, trainer.kit), call), order.call.base.round
-    trainer.remote = remote
-    trainer.parts.guard = make_defence(job.split.defence, job.split.strength, trainer.parts)
-    try:
-        first = remote.begin(order, method)
-        trained, loss = trainer.train(
-            first,
-            examples,
-            seed=derive_seed(job.seed, device, done + 1),
-            progress=job.progress(done),
-            descent=Stepping(trainer),
-        )
-        made = order._replace(weights=first).contribution(method, trained, len(examples), loss)
-    except (NotFinite, PayloadError) as error:
-        raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
-    except Dropped as why:
-        raise EdgeflError(f"The gateway's response is unusable: {why}.") from why
-    remote.end(made.update.id)
-    return made
+class Turns:
+    """One device's. Its defence lasts from turn to turn, as some learn while they work."""
+
+    def __init__(self, job: Job, method: Method, trainer: EndsTrainer, device: str) -> None:
+        self._job, self._method, self._trainer, self._device = job, method, trainer, device
+        self._guard = make_defence(job.split.defence, job.split.strength, trainer.parts)
+
+    def take(self, call: Call, order: Train, examples: Examples) -> Contribution:
+        """Raises Unavailable if the turn is lost. Then nothing of it counts, on either side."""
+        job, method, trainer = self._job, self._method, self._trainer
+        remote, done = CalledPart(Crossing(job, trainer.kit), call), order.call.base.round
+        trainer.remote, trainer.parts.guard = remote, self._guard
+        try:
+            first = remote.begin(order, method)
+            trained, loss = trainer.train(
+                first,
+                examples,
+                seed=derive_seed(job.seed, self._device, done + 1),
+                progress=job.progress(done),
+                descent=Stepping(trainer),
+            )
+            made = order._replace(weights=first).contribution(method, trained, len(examples), loss)
+        except (NotFinite, PayloadError) as error:
+            raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
+        except Dropped as why:
+            raise EdgeflError(f"The gateway's response is unusable: {why}.") from why
+        remote.end(made.update.id)
+        return made

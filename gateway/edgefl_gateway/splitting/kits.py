@@ -5,7 +5,6 @@ from pathlib import Path
 from edgefl.job import Job
 from edgefl.methods.split.crossing import Crossing
 from edgefl.privacy.defences.catalogue import check_fit
-from edgefl.split_conflicts import of_task
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
@@ -18,8 +17,6 @@ def build_side_kits(job: Job, whole: Kit) -> Kit:
     """Returns the one that devices get. Calling this loads torch."""
     from edgefl_models.split.side_kit import write_side_kit
 
-    if conflict := next(of_task(job, whole.blueprint.task), None):
-        raise EdgeflError(conflict)
     crossing = Crossing(job, whole)
     check_fit(job.split.defence, placement := crossing.placement)
     if not any(placement.learns(side, name) for side in SIDES for name in whole.shapes):
