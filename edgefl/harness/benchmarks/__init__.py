@@ -25,6 +25,7 @@ BENCHMARKS = {
     "flower": "flower:measure_flower",
     "flower-round": "flower.bare_round:measure_round",
     "flower-intents": "flower.intents:measure_intents",
+    "superlink-round": "flower.bare_round:measure_superlink_round",
     "slow-links": "flower.intents:measure_edgefl",
     "boards": "boards:measure_boards",
     "faults": "faults:measure_faults",

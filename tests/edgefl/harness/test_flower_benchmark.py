@@ -29,14 +29,13 @@ def test_an_extended_time_counts_the_start_once():
     assert extended["extended_seconds"] == 80 + 9 * 70
 
 
-def test_each_headline_ratio_is_to_flowers_best_in_float32():
+def test_a_round_too_slow_misses_the_target_whatever_its_memory():
     theirs = {
         "float32": {"round_s": 2, "peak_mb": 1000},
         "float16": {"round_s": 1, "peak_mb": 100},
-        "SuperLink": {"round_s": 30, "peak_mb": 500},
     }
     result = bare_round.compare({"round_s": 1, "peak_mb": 100}, theirs)
-    assert (result["speed_ratio"], result["memory_ratio"], result["met"]) == (2, 0.2, False)
+    assert (result["speed_ratio"], result["memory_ratio"], result["met"]) == (2, 0.1, False)
 
 
 def test_the_users_own_flower_settings_cannot_make_it_call_out(monkeypatch):

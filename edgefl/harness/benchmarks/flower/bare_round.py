@@ -23,21 +23,26 @@ from edgefl.harness.simulation import simulation_job
 LEAST_SPEED_RATIO = 3
 MOST_MEMORY_RATIO = 0.25
 ROUNDS = 6
-SUPERLINK_ROUNDS = 2
+SUPERLINK_ROUNDS = 3
 
 # Each device has a process to itself. The job outlasts the timing, so no release falls into it.
 SETTINGS = (
     *("model.name=transformer", "model.width=456", "model.layers=4", "model.heads=4"),
     *("simulate.devices=10", "simulate.workers=10", f"rounds={ROUNDS + 1}"),
 )
-VARIANTS = {
-    "float32": Variant(),
-    "float16": Variant(dtype="float16"),
-    "SuperLink": Variant(runtime="superlink"),
-}
+VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
 
 
 def measure_round() -> Figures:
+    return _measure(VARIANTS, ROUNDS)
+
+
+def measure_superlink_round() -> Figures:
+    """Apart, as this runtime takes many seconds for even a tiny model's round."""
+    return _measure({"float32": Variant(runtime="superlink")}, SUPERLINK_ROUNDS)
+
+
+def _measure(variants: dict[str, Variant], their_rounds: int) -> Figures:
     flower_programs()
     with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
         scratch = Path(name)
@@ -48,14 +53,12 @@ def measure_round() -> Figures:
             side.finish()
             ours["peak_mb_with_a_release"] = side.server_peak_mb()
         theirs = {}
-        for title, variant in VARIANTS.items():
+        for title, variant in variants.items():
             with tempfile.TemporaryDirectory(dir=scratch) as folder, ExitStack() as stack:
                 peer = FlowerSide(contest, kit, variant, Path(folder), stack)
-                rounds = SUPERLINK_ROUNDS if variant.runtime == "superlink" else ROUNDS
-                theirs[title] = time_rounds(f"Flower, {title}", peer, rounds)
-    return {"flower_version": FLOWER_VERSION, "parameters": kit.trainable_parameters} | compare(
-        ours, theirs
-    )
+                theirs[title] = time_rounds(f"Flower, {title}", peer, their_rounds)
+    work = {"flower_version": FLOWER_VERSION, "parameters": kit.trainable_parameters}
+    return work | compare(ours, theirs)
 
 
 def bare_contest(folder: Path, settings: Sequence[str]) -> Contest:
@@ -73,7 +76,7 @@ def time_rounds(title: str, side: Side, rounds: int) -> Figures:
 
 
 def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
-    """Each headline ratio is to the variant that does best in it."""
+    """The headline ratios are to float32."""
     ratios = {
         title: {
             "speed_ratio": figures["round_s"] / ours["round_s"],
@@ -81,9 +84,7 @@ def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
         }
         for title, figures in theirs.items()
     }
-    in_float32 = [ratios[title] for title in theirs if VARIANTS[title].dtype == "float32"]
-    speed = min(each["speed_ratio"] for each in in_float32)
-    memory = max(each["memory_ratio"] for each in in_float32)
+    speed, memory = ratios["float32"]["speed_ratio"], ratios["float32"]["memory_ratio"]
     return {
         "met": speed >= LEAST_SPEED_RATIO and memory <= MOST_MEMORY_RATIO,
         "speed_ratio": speed,
