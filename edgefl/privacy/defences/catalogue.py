@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     strongest: float = 100.0
     needs_text: bool = True
     needs_body: bool = False
+    needs_training: bool = False
     learns: bool = False  # so it hides less in the first steps than in the last
 
     @property
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
         return self.strengths[len(self.strengths) // 2]
 
 
-_SHARES, _RATIOS = (0.1, 0.3, 0.6), (1, 2, 4)
+_SHARES, _RATIOS = (0.2, 0.4, 0.6), (1, 2, 4)
 DEFENCES = {
     "laplace": Entry("Laplace noise", "laplace:Laplace", _RATIOS, needs_text=False),
     "sparsify": Entry(
@@ -38,7 +39,13 @@ DEFENCES = {
     "denoise": Entry(
         "Split-and-Denoise", "denoise:SplitAndDenoise", _RATIOS, needs_text=False, needs_body=True
     ),
-    "adversarial": Entry("Adversarial training", "adversarial:Adversarial", (2, 4, 8), learns=True),
+    "adversarial": Entry(
+        "Adversarial training",
+        "adversarial:Adversarial",
+        (2, 4, 8),
+        needs_training=True,
+        learns=True,
+    ),
     "mid": Entry("MID", "mid:Bottleneck", (0.5, 1, 2), needs_text=False, learns=True),
     "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", _RATIOS, learns=True),
 }
@@ -67,6 +74,10 @@ def misfit(name: str, placement: Placement) -> str | None:
         return 'With shape "head-tail" the gateway gets the targets, which are the text.'
     if entry.needs_body and placement.remote != "body":
         return 'It cleans what the gateway returns, and with shape "head-tail" nothing does.'
+    kit = placement.kit
+    idle = kit.blueprint.train.only == "head" or (kit.adapters and not placement.layers["head"])
+    if entry.needs_training and idle:
+        return "It only trains the layers before the cut, and this job trains none of them."
     return None
 
 

@@ -7,7 +7,7 @@ from edgefl.harness.progress import Progress
 from edgefl.kits import build_job_kit
 from edgefl.privacy.audit.activations import verdict
 from edgefl.privacy.audit.activations.auditing import audit_activations
-from edgefl.privacy.audit.activations.budget import plan
+from edgefl.privacy.audit.activations.budget import minutes_for, plan
 from edgefl.privacy.audit.activations.findings import (
     INVERSIONS,
     MEASURES,
@@ -61,6 +61,11 @@ def test_a_strong_defence_hides_tokens_from_every_inversion(classifier, name):
     assert classifier.run(Order(setting, replace(EFFORT, steps=2))).leak.recovery < 0.7
 
 
+def test_adversarial_training_hides_tokens_once_it_has_learned(classifier):
+    order = Order(Setting("adversarial", 30), replace(EFFORT, steps=48))
+    assert classifier.run(order).leak.recovery < 0.7
+
+
 @pytest.mark.parametrize(
     ("settings", "measures"),
     [
@@ -79,9 +84,17 @@ def test_other_tasks_leak_their_inputs_and_targets_too(tmp_path, settings, measu
     assert min(leak.measures.values()) > 0.7 and max(leak.controls.values()) < 0.25
 
 
-def test_swapped_tokens_hide_nothing_of_a_text_that_is_also_the_target(tmp_path):
+def test_a_span_job_is_inverted_though_its_targets_are_not(tmp_path):
+    columns = "data.inputs=['x','text']", "data.target=label"
+    span = laboratory(tmp_path, "data.task=span-qa", *columns)
+    leak = span.run(Order(Setting(), Effort(steps=1, scored_rows=4, attacked=60))).leak
+    assert [*leak.measures] == [*INVERSIONS] and leak.recovery > 0.7
+
+
+@pytest.mark.parametrize("task", ["causal-lm", "masked-lm"])
+def test_swapped_tokens_hide_nothing_of_a_text_that_is_also_the_target(tmp_path, task):
     order = Order(Setting("santext", 0.8), replace(EFFORT, steps=1))
-    leak = laboratory(tmp_path, "data.task=causal-lm").run(order).leak
+    leak = laboratory(tmp_path, f"data.task={task}").run(order).leak
     assert leak.measures["bisr"] < 0.5 and leak.recovery > 0.7
 
 
@@ -129,7 +142,9 @@ def test_the_ranking_follows_dcs_and_the_verdict_the_cheapest_halving():
     said = " ".join(verdict.conclusions(ranking[0].setting, ranking, "the tokens"))
     assert "A setting that halves recovery for at most 3 points is laplace 1: 50%" in said
     dear = [each for each in ranking if each.setting.defence != "laplace"]
-    assert "No setting that was tried" in " ".join(verdict.conclusions(Setting(), dear, "it"))
+    said = " ".join(verdict.conclusions(Setting("laplace", 1), dear, "it"))
+    assert "No setting was confirmed" in said and "did not beat no defence" in said
+    assert verdict.recommended(Setting("laplace", 1), dear) == Setting()
 
 
 def test_a_higher_loss_costs_the_likelihood_that_it_loses():
@@ -144,3 +159,4 @@ def test_a_slower_model_gets_less_work_and_none_more_than_its_job(tmp_path):
     )
     assert quick.steps == longest.steps == 100 * 16 * 2
     assert 100 < slow.steps < 200 and longer.steps == 3 * slow.steps
+    assert minutes_for(slow, Pace(0.1, 1e-3, 5e-5), 28) < 10 < minutes_for(slow, Pace(4, 0, 0), 28)

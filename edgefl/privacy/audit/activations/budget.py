@@ -12,7 +12,7 @@ CONFIRMING = 3  # times a trial's work
 CONFIRMING_SLOTS = 4  # three such trials leave one of two cores idle for a while
 
 FEWEST_STEPS = 16
-SCORED_ROWS = 64, 2000
+SCORED_ROWS = 32, 2000
 ATTACKED_TOKENS = 96, 600
 
 
@@ -33,3 +33,10 @@ def plan(job: Job, devices: int, pace: Pace, trials: int, minutes: float) -> tup
         )
 
     return effort(1), effort(CONFIRMING)
+
+
+def minutes_for(effort: Effort, pace: Pace, trials: int) -> float:
+    """On two cores. A slow model's least trials may take longer than was asked."""
+    attacks = effort.attacked * PASSES_A_TOKEN * pace.token
+    seconds = effort.steps * pace.step + 2 * effort.scored_rows * pace.row + attacks
+    return seconds * (trials + CONFIRMING * CONFIRMING_SLOTS) / CORES / 60

@@ -1,7 +1,7 @@
 """Audits pooled experts: what a host makes of the hidden states that another device sends it.
 
-A host gets each token alone, without its place. It has its own rows and backbone, the first
-weights, and every expert's answers.
+A host gets each token alone, without its place, and has its own rows and backbone. Here it also
+gets the other hosts' tokens and experts, which a real one could only imitate from their answers.
 """
 
 import time
@@ -165,4 +165,8 @@ def _conclusions(views: list[HostView]) -> Iterator[str]:
             f"{when}, a host names {worst.leak.recovery:.0%} of the tokens that it "
             f"is sent in layer {worst.layer}."
         )
+    yield (
+        "This host was given every expert and all hosts' tokens. A real one gets only its share, "
+        "and the audit, not the host, put the recovered tokens in order."
+    )
     yield "Pooled experts have no defence. Pool only with devices that may read your text."

@@ -49,13 +49,14 @@ class Sampler(NamedTuple):
         return (self._take(examples, rows[at : at + size]) for at in range(0, count, size))
 
     def _rows_for(self, tokens: int, examples: Examples) -> int:
-        some = next(examples.batches(64, most=64))
+        some = self.rows(examples, 64)
         if "mask" not in some:
             return max(FEWEST_NUMERIC_ROWS, tokens // NUMERIC_TOKENS)
-        return max(FEWEST_ROWS, round(tokens / some["mask"].sum(1).mean()))
+        return max(FEWEST_ROWS, round(tokens / some["mask"].sum(1).float().mean().item()))
 
     def _order(self, examples: Examples) -> Indexes:
         return np.random.default_rng(self.seed).permutation(len(examples))
 
     def _take(self, examples: Examples, rows: Indexes) -> Tensors:
-        return self.network.tensors(examples.take(rows, None))
+        """As training takes them."""
+        return self.network.tensors(examples.take(rows, np.random.default_rng(self.seed)))

@@ -8,7 +8,7 @@ from edgefl.harness.progress import Progress
 from edgefl.job import Job
 from edgefl.kits import build_job_kit
 from edgefl.privacy.audit.activations import verdict
-from edgefl.privacy.audit.activations.budget import plan
+from edgefl.privacy.audit.activations.budget import minutes_for, plan
 from edgefl.privacy.audit.activations.findings import (
     BATCH_LABELS,
     MEASURES,
@@ -49,6 +49,11 @@ class SplitAudit:
             pace, self._kind = workers.pace()
             effort, longer = plan(job, len(self._rows.shares), pace, len(settings), minutes)
             self._note_limits(effort, longer)
+            if (needed := minutes_for(effort, pace, len(settings))) > max(1, minutes):
+                self._progress.say(
+                    f"Even the shortest trials take about {needed:.0f} minutes on two cores. "
+                    "--defence NAME tries fewer."
+                )
             ranking = self._try(workers, settings, effort, confirming=False)
             best, halving = ranking[0].setting, verdict.cheapest_halving(ranking)
             chosen = [Setting(), best, *([halving.setting] if halving else [])]
@@ -76,7 +81,7 @@ class SplitAudit:
                 *verdict.conclusions(best, confirmed, unit),
                 *self._on_targets(confirmed, best),
             ],
-            job_lines=verdict.job_lines(best),
+            job_lines=verdict.job_lines(verdict.recommended(best, confirmed)),
         )
 
     def _note_limits(self, effort: Effort, longer: Effort) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from edgefl.wire.tensors import Matrix
 from edgefl_models.heads.base import Tensors
+from edgefl_models.split.guard import Guard
 from edgefl_models.split.remote_part import Remote
 
 
@@ -46,3 +47,19 @@ class Tap:
 
     def step(self) -> None:
         self._remote.step()
+
+
+class Wired(Guard):
+    """For predictions, which pass no Remote: a guard, with the wire's rounding behind it."""
+
+    def __init__(self, guard: Guard, tap: Tap) -> None:
+        self._guard, self._carried = guard, tap.carried
+
+    def tokens(self, ids: Tensor) -> Tensor:
+        return self._guard.tokens(ids)
+
+    def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
+        return self._carried(self._guard.send(hidden, ids))
+
+    def receive(self, hidden: Tensor) -> Tensor:
+        return self._guard.receive(self._carried(hidden))

@@ -23,7 +23,7 @@ from edgefl.privacy.audit.activations.label_inference import GradientMatch, norm
 from edgefl.privacy.audit.activations.matching import Sight, shuffled
 from edgefl.privacy.audit.activations.number_inversion import NumberInversion
 from edgefl.privacy.audit.activations.samples import Sampler
-from edgefl.privacy.audit.activations.tap import Tap
+from edgefl.privacy.audit.activations.tap import Tap, Wired
 from edgefl.privacy.audit.activations.text_inversion import TextInversion
 from edgefl.privacy.audit.ranking import NotMeasured
 from edgefl.privacy.audit.rows import Rows
@@ -100,15 +100,17 @@ class Laboratory:
         except (EdgeflError, NotFinite):
             return "Training diverged. Lower train.lr."
         norms, rows = [*self._tap.norms], self._test if order.confirming else self._public
-        score = bundle_score = self._joined.evaluate(weights, rows, most=effort.scored_rows).value
+        evaluate = partial(self._joined.evaluate, weights, rows, most=effort.scored_rows)
+        self._ends.guard = Wired(guard, self._tap)
+        score = bundle_score = evaluate().value
         if defended := setting.defence != NONE:
             self._ends.guard = Guard()
-            bundle_score = self._joined.evaluate(weights, rows, most=effort.scored_rows).value
-            self._ends.guard = guard
+            bundle_score = evaluate().value
+        self._ends.guard = guard
         sampler = Sampler(self._ends, effort.attacked, self._job.seed + order.confirming)
         leak = self._invert(sampler, control=not defended)
         self._infer_labels(leak, sampler, control=not defended)
-        if self.placement.causal:  # its targets are the text over again
+        if self.kit.language:  # its targets are the text over again
             leak.recovery = max(leak.recovery, leak.measures[BATCH_LABELS])
         self._score_norms(leak, norms, targets, control=not defended)
         return Trial(setting=setting, score=score, bundle_score=bundle_score, leak=leak)

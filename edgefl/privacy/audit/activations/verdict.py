@@ -38,6 +38,13 @@ def cheapest_halving(trials: Sequence[Trial]) -> Trial | None:
     return min(halving, key=lambda trial: trial.cost, default=None)
 
 
+def recommended(best: Setting, confirmed: Sequence[Trial]) -> Setting:
+    """The best of the ranking, unless its longer trial failed or did no better than none."""
+    least = undefended(confirmed).dcs
+    held = any(trial.setting == best and trial.dcs > least for trial in confirmed)
+    return best if held else Setting()
+
+
 def job_lines(setting: Setting) -> list[str]:
     strength = [] if setting.strength is None else [f"strength = {float(setting.strength)}"]
     return ["[split]", f'defence = "{setting.defence}"', *strength]
@@ -57,6 +64,8 @@ def conclusions(best: Setting, confirmed: Sequence[Trial], unit: str) -> Iterato
     yield f"Undefended, the gateway recovers {base.leak.recovery:.0%} of {unit}."
     if best.defence == NONE:
         yield "By DCS, no defence that was tried is worth its cost."
+    elif recommended(best, confirmed) != best:
+        yield f"{best} ranked first, but its longer trial did not beat no defence."
     yield from (
         f"The best by DCS is {effect(trial)}"
         for trial in confirmed
@@ -67,6 +76,6 @@ def conclusions(best: Setting, confirmed: Sequence[Trial], unit: str) -> Iterato
         yield f"A setting that {bargain} is {effect(halving)}"
     else:
         cheapest = f" The cheapest that halves it is {effect(halving)}" if halving else ""
-        yield f"No setting that was tried {bargain}.{cheapest}"
+        yield f"No setting was confirmed to be one that {bargain}.{cheapest}"
     if best.defence != NONE and DEFENCES[best.defence].learns:
         yield f"{best.defence} learns to hide, so it hides less of the first steps' rows."
