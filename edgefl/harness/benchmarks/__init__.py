@@ -39,6 +39,7 @@ BENCHMARKS = {
     "faults-idle": "faults.idle:measure_idle",
     "scale": "scale.growth:measure_growth",
     "scale-regions": "scale.regions:measure_accuracy",
+    "scale-nats": "scale.lost_node:measure_lost_node",
     "scale-root": "scale.regions:measure_traffic",
     "pooled": "pooled:measure_pooled",
     "pooled-exact": "pooled.exactness:measure_exactness",
