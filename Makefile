@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/edgefl simulate
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
