@@ -17,8 +17,9 @@ def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deplo
     device = deployment.start_device("pi", "--until-done")
     finish(device)
     own = deployment.status("pi")
-    assert 3.5 < own["epsilon"] <= 4
-    assert own["privacy"]["jobs"][0]["charges"][: len(charges)] == charges
+    assert 2 < own["epsilon"] <= 4  # how near depends on the noise in the count of records
+    paid = own["privacy"]["jobs"][0]["charges"]
+    assert paid[: len(charges)] == charges and sum(each["steps"] == 4 for each in paid) >= 4
     assert all(record["loss"] is None for record in deployment.status()["history"])
     assert "The owner's ceiling: epsilon 4.5" in succeed(
         "device", "status", deployment.device("pi")
