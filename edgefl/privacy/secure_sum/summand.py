@@ -136,12 +136,12 @@ class Summand:
         if not self._survivors <= self._sharers:
             raise Refused("a survivor never took part")
         self._require_enough(self._survivors)
+        self._lists = [ring.to_bitmap(each, self.size) for each in (self._sharers, self._survivors)]
         signature = self._identity.sign("consent", self._story(self._advert, self._place))
         return Consent(self.attempt, signature)
 
     def _story(self, advert: Advert, place: int) -> bytes:
-        sets = (ring.to_bitmap(each, self.size) for each in (self._sharers, self._survivors))
-        return story(advert, self.size, place, *sets)
+        return story(advert, self.size, place, *self._lists)
 
     def _reveal(self, request: AskReveal) -> Reveal:
         witnesses = request.consents.keys() & self._adverts.keys()
