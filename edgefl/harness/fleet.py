@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import safetensors.numpy
@@ -29,6 +29,7 @@ from edgefl_models.weights_file import read_weights
 # A user's own files in the working folder must not shadow a library, hence no `-m`.
 EDGEFL = [sys.executable, "-c", "import sys; del sys.path[0]; import edgefl.__main__"]
 
+AnyFleet = TypeVar("AnyFleet", bound="Fleet")
 Record = dict[str, Any]
 
 
@@ -84,16 +85,19 @@ class Fleet:
         self._news: queue.SimpleQueue[Record] = queue.SimpleQueue()
         self._reader: threading.Thread | None = None
 
-    def __enter__(self) -> "Fleet":
-        self.found()
+    def __enter__(self: AnyFleet) -> AnyFleet:
         try:
-            self.start_gateway()
-            for worker in range(self.worker_count):
-                self.start_worker(worker)
+            self._start_all()
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _start_all(self) -> None:
+        self.found()
+        self.start_gateway()
+        for worker in range(self.worker_count):
+            self.start_worker(worker)
 
     def __exit__(self, *_: object) -> None:
         for child in filter(None, [self.gateway, *self.workers.values()]):

@@ -29,15 +29,10 @@ class RegionalFleet(Fleet):
         self.regions = regions
         self.regional_gateways: dict[str, Child] = {}
 
-    def __enter__(self) -> "RegionalFleet":
-        try:
-            super().__enter__()
-            for region in self.regions:
-                self.start_region(region)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def _start_all(self) -> None:
+        super()._start_all()
+        for region in self.regions:
+            self.start_region(region)
 
     def __exit__(self, *_: object) -> None:
         for child in self.regional_gateways.values():

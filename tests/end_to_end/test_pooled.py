@@ -3,11 +3,9 @@ from contextlib import closing
 
 import pytest
 
+from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
 from edgefl.harness.brokers import free_port, program
-from edgefl.harness.faults import Faults
-from edgefl.harness.faulty_link import FaultyLink
-from edgefl.harness.fleet import Fleet
 from edgefl.harness.processes import Child
 from edgefl.harness.table_pool import TablePool
 from edgefl.job_file import load_job
@@ -40,15 +38,7 @@ def test_over_a_bad_link_a_pool_learns_the_very_bits_of_one_process(tmp_path, br
     more = ["round.min_devices=2", "simulate.workers=1"]
     job = load_job(tmp_path / "job.toml", [*POOLED, *settings.split(), *more])
     data = {name: write_rows(tmp_path / f"{name}.csv", 60, name) for name in "ab"}
-    faults, seen = Faults(lost=0.05, repeated=0.2, reordered=0.1, corrupted=0.03), []
-    watch = "edgefl/+/peer/#"
-    with (
-        closing(Connection(parse_address(broker.url), "", [watch], lambda *got: seen.append(got))),
-        FaultyLink(broker.url, faults, 1) as link,
-        Fleet(
-            tmp_path / "fleet", job, broker.url, data, sample=data["a"], routes={"b": link.url}
-        ) as fleet,
-    ):
+    with fleet_over_a_bad_link(tmp_path, job, broker, data, "edgefl/+/peer/#") as (fleet, seen):
         fleet.wait(timeout_s=240)
     expected = weights_sha256(relayed_in_one_process(fleet, data))
     assert [weights_sha256(model) for model in fleet.final_models()] == [expected] * 2

@@ -4,10 +4,8 @@ from contextlib import closing
 import pytest
 
 from application import Server
+from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, fail, succeed, wait_for, write_rows
-from edgefl.harness.faults import Faults
-from edgefl.harness.faulty_link import FaultyLink
-from edgefl.harness.fleet import Fleet
 from edgefl.job_file import load_job
 from edgefl.privacy.defences import make_defence
 from edgefl.transport.address import parse_address
@@ -42,15 +40,7 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     )
     job = load_job(tmp_path / "job.toml", settings.split())
     data = {name: write_rows(tmp_path / f"{name}.csv", 60, name) for name in "ab"}
-    faults, seen = Faults(lost=0.05, repeated=0.2, reordered=0.1, corrupted=0.03), []
-    watch = "edgefl/+/up/+/call"
-    with (
-        closing(Connection(parse_address(broker.url), "", [watch], lambda *got: seen.append(got))),
-        FaultyLink(broker.url, faults, 1) as link,
-        Fleet(
-            tmp_path / "fleet", job, broker.url, data, sample=data["a"], routes={"b": link.url}
-        ) as fleet,
-    ):
+    with fleet_over_a_bad_link(tmp_path, job, broker, data, "edgefl/+/up/+/call") as (fleet, seen):
         wait_for(lambda: (fleet.poll(), fleet.done)[1], 240)
         (bundle,) = (fleet.device_folder("a") / "releases").iterdir()
         predictor = open_release(bundle, 1)
