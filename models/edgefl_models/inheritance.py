@@ -73,7 +73,9 @@ def _inputs_and_model(blueprint: Blueprint) -> str:
     model = blueprint.model
     inputs = "text" if blueprint.input_kind == "text" else ", ".join(blueprint.inputs)
     window = f" in windows of {blueprint.data.window}" if blueprint.data.window else ""
-    return f'"{model.name}" with {model.layers} layers and {model.heads} heads on {inputs}{window}'
+    sized = not model.name.startswith("hf:")
+    size = f" with {model.layers} layers and {model.heads} heads" if sized else ""
+    return f'"{model.name}"{size} on {inputs}{window}'
 
 
 def _same_outputs(old: Blueprint, new: Blueprint) -> bool:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import msgspec
-import torch
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
@@ -50,15 +49,15 @@ def build_kit(
         blueprint = inherit_inputs(earlier, folder, blueprint)
 
     runtime = Runtime(exporting=True, code=code_file(model.name))
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed % 2**63)
-        network = load_network(folder, blueprint, runtime)
+    network = load_network(folder, blueprint, runtime)
     blueprint = replace(blueprint, parameters=_parameters(network, train.bits))
     (folder / BLUEPRINT_FILE).write_bytes(msgspec.json.encode(blueprint))
     kit = Kit(folder)
     if blueprint.input_kind == "text":
         kit.task.encoder.room(len(blueprint.inputs))
-    _keep_built_values(folder, network)
+    if runtime.code is not None:
+        seeded = Runtime(code=runtime.code, building_seed=seed % 2**63)
+        _keep_built_values(folder, load_network(folder, blueprint, seeded))
     if earlier is not None:
         inherit_weights(earlier, kit)
     if runtime.code is None:

@@ -27,6 +27,7 @@ class Runtime:
     choices: Choices = field(default_factory=Choices)
     checkpointing: bool = False
     code: Path | None = None
+    building_seed: int = 0  # for what that code draws as it builds its module
     absent_layers: frozenset[int] = frozenset()  # of a split model: the other side's, never built
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:

@@ -2,8 +2,10 @@
 
 import hashlib
 import sys
+import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,15 +74,31 @@ def load(folder: Path, blueprint: Blueprint, role: Role, runtime: Runtime) -> Ba
     vocabulary = blueprint.vocabulary.size if blueprint.vocabulary else None
     shape = (len(blueprint.inputs), blueprint.data.window, vocabulary, blueprint.max_tokens)
     torch.backends.mha.set_fastpath_enabled(False)  # its fused operators cannot be exported
-    try:
+    if (beside := str(path.absolute().parent)) not in sys.path:
+        sys.path.append(beside)
+    module = sys.modules["edgefl_own_model"] = types.ModuleType("edgefl_own_model")
+    module.__file__ = str(path)
+    # Frozen values never travel, so every party has to draw the same ones.
+    with blaming(path), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(runtime.building_seed)
         # Runs the bytes that were checked, not whatever the file holds by now.
-        module = sys.modules["edgefl_own_model"] = types.ModuleType("edgefl_own_model")
-        module.__file__ = str(path)
         exec(compile(source, path, "exec"), vars(module))
-        built = getattr(module, function)(Sizes(model.width, model.layers, model.heads, *shape))
-        return OwnModel(built, blueprint)
-    except Exception as error:
-        raise EdgeflError(f"{path}, {function}(): {error!r}. Fix the model.") from error
+        if not callable(build := getattr(module, function, None)):
+            raise NameError(f"it defines no function {function}")
+        return OwnModel(build(Sizes(model.width, model.layers, model.heads, *shape)), blueprint)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns a failure of the user's code into an error that names its line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        raise EdgeflError(f"{place}: {cause}. Fix the model.") from error
 
 
 class OwnModel(Backbone):
@@ -94,7 +112,9 @@ class OwnModel(Backbone):
             raise TypeError("running statistics are not shared: use GroupNorm or LayerNorm")
         self.module, self.tuning = module, tuning(blueprint)
         self.label_smoothing, self.head_std = self.tuning.label_smoothing, self.tuning.head_std
-        for tensor in module.parameters():
+        for name, tensor in module.named_parameters():
+            if tensor.requires_grad and tensor.dtype != torch.float32:
+                raise TypeError(f"its parameter {name} is {tensor.dtype}, not torch.float32")
             quantized = tensor.ndim > 1 and tensor.shape[-1] >= SHORTEST_QUANTIZED_ROW
             tensor.recipe = Recipe(quantized=quantized, as_built=True)  # type: ignore[attr-defined]
         self.width = self._measure_width(blueprint)
@@ -112,13 +132,17 @@ class OwnModel(Backbone):
     def _measure_width(self, blueprint: Blueprint) -> int:
         if blueprint.input_kind == "text":
             ids = torch.zeros(3, blueprint.max_tokens, dtype=torch.int64)
-            shape, leading = self.encode(ids, ids == 0).shape, list(ids.shape)
+            output, leading = self.encode(ids, ids == 0), list(ids.shape)
         else:
             window = [blueprint.data.window] if blueprint.data.window else []
             values = torch.zeros(3, *window, len(blueprint.inputs))
-            shape, leading = self.encode_numbers(values).shape, [3]
-        if list(shape[:-1]) != leading:
-            raise ValueError(f"its output has the shape {list(shape)}, not {[*leading, 'width']}")
+            output, leading = self.encode_numbers(values), [3]
+        if not isinstance(output, Tensor):
+            raise TypeError(f"its output is a {type(output).__name__}, not a tensor")
+        if output.dtype != torch.float32:
+            raise TypeError(f"its output is {output.dtype}, not torch.float32")
+        if (shape := list(output.shape))[:-1] != leading:
+            raise ValueError(f"its output has the shape {shape}, not {[*leading, 'features']}")
         return shape[-1]
 
 

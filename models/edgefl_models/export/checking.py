@@ -1,21 +1,23 @@
-"""Tracing fixes whatever Python decided, so a model of unknown code is checked on another shape."""
+"""Exports a model of unknown code, after trying what its devices will do with it."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from edgefl_models.backbones.custom import blaming
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.graphs import made_up_input
-from edgefl_models.heads.base import Network
+from edgefl_models.heads.base import Network, load_network
 from edgefl_models.kit import Kit
 from edgefl_models.sessions import Sessions
 from edgefl_models.training.optimizer import load_weights
 
 
 def write_checked_graphs(kit: Kit, network: Network) -> None:
+    _check_as_a_device(kit, network)
     for symbolic in (False, True):
         try:
             write_graphs(kit.folder, network, kit.blueprint, symbolic=symbolic)
@@ -29,7 +31,26 @@ def write_checked_graphs(kit: Kit, network: Network) -> None:
                 ) from error
 
 
+def _check_as_a_device(kit: Kit, network: Network) -> None:
+    """A device builds the module for itself, is given only the trainable weights, and trains."""
+    code, weights = network.runtime.code, kit.initial_weights(0)
+    assert code is not None
+    rebuilt = load_network(kit.folder, kit.blueprint, network.runtime)
+    with blaming(code):
+        for each in (network, rebuilt):
+            load_weights(each.eval(), kit.blueprint, weights)
+        for file, graph in network.graphs().items():
+            inputs = {name: made_up_input(name, kit.blueprint, network) for name in graph.inputs}
+            if not np.allclose(network.run(file, inputs)[0], rebuilt.run(file, inputs)[0]):
+                raise ValueError(
+                    "built twice, it answers differently with the same weights. Seed what it "
+                    "draws outside torch, and draw nothing in eval mode"
+                )
+        rebuilt.train().loss(rebuilt.largest_row()).backward()
+
+
 def _check_graphs(kit: Kit, network: Network) -> None:
+    """Tracing fixes whatever Python decided, so this uses another shape than it did."""
     weights = kit.initial_weights(0)
     load_weights(network, kit.blueprint, weights)
     network.eval()

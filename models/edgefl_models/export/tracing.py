@@ -1,6 +1,7 @@
 """Traces a network's graphs. Tracing takes a second, where torch.export takes ten or more."""
 
 import io
+import logging
 import warnings
 from pathlib import Path
 
@@ -76,6 +77,7 @@ def _export_symbolically(
     module: nn.Module, inputs: tuple[Tensor, ...], graph: Graph
 ) -> onnx.ModelProto:
     axes = [dict.fromkeys(dynamic_axes(name), torch.export.Dim.DYNAMIC) for name in graph.inputs]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is missing
     program = torch.onnx.export(
         module,
         inputs,

@@ -67,10 +67,53 @@ def test_text_model_of_torchs_own_layers_is_served_at_any_length(
     assert Predictor(make_bundle(kit, trained.weights)).score_file(text.test_file).value > 0.9
 
 
+FROZEN_MODEL = """
+import torch
+from edgefl_test_neighbour import WIDTH
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.frozen = nn.Linear(sizes.columns, WIDTH).requires_grad_(False)
+        self.register_buffer("shift", torch.randn(WIDTH))
+        self.scale = torch.randn(WIDTH)
+        self.mix = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, values):
+        return self.mix(self.frozen(values) * self.scale + self.shift)
+"""
+
+
+def test_device_trains_with_the_frozen_values_that_are_served(toy, make_kit, make_bundle, tmp_path):
+    rows, code = toy("rows"), tmp_path / "model.py"
+    code.write_text(FROZEN_MODEL)
+    (tmp_path / "edgefl_test_neighbour.py").write_text("WIDTH = 8")
+    kit, other = (make_kit(rows.train_file, name=f"{code}:Model", seed=seed) for seed in (1, 2))
+    weights = kit.initial_weights(0)
+    on_device = Trainer(kit, code=code).evaluate(weights, load_examples(kit, rows.test_file))
+    served = Predictor(make_bundle(kit, weights)).score_file(rows.test_file)
+    assert served.others == pytest.approx(on_device.others, rel=1e-5)
+    assert weights_sha256(other.initial_weights(0)) != weights_sha256(weights)
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("def other(sizes): pass", "no attribute 'build'"),
+        ("def other(sizes): pass", "defines no function build"),
+        ("def build(sizes): return nn.Linear(3, widht)", "model.py, line 3: NameError"),
+        ("raise SystemExit(2)", "model.py, line 3: SystemExit"),
+        ("def build(sizes): return nn.GRU(sizes.columns, 3)", "output is a tuple"),
+        ("def build(sizes): return nn.Linear(3, 3).double()", "weight is torch.float64"),
+        (
+            "def build(sizes):\n"
+            "    return nn.Sequential(nn.Linear(sizes.columns, 3), nn.Tanh(), nn.ELU(1, True))",
+            "inplace operation",
+        ),
+        (
+            "import random\ndef build(sizes): return nn.Threshold(99, random.random())",
+            "built twice",
+        ),
         ("def build(sizes): return 3", "not a torch.nn.Module"),
         ("def build(sizes): return nn.BatchNorm1d(3)", "running statistics"),
         ("def build(sizes): return nn.Flatten(0)", "output has the shape"),
