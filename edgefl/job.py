@@ -8,10 +8,15 @@ from edgefl.aggregation.settings import AggregateSettings
 from edgefl.codecs.exchange import ExchangeSettings
 from edgefl.harness.bad_devices import BadDevices
 from edgefl.harness.faults import Faults
-from edgefl.one_shot_settings import ONE_SHOT, OneShotSettings
-from edgefl.pooled_settings import POOLED_EXPERTS, PooledSettings
+from edgefl.method_settings import (
+    ONE_SHOT,
+    POOLED_EXPERTS,
+    SPLIT,
+    OneShotSettings,
+    PooledSettings,
+    SplitSettings,
+)
 from edgefl.privacy.settings import PrivacySettings
-from edgefl.split_settings import SPLIT, SplitSettings
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
 MAX_DEVICES = 100_000

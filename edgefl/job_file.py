@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from edgefl.conflicts import conflicts
 from edgefl.job import Job
-from edgefl.job_conflicts import conflicts
-from edgefl.split_settings import SPLIT
+from edgefl.method_settings import SPLIT
 from edgefl_models.errors import EdgeflError
 
 MAX_JOB_BYTES = 2**20

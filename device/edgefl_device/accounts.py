@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from edgefl.conflicts import conflicts
 from edgefl.job import Job
-from edgefl.job_conflicts import conflicts
 from edgefl.privacy.accounting import epsilon_of, summed
 from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
 from edgefl.privacy.settings import PrivacySettings

@@ -146,9 +146,13 @@ class Learner:
             contribution = order.contribution(self._method, weights, rows, loss)
         except PayloadError as error:
             raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
-        seen = self._job.train.steps * min(self._job.train.batch, len(examples))
-        speed = round(seen / (time.monotonic() - started))
+        speed = self._speed(self._job.train.steps, examples, started)
         return outcome._replace(contribution=contribution, examples_per_s=speed, told_rows=rows)
+
+    def _speed(self, steps: int, examples: Examples, started: float) -> int:
+        """In examples a second."""
+        seen = steps * min(self._job.train.batch, len(examples))
+        return round(seen / (time.monotonic() - started))
 
     def _examples(self) -> Examples:
         path = self.path

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from edgefl.job import Job
 from edgefl.methods import make_method
 from edgefl.rounds.device_state import (
     DeviceAction,
+    DeviceState,
     Install,
     Pause,
     SaveEnding,
@@ -23,6 +24,7 @@ from edgefl.rounds.device_state import (
     Train,
 )
 from edgefl.rounds.joining import participant_in
+from edgefl.rounds.participant import Participant
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
 from edgefl.uplink.session import Contact, Session
@@ -78,19 +80,16 @@ class Member:
         self._kit, membership = Kit(store.folder / KIT), store.membership()
         assert membership.offer
         self.method = make_method(job, self._kit)
-        state, identity = store.state(self.method), membership.identity
-        self.rules = participant_in(
-            job, self.method, state, identity, random.Random(), has_data=bool(duties.source)
-        )
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
+        self.rules = self._new_rules(store.state(self.method))
         self._guards_records = job.privacy.protects_records or has_ceiling(store.database)
         if duties.validation and (self._guards_records or job.privacy.protects_devices):
             log.warning("--validate is not used: no epsilon would cover its scores")
             self._duties = duties = duties._replace(validation=None)
         if duties.validation and duties.attended:
             load_examples(self._kit, duties.validation)
-        self._learner = duties.source and Learner(
+        self._learner = duties.source and self._new_learner(
             membership.invitation.device,
             job,
             self._kit,
@@ -106,6 +105,13 @@ class Member:
         self._pause: Pause | None = None
         self._survey_at = 0.0
         self._check_pause_at = 0.0
+
+    def _new_rules(self, state: DeviceState) -> Participant:
+        identity, has_data = self._store.membership().identity, bool(self._duties.source)
+        return participant_in(self._job, self.method, state, identity, random.Random(), has_data)
+
+    def _new_learner(self, *arguments: Any) -> Learner:
+        return Learner(*arguments)
 
     def view(self) -> LiveView:
         outcome = self._outcome or Outcome(trained=False)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgefl.commands.console import one_line
-from edgefl.pooled_settings import POOLED_EXPERTS
-from edgefl.split_settings import SPLIT
+from edgefl.method_settings import POOLED_EXPERTS, SPLIT
 
 
 class Progress:

@@ -3,20 +3,19 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from importlib.resources import files
 from itertools import accumulate
 from typing import Any
 
 from edgefl.harness.charts import colour, legend, line_chart, stacked_bar
+from edgefl.harness.pages import notes_section, page, section, table
 
 Report = Mapping[str, Any]
 
 MOST_NAMED_LABELS = 24
 MOST_SEGMENTS = 20_000
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _FRACTIONS = ("accuracy", "f1", "exact_match")
 
 
@@ -36,17 +35,6 @@ def _score(report: Report, value: float | None) -> str:
         return "none"
     is_fraction = report["metric"] in _FRACTIONS and value <= 1.001
     return f"{100 * value:.4g}%" if is_fraction else f"{value:.4g}"
-
-
-def _section(title: str, body: str) -> str:
-    return f"<section><h2>{escape(title)}</h2>{body}</section>"
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are HTML."""
-    head = "".join(f"<th>{escape(title)}</th>" for title in titles)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
@@ -92,13 +80,13 @@ def _curves(report: Report) -> str:
         points = [(point[column], point[2]) for point in scored]
         show_x = _size if column else "{:,.0f}".format
         title = f"{name} by {by}"
-        return _section(title, line_chart(points, title, axis, show_x, lambda y: _score(report, y)))
+        return section(title, line_chart(points, title, axis, show_x, lambda y: _score(report, y)))
 
     charts = chart("round", "Round", 0)
     if moved[-1]:
         charts += chart("bytes", "Bytes that one device has sent and received", 1)
     else:
-        charts += _section(f"{name} by bytes", "<p>This method sends nothing.</p>")
+        charts += section(f"{name} by bytes", "<p>This method sends nothing.</p>")
     return f'<div class="pair">{charts}</div>'
 
 
@@ -130,7 +118,7 @@ def _devices(report: Report) -> str:
     key = f"<p>{len(totals):,} labels. Point at a part of a bar for its label and count.</p>"
     if len(totals) <= MOST_NAMED_LABELS:
         key = legend(list(colours.items()))
-    return _section("Each device's share of the data", _table(titles, map(row, devices)) + key)
+    return section("Each device's share of the data", table(titles, map(row, devices)) + key)
 
 
 def _experts(report: Report) -> str:
@@ -145,18 +133,17 @@ def _experts(report: Report) -> str:
         return [str(layer), f"{min(shares):.1%}", f"{max(shares):.1%}", stacked_bar(parts)]
 
     rows = [row(layer, shares) for layer, shares in enumerate(layers, 1)]
-    table = _table(["Layer", "Least", "Most", "Tokens by expert"], rows)
+    shown = table(["Layer", "Least", "Most", "Tokens by expert"], rows)
     key = legend([(f"Expert {i + 1}", colour(i)) for i in range(max(map(len, layers)))])
-    return _section("Each expert's share of the tokens", table + key)
+    return section("Each expert's share of the tokens", shown + key)
 
 
 def _notes(report: Report) -> str:
-    items = "".join(f"<li>{escape(note)}</li>" for note in report["notes"])
-    return _section("Notes", f'<ul class="notes">{items}</ul>') if items else ""
+    return notes_section(report["notes"]) if report["notes"] else ""
 
 
-def _settings(table: Report, prefix: str = "") -> Iterator[list[str]]:
-    for key, value in table.items():
+def _settings(settings: Report, prefix: str = "") -> Iterator[list[str]]:
+    for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from _settings(value, f"{prefix}{key}.")
         elif value is not None:
@@ -174,36 +161,22 @@ def _details(report: Report) -> str:
         for entry in report["rounds"]
     ]
     tables = {
-        "Rounds": _table(["Round", "Devices", "Seconds", "Up", "Down", report["metric"]], rounds),
-        "Job": _table(["Key", "Value"], _settings(report["job"])),
+        "Rounds": table(["Round", "Devices", "Seconds", "Up", "Down", report["metric"]], rounds),
+        "Job": table(["Key", "Value"], _settings(report["job"])),
     }
     return "".join(f"<details><summary>{k}</summary>{v}</details>" for k, v in tables.items())
+
+
+def _weights(report: Report) -> str:
+    return f"<p>Final weights, SHA-256: <code>{escape(str(report['weights_sha256']))}</code></p>"
 
 
 def render_report(report: Report) -> str:
     job = report["job"]
     what = [job.get("model", {}).get("name"), job.get("data", {}).get("task"), report["method"]]
-    title = escape(", ".join(filter(None, what)))
+    title = f"edgefl report: {', '.join(filter(None, what))}"
     facts = [f"Devices: {len(report['devices']):,}", f"Rounds: {len(report['rounds']):,}"]
     facts.append(f"Time: {report['seconds']:,.0f} s")
     facts += [f"Broker: {report['broker']}"] if report.get("broker") else []
-    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
-    body = "\n".join(part(report) for part in (_headline, _curves, _devices, _experts, _notes))
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>edgefl report: {title}</title>
-<link rel="icon" href="data:,">
-<style>{style}</style>
-</head>
-<body><main>
-<header><h1>edgefl report: {title}</h1><p>{escape(" · ".join(facts))}</p></header>
-{body}
-{_details(report)}
-<p>Final weights, SHA-256: <code>{escape(str(report["weights_sha256"]))}</code></p>
-</main></body>
-</html>
-"""
+    parts = _headline, _curves, _devices, _experts, _notes, _details, _weights
+    return page(title, " · ".join(facts), "\n".join(part(report) for part in parts))

@@ -1,20 +1,15 @@
 """The gateway's loop: feeds events to the rules, and carries out what they ask."""
 
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgefl.methods import make_method
-from edgefl.methods.method import Method
-from edgefl.methods.split.copies import Copies
-from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
@@ -32,9 +27,7 @@ from edgefl.rounds.gateway_state import (
     TellRoot,
     WorkOut,
 )
-from edgefl.rounds.leading import coordinator_for
-from edgefl.rounds.rollout import Rollout
-from edgefl.rounds.split_coordinator import SplitCoordinator
+from edgefl.rounds.regional_coordinator import RegionalCoordinator
 from edgefl.storage.live import LiveFile
 from edgefl.storage.lock import locked, taking_turn
 from edgefl.transport.events import TICK_S, Events
@@ -47,15 +40,15 @@ from edgefl_gateway.builder import Builder, WorkedOut
 from edgefl_gateway.deals import save_deal
 from edgefl_gateway.examiner import Examined, Examiner
 from edgefl_gateway.jobs import most_update_bytes
+from edgefl_gateway.leading import rules_for
 from edgefl_gateway.ledger import Ledger
 from edgefl_gateway.live_view import live_view
-from edgefl_gateway.pooling import pooled_rules
 from edgefl_gateway.records import RoundRecord
 from edgefl_gateway.region.adoption import adopt_offer
 from edgefl_gateway.region.follower import RootFollower
 from edgefl_gateway.region.home import RootHome, is_region
 from edgefl_gateway.region.line import RootConnected, RootPacket
-from edgefl_gateway.releases import save_releases, signer
+from edgefl_gateway.releases import save_releases
 from edgefl_gateway.splitting.copying import copies_for
 from edgefl_gateway.splitting.desk import Desk
 from edgefl_gateway.store import SCRATCH, Store
@@ -90,40 +83,17 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
                                 return
 
 
-def _rules(store: Store, method: Method, now: float, copies: Copies | None) -> Coordinator:
-    assignment = store.assignment()
-    if assignment.job.pools_experts:
-        return pooled_rules(store, method, now)
-    kind = partial(SplitCoordinator, places=copies) if copies else coordinator_for(assignment.job)
-    return kind(
-        assignment.job,
-        method,
-        store.state(),
-        Rollout(assignment.job, store.book().releases, signer(store), now),
-        store,
-        now,
-        random.Random(),
-        paused=assignment.paused,
-    )
-
-
 class Service:
     def __init__(self, store: Store, announce: Announce) -> None:
         store.database.check()
         assignment, kit, now = store.assignment(), store.kit(), time.monotonic()
-        self._store, self._job, self._method = (
-            store,
-            assignment.job,
-            make_method(assignment.job, kit),
-        )
-        self._events, self._root = Events(), None
+        self._store, self._job, self._events = store, assignment.job, Events()
+        self._method = make_method(self._job, kit)
         copies = copies_for(store) if self._job.splits_model else None
-        self._rules: Coordinator
-        if is_region(store):
-            self._root = RootFollower(store, self._method, self._events, now)
-            self._rules = self._root.rules
-        else:
-            self._rules = _rules(store, self._method, now, copies)
+        self._rules = rules = rules_for(store, self._method, copies, now)
+        self._root: RootFollower | None = None
+        if isinstance(rules, RegionalCoordinator):
+            self._root = RootFollower(store, rules, self._events)
         self._rules.expect(store.enrolled(), now)
         self._ledger = Ledger(store.records(), self._rules.version.round, announce)
         self._live = LiveFile(store.folder)

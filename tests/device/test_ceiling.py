@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from deployment import TINY_JOB, write_rows
 from edgefl.cli import app
-from edgefl.one_shot_settings import OneShotSettings
+from edgefl.method_settings import OneShotSettings
 from edgefl.transport.events import Events
 from edgefl.uplink.offers import job_in
 from edgefl.uplink.session import Contact

@@ -78,8 +78,7 @@ class PooledLearner(Learner):
         report = pack(TurnReport(1, weights_sha256(backbone), turns + 1, moved, silent))
         without = tuple(sorted(peers.pool().hosts - experts.hosts))
         peers.checkpoint.save_turn(backbone, LastTurn(done + 1, turns + 1, loss, report, without))
-        seen = len(turn.losses) * min(job.train.batch, len(examples))
-        return round(seen / (time.monotonic() - started))
+        return self._speed(len(turn.losses), examples, started)
 
     def _trainer(self, experts: RemoteExperts | None) -> Trainer:
         from edgefl_models.pooling.routing import backbone_trainer

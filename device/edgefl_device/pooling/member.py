@@ -3,16 +3,16 @@
 import os
 import random
 import time
+from typing import Any
 
 from edgefl.job import Job
 from edgefl.methods.pooled.dealing import MB
-from edgefl.rounds.device_state import DeviceAction, Install, SaveSnapshot, SaveStep
+from edgefl.rounds.device_state import DeviceAction, DeviceState, Install, SaveSnapshot, SaveStep
 from edgefl.rounds.pooled_participant import PooledParticipant
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
 from edgefl.uplink.session import Session
 from edgefl.wire.messages import read_release
-from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance
 from edgefl_device.installing import bundle_for, refuse
 from edgefl_device.member import Duties, Member
@@ -48,20 +48,19 @@ class PooledMember(Member):
         duties: Duties,
         allowance: Allowance,
     ) -> None:
-        super().__init__(job, store, session, events, duties._replace(source=None), allowance)
-        state = self.rules.state
-        self.rules = PooledParticipant(self.method, state, random.Random(), _memory_mb(duties))
-        self._peers = peers = Peers(job, store, session, duties.shares_experts)
-        self._learner = duties.source and PooledLearner(
-            peers,
-            *(peers.name, job, self._kit, b"", self.method),
-            *(duties.source, Accounts(store, job), events.post),
-        )
+        self._peers = Peers(job, store, session, duties.shares_experts)
+        super().__init__(job, store, session, events, duties, allowance)
         limited = duties.source and duties.source.workshop.options.memory_limit_mb
         if limited or self._kit.trainable_parameters >= LARGE_PARAMETERS:
             give_back_freed_memory()
         self._waiting: Install | None = None
         self._collecting: tuple[Install, Collector] | None = None
+
+    def _new_rules(self, state: DeviceState) -> PooledParticipant:
+        return PooledParticipant(self.method, state, random.Random(), _memory_mb(self._duties))
+
+    def _new_learner(self, *arguments: Any) -> PooledLearner:
+        return PooledLearner(self._peers, *arguments)
 
     def on_peer(self, packet: Packet) -> None:
         self._peers.receive(packet)

@@ -6,9 +6,9 @@ import numpy as np
 import zstandard
 
 from edgefl.codecs import Codec
+from edgefl.method_settings import OneShotSettings
 from edgefl.methods.one_shot.choices import top_k
 from edgefl.methods.one_shot.shelf import EXPERT
-from edgefl.one_shot_settings import OneShotSettings
 from edgefl_models.kit import Kit
 from edgefl_models.mixture.gates import CENTROIDS, centroid_gate
 from edgefl_models.mixture.layout import GATE, GRAPH, Mixture, part, stacked, trunk_of

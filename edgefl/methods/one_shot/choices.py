@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.one_shot_settings import Gate, OneShotSettings
+from edgefl.method_settings import Gate, OneShotSettings
 from edgefl_models.blueprint import Blueprint
 from edgefl_models.errors import EdgeflError
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from edgefl.harness.charts import gauge
+from edgefl.harness.pages import section, table
 from edgefl.privacy.audit.findings import Defence, Findings, Result
-from edgefl.privacy.audit.layout import LEAK_COLOUR, card, document, paragraphs, section, table
+from edgefl.privacy.audit.layout import LEAK_COLOUR, card, document, paragraphs
 
 NO_PROOF = (
     "A high figure shows a leak. A low one is no proof of privacy: these attacks are simple, and "

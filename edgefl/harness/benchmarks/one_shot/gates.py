@@ -16,9 +16,9 @@ from edgefl.harness.benchmarks.reference_jobs import Figures, reference_job
 from edgefl.harness.preparation import prepare
 from edgefl.harness.simulation import simulation_job
 from edgefl.job import Job
+from edgefl.method_settings import Gate
 from edgefl.methods import make_method
 from edgefl.methods.one_shot.shelf import EXPERT, as_tensors
-from edgefl.one_shot_settings import Gate
 from edgefl.seeds import derive_seed
 from edgefl_models.bundle import write_bundle
 from edgefl_models.examples import load_examples

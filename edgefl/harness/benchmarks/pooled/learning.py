@@ -58,7 +58,7 @@ def with_adam_kept(job: Job) -> Figures:
         for name, path in files.items():
             state, examples = kit.initial_weights(job.seed), load_examples(kit, path)
             for done in range(job.rounds):
-                seed, progress = derive_seed(job.seed, name, done + 1), done / job.rounds
+                seed, progress = derive_seed(job.seed, name, done + 1), job.progress(done)
                 state, _ = trainer.train(
                     state, examples, seed=seed, progress=progress, steps=steps, descent=_AdamKept()
                 )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from edgefl.harness.charts import Series, colour, gauge, legend, scatter_chart
+from edgefl.harness.pages import section, table
 from edgefl.privacy.audit.activations.findings import (
     MEASURES,
     Findings,
@@ -13,7 +14,7 @@ from edgefl.privacy.audit.activations.findings import (
     Trial,
 )
 from edgefl.privacy.audit.activations.verdict import undefended
-from edgefl.privacy.audit.layout import LEAK_COLOUR, document, paragraphs, section, table
+from edgefl.privacy.audit.layout import LEAK_COLOUR, document, paragraphs
 from edgefl.privacy.defences.catalogue import DEFENCES, NONE
 
 NO_PROOF = (

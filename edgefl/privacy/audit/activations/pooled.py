@@ -108,8 +108,8 @@ class PooledAudit:
         for name, examples in self._examples.items():
             experts, trainer = pool.device(name)
             turn = Turn(name, done + 1, experts, lambda: pool.pool, lambda: False)
-            seed = derive_seed(job.seed, name, done + 1)
-            state, _ = turn.take(trainer, self._backbones[name], examples, seed, done / job.rounds)
+            seed, progress = derive_seed(job.seed, name, done + 1), job.progress(done)
+            state, _ = turn.take(trainer, self._backbones[name], examples, seed, progress)
             takers = self._examples if job.pooled.backbone == "relay" else [name]
             self._backbones.update(dict.fromkeys(takers, state))
 

@@ -1,68 +1,20 @@
-"""Settings that cannot hold together, each with its reason."""
+"""Settings that a secure sum or differential privacy rules out, each with its reason."""
 
 from collections.abc import Iterator
 
 from edgefl.codecs import SUMMABLE
 from edgefl.job import Job
-from edgefl.pooled_conflicts import with_pooled_experts
-from edgefl.split_conflicts import of_defence, with_split
 
 # Far below this, a gradient's squares round to 0 in float32, and it would pass unclipped.
 LEAST_RECORD_CLIP = 1e-9
 
 
-def conflicts(job: Job) -> Iterator[str]:
-    if job.uploads_once:
-        yield from _with_one_upload(job)
-    if job.pools_experts:
-        yield from with_pooled_experts(job)
-    if job.splits_model:
-        yield from with_split(job)
-    yield from of_defence(job)
-    yield from _of_rounds(job)
+def of_privacy(job: Job) -> Iterator[str]:
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)
     elif job.privacy.threshold != Job().privacy.threshold:
         yield "privacy.threshold is for a secure sum. Set privacy.secure_sum, or leave it out."
     yield from _of_differential_privacy(job)
-
-
-def _of_rounds(job: Job) -> Iterator[str]:
-    settings = job.round
-    if settings.buffer and settings.quorum:
-        yield "round.buffer and round.quorum both say when a round closes. Keep one."
-    for key, needed in (("quorum", settings.quorum), ("buffer", settings.buffer)):
-        if needed and settings.sample and needed > settings.sample:
-            yield f"round.{key} is {needed}, but round.sample chooses only {settings.sample}."
-
-
-def _with_one_upload(job: Job) -> Iterator[str]:
-    apart, once = "keeps each device's model as an expert", "has each device train and upload once"
-    for key, value, reason in (
-        ("privacy.secure_sum", job.privacy.secure_sum, apart),
-        ("privacy.unit", job.privacy.unit != "record", apart),
-        ("aggregate.rule", job.aggregate.rule != "mean", apart),
-        ("aggregate.norm_bound", job.aggregate.norm_bound, apart),
-        ("exchange.keep_down", job.exchange.keep_down, "passes the uploads on as they are"),
-        ("exchange.momentum", job.exchange.momentum, once),
-        ("round.buffer", job.round.buffer, once),
-        ("round.sample", job.round.sample, once),
-        ("round.staleness", job.round.staleness, once),
-        ("round.new_rows", job.round.new_rows, once),
-        ("simulate.faults.away", job.simulate.faults.away, once),
-    ):
-        if value:
-            yield f'method "one-shot" {reason}, so {key} cannot apply. Remove it.'
-    if job.exchange.codec not in ("kmeans", "none", "auto"):
-        yield (
-            f'exchange.codec "{job.exchange.codec}" needs later rounds to make up for what it '
-            'drops, and method "one-shot" has none. Choose "kmeans" or "none".'
-        )
-    if job.one_shot.gate == "centroids" and job.privacy.epsilon is not None:
-        yield (
-            'one_shot.gate "centroids" sends means of the rows without noise, which '
-            "privacy.epsilon would not cover. Choose another gate."
-        )
 
 
 def _with_secure_sum(job: Job) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The job's [split] table."""
+"""The job's [one_shot], [pooled] and [split] tables."""
 
 from typing import Annotated, Literal
 
@@ -7,12 +7,31 @@ from msgspec import Meta, Struct
 from edgefl.wire.tensors import Bits
 from edgefl_models.split.cut import Cut, Shape, Tune
 
+ONE_SHOT = "one-shot"
+POOLED_EXPERTS = "pooled-experts"
 SPLIT = "split"
 
+Gate = Literal["centroids", "generator", "uniform", "average"]
 Layers = Annotated[int, Meta(ge=0, le=1000)]
 Traffic = Literal["float32", "8-bit", "kmeans"]
 
 _BITS: dict[Traffic, Bits] = {"float32": 32, "8-bit": 8, "kmeans": 4}
+
+
+class OneShotSettings(Struct, frozen=True, kw_only=True):
+    """None means: choose from the model."""
+
+    gate: Gate | None = None
+    top_k: Annotated[int, Meta(ge=1, le=256)] | None = None
+    centroids: Annotated[int, Meta(ge=1, le=256)] = 64
+    min_cluster: Annotated[int, Meta(ge=2, le=4096)] = 8
+    generator_steps: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+
+
+class PooledSettings(Struct, frozen=True, kw_only=True):
+    bits: Literal[8, 32] | None = None  # None is 32 where train.bits is, and 8 otherwise
+    backbone: Literal["own", "relay"] = "own"
+    patience_s: Annotated[float, Meta(ge=1, le=10**5)] = 20.0
 
 
 class SplitSettings(Struct, frozen=True, kw_only=True):
