@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/edgefl simulate
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q edgefl models gateway device
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/installed-dev

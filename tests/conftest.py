@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -6,6 +7,11 @@ from selenium import webdriver
 
 from deployment import Deployment, write_rows
 from edgefl.harness.brokers import Broker, installed
+
+
+def pytest_collection_finish():
+    """Spares each later garbage collection the objects of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture

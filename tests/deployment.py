@@ -1,11 +1,16 @@
 """Drives the real commands as an operator would, on a job that trains in a blink."""
 
+import gc
 import json
 import random
+import signal
 import subprocess
 import time
 from contextlib import ExitStack
 
+from typer.testing import CliRunner
+
+from edgefl.cli import app
 from edgefl.harness.fleet import EDGEFL
 from edgefl.harness.processes import Child
 
@@ -63,6 +68,19 @@ def fail(*arguments, **options):
     return done.stderr
 
 
+def in_process(*arguments):
+    """As `succeed`, without the seconds that a new process takes to load torch. Errors raise."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        gc.collect()  # closes the command's databases, as the end of its process would
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
 def wait_for(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
@@ -84,9 +102,9 @@ class Deployment(ExitStack):
         self.gateway = folder / "gateway"
         self.sample = write_rows(folder / "sample.csv", 60, seed=0)
 
-    def init(self, *settings, job=TINY_JOB, options=()):
+    def init(self, *settings, job=TINY_JOB, options=(), by=in_process):
         (self.folder / "job.toml").write_text(job)
-        succeed(
+        by(
             *("gateway", "init", self.gateway, "--job", self.folder / "job.toml"),
             *("--broker", self.broker_url, "--sample", self.sample, *options),
             *(f"--set={setting}" for setting in settings),
@@ -102,7 +120,7 @@ class Deployment(ExitStack):
         return child
 
     def invite(self, name, *options):
-        return succeed("gateway", "invite", self.gateway, name, *options).strip()
+        return in_process("gateway", "invite", self.gateway, name, *options).strip()
 
     def enrol(self, name, *invite_options):
         """Quick only while the gateway runs."""

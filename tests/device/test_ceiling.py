@@ -7,10 +7,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 from msgspec.structs import replace
-from typer.testing import CliRunner
 
-from deployment import TINY_JOB, write_rows
-from edgefl.cli import app
+from deployment import TINY_JOB, in_process, write_rows
 from edgefl.method_settings import OneShotSettings
 from edgefl.transport.events import Events
 from edgefl.uplink.offers import job_in
@@ -23,25 +21,22 @@ from edgefl_device.store import Store
 from edgefl_models.errors import EdgeflError
 
 
-def command(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-
-
 @pytest.fixture(scope="module")
 def offered(tmp_path_factory):
     """Device "a" holds a one-shot job with centroids, and without differential privacy."""
     folder = tmp_path_factory.mktemp("ceiling")
     (folder / "job.toml").write_text(TINY_JOB)
     gateway, rows = folder / "gateway", write_rows(folder / "rows.csv", 60, seed=0)
-    command(
+    in_process(
         *("gateway", "init", gateway, "--job", folder / "job.toml", "--sample", rows),
         *("--broker", "mqtt://127.0.0.1:1", "--set=method=one-shot"),
         "--set=one_shot.gate=centroids",
     )
-    command("gateway", "invite", gateway, "a", "--out", folder)
-    command("gateway", "pack", gateway, "a", folder / "a.job")
-    command("device", "unpack", folder / "a", folder / "a.job", "--token-file", folder / "a.token")
+    in_process("gateway", "invite", gateway, "a", "--out", folder)
+    in_process("gateway", "pack", gateway, "a", folder / "a.job")
+    in_process(
+        "device", "unpack", folder / "a", folder / "a.job", "--token-file", folder / "a.token"
+    )
     return folder
 
 
@@ -62,7 +57,7 @@ def claim_privacy(store, **changes):
 
 
 def pack(store, rows, *options):
-    command("device", "pack", store.folder, store.folder.parent / "up", "--data", rows, *options)
+    in_process("device", "pack", store.folder, store.folder.parent / "up", "--data", rows, *options)
 
 
 def test_a_ceiling_given_for_one_parcel_stops_every_unprotected_upload(store, offered):

@@ -17,7 +17,7 @@ def predictions(output):
 
 @pytest.mark.parametrize("broker_kind", ["embedded", "mosquitto"], indirect=True)
 def test_a_fleet_set_up_by_hand_learns_and_a_late_device_serves_the_same(deployment, rows_file):
-    deployment.init("round.min_devices=2", options=["--validate", rows_file])
+    deployment.init("round.min_devices=2", options=["--validate", rows_file], by=succeed)
     gateway = deployment.start_gateway()
     deployment.enrol("north-pi")
     succeed("device", "enroll", deployment.device("jetson"), "-", input=deployment.invite("jetson"))

@@ -4,24 +4,15 @@ import json
 import random
 
 import pytest
-from typer.testing import CliRunner
 
-from deployment import LABELS, TINY_JOB, finish, wait_for, write_rows
-from edgefl.cli import app
+from deployment import LABELS, TINY_JOB, finish, in_process, wait_for, write_rows
 from edgefl.harness.brokers import free_port
 from edgefl_models.errors import EdgeflError
 
 
-def command(*arguments):
-    """In this process, which has torch loaded already."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
 def refused(cause, *arguments):
     with pytest.raises(EdgeflError, match=cause):
-        command(*arguments)
+        in_process(*arguments)
 
 
 def found(folder, broker, *settings):
@@ -32,18 +23,20 @@ def found(folder, broker, *settings):
         own = [row for row in rows if row.endswith(label)]
         (folder / f"{label}.csv").write_text("\n".join([header, *own]) + "\n")
     (folder / "job.toml").write_text(TINY_JOB)
-    command(
+    in_process(
         *("gateway", "init", folder / "gateway", "--job", folder / "job.toml", "--broker", broker),
         *("--sample", sample, "--validate", sample, "--set", "method=one-shot"),
         *(f"--set={setting}" for setting in ("one_shot.gate=centroids", *settings)),
     )
-    command("gateway", "invite", folder / "gateway", *LABELS, "--out", folder)
+    in_process("gateway", "invite", folder / "gateway", *LABELS, "--out", folder)
     return folder / "gateway"
 
 
 def known_labels(*predict):
     """The labels whose rows it nearly all gets right."""
-    answers = [json.loads(line)["prediction"] for line in command(*predict, "--json").splitlines()]
+    answers = [
+        json.loads(line)["prediction"] for line in in_process(*predict, "--json").splitlines()
+    ]
     return {label for at, label in enumerate(LABELS) if answers[at::3].count(label) >= 90}
 
 
@@ -71,15 +64,15 @@ def test_experts_come_and_go_without_any_device_training_again(deployment, rows_
     assert known_labels("device", "predict", folder / "south", rows_file) == set(LABELS)
 
     # The validation score falls by a third, which would stop any other release.
-    command("gateway", "revoke", gateway, "north")
+    in_process("gateway", "revoke", gateway, "north")
     wait_for(lambda: deployment.status()["done"] and deployment.status("east")["release"] == 3)
     assert known_labels("device", "predict", folder / "east", rows_file) == {"east", "south"}
     assert mixture()["experts"] == ["east", "south"]
     assert deployment.status("east")["weights_sha256"] == deployment.status()["weights_sha256"]
     assert east.log.read_text().count("training for round") == 1
     assert "release 3 is in place" in finish(start("south", "--until-done"))  # it was away
-    assert "Mixture: 2 expert(s)" in command("gateway", "status", gateway)
-    command("gateway", "export", gateway, folder / "bundle")
+    assert "Mixture: 2 expert(s)" in in_process("gateway", "status", gateway)
+    in_process("gateway", "export", gateway, folder / "bundle")
     assert known_labels("predict", folder / "bundle", rows_file) == {"east", "south"}
     refused("revoked device's expert", "gateway", "rollback", gateway)
     refused("trains only once", "gateway", "extend", gateway, 3)
@@ -92,9 +85,9 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     monkeypatch.setattr("edgefl_gateway.cli.running.log_to_stderr", lambda **_: None)
     gateway = found(tmp_path, f"mqtt://127.0.0.1:{free_port()}")
     for name in LABELS:
-        command("gateway", "pack", gateway, name, f"{name}.job")
-        command("device", "unpack", name, f"{name}.job", "--token-file", f"{name}.token")
-        command("device", "pack", name, f"{name}.up", "--data", f"{name}.csv", "--threads", 1)
+        in_process("gateway", "pack", gateway, name, f"{name}.job")
+        in_process("device", "unpack", name, f"{name}.job", "--token-file", f"{name}.token")
+        in_process("device", "pack", name, f"{name}.up", "--data", f"{name}.csv", "--threads", 1)
     assert b"one-shot" not in (tmp_path / "east.job").read_bytes()  # as the job's text has it
 
     for name in ("east.up", "east.job"):
@@ -107,29 +100,29 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     refused("not a parcel", "gateway", "pack", gateway, "north", "north.csv")
     refused("signature", "device", "unpack", "east", "bad-east.job")
     refused("it is for north", "device", "unpack", "east", "north.job")
-    status = json.loads(command("gateway", "status", gateway, "--json"))
+    status = json.loads(in_process("gateway", "status", gateway, "--json"))
     assert {device["state"] for device in status["devices"]} == {"invited"}
     assert status["mixture"]["arriving"] == []
 
-    command("gateway", "unpack", gateway, *(f"{name}.up" for name in LABELS))
-    assert "in already" in command("gateway", "unpack", gateway, "east.up")
-    assert "release 1 is in place" in command("gateway", "run", gateway, "--until-done")
-    command("gateway", "pack", gateway, "east", "release")
+    in_process("gateway", "unpack", gateway, *(f"{name}.up" for name in LABELS))
+    assert "in already" in in_process("gateway", "unpack", gateway, "east.up")
+    assert "release 1 is in place" in in_process("gateway", "run", gateway, "--until-done")
+    in_process("gateway", "pack", gateway, "east", "release")
     for parcel in ("release", "release", "east.job"):
-        command("device", "unpack", "east", parcel)
+        in_process("device", "unpack", "east", parcel)
     assert known_labels("device", "predict", "east", rows_file) == set(LABELS)
-    assert not json.loads(command("device", "status", "east", "--json"))["pending"]
-    command("gateway", "export", gateway, "bundle")
+    assert not json.loads(in_process("device", "status", "east", "--json"))["pending"]
+    in_process("gateway", "export", gateway, "bundle")
     next_job = "--job", "job.toml", "--sample", "sample.csv", "--set", "model.start_from=bundle"
     refused("one-shot mixture", "gateway", "new-job", gateway, *next_job)
 
-    command("gateway", "revoke", gateway, "north")
+    in_process("gateway", "revoke", gateway, "north")
     refused("revoked", "gateway", "unpack", gateway, "north.up")
     refused("revoked", "gateway", "pack", gateway, "north", "north.job")
-    command("gateway", "rotate", gateway)
+    in_process("gateway", "rotate", gateway)
     refused("has since replaced", "gateway", "unpack", gateway, "south.up")
-    command("gateway", "pack", gateway, "east", "newer")
-    command("device", "unpack", "east", "newer")
+    in_process("gateway", "pack", gateway, "east", "newer")
+    in_process("device", "unpack", "east", "newer")
     refused("older than", "device", "unpack", "east", "release")
 
 
@@ -138,18 +131,18 @@ def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_pa
     gateway = found(tmp_path, f"mqtt://127.0.0.1:{free_port()}")
 
     def there_and_back(fleet, *options):
-        command("gateway", "pack", fleet, "east", "down")
-        command("device", "unpack", "east", "down", "--token-file", "east.token")
-        command("device", "pack", "east", "up", *options)
-        return command("gateway", "unpack", fleet, "up")
+        in_process("gateway", "pack", fleet, "east", "down")
+        in_process("device", "unpack", "east", "down", "--token-file", "east.token")
+        in_process("device", "pack", "east", "up", *options)
+        return in_process("gateway", "unpack", fleet, "up")
 
     training = "--data", "east.csv", "--threads", 1
     assert "sends no expert" in there_and_back(gateway)
-    command("gateway", "backup", gateway, "backup.zip")
+    in_process("gateway", "backup", gateway, "backup.zip")
     assert "Took the expert" in there_and_back(gateway, *training)
     assert "in already" in there_and_back(gateway)
-    command("gateway", "restore", "restored", "backup.zip")
+    in_process("gateway", "restore", "restored", "backup.zip")
     assert "Took the expert" in there_and_back("restored")
     again = "--job", "job.toml", "--sample", "sample.csv", "--set", "method=one-shot"
-    command("gateway", "new-job", "restored", *again)
+    in_process("gateway", "new-job", "restored", *again)
     assert "sends no expert" in there_and_back("restored")

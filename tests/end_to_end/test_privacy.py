@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from deployment import TINY_JOB, fail, finish, run, succeed, wait_for
+from deployment import TINY_JOB, fail, finish, in_process, run, succeed, wait_for
 
 
 def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deployment):
@@ -28,7 +28,7 @@ def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deplo
     device = deployment.start_device("pi")
     for settings, why in ((["--set=privacy.epsilon=4"], "would pass"), ([], "allows only")):
         job = ("--job", deployment.folder / "job.toml", "--sample", deployment.sample)
-        succeed("gateway", "new-job", deployment.gateway, *job, *settings)
+        in_process("gateway", "new-job", deployment.gateway, *job, *settings)
         wait_for(lambda why=why: why in json.dumps(deployment.status()["devices"]))
         assert deployment.status()["round"] == 0
         assert deployment.status("pi")["privacy"]["total"] == own["privacy"]["total"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deployment import LABELS, TINY_JOB, fail, run, succeed, wait_for
+from deployment import LABELS, TINY_JOB, fail, in_process, run, succeed, wait_for
 from edgefl.harness.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -14,11 +14,12 @@ from edgefl.transport.connection import Connection
 
 @pytest.fixture
 def simulate(tmp_path, rows_file):
-    (tmp_path / "job.toml").write_text(TINY_JOB + "[simulate]\ndevices = 3\n")
+    job, out = tmp_path / "job.toml", tmp_path / "out"
+    job.write_text(TINY_JOB + "[simulate]\ndevices = 3\nworkers = 1\n")
 
-    def run(*options, out="out"):
-        succeed("simulate", "job.toml", "--train", rows_file, "--out", out, *options, cwd=tmp_path)
-        return json.loads((tmp_path / out / "report.json").read_text())
+    def run(*options):
+        in_process("simulate", job, "--train", rows_file, "--out", out, *options)
+        return json.loads((out / "report.json").read_text())
 
     return run
 
@@ -36,8 +37,8 @@ def test_the_demo_learns_digits_and_says_where_the_results_are(tmp_path):
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_a_seed_gives_the_same_weights_everywhere_on_either_broker(simulate, broker_kind):
-    first = simulate("--broker", "embedded")
-    second = simulate("--broker", broker_kind, "--set", "simulate.workers=1")
+    first = simulate("--broker", "embedded", "--set", "simulate.workers=2")
+    second = simulate("--broker", broker_kind)
     hashes = {
         party["weights_sha256"] for run in (first, second) for party in [run, *run["devices"]]
     }
@@ -101,7 +102,8 @@ def test_secure_sum_learns_over_a_lossy_link_and_on_a_coarse_grid(simulate, sett
 
 def test_a_file_alone_is_enough_and_what_was_picked_is_printed(tmp_path, rows_file):
     rows_file.write_text(rows_file.read_text().replace("x,y,side", "east,north,side"))
-    done = run("simulate", "--train", rows_file, "--set", "rounds=2", cwd=tmp_path)
+    short = "--set=rounds=2", "--set=simulate.workers=1"
+    done = run("simulate", "--train", rows_file, *short, cwd=tmp_path)
     assert done.returncode == 0
     assert "task classify; inputs east, north; target side" in done.stderr
     assert "held out" in done.stderr
