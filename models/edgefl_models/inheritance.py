@@ -3,12 +3,16 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from edgefl_models.blueprint import (
+    BASE_FILE,
     INITIAL_FILE,
     LAYOUT_FILE,
+    SIDE_FILE,
     TOKENIZER_FILE,
     WEIGHTS_FILE,
     Blueprint,
@@ -29,7 +33,19 @@ def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprin
             f"{earlier.folder} cannot start a job: it is a one-shot mixture of several models. "
             "Name the bundle of a single model."
         )
-    if _inputs_and_model(old) != _inputs_and_model(blueprint):
+    if (earlier.folder / SIDE_FILE).exists():
+        raise EdgeflError(
+            f"{earlier.folder} cannot start a job: it is only a part of a split model. "
+            "Take the whole model from `edgefl gateway export`."
+        )
+    # A pretrained model may have moved to another folder, or changed under its name.
+    if (earlier.folder / BASE_FILE).exists() and (folder / BASE_FILE).exists():
+        if not _same_base(earlier.folder, folder):
+            raise EdgeflError(
+                f'{earlier.folder} cannot start this job. It was trained on "{old.model.name}", '
+                f'with other weights than "{blueprint.model.name}" has now. Name that model.'
+            )
+    elif _inputs_and_model(old) != _inputs_and_model(blueprint):
         raise EdgeflError(
             f"{earlier.folder} cannot start this job. It has {_inputs_and_model(old)}; "
             f"the job has {_inputs_and_model(blueprint)}. Make the job match."
@@ -67,6 +83,20 @@ def inherit_weights(earlier: Kit, kit: Kit) -> None:
         raise EdgeflError(f"{earlier.folder} shares no weight with this job. Check its [model].")
     path = kit.folder / INITIAL_FILE
     save_file({**(load_file(path) if path.exists() else {}), **shared}, path)
+
+
+def _same_base(first: Path, second: Path) -> bool:
+    """By the float tensors, which are as published whatever the task and train.bits."""
+    with safe_open(first / BASE_FILE, "numpy") as a, safe_open(second / BASE_FILE, "numpy") as b:
+        floats = [
+            name
+            for name in set(a.keys()) & set(b.keys())
+            if name.endswith((".weight", ".bias"))
+            and a.get_slice(name).get_dtype() == b.get_slice(name).get_dtype() == "F32"
+        ]
+        return bool(floats) and all(
+            np.array_equal(a.get_tensor(name), b.get_tensor(name)) for name in floats
+        )
 
 
 def _inputs_and_model(blueprint: Blueprint) -> str:

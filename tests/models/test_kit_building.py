@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgefl_models import Predictor
-from edgefl_models.blueprint import TOKENIZER_FILE
+from edgefl_models.blueprint import SIDE_FILE, TOKENIZER_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.settings import DataSettings, TrainSettings
@@ -54,6 +54,7 @@ def test_job_with_labels_needs_no_sample(toy, make_kit):
         ({"width": 30, "heads": 4}, "multiple of model.heads"),
         ({"name": "moe", "top_k": 5}, "at most model.experts"),
         ({"train": TrainSettings(lora_rank=4)}, "needs a pretrained model"),
+        ({"train": TrainSettings(only="head")}, "only needs a pretrained model"),
     ],
 )
 def test_impossible_job_is_refused_with_the_cause(toy, make_kit, settings, cause):
@@ -83,6 +84,13 @@ def test_language_model_can_start_a_classifier(toy, make_kit):
     assert contents(kit)[TOKENIZER_FILE] == contents(old.kit)[TOKENIZER_FILE]
     assert np.allclose(weights["backbone.embedding"], old.weights["backbone.embedding"], atol=0.02)
     assert weights["head.weight"].shape == (4, 32)
+
+
+def test_one_side_of_a_split_model_cannot_start_a_job(toy, make_kit, make_bundle):
+    old = toy("text")
+    (part := make_bundle(old.kit, old.weights)).joinpath(SIDE_FILE).write_text("{}")
+    with pytest.raises(EdgeflError, match="only a part"):
+        make_kit(old.train_file, start_from=part)
 
 
 @pytest.mark.parametrize("model", [{"width": 16}, {"name": "moe"}])

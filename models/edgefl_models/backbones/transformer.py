@@ -25,9 +25,10 @@ def prepare(
         raise EdgeflError(
             f"model.width is {model.width}. Make it a multiple of model.heads, {model.heads}."
         )
-    if train.lora_rank:
+    if train.lora_rank or train.only:
+        key = "lora_rank" if train.lora_rank else "only"
         raise EdgeflError(
-            f'train.lora_rank needs a pretrained model, and "{model.name}" is not one. '
+            f'train.{key} needs a pretrained model, and "{model.name}" is not one. '
             "Remove it, or set model.name to hf:NAME."
         )
     if blueprint.input_kind == "text":

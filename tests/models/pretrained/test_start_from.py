@@ -1,16 +1,20 @@
+import shutil
+
 import pytest
 
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit_building import build_kit
-from edgefl_models.settings import TrainSettings
+from edgefl_models.settings import ModelSettings, TrainSettings
+from edgefl_models.weights import weights_sha256
 
 
 @pytest.fixture
 def classifier_after(data_of, make_bundle, tmp_path):
-    def build(earlier, **train):
+    def build(earlier, source=None, **train):
         data, sample = data_of("classify")
         bundle = make_bundle(earlier, earlier.initial_weights(1))
-        model, settings = earlier.blueprint.model, TrainSettings(**train)
+        model = ModelSettings(name=f"hf:{source}") if source else earlier.blueprint.model
+        settings = TrainSettings(**train)
         return build_kit(tmp_path, data, model, settings, sample=sample, seed=0, start_from=bundle)
 
     return build
@@ -20,6 +24,20 @@ def classifier_after(data_of, make_bundle, tmp_path):
 def test_job_that_would_drop_the_earlier_adapters_is_refused(kit_of, classifier_after, train):
     with pytest.raises(EdgeflError, match="keep nothing that it learned"):
         classifier_after(kit_of("bert", "classify"), **train)
+
+
+def test_base_is_known_by_its_weights_in_another_folder_and_other_bits(
+    kit_of, classifier_after, published, tmp_path_factory
+):
+    earlier = kit_of("bert", "classify")
+    moved = shutil.copytree(published("bert")[1], tmp_path_factory.mktemp("moved") / "bert")
+    weights = classifier_after(earlier, moved, bits=4).initial_weights(0)
+    assert weights_sha256(weights) == weights_sha256(earlier.initial_weights(1))
+
+
+def test_adapters_do_not_start_a_job_on_another_base(kit_of, classifier_after, published):
+    with pytest.raises(EdgeflError, match="with other weights"):
+        classifier_after(kit_of("bert", "classify"), published("bare-bert")[1])
 
 
 def test_classifier_frames_its_text_alike_after_a_language_model(kit_of, classifier_after):
