@@ -39,6 +39,10 @@ class Ledger:
             record.score, record.metric = score.value, score.metric
             self._changed(record)
 
+    def recent(self, number: int) -> list[RoundRecord]:
+        """That round's record as it stands now, unless it is too old to be kept."""
+        return [self._records[number]] if number in self._records else []
+
     def take_unsaved(self, *, stopping: bool = False) -> list[RoundRecord]:
         if stopping:
             self._changed(self._current)

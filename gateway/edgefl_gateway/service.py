@@ -224,6 +224,9 @@ class Service:
                     self._root.perform(action)
                 case Reject(sender, why):
                     self._board.endpoint.count_drop(sender, why)
+        if any(isinstance(action, Commit) for action in actions):
+            # The step went out after the commit, and it is most of the round's bytes down.
+            self._store.save_records(self._ledger.recent(self._rules.version.round))
 
     def _commit(self, commit: Commit) -> None:
         store, number = self._store, commit.step.version.round
