@@ -1,7 +1,6 @@
 """`edgefl device`. Each command imports what it needs, so that `--help` and `status` are quick."""
 
 import os
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -35,17 +34,18 @@ def _amount(help: str, min: float, max: float | None = None) -> object:
 def enrol(
     folder: Folder,
     token: Annotated[
-        str, typer.Argument(metavar="TOKEN", help="From `gateway invite`; - reads standard input.")
+        str,
+        typer.Argument(metavar="TOKEN", help="A token or its file; - reads standard input."),
     ],
     cert: ClientCertificate = None,
     key: ClientKey = None,
 ) -> None:
     """Make this device's keys and join a fleet."""
+    from edgefl.commands.tokens import given_invitation
     from edgefl.transport.address import check_client_files
-    from edgefl.wire.invitation import MOST_TOKEN_BYTES, read_token
     from edgefl_device import enrolment
 
-    invitation = read_token(sys.stdin.read(MOST_TOKEN_BYTES) if token == "-" else token)
+    invitation = given_invitation(token)
     if enrolment.enrol(folder, invitation, check_client_files(cert, key)):
         print(f"Enrolled {invitation.device} in {invitation.fleet}.")
     else:

@@ -42,6 +42,8 @@ def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(dep
     assert [device["name"] for device in parties[0]["devices"]] == ["north", "south"]
     assert [record["devices"] for record in parties[0]["history"]] == [2] * 5
 
+    last = north.status()["history"][-1]
+    assert last["down_bytes"] > last["up_bytes"] / 2  # its step is counted
     assert "Run this command at the root" in fail("gateway", "rollback", north.gateway)
     succeed("gateway", "rollback", root.gateway)
     wait_for(lambda: everyone_serves(3))
@@ -50,8 +52,9 @@ def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(dep
 
     used = root.invite("west")
     root.invite("west")
+    (token_file := root.folder / "used.token").write_text(used, encoding="utf-8-sig")
     west = ("gateway", "init", root.folder / "west", "--broker", root.broker_url)
-    assert "replaced by a newer one" in fail(*west, "--root", used)
+    assert "replaced by a newer one" in fail(*west, "--root", token_file)
     assert not list(root.folder.glob("*west*"))
 
 

@@ -47,6 +47,8 @@ def secured(tmp_path, broker_kind):
 def test_a_fleet_trains_over_tls_and_each_party_reaches_only_its_own_topics(secured):
     fleet = secured("--post-quantum")
     invitation = read_token(token := fleet.invite("a"))
+    region = ("gateway", "init", fleet.folder / "region", "--broker", invitation.broker)
+    assert "carries only one fleet" in fail(*region, "--root", token)
     succeed("device", "enrol", fleet.device("a"), token)
     assert "release 1 is in place" in finish(fleet.start_device("a", "--until-done"))
 

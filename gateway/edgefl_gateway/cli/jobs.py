@@ -37,7 +37,7 @@ def init(
         typer.Option(
             metavar="TOKEN",
             help="In place of --job: be a region of the gateway that gave this token. "
-            "- reads standard input.",
+            "Or its file; - reads standard input.",
         ),
     ] = None,
     sample: Sample = None,
@@ -60,10 +60,10 @@ def init(
     simulated: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Make a new fleet for a job, or a region under a root."""
+    from edgefl.commands.tokens import given_invitation
     from edgefl.job_file import load_job
     from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl.transport.address import check_client_files, parse_address, read_authority
-    from edgefl.wire.invitation import MOST_TOKEN_BYTES, read_token
     from edgefl_gateway.founding import founding, new_fleet_name
     from edgefl_gateway.jobs import JobSource, assign, build_job
     from edgefl_gateway.mosquitto import CONFIGURATION, FOLDER, private_broker
@@ -79,7 +79,7 @@ def init(
     elif job or sample or validate:
         raise EdgeflError("--job, --sample and --validate are the root's. Leave them out here.")
     else:
-        invitation = read_token(sys.stdin.read(MOST_TOKEN_BYTES) if root == "-" else root)
+        invitation = given_invitation(root)
         settings = own_settings(overrides or ())
     fleet = new_fleet_name()
     if (ca or cert) and (mosquitto or not parse_address(broker).tls):

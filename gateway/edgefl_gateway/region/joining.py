@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 
+from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
@@ -11,6 +12,7 @@ from edgefl.uplink.routes import broker_address
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
+from edgefl_gateway.records import Broker
 from edgefl_gateway.region.adoption import adopt_offer
 from edgefl_gateway.region.home import Region, RootHome
 from edgefl_gateway.region.line import RootLine
@@ -23,6 +25,7 @@ SILENCE_S = 30.0
 def join_root(store: Store, invitation: Invitation, settings: dict[str, int | float]) -> None:
     """The gateway's own client certificate, if it has one, is shown to the root's broker too."""
     home, broker = RootHome(store), store.setup().broker
+    _check_brokers_fit(broker, invitation)
     identity = Identity.generate(invitation.post_quantum)
     home.save_membership(Membership(invitation, identity, (broker.certificate, broker.key)))
     home.save_region(Region(settings))
@@ -34,6 +37,16 @@ def join_root(store: Store, invitation: Invitation, settings: dict[str, int | fl
         )
         raise EdgeflError(trouble + spent * (home.membership().certificate is not None))
     adopt_offer(home)
+
+
+def _check_brokers_fit(own: Broker, invitation: Invitation) -> None:
+    here, there = parse_address(own.url), parse_address(invitation.broker)
+    is_shared = (here.host, here.port) == (there.host, there.port)
+    if is_shared and (own.private or invitation.enrolment):
+        raise EdgeflError(
+            f"{here} is the root's broker, and a Mosquitto from --mosquitto carries only one "
+            "fleet. Give this region a --broker on another host or port."
+        )
 
 
 def _fetch_job(home: RootHome) -> str:
