@@ -1,5 +1,6 @@
 """Settles what a job leaves open, and writes its kit."""
 
+import logging
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,8 @@ from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.tasks import task_class
 from edgefl_models.weights_file import lay_out
 
+log = logging.getLogger(__name__)
+
 
 def build_kit(
     folder: Path,
@@ -33,6 +36,8 @@ def build_kit(
 ) -> Kit:
     """Fills an empty folder. The same arguments give the same kit."""
     builder = architecture(model.name)
+    if train.only and not model.name.startswith("hf:"):
+        log.warning("Warning: train.only is for pretrained models. This one trains every weight.")
     earlier = None if start_from is None else Kit(start_from)
     data = _settle_data(data, sample)
     blueprint = Blueprint(data=data, model=model, train=train, input_kind="text")

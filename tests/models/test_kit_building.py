@@ -54,12 +54,17 @@ def test_job_with_labels_needs_no_sample(toy, make_kit):
         ({"width": 30, "heads": 4}, "multiple of model.heads"),
         ({"name": "moe", "top_k": 5}, "at most model.experts"),
         ({"train": TrainSettings(lora_rank=4)}, "needs a pretrained model"),
-        ({"train": TrainSettings(only="head")}, "only needs a pretrained model"),
     ],
 )
 def test_impossible_job_is_refused_with_the_cause(toy, make_kit, settings, cause):
     with pytest.raises(EdgeflError, match=cause):
         make_kit(toy("text").train_file, **settings)
+
+
+def test_train_only_on_a_built_in_model_warns_and_trains_every_weight(toy, make_kit, caplog):
+    kit = make_kit(toy("text").train_file, train=TrainSettings(only="head"))
+    assert "backbone.embedding" in kit.shapes
+    assert "train.only is for pretrained models" in caplog.text
 
 
 def test_job_without_labels_or_sample_is_refused(make_kit):

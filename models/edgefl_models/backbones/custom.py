@@ -39,10 +39,10 @@ def prepare(
     folder: Path, blueprint: Blueprint, role: Role, texts: Callable[[], list[str]]
 ) -> Blueprint:
     name, train, tuned = blueprint.model.name, blueprint.train, tuning(blueprint)
-    if role != "encoder" or train.lora_rank or train.only:
+    if role != "encoder" or train.lora_rank:
         raise EdgeflError(
             f'"{name}" is your own model. It can do classify, regress and span-qa, and takes no '
-            "train.lora_rank or train.only. Change the job, or use a built-in or pretrained model."
+            "train.lora_rank. Change the job, or use a built-in or pretrained model."
         )
     path = code_file(name)
     assert path is not None

@@ -25,10 +25,9 @@ def prepare(
         raise EdgeflError(
             f"model.width is {model.width}. Make it a multiple of model.heads, {model.heads}."
         )
-    if train.lora_rank or train.only:
-        key = "lora_rank" if train.lora_rank else "only"
+    if train.lora_rank:
         raise EdgeflError(
-            f'train.{key} needs a pretrained model, and "{model.name}" is not one. '
+            f'train.lora_rank needs a pretrained model, and "{model.name}" is not one. '
             "Remove it, or set model.name to hf:NAME."
         )
     if blueprint.input_kind == "text":
