@@ -8,11 +8,14 @@ from edgefl_models.tasks import TASKS
 
 PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
 METHODS = ("method:one-shot", "method:pooled-experts", "method:split")
-KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *METHODS, *(f"task:{task}" for task in TASKS)})
+BUDGETS = "exchange:budgets"
+KNOWN = frozenset({f"kit:{FORMAT}", *PRIVACY, *METHODS, BUDGETS, *(f"task:{t}" for t in TASKS)})
 
 
 def needs_of(job: Job, blueprint: Blueprint) -> tuple[str, ...]:
     """A new job key that a device must not ignore belongs here, whenever the job sets it."""
     used = job.privacy.secure_sum, job.privacy.protects_records, job.privacy.protects_devices
     method = [need for need in METHODS if need == f"method:{job.method}"]
-    return f"kit:{blueprint.format}", f"task:{blueprint.task}", *compress(PRIVACY, used), *method
+    budgets = [BUDGETS] if job.exchange.kb_up or job.exchange.kb_down else []
+    model = f"kit:{blueprint.format}", f"task:{blueprint.task}"
+    return *model, *compress(PRIVACY, used), *method, *budgets

@@ -103,6 +103,12 @@ class Job(Struct, frozen=True, kw_only=True):
     def splits_model(self) -> bool:
         return self.method == SPLIT
 
+    @property
+    def takes_budgets(self) -> bool:
+        """Whether exchange.kb_up and exchange.kb_down can apply. The baselines ignore them."""
+        others = self.uploads_once or self.pools_experts or self.splits_model
+        return self.exchange.codec in ("kmeans", "auto") and not (others or self.privacy.secure_sum)
+
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""
         return round_number >= self.rounds and self.round.new_rows is None

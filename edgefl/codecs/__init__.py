@@ -1,7 +1,9 @@
 """Codecs turn updates and steps into bytes and back."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from edgefl.codecs.budgeted import BudgetedCodec, budgeted
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
 from edgefl.codecs.grid import (
     coarse_exchange,
@@ -9,7 +11,7 @@ from edgefl.codecs.grid import (
     rows_on_grid_exchange,
     summable_exchange,
 )
-from edgefl.codecs.kmeans import for_language, kmeans_exchange
+from edgefl.codecs.kmeans import KMeansCodec, for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
 from edgefl.codecs.rows import rows_exchange
@@ -33,6 +35,8 @@ SUMMABLE = {
     "coarse": coarse_exchange,
     "auto": summable_exchange,
 }
+CENTROIDS_OF_A_MEAN = 16
+BUDGETS_OF_A_MEAN = 2
 
 
 def make_exchange(
@@ -49,9 +53,20 @@ def make_exchange(
         raise EdgeflError(
             f'exchange.codec is "{settings.codec}". Choose one of: {", ".join(CODECS)}.'
         )
-    if language and not adapters:
-        settings = for_language(settings)
-    exchange = (SUMMABLE if summable else CODECS)[settings.codec](settings, shapes, adapters, seed)
-    if settings.momentum is None:
-        return exchange
-    return exchange._replace(momentum=settings.momentum)
+    thinned = for_language(settings) if language and not adapters else settings
+    build = (SUMMABLE if summable else CODECS)[settings.codec]
+    up, down, momentum = build(thinned, shapes, adapters, seed)
+    return Exchange(
+        budgeted(shapes, settings.kb_up, settings.centroids) if settings.kb_up else up,
+        budgeted(shapes, settings.kb_down, settings.centroids) if settings.kb_down else down,
+        momentum if settings.momentum is None else settings.momentum,
+    )
+
+
+def for_means(up: Codec, down: Codec) -> Codec:
+    """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
+    if isinstance(up, BudgetedCodec):
+        return replace(up, most_bytes=BUDGETS_OF_A_MEAN * up.most_bytes)
+    if not (isinstance(up, KMeansCodec) and isinstance(down, KMeansCodec)):
+        return up
+    return KMeansCodec(up.shapes, max(up.keep, down.keep), max(up.centroids, CENTROIDS_OF_A_MEAN))

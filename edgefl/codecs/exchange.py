@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from edgefl_models.weights import Weights
 
 Share = Annotated[float, Meta(gt=0, le=1)]
+Kilobytes = Annotated[float, Meta(ge=1, le=200_000)]
 
 
 class ExchangeSettings(Struct, frozen=True, kw_only=True):
@@ -18,6 +19,8 @@ class ExchangeSettings(Struct, frozen=True, kw_only=True):
     keep_up: Share | None = None
     keep_down: Share | None = None
     centroids: Annotated[int, Meta(ge=2, le=256)] | None = None
+    kb_up: Kilobytes | None = None
+    kb_down: Kilobytes | None = None
 
 
 class Codec(Protocol):

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
+from edgefl.codecs.exchange import Exchange, ExchangeSettings
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -37,7 +38,6 @@ LEAST_SHARE = 0.04
 LANGUAGE_SHARE = 0.2
 FEWEST_VALUES = 36_000
 DOWN_OVER_UP = 1.65  # a step gathers values from many updates
-CENTROIDS_OF_A_MEAN = 16
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,12 @@ class KMeansCodec:
         return b""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
+        count = max(1, round(self.keep * value_count(self.shapes)))
+        return self.pack(*largest(flat_tensors(update, self.shapes), count))
+
+    def pack(self, positions: NDArray[np.int64], values: NDArray[np.float32]) -> bytes:
+        """The positions rise, through the tensors laid end to end."""
         starts = offsets(self.shapes)
-        count = max(1, round(self.keep * int(starts[-1])))
-        positions, values = largest(flat_tensors(update, self.shapes), count)
         tables = np.zeros((len(self.shapes), self.centroids), np.float32)
         labels = np.empty(len(values), np.uint8)
         for table, (start, end) in zip(
@@ -96,13 +99,6 @@ class KMeansCodec:
             else:
                 found[name] = Entries((positions[kept] - starts[index]).astype(np.int32), values)
         return found
-
-
-def for_means(up: Codec, down: Codec) -> Codec:
-    """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
-    if not (isinstance(up, KMeansCodec) and isinstance(down, KMeansCodec)):
-        return up
-    return KMeansCodec(up.shapes, max(up.keep, down.keep), max(up.centroids, CENTROIDS_OF_A_MEAN))
 
 
 def for_language(settings: ExchangeSettings) -> ExchangeSettings:

@@ -32,6 +32,7 @@ class Kind(IntEnum):
     ROWS = 2
     ROWS_PLAN = 3
     GRID = 4
+    BUDGETED = 5
 
 
 def header(kind: Kind, shapes: Shapes) -> bytes:

@@ -19,6 +19,22 @@ def conflicts(job: Job) -> Iterator[str]:
     yield from of_defence(job)
     yield from _of_rounds(job)
     yield from of_privacy(job)
+    yield from _of_budgets(job)
+
+
+def _of_budgets(job: Job) -> Iterator[str]:
+    given = job.exchange
+    for way, budget, share in (
+        ("up", given.kb_up, given.keep_up),
+        ("down", given.kb_down, given.keep_down),
+    ):
+        if budget and share:
+            yield f"exchange.kb_{way} and exchange.keep_{way} both say how much is sent. Keep one."
+        if budget and not job.takes_budgets:
+            yield (
+                f'exchange.kb_{way} is for method "federated" with codec "kmeans" and no secure '
+                "sum. Remove it."
+            )
 
 
 def _of_rounds(job: Job) -> Iterator[str]:

@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from edgefl.codecs.kmeans import for_means
+from edgefl.codecs import for_means
 from edgefl.job import Job
 from edgefl.methods.federated.device import FederatedDevice
 from edgefl.methods.method import Method

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from edgefl.job import Job
 from edgefl.methods import check_choices, make_method
+from edgefl.methods.federated.budgets import with_budgets
 from edgefl.rounds.gateway_state import GatewayState, Progress, Releases
 from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
@@ -57,7 +58,7 @@ def build_job(store: Store, number: int, source: JobSource) -> Assignment:
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
         validation = _copy_validation(kit, source.validation, folder) if source.validation else None
-        job = method.settled(with_bound(source.job, kit))
+        job = method.settled(with_budgets(with_bound(source.job, kit), kit))
         for_devices = build_side_kits(job, kit) if job.splits_model else kit
         return Assignment(number, job, archive_kit(for_devices, folder / KIT_ARCHIVE), validation)
 

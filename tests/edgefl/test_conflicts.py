@@ -27,6 +27,10 @@ SUM, DEVICE = "privacy.secure_sum=true", "privacy.epsilon=4 privacy.unit=device"
         ("privacy.epsilon=1 round.new_rows=5", "for good"),
         ("privacy.epsilon=1 privacy.method=dp-fedsam", "protects devices"),
         ("privacy.unit=device", "no differential privacy"),
+        ("exchange.kb_up=9 exchange.keep_up=0.1", "both say how much"),
+        ("exchange.kb_down=9 exchange.codec=rows", "kb_down is for"),
+        ("exchange.kb_up=9 method=split", "kb_up is for"),
+        (f"{SUM} exchange.kb_up=9", "kb_up is for"),
         ("privacy.threshold=5", "Set privacy.secure_sum"),
     ],
 )

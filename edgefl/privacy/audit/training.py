@@ -16,6 +16,7 @@ import numpy as np
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
 from edgefl.methods import make_method
+from edgefl.methods.federated.budgets import with_budgets
 from edgefl.privacy.local_training import ledger_in_memory, train_round, training_examples
 from edgefl.rounds.device_state import Train
 from edgefl.rounds.open_round import Opening
@@ -49,7 +50,7 @@ class Outcome(NamedTuple):
 class LocalFleet:
     def __init__(self, job: Job, trainer: Trainer, files: Mapping[str, Path]) -> None:
         self._job, self._trainer = job, trainer
-        self._method = make_method(job, trainer.kit)
+        self._method = make_method(with_budgets(job, trainer.kit), trainer.kit)
         loaded = {name: training_examples(job, trainer.kit, file) for name, file in files.items()}
         self._examples = {name: examples for name, examples in loaded.items() if examples}
         if not self._examples:

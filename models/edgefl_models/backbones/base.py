@@ -14,6 +14,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from edgefl_models.training.choices import Choices
+from edgefl_models.training.defaults import AdamSettings
 
 
 @dataclass
@@ -121,6 +122,7 @@ class Backbone(nn.Module):
     quantized_head: bool = False
     label_smoothing: float = 0.0
     weight_decay: float = 0.0
+    adam = AdamSettings()
 
     def lr_factor(self, progress: float) -> float:
         """Scales the learning rate once `progress`, from 0 to 1, of the job's rounds are done."""

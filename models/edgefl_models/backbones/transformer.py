@@ -105,6 +105,7 @@ class Transformer(Backbone):
         self.cache_shape = (2 * model.layers, model.heads, model.width // model.heads)
         self.head_lr_scale, self.weight_decay = tuned.head_lr_scale, tuned.weight_decay
         self.label_smoothing, self.head_std = tuned.label_smoothing, tuned.head_std
+        self.adam = tuned.adam
 
         def table(rows: int) -> nn.Parameter:
             std, lr_scale = tuned.embedding_std, tuned.embedding_lr_scale

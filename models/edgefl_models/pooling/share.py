@@ -34,7 +34,7 @@ class ExpertShare:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         tuned, holder, stored = tuning(kit.blueprint), Backbone(), []
         weights: Weights = {}
-        holder.weight_decay = tuned.weight_decay
+        holder.weight_decay, holder.adam = tuned.weight_decay, tuned.adam
         self._network = Network(holder, kit.blueprint, Runtime(device=self._device))
         for expert in sorted(self.experts):
             weights |= {_name(expert, key): values for key, values in load(expert).items()}

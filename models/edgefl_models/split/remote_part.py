@@ -9,7 +9,6 @@ from edgefl_models.backbones.base import Runtime
 from edgefl_models.heads.base import Tensors
 from edgefl_models.split.cut import Placement
 from edgefl_models.split.parts import Parts
-from edgefl_models.training import defaults
 from edgefl_models.training.optimizer import QuantizedAdam
 from edgefl_models.weights import Weights
 
@@ -49,7 +48,7 @@ class RemotePart:
         parts.backbone.penalty()
         parts.runtime.generator.manual_seed(seed % 2**63)
         self._optimizer = QuantizedAdam(parts, parts.blueprint, weights)
-        self._lr, self._steps, self._open = lr * parts.backbone.lr_factor(progress), 0, None
+        self._lr, self._open = lr * parts.backbone.lr_factor(progress), None
 
     def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
         x, mask = self._received(x), mask.to(self.parts.runtime.device)
@@ -74,8 +73,7 @@ class RemotePart:
             return loss.item(), self._gradient(x, loss * share, share)
 
     def step(self) -> None:
-        self._steps += 1
-        self._optimizer.step(self._lr * min(1, self._steps / defaults.WARMUP_STEPS))
+        self._optimizer.step(self._lr)
 
     def weights(self) -> Weights:
         return self._optimizer.weights()

@@ -1,19 +1,26 @@
 """How models that start from scratch are initialized and trained, unless the job says otherwise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgefl_models.blueprint import Blueprint
 
-# Adam starts afresh in every round, for every model.
-ADAM_BETAS = (0.9, 0.99)
-ADAM_EPSILON = 1e-8
-WARMUP_STEPS = 1
 GRADIENT_NORM_LIMIT = 1.0
+EPSILON_BY_WIDTH = 0.064  # a clipped gradient's values shrink as the width grows
+
+
+@dataclass(frozen=True)
+class AdamSettings:
+    """Adam starts afresh in every round."""
+
+    betas: tuple[float, float] = (0.9, 0.99)
+    epsilon: float = 1e-8
+    warmup_steps: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    adam: AdamSettings = AdamSettings()
     lr: float = 2e-3
     decay_from: float = 0.5  # the share of the rounds after which the rate falls
     final_lr_share: float = 0.1
@@ -49,10 +56,14 @@ def tuning(blueprint: Blueprint) -> Tuning:
     if blueprint.input_kind != "text":
         noisy = blueprint.input_kind == "windows"
         return Tuning(label_smoothing=0.05, input_noise=0.2 * noisy, dropout=0.1 * noisy)
+    # The softmax gives each absent token a tiny, steady gradient. A fresh Adam has never seen that
+    # token's large ones, and would follow it at the full rate, but for a large epsilon.
+    adam = AdamSettings((0.7, 0.99), EPSILON_BY_WIDTH / blueprint.model.width, warmup_steps=3)
+    language = Tuning(adam=adam, lr=1e-3, embedding_lr_scale=6.0, head_lr_scale=10.0)
     if blueprint.task == "seq2seq":
-        return Tuning(lr=1e-3, embedding_lr_scale=3.0, vocabulary=4096, label_smoothing=0.1)
+        return replace(language, vocabulary=4096, label_smoothing=0.1)
     if blueprint.task in ("causal-lm", "masked-lm"):
-        return Tuning(lr=1e-3, embedding_lr_scale=3.0, vocabulary=2048)
+        return replace(language, vocabulary=2048)
     return Tuning(
         lr=1.5e-3,
         embedding_lr_scale=4.0,

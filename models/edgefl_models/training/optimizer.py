@@ -49,6 +49,7 @@ class QuantizedAdam:
 
     def __init__(self, network: Network, blueprint: Blueprint, weights: Weights) -> None:
         tensors = network.trainable()
+        self._settings = network.backbone.adam
         self._slots: dict[str, _Slot] = {}
         self._groups: dict[tuple[float, float], list[_Slot]] = {}
         for stored in blueprint.parameters:
@@ -72,6 +73,8 @@ class QuantizedAdam:
             return
         norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
         excess = (norm / defaults.GRADIENT_NORM_LIMIT).clamp(min=1)
+        if (warmup := self._settings.warmup_steps) > 1:
+            lr *= min(1, (max(float(slot.steps) for slot in self._slots.values()) + 1) / warmup)
         for (lr_scale, decay), group in self._groups.items():
             slots = list(filter(_has_gradient, group))
             # The function, as the optimizer classes import a compiler: a second and 70 MB.
@@ -86,9 +89,9 @@ class QuantizedAdam:
                 grad_scale=excess,
                 amsgrad=False,
                 maximize=False,
-                beta1=defaults.ADAM_BETAS[0],
-                beta2=defaults.ADAM_BETAS[1],
-                eps=defaults.ADAM_EPSILON,
+                beta1=self._settings.betas[0],
+                beta2=self._settings.betas[1],
+                eps=self._settings.epsilon,
                 lr=lr * lr_scale,
                 weight_decay=decay,
             )

@@ -15,7 +15,6 @@ from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.heads.base import Network, Tensors, load_network
 from edgefl_models.kit import Kit
 from edgefl_models.scores import Score
-from edgefl_models.training import defaults
 from edgefl_models.training.choices import Choices
 from edgefl_models.training.descent import Descent, LocalRound
 from edgefl_models.training.frozen_features import FrozenFeatures
@@ -74,9 +73,9 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             # A user's own model draws from torch's global generator.
             torch.manual_seed(int(local.random.integers(2**62)))
-            for step in range(1, steps + 1):
+            for _ in range(steps):
                 total += descent.gradient(local)
-                local.optimizer.step(lr * min(1, step / defaults.WARMUP_STEPS))
+                local.optimizer.step(lr)
             trained = descent.result(local)
         if not math.isfinite(total):
             raise EdgeflError("Training diverged: the loss is not a number. Lower train.lr.")

@@ -8,6 +8,7 @@ import pytest
 import zstandard
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.budgeted import BudgetedCodec
 from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.none import NoneCodec
@@ -20,6 +21,7 @@ CODECS = {
     "sparse": KMeansCodec(SHAPES, 0.004, 2),
     "thinned": KMeansCodec(SHAPES, 0.2, 3),
     "dense": KMeansCodec(SHAPES, 0.9, 16),
+    "budgeted": BudgetedCodec(SHAPES, 600, 2),
     "rows": RowsCodec(SHAPES, 0.25, 0),
     "grid": GridCodec(SHAPES),
     "rows on a grid": GridCodec(SHAPES, RowsCodec(SHAPES, 0.25, 0)),
@@ -44,6 +46,11 @@ def with_plan(plan, means=b""):
     return header(Kind.ROWS, SHAPES) + struct.pack("<I", len(plan)) + plan + means
 
 
+def with_factors(frame, rest=None):
+    rest = rest or kmeans_payload(bytes(8), count=0)
+    return header(Kind.BUDGETED, SHAPES) + struct.pack("<I", len(frame)) + frame + rest
+
+
 def mutated(content, rng):
     content = bytearray(content)
     for _ in range(rng.randint(1, 3)):
@@ -62,6 +69,8 @@ def mutated_inside_its_frame(payload, rng):
     frame = zstandard.compress(mutated(body, rng))
     if payload.startswith(header(Kind.ROWS, SHAPES)):
         return with_plan(header(Kind.ROWS_PLAN, SHAPES) + frame, unpacker.unused_data)
+    if payload.startswith(header(Kind.BUDGETED, SHAPES)):
+        return with_factors(frame, unpacker.unused_data)
     return payload[:start] + frame
 
 
@@ -125,12 +134,13 @@ def test_a_payload_of_as_many_values_in_other_shapes_is_refused():
 
 
 @pytest.mark.parametrize("declares_its_size", [True, False])
-@pytest.mark.parametrize("name", ["sparse", "rows"])
+@pytest.mark.parametrize("name", ["sparse", "budgeted", "rows"])
 def test_a_frame_that_unpacks_to_too_much_is_never_unpacked(name, declares_its_size, peak_bytes):
     packer = zstandard.ZstdCompressor(write_content_size=declares_its_size)
     frame = packer.compress(bytes(20_000_000))
     payload = {
         "sparse": header(Kind.KMEANS, SHAPES) + struct.pack("<BI", 1, 1) + frame,
+        "budgeted": with_factors(frame),
         "rows": with_plan(header(Kind.ROWS_PLAN, SHAPES) + frame),
     }[name]
 
@@ -165,6 +175,34 @@ def test_a_payload_written_by_hand_from_the_manual_decodes():
 def test_a_kmeans_payload_that_breaks_a_rule_is_refused_with_the_cause(payload, cause):
     with pytest.raises(PayloadError, match=cause):
         CODECS["sparse"].decode(payload)
+
+
+def factors_by_hand(rank=1, scale=0.5, tokens=(0x22, 0x1F, 0x63, 0xE0, 0xE0, 0xE0, 0x60)):
+    """Rows 0 and 9, at 2 and -1, times a row of 16 with 3 in its second place, with a gain of 4."""
+    rows = bytes([0x80, 0x40, 0, 0, 0, 0, 0, 0])
+    body = bytes([rank]) + struct.pack("<f", scale) + b"\4" + rows + bytes([0, 1, *tokens])
+    return with_factors(zstandard.compress(body))
+
+
+def test_factors_written_by_hand_from_the_manual_decode():
+    expected = {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
+    expected["weight"][[0, 9], 1] = 12, -6
+    np.testing.assert_equal(CODECS["budgeted"].decode(factors_by_hand()), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rank": 17}, "too many factors"),
+        ({"scale": -1}, "not above zero"),
+        ({"scale": 3e38}, "infinite"),
+        ({"tokens": [0x22] * 17}, "too many or too few levels"),
+        ({"tokens": [0] * 18}, "out of range"),
+    ],
+)
+def test_factors_that_break_a_rule_are_refused_with_the_cause(change, cause):
+    with pytest.raises(PayloadError, match=cause):
+        CODECS["budgeted"].decode(factors_by_hand(**change))
 
 
 def test_a_plan_with_more_clusters_than_rows_is_refused():

@@ -1,0 +1,186 @@
+"""Fills a budget of bytes: first each matrix's leading directions, then centroids of the rest."""
+
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefl.codecs.factor_streams import Matrices, read_factors, write_factors
+from edgefl.codecs.factors import Directions, Factors, Floats
+from edgefl.codecs.kmeans import KMeansCodec
+from edgefl.codecs.payload import (
+    Kind,
+    Reader,
+    finite,
+    flat_tensors,
+    header,
+    open_payload,
+    value_count,
+)
+from edgefl.codecs.sparse import EVERYWHERE, Entries, Sparse, dense
+from edgefl.codecs.thinning import largest
+from edgefl_models.weights import Shapes, Weights
+
+NARROWEST_MATRIX = 4
+SAMPLED_VALUES = 512
+FACTORS_SHARE = 0.95  # the most of the budget, so that biases and norms always get some
+FULL_ENOUGH = 0.97
+TRIES = 8
+HEADER_BYTES = 64
+
+
+class _Tensor:
+    """One of an update's, and what sending it would take."""
+
+    def __init__(self, values: Floats, shape: tuple[int, ...], is_matrix: bool) -> None:
+        self.values = finite(values)
+        # A tensor with a high learning rate would take the whole budget. Its weight in the
+        # contest is cut by the root of its size: between one threshold for all, and one each.
+        self.weight = float(np.square(values, dtype=np.float64).mean()) ** -0.25
+        self.directions = Directions(_tall(values, shape)) if is_matrix else None
+        self._sample = np.abs(values[:: 6 * (len(values) // SAMPLED_VALUES // 6) + 1])
+
+    def bits(self, spacing: float) -> float:
+        """A forecast, where values of a weighted size above `spacing` are sent."""
+        own = spacing / self.weight
+        bits, left = self.directions.forecast(own) if self.directions else (0.0, 1.0)
+        share = np.count_nonzero(self._sample * math.sqrt(left) > own) / len(self._sample)
+        return bits + len(self.values) * _bits_a_value(share)
+
+
+@dataclass(frozen=True)
+class BudgetedCodec:
+    """A payload has at most `most_bytes`, unless a single value already takes more."""
+
+    shapes: Shapes
+    most_bytes: int
+    centroids: int
+
+    def plan(self, weights: Weights, round_number: int) -> bytes:
+        return b""
+
+    def encode(self, update: Weights, plan: bytes) -> bytes:
+        flat = dict(zip(sorted(self.shapes), flat_tensors(update, self.shapes), strict=True))
+        tensors = {
+            name: _Tensor(values, self.shapes[name], name in self._matrices)
+            for name, values in flat.items()
+            if values.any()
+        }
+        factors, frame = self._factors(tensors)
+        for name, each in factors.items():
+            flat[name] = flat[name] - _product(each, self.shapes[name])
+        first = header(Kind.BUDGETED, self.shapes) + struct.pack("<I", len(frame)) + frame
+        weights = [tensors[name].weight if name in tensors else 1.0 for name in flat]
+        return first + self._rest([*flat.values()], weights, self.most_bytes - len(first))
+
+    def decode(self, payload: bytes) -> Weights:
+        return dense(self.entries(payload), self.shapes)
+
+    def entries(self, payload: bytes) -> Sparse:
+        reader = open_payload(payload, Kind.BUDGETED, self.shapes)
+        frame = Reader(reader.array(np.uint8, reader.number("<u4")).tobytes())
+        found = self._kmeans.entries(bytes(reader.rest))
+        for name, factors in read_factors(frame, self._matrices).items():
+            with np.errstate(over="ignore"):
+                values = _product(factors, self.shapes[name])
+                values[found[name].positions] += found[name].values
+            found[name] = Entries(EVERYWHERE, finite(values))
+        return found
+
+    @property
+    def _kmeans(self) -> KMeansCodec:
+        return KMeansCodec(self.shapes, 1.0, self.centroids)
+
+    @property
+    def _centroid_bytes(self) -> int:
+        return 2 * self.centroids * len(self.shapes)
+
+    @property
+    def _matrices(self) -> Matrices:
+        sides = {
+            name: (math.prod(shape[:-1]), shape[-1])
+            for name, shape in sorted(self.shapes.items())
+            if shape
+        }
+        return {name: (max(s), min(s)) for name, s in sides.items() if min(s) >= NARROWEST_MATRIX}
+
+    def _factors(self, tensors: Mapping[str, _Tensor]) -> tuple[dict[str, Factors], bytes]:
+        room = FACTORS_SHARE * self.most_bytes - HEADER_BYTES - self._centroid_bytes
+        aim = room
+        while aim > 0:
+            spacing = _spacing_for(8 * aim, [*tensors.values()])
+            factors = {
+                name: found
+                for name, each in tensors.items()
+                if each.directions and (found := each.directions.factors(spacing / each.weight))
+            }
+            frame = write_factors(factors, self._matrices)
+            if len(frame) <= room:
+                return factors, frame
+            aim = aim * FULL_ENOUGH * room / len(frame) - HEADER_BYTES
+        return {}, write_factors({}, self._matrices)
+
+    def _rest(self, tensors: list[Floats], weights: list[float], room: int) -> bytes:
+        """As many of the largest weighted values as fit. Their size is known only once packed."""
+        values = np.concatenate(tensors)
+        weighted = [each * np.float32(w) for each, w in zip(tensors, weights, strict=True)]
+
+        def packed(count: int) -> bytes:
+            positions, _ = largest(weighted, count)
+            return self._kmeans.pack(positions, values[positions])
+
+        # A value takes at least a bit. With room for that, all of them may take less than most.
+        if 8 * room >= len(values) and len(whole := packed(len(values))) <= room:
+            return whole
+        best, fits, too_many, count = packed(1), 1, len(values), room
+        floor, spare = len(best), (1 - FULL_ENOUGH) * self.most_bytes
+        for _ in range(TRIES):
+            if len(best) >= room - spare:
+                break
+            if not fits < count < too_many:
+                count = (fits + too_many + 1) // 2
+            if len(payload := packed(count)) <= room:
+                best, fits = payload, count
+            else:
+                too_many = count
+            # Values take fewer bits each as they lie closer together.
+            count = int(count * ((room - spare / 4 - floor) / max(1, len(payload) - floor)) ** 1.25)
+        return best
+
+
+def budgeted(shapes: Shapes, kilobytes: float, centroids: int | None) -> BudgetedCodec:
+    """Where there is room for every value, what is left over goes into more centroids."""
+    most = int(1000 * kilobytes)
+    bits = 8 * most / value_count(shapes)
+    return BudgetedCodec(shapes, most, centroids or (16 if bits >= 6 else 4 if bits >= 2.5 else 2))
+
+
+def _spacing_for(bits: float, tensors: list[_Tensor]) -> float:
+    """Bisects on a logarithmic scale. A weighted tensor's root mean square is 1 / weight."""
+    high = 100 * max((1 / tensor.weight for tensor in tensors), default=1.0)
+    low = high / 1e5
+    for _ in range(10):
+        middle = math.sqrt(low * high)
+        if sum(tensor.bits(middle) for tensor in tensors) > bits:
+            low = middle
+        else:
+            high = middle
+    return high
+
+
+def _bits_a_value(share: float) -> float:
+    """For the positions and signs of that share of the values."""
+    return share - sum(p * math.log2(p) for p in (share, 1 - share) if p)
+
+
+def _tall(values: Floats, shape: tuple[int, ...]) -> Floats:
+    matrix = values.reshape(-1, shape[-1])
+    return matrix if len(matrix) >= shape[-1] else matrix.T
+
+
+def _product(factors: Factors, shape: tuple[int, ...]) -> Floats:
+    """Flat, and turned back if `_tall` turned it."""
+    product = factors.product()
+    return (product if math.prod(shape[:-1]) >= shape[-1] else product.T).ravel()

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+from edgefl.codecs import PayloadError, for_means
+from edgefl.codecs.budgeted import BudgetedCodec, budgeted
+from edgefl.codecs.factor_streams import read_factors, write_factors
+from edgefl.codecs.factors import MOST_GAIN, MOST_LEVEL, MOST_RANK, Factors
+from edgefl.codecs.kmeans import KMeansCodec
+from edgefl.codecs.payload import Reader
+from edgefl_models.weights import norm, scale, shapes_of, subtract, zeros
+
+SHAPES = {"tall": (300, 40), "wide": (40, 200), "stack": (3, 50, 20), "bias": (40,), "gain": ()}
+
+
+def drawn(shapes=SHAPES, rank=4, noise=0.1, seed=0):
+    rng, update = np.random.default_rng(seed), {}
+    for name, shape in shapes.items():
+        tensor = noise * rng.standard_normal(shape)
+        if len(shape) > 1:
+            tensor += rng.standard_normal((*shape[:-1], rank)) @ rng.random((rank, shape[-1]))
+        update[name] = np.asarray(tensor, np.float32)
+    return update
+
+
+def error(codec, update):
+    return norm(subtract(codec.decode(codec.encode(update, b"")), update)) / norm(update)
+
+
+def test_factors_lose_far_less_than_thinning_in_as_many_bytes():
+    update, thinning = drawn(), KMeansCodec(SHAPES, 0.2, 4)
+    codec = BudgetedCodec(SHAPES, len(thinning.encode(update, b"")), 2)
+    assert error(codec, update) < error(thinning, update) / 4
+
+
+def test_noise_loses_about_as_much_as_by_thinning():
+    update, thinning = drawn(rank=0, noise=1), KMeansCodec(SHAPES, 0.1, 2)
+    codec = BudgetedCodec(SHAPES, len(thinning.encode(update, b"")), 2)
+    assert error(codec, update) < 1.15 * error(thinning, update)
+
+
+def test_a_larger_budget_is_filled_and_loses_less():
+    update, errors = drawn(noise=0.5), []
+    for kilobytes in (1, 2, 4, 8, 20):
+        codec = budgeted(SHAPES, kilobytes, None)
+        assert 0.6 < len(codec.encode(update, b"")) / codec.most_bytes <= 1
+        errors.append(error(codec, update))
+    assert errors == sorted(errors, reverse=True)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_update_stays_within_its_budget_and_comes_closer(seed):
+    rng = np.random.default_rng(seed)
+    shapes = {f"t{n}": tuple(rng.integers(1, 60, rng.integers(0, 3)).tolist()) for n in range(6)}
+    update = drawn(shapes, rank=rng.integers(0, 9), noise=rng.random(), seed=seed)
+    for name, tensor in update.items():
+        rows = rng.random(tensor.shape[:-1]) < rng.choice([0, 0.1, 1, 1])
+        tensor *= np.float32(10.0 ** rng.integers(-6, 3)) * (rows[..., None] if rows.ndim else 1)
+        update[name] = tensor
+    codec = budgeted(shapes, rng.choice([1, 1.5, 4, 1000]), None)
+    payload = codec.encode(update, b"")
+    assert len(payload) <= codec.most_bytes and payload == codec.encode(update, b"")
+    assert shapes_of(codec.decode(payload)) == shapes and error(codec, update) < 1
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e15])
+def test_the_size_of_the_values_does_not_matter(size):
+    codec, update = budgeted(SHAPES, 3, None), drawn()
+    decoded = codec.decode(codec.encode(scale(update, size), b""))
+    assert norm(subtract(scale(decoded, 1 / size), update)) < 1.1 * error(codec, update) * norm(
+        update
+    )
+
+
+def test_a_tensor_with_large_changes_does_not_starve_the_others():
+    update, codec = drawn(noise=0.5), budgeted(SHAPES, 3, None)
+    update["tall"] *= 8
+    decoded = codec.decode(codec.encode(update, b""))
+    assert np.linalg.norm(decoded["wide"] - update["wide"]) < 0.6 * np.linalg.norm(update["wide"])
+
+
+def test_no_change_stays_no_change():
+    codec = budgeted(SHAPES, 1, None)
+    np.testing.assert_equal(codec.decode(codec.encode(zeros(SHAPES), b"")), zeros(SHAPES))
+
+
+def test_encoding_keeps_the_update_and_refuses_one_that_is_not_finite():
+    codec, update = budgeted(SHAPES, 2, None), drawn()
+    codec.encode(update, b"")
+    np.testing.assert_equal(update, drawn())
+    update["wide"][3, 3] = np.nan
+    with pytest.raises(PayloadError, match="not a number"):
+        codec.encode(update, b"")
+
+
+def test_a_region_sends_more_than_a_device_and_the_root_reads_it():
+    device, update = budgeted(SHAPES, 1, None), drawn(noise=0.5)
+    payload = for_means(device, device).encode(update, b"")
+    assert norm(subtract(device.decode(payload), update)) < error(device, update) * norm(update)
+
+
+def drawn_factors(rng, height, width, rank, least=-MOST_LEVEL):
+    def levels(length):
+        density = rng.choice([0, 0.05, 1], (rank, 1)) if least < 0 else 1
+        values = rng.integers(least, MOST_LEVEL + 1, (rank, length))
+        return (values * (rng.random((rank, length)) < density)).astype(np.int8)
+
+    rows = rng.random(height) < 0.7
+    gains = rng.integers(MOST_GAIN - 9, MOST_GAIN + 1, rank).astype(np.uint8)
+    return Factors(np.float32(1), gains, rows, levels(rows.sum()), levels(width))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_factors_come_back_as_they_were_written(seed):
+    rng, matrices = np.random.default_rng(seed), {"a": (37, 9), "b": (8, 8), "c": (200, 70)}
+    factors = {
+        name: drawn_factors(rng, *sides, rng.integers(1, 9))
+        for name, sides in matrices.items()
+        if rng.random() < 0.7
+    }
+    np.testing.assert_equal(
+        read_factors(Reader(write_factors(factors, matrices)), matrices), factors
+    )
+
+
+def test_the_largest_product_is_exact_so_every_cpu_gets_the_same_bits():
+    factors = drawn_factors(np.random.default_rng(0), 90, 70, MOST_RANK, least=MOST_LEVEL - 1)
+    exact = factors.left.T.astype(int) @ (factors.right * factors.gains[:, None].astype(int))
+    np.testing.assert_array_equal(factors.product()[factors.rows].astype(int), exact)

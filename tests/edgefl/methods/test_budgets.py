@@ -1,0 +1,42 @@
+from types import SimpleNamespace
+
+import pytest
+
+from edgefl.codecs.kmeans import KMeansCodec
+from edgefl.features import BUDGETS, needs_of
+from edgefl.job_file import load_job
+from edgefl.methods import make_method
+from edgefl.methods.federated.budgets import with_budgets
+
+BLUEPRINT = SimpleNamespace(format=1, task="seq2seq")
+
+
+def model(rows=8000, adapters=False, language=True):
+    return SimpleNamespace(shapes={"weight": (rows, 100)}, adapters=adapters, language=language)
+
+
+@pytest.mark.parametrize(
+    ("kit", "settings", "budgets"),
+    [
+        (model(), "", (120, 200)),
+        (model(), "exchange.kb_up=7.5", (7.5, 200)),
+        (model(adapters=True), "", (83, 83)),
+        (model(rows=100), "", (None, None)),
+        (model(language=False), "", (None, None)),
+        (model(), "exchange.keep_up=0.1", (None, None)),
+        (model(), "exchange.codec=none", (None, None)),
+        (model(), "privacy.secure_sum=true", (None, None)),
+        (model(), "method=split", (None, None)),
+    ],
+)
+def test_a_new_job_gets_budgets_where_they_suit_and_then_needs_them_of_devices(
+    kit, settings, budgets
+):
+    job = with_budgets(load_job(None, settings.split()), kit)
+    assert (job.exchange.kb_up, job.exchange.kb_down) == budgets
+    assert (BUDGETS in needs_of(job, BLUEPRINT)) == any(budgets)
+
+
+def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():
+    method = make_method(load_job(None), model())
+    assert isinstance(method.up, KMeansCodec) and isinstance(method.down, KMeansCodec)
