@@ -13,6 +13,7 @@ BENCHMARKS = {
     "intents-moe": "learning:measure_intents_moe",
     "activity": "learning:measure_activity",
     "minilm": "learning:measure_minilm",
+    "curve": "learning:measure_curve",
     "sick": "learning:measure_sick",
     "xquad": "learning:measure_xquad",
     "translate": "language:measure_translate",

@@ -8,6 +8,11 @@ from edgefl.harness.simulation import simulation_job
 
 UNCOMPRESSED = ("exchange.codec=none", "train.bits=32")
 SEEDS = (0, 1, 2)
+# KB up and down.
+CURVES = {
+    "intents-scratch": ((7, 12), (14, 24), (31, 51), (64, 104), (128, 208)),
+    "intents-minilm": ((7, 7), (14, 14)),
+}
 
 
 def compared(ours: Figures, uncompressed: Figures) -> Figures:
@@ -61,6 +66,19 @@ def measure_minilm(data_dir: Path | None) -> Figures:
     return {
         f"{bits}_bits": figures_of("intents-minilm", data_dir, f"train.bits={bits}")
         for bits in (8, 4)
+    }
+
+
+def measure_curve(data_dir: Path | None) -> Figures:
+    """Accuracy against bytes. `intents` and `minilm` measure the defaults."""
+    return {
+        name: {
+            f"{up}/{down}": figures_of(
+                name, data_dir, f"exchange.kb_up={up}", f"exchange.kb_down={down}"
+            )
+            for up, down in budgets
+        }
+        for name, budgets in CURVES.items()
     }
 
 
