@@ -21,7 +21,6 @@ from edgefl_models.weights import Shapes, Weights
 # The gateway's layers learn from the ends as trained, so the ends must arrive nearly whole.
 # That costs little beside the activations.
 CENTROIDS = 16
-PRETRAINING_MOMENTUM = 0.8
 
 _OWN = "own/"
 
@@ -58,14 +57,6 @@ class Split(Method):
         return {name: each for name, each in held.items() if name not in self.gateway.own}
 
 
-def _momentum(job: Job, model: Kit) -> float | None:
-    if job.split.schedule == "sequential":
-        return 0.0
-    if job.exchange.momentum is None and model.language and not model.adapters:
-        return PRETRAINING_MOMENTUM
-    return job.exchange.momentum
-
-
 def split(job: Job, model: Learnable) -> Method:
     """For the gateway's kit, or for a device's, which has only the ends."""
     assert isinstance(model, Kit)
@@ -77,7 +68,7 @@ def split(job: Job, model: Learnable) -> Method:
         keep_up=settings.keep_up or 1.0,
         keep_down=settings.keep_down or 1.0,
         centroids=settings.centroids or CENTROIDS,
-        momentum=_momentum(job, model),
+        momentum=0.0 if job.split.schedule == "sequential" else settings.momentum,
     )
     exchange = make_exchange(settings, ends, adapters=model.adapters, seed=job.seed)
     own = {name: shape for name, shape in model.shapes.items() if name not in ends}
