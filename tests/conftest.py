@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tracemalloc
 
 import pytest
 from selenium import webdriver
@@ -38,6 +39,19 @@ def deployment(tmp_path, broker):
 @pytest.fixture
 def rows_file(tmp_path):
     return write_rows(tmp_path / "rows.csv", 300, seed=99)
+
+
+@pytest.fixture
+def peak_bytes():
+    """Call it with some work; it returns the most that Python and NumPy held meanwhile."""
+
+    def measure(work):
+        tracemalloc.start()
+        work()
+        return tracemalloc.get_traced_memory()[1]
+
+    yield measure
+    tracemalloc.stop()
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from edgefl.codecs.grid import (
     rows_on_grid_exchange,
     summable_exchange,
 )
-from edgefl.codecs.kmeans import KMeansCodec, for_language, kmeans_exchange
+from edgefl.codecs.kmeans import DOWN_OVER_UP, KMeansCodec, for_language, kmeans_exchange
 from edgefl.codecs.none import none_exchange
 from edgefl.codecs.payload import PayloadError
 from edgefl.codecs.rows import rows_exchange
@@ -67,6 +67,7 @@ def for_means(up: Codec, down: Codec) -> Codec:
     """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
     if isinstance(up, BudgetedCodec):
         return replace(up, most_bytes=BUDGETS_OF_A_MEAN * up.most_bytes)
-    if not (isinstance(up, KMeansCodec) and isinstance(down, KMeansCodec)):
+    if not isinstance(up, KMeansCodec):
         return up
-    return KMeansCodec(up.shapes, max(up.keep, down.keep), max(up.centroids, CENTROIDS_OF_A_MEAN))
+    keep = down.keep if isinstance(down, KMeansCodec) else min(1.0, DOWN_OVER_UP * up.keep)
+    return KMeansCodec(up.shapes, max(up.keep, keep), max(up.centroids, CENTROIDS_OF_A_MEAN))

@@ -16,6 +16,7 @@ from edgefl.codecs.payload import (
     finite,
     flat_tensors,
     header,
+    offsets,
     open_payload,
     value_count,
 )
@@ -24,6 +25,8 @@ from edgefl.codecs.thinning import largest
 from edgefl_models.weights import Shapes, Weights
 
 NARROWEST_MATRIX = 4
+LARGEST_IN_A_MATRIX = 1e30  # beyond it, a product of factors might overflow
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
 SAMPLED_VALUES = 512
 FACTORS_SHARE = 0.95  # the most of the budget, so that biases and norms always get some
 FULL_ENOUGH = 0.97
@@ -39,12 +42,13 @@ class _Tensor:
         # A tensor with a high learning rate would take the whole budget. Its weight in the
         # contest is cut by the root of its size: between one threshold for all, and one each.
         self.weight = float(np.square(values, dtype=np.float64).mean()) ** -0.25
-        self.directions = Directions(_tall(values, shape)) if is_matrix else None
+        factored = is_matrix and np.abs(values).max() < LARGEST_IN_A_MATRIX
+        self.directions = Directions(_tall(values, shape)) if factored else None
         self._sample = np.abs(values[:: 6 * (len(values) // SAMPLED_VALUES // 6) + 1])
 
     def bits(self, spacing: float) -> float:
         """A forecast, where values of a weighted size above `spacing` are sent."""
-        own = spacing / self.weight
+        own = min(spacing / self.weight, LARGEST_FLOAT)
         bits, left = self.directions.forecast(own) if self.directions else (0.0, 1.0)
         share = np.count_nonzero(self._sample * math.sqrt(left) > own) / len(self._sample)
         return bits + len(self.values) * _bits_a_value(share)
@@ -62,18 +66,10 @@ class BudgetedCodec:
         return b""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
-        flat = dict(zip(sorted(self.shapes), flat_tensors(update, self.shapes), strict=True))
-        tensors = {
-            name: _Tensor(values, self.shapes[name], name in self._matrices)
-            for name, values in flat.items()
-            if values.any()
-        }
-        factors, frame = self._factors(tensors)
-        for name, each in factors.items():
-            flat[name] = flat[name] - _product(each, self.shapes[name])
+        values = np.concatenate(flat_tensors(update, self.shapes))
+        frame, weights = self._take_factors_from(values)
         first = header(Kind.BUDGETED, self.shapes) + struct.pack("<I", len(frame)) + frame
-        weights = [tensors[name].weight if name in tensors else 1.0 for name in flat]
-        return first + self._rest([*flat.values()], weights, self.most_bytes - len(first))
+        return first + self._rest(values, weights, self.most_bytes - len(first))
 
     def decode(self, payload: bytes) -> Weights:
         return dense(self.entries(payload), self.shapes)
@@ -106,6 +102,23 @@ class BudgetedCodec:
         }
         return {name: (max(s), min(s)) for name, s in sides.items() if min(s) >= NARROWEST_MATRIX}
 
+    def _views(self, values: Floats) -> dict[str, Floats]:
+        pieces = np.split(values, offsets(self.shapes)[1:-1])
+        return dict(zip(sorted(self.shapes), pieces, strict=True))
+
+    def _take_factors_from(self, values: Floats) -> tuple[bytes, dict[str, float]]:
+        """Their frame, and each changed tensor's weight. `values` keeps what the factors miss."""
+        flat, matrices = self._views(values), self._matrices
+        tensors = {
+            name: _Tensor(each, self.shapes[name], name in matrices)
+            for name, each in flat.items()
+            if each.any()
+        }
+        factors, frame = self._factors(tensors)
+        for name, found in factors.items():
+            flat[name] -= _product(found, self.shapes[name])
+        return frame, {name: tensor.weight for name, tensor in tensors.items()}
+
     def _factors(self, tensors: Mapping[str, _Tensor]) -> tuple[dict[str, Factors], bytes]:
         room = FACTORS_SHARE * self.most_bytes - HEADER_BYTES - self._centroid_bytes
         aim = room
@@ -122,13 +135,13 @@ class BudgetedCodec:
             aim = aim * FULL_ENOUGH * room / len(frame) - HEADER_BYTES
         return {}, write_factors({}, self._matrices)
 
-    def _rest(self, tensors: list[Floats], weights: list[float], room: int) -> bytes:
+    def _rest(self, values: Floats, weights: Mapping[str, float], room: int) -> bytes:
         """As many of the largest weighted values as fit. Their size is known only once packed."""
-        values = np.concatenate(tensors)
-        weighted = [each * np.float32(w) for each, w in zip(tensors, weights, strict=True)]
+        flat = self._views(values)
+        weighted = [each * np.float32(weights.get(name, 1)) for name, each in flat.items()]
 
         def packed(count: int) -> bytes:
-            positions, _ = largest(weighted, count)
+            positions = largest(weighted, count)[0]
             return self._kmeans.pack(positions, values[positions])
 
         # A value takes at least a bit. With room for that, all of them may take less than most.

@@ -40,7 +40,7 @@ class Directions:
     """The singular vectors of a matrix with at least as many rows as columns, and not all zero."""
 
     def __init__(self, matrix: Floats) -> None:
-        self._rows = matrix.any(axis=1)
+        self._rows: NDArray[np.bool_] = np.asarray(matrix.any(axis=1))
         self._unit = float(np.abs(matrix).max())  # so that no square overflows or vanishes
         self._matrix = matrix[self._rows] / np.float32(self._unit)
         squares, vectors = np.linalg.eigh(self._matrix.T @ self._matrix)

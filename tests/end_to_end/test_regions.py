@@ -20,7 +20,8 @@ def region_of(root, name, *options):
 
 def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(deployment):
     root = deployment
-    root.init("round.quorum=2", "round.release_every=3", "release.margin=1")
+    budgets = "model.width=16", "exchange.kb_up=1.5", "exchange.kb_down=2"
+    root.init("round.quorum=2", "round.release_every=3", "release.margin=1", *budgets)
     root.start_gateway()
     north, south = region_of(root, "north", "--set=round.quorum=1"), region_of(root, "south")
     gateways = [region.start_gateway() for region in (north, south)]
@@ -44,6 +45,8 @@ def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(dep
 
     last = north.status()["history"][-1]
     assert last["down_bytes"] > last["up_bytes"] / 2  # its step is counted
+    board, both_regions = (min(r["up_bytes"] for r in p.status()["history"]) for p in (south, root))
+    assert 1500 < board < 2500 and 6000 < both_regions < 9000  # budgets, and their envelopes
     assert "Run this command at the root" in fail("gateway", "rollback", north.gateway)
     succeed("gateway", "rollback", root.gateway)
     wait_for(lambda: everyone_serves(3))

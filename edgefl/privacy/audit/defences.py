@@ -17,9 +17,10 @@ def sealed(job: Job) -> Job:
 
 def summed(job: Job) -> Job:
     picked = ExchangeSettings(codec="auto", momentum=job.exchange.momentum)
+    given = replace(job.exchange, kb_up=None, kb_down=None)  # budgeted updates cannot be summed
     return replace(
         job,
-        exchange=job.exchange if job.exchange.codec in SUMMABLE else picked,
+        exchange=given if given.codec in SUMMABLE else picked,
         aggregate=AggregateSettings(norm_bound=0, weight_cap=job.aggregate.weight_cap),
         privacy=PrivacySettings(secure_sum=True, threshold=job.privacy.threshold),
     )

@@ -1,6 +1,5 @@
 import random
 import struct
-import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -87,19 +86,6 @@ def fuzz(codec, payload, cases, seed):
             assert shapes_of(update) == SHAPES
             assert all(np.isfinite(tensor).all() for tensor in update.values())
     return outcomes
-
-
-@pytest.fixture
-def peak_bytes():
-    """Call it with some work; it returns the most that Python and NumPy held meanwhile."""
-
-    def measure(work):
-        tracemalloc.start()
-        work()
-        return tracemalloc.get_traced_memory()[1]
-
-    yield measure
-    tracemalloc.stop()
 
 
 @every_codec

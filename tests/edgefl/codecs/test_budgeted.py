@@ -71,6 +71,25 @@ def test_the_size_of_the_values_does_not_matter(size):
     )
 
 
+def test_the_largest_finite_values_are_encoded():
+    update = {name: np.sign(each) for name, each in drawn(rank=0).items()}
+    codec, largest = budgeted(SHAPES, 2, None), float(np.finfo(np.float32).max)
+    decoded = codec.decode(codec.encode(scale(update, largest), b""))
+    assert norm(subtract(scale(decoded, 1 / largest), update)) < 0.95 * norm(update)
+
+
+def test_many_tensors_and_empty_ones_fill_the_least_budget():
+    shapes = {f"t{n}": (12, 6) for n in range(300)} | {"empty": (0, 5), "row": (1, 90)}
+    codec, update = budgeted(shapes, 1, None), drawn(shapes)
+    assert 900 < len(codec.encode(update, b"")) <= 1000 and error(codec, update) < 1
+
+
+def test_encoding_takes_the_memory_of_a_few_updates(peak_bytes):
+    shapes = {f"t{n}": (1000, 50) for n in range(10)}
+    codec, update = budgeted(shapes, 20, None), drawn(shapes, noise=1)
+    assert peak_bytes(lambda: codec.encode(update, b"")) < 3.2 * 4 * 500_000
+
+
 def test_a_tensor_with_large_changes_does_not_starve_the_others():
     update, codec = drawn(noise=0.5), budgeted(SHAPES, 3, None)
     update["tall"] *= 8
@@ -92,9 +111,11 @@ def test_encoding_keeps_the_update_and_refuses_one_that_is_not_finite():
         codec.encode(update, b"")
 
 
-def test_a_region_sends_more_than_a_device_and_the_root_reads_it():
-    device, update = budgeted(SHAPES, 1, None), drawn(noise=0.5)
-    payload = for_means(device, device).encode(update, b"")
+@pytest.mark.parametrize("down", [budgeted(SHAPES, 2, None), KMeansCodec(SHAPES, 0.2, 2)])
+@pytest.mark.parametrize("device", [budgeted(SHAPES, 1, None), KMeansCodec(SHAPES, 0.1, 2)])
+def test_a_region_sends_more_than_a_device_and_the_root_reads_it(device, down):
+    update = drawn(noise=0.5)
+    payload = for_means(device, down).encode(update, b"")
     assert norm(subtract(device.decode(payload), update)) < error(device, update) * norm(update)
 
 

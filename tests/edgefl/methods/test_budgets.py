@@ -2,11 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.features import BUDGETS, needs_of
 from edgefl.job_file import load_job
 from edgefl.methods import make_method
 from edgefl.methods.federated.budgets import with_budgets
+from edgefl.privacy.audit.defences import summed
 
 BLUEPRINT = SimpleNamespace(format=1, task="seq2seq")
 
@@ -35,6 +37,12 @@ def test_a_new_job_gets_budgets_where_they_suit_and_then_needs_them_of_devices(
     job = with_budgets(load_job(None, settings.split()), kit)
     assert (job.exchange.kb_up, job.exchange.kb_down) == budgets
     assert (BUDGETS in needs_of(job, BLUEPRINT)) == any(budgets)
+
+
+@pytest.mark.parametrize("codec", ["kmeans", "auto"])
+def test_the_audit_sums_a_budgeted_job_on_a_grid_as_a_secure_sum_would(codec):
+    job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
+    assert isinstance(make_method(with_budgets(job, model()), model()).up, GridCodec)
 
 
 def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():
