@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from edgefl.codecs.budgeted import BudgetedCodec, budgeted
+from edgefl.codecs.budgeted import BudgetedCodec, within_budget
 from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
 from edgefl.codecs.grid import (
     coarse_exchange,
@@ -57,8 +57,8 @@ def make_exchange(
     build = (SUMMABLE if summable else CODECS)[settings.codec]
     up, down, momentum = build(thinned, shapes, adapters, seed)
     return Exchange(
-        budgeted(shapes, settings.kb_up, settings.centroids) if settings.kb_up else up,
-        budgeted(shapes, settings.kb_down, settings.centroids) if settings.kb_down else down,
+        within_budget(shapes, settings.kb_up, settings.centroids) if settings.kb_up else up,
+        within_budget(shapes, settings.kb_down, settings.centroids) if settings.kb_down else down,
         momentum if settings.momentum is None else settings.momentum,
     )
 

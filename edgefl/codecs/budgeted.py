@@ -163,7 +163,7 @@ class BudgetedCodec:
         return best
 
 
-def budgeted(shapes: Shapes, kilobytes: float, centroids: int | None) -> BudgetedCodec:
+def within_budget(shapes: Shapes, kilobytes: float, centroids: int | None) -> BudgetedCodec:
     """Where there is room for every value, what is left over goes into more centroids."""
     most = int(1000 * kilobytes)
     bits = 8 * most / value_count(shapes)

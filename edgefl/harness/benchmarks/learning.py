@@ -10,8 +10,8 @@ UNCOMPRESSED = ("exchange.codec=none", "train.bits=32")
 SEEDS = (0, 1, 2)
 # KB up and down.
 CURVES = {
-    "intents-scratch": ((7, 12), (14, 24), (31, 51), (64, 104), (128, 208)),
-    "intents-minilm": ((7, 7), (14, 14)),
+    "intents-scratch": ((14, 24), (31, 51), (64, 104), (128, 208)),
+    "intents-minilm": ((14, 14),),
 }
 
 

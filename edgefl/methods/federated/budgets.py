@@ -8,7 +8,7 @@ from edgefl.methods.method import Learnable
 
 # Bits for each trainable value, up and down.
 ADAPTER_BITS = 0.83, 0.83
-LANGUAGE_BITS = 1.2, 2.0
+LANGUAGE_BITS = 1.27, 3.0
 FEWEST_VALUES = 150_000  # a smaller model has little to save
 
 
@@ -17,6 +17,8 @@ def with_budgets(job: Job, model: Learnable) -> Job:
     given, values = job.exchange, value_count(model.shapes)
     chosen = given.keep_up or given.keep_down or given.centroids
     suited = values >= FEWEST_VALUES and (model.adapters or model.language)
+    # The other rules keep every update of a round, and only a thinned one stays small.
+    suited &= job.aggregate.rule == "mean"
     if chosen or not suited or not job.takes_budgets:
         return job
     each = ADAPTER_BITS if model.adapters else LANGUAGE_BITS

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgefl.codecs import PayloadError, for_means
-from edgefl.codecs.budgeted import BudgetedCodec, budgeted
+from edgefl.codecs.budgeted import BudgetedCodec, within_budget
 from edgefl.codecs.factor_streams import read_factors, write_factors
 from edgefl.codecs.factors import MOST_GAIN, MOST_LEVEL, MOST_RANK, Factors
 from edgefl.codecs.kmeans import KMeansCodec
@@ -41,7 +41,7 @@ def test_noise_loses_about_as_much_as_by_thinning():
 def test_a_larger_budget_is_filled_and_loses_less():
     update, errors = drawn(noise=0.5), []
     for kilobytes in (1, 2, 4, 8, 20):
-        codec = budgeted(SHAPES, kilobytes, None)
+        codec = within_budget(SHAPES, kilobytes, None)
         assert 0.6 < len(codec.encode(update, b"")) / codec.most_bytes <= 1
         errors.append(error(codec, update))
     assert errors == sorted(errors, reverse=True)
@@ -56,7 +56,7 @@ def test_any_update_stays_within_its_budget_and_comes_closer(seed):
         rows = rng.random(tensor.shape[:-1]) < rng.choice([0, 0.1, 1, 1])
         tensor *= np.float32(10.0 ** rng.integers(-6, 3)) * (rows[..., None] if rows.ndim else 1)
         update[name] = tensor
-    codec = budgeted(shapes, rng.choice([1, 1.5, 4, 1000]), None)
+    codec = within_budget(shapes, rng.choice([1, 1.5, 4, 1000]), None)
     payload = codec.encode(update, b"")
     assert len(payload) <= codec.most_bytes and payload == codec.encode(update, b"")
     assert shapes_of(codec.decode(payload)) == shapes and error(codec, update) < 1
@@ -64,7 +64,7 @@ def test_any_update_stays_within_its_budget_and_comes_closer(seed):
 
 @pytest.mark.parametrize("size", [1e-25, 1e15])
 def test_the_size_of_the_values_does_not_matter(size):
-    codec, update = budgeted(SHAPES, 3, None), drawn()
+    codec, update = within_budget(SHAPES, 3, None), drawn()
     decoded = codec.decode(codec.encode(scale(update, size), b""))
     assert norm(subtract(scale(decoded, 1 / size), update)) < 1.1 * error(codec, update) * norm(
         update
@@ -73,37 +73,37 @@ def test_the_size_of_the_values_does_not_matter(size):
 
 def test_the_largest_finite_values_are_encoded():
     update = {name: np.sign(each) for name, each in drawn(rank=0).items()}
-    codec, largest = budgeted(SHAPES, 2, None), float(np.finfo(np.float32).max)
+    codec, largest = within_budget(SHAPES, 2, None), float(np.finfo(np.float32).max)
     decoded = codec.decode(codec.encode(scale(update, largest), b""))
     assert norm(subtract(scale(decoded, 1 / largest), update)) < 0.95 * norm(update)
 
 
 def test_many_tensors_and_empty_ones_fill_the_least_budget():
     shapes = {f"t{n}": (12, 6) for n in range(300)} | {"empty": (0, 5), "row": (1, 90)}
-    codec, update = budgeted(shapes, 1, None), drawn(shapes)
+    codec, update = within_budget(shapes, 1, None), drawn(shapes)
     assert 900 < len(codec.encode(update, b"")) <= 1000 and error(codec, update) < 1
 
 
 def test_encoding_takes_the_memory_of_a_few_updates(peak_bytes):
     shapes = {f"t{n}": (1000, 50) for n in range(10)}
-    codec, update = budgeted(shapes, 20, None), drawn(shapes, noise=1)
+    codec, update = within_budget(shapes, 20, None), drawn(shapes, noise=1)
     assert peak_bytes(lambda: codec.encode(update, b"")) < 3.2 * 4 * 500_000
 
 
 def test_a_tensor_with_large_changes_does_not_starve_the_others():
-    update, codec = drawn(noise=0.5), budgeted(SHAPES, 3, None)
+    update, codec = drawn(noise=0.5), within_budget(SHAPES, 3, None)
     update["tall"] *= 8
     decoded = codec.decode(codec.encode(update, b""))
     assert np.linalg.norm(decoded["wide"] - update["wide"]) < 0.6 * np.linalg.norm(update["wide"])
 
 
 def test_no_change_stays_no_change():
-    codec = budgeted(SHAPES, 1, None)
+    codec = within_budget(SHAPES, 1, None)
     np.testing.assert_equal(codec.decode(codec.encode(zeros(SHAPES), b"")), zeros(SHAPES))
 
 
 def test_encoding_keeps_the_update_and_refuses_one_that_is_not_finite():
-    codec, update = budgeted(SHAPES, 2, None), drawn()
+    codec, update = within_budget(SHAPES, 2, None), drawn()
     codec.encode(update, b"")
     np.testing.assert_equal(update, drawn())
     update["wide"][3, 3] = np.nan
@@ -111,8 +111,8 @@ def test_encoding_keeps_the_update_and_refuses_one_that_is_not_finite():
         codec.encode(update, b"")
 
 
-@pytest.mark.parametrize("down", [budgeted(SHAPES, 2, None), KMeansCodec(SHAPES, 0.2, 2)])
-@pytest.mark.parametrize("device", [budgeted(SHAPES, 1, None), KMeansCodec(SHAPES, 0.1, 2)])
+@pytest.mark.parametrize("down", [within_budget(SHAPES, 2, None), KMeansCodec(SHAPES, 0.2, 2)])
+@pytest.mark.parametrize("device", [within_budget(SHAPES, 1, None), KMeansCodec(SHAPES, 0.1, 2)])
 def test_a_region_sends_more_than_a_device_and_the_root_reads_it(device, down):
     update = drawn(noise=0.5)
     payload = for_means(device, down).encode(update, b"")

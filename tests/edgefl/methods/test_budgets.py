@@ -20,14 +20,15 @@ def model(rows=8000, adapters=False, language=True):
 @pytest.mark.parametrize(
     ("kit", "settings", "budgets"),
     [
-        (model(), "", (120, 200)),
-        (model(), "exchange.kb_up=7.5", (7.5, 200)),
+        (model(), "", (127, 300)),
+        (model(), "exchange.kb_up=7.5", (7.5, 300)),
         (model(adapters=True), "", (83, 83)),
         (model(rows=100), "", (None, None)),
         (model(language=False), "", (None, None)),
         (model(), "exchange.keep_up=0.1", (None, None)),
         (model(), "exchange.codec=none", (None, None)),
         (model(), "privacy.secure_sum=true", (None, None)),
+        (model(), "aggregate.rule=median", (None, None)),
         (model(), "method=split", (None, None)),
     ],
 )
