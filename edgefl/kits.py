@@ -28,7 +28,7 @@ def _training(job: Job, sample: Path | None) -> TrainSettings:
     """Noise grows with the number of weights, so under it a pretrained model trains its head."""
     train, data = job.train, job.data.settings()
     left_open = train.only is None and train.lora_rank is None and not job.model.start_from
-    if job.privacy.epsilon is None or not job.model.name.startswith("hf:") or not left_open:
+    if job.privacy.epsilon is None or not job.model.pretrained or not left_open:
         return train
     task = data.task or (guess_data(sample, data).task if sample else None) or "classify"
     return replace(train, only="head") if task in ("classify", "regress") else train

@@ -15,13 +15,13 @@ from edgefl.codecs.payload import (
     Reader,
     finite,
     flat_tensors,
+    flat_views,
     header,
-    offsets,
     open_payload,
     value_count,
 )
 from edgefl.codecs.sparse import EVERYWHERE, Entries, Sparse, dense
-from edgefl.codecs.thinning import largest
+from edgefl.codecs.thinning import largest, sampling_stride
 from edgefl_models.weights import Shapes, Weights
 
 NARROWEST_MATRIX = 4
@@ -44,7 +44,7 @@ class _Tensor:
         self.weight = float(np.square(values, dtype=np.float64).mean()) ** -0.25
         factored = is_matrix and np.abs(values).max() < LARGEST_IN_A_MATRIX
         self.directions = Directions(_tall(values, shape)) if factored else None
-        self._sample = np.abs(values[:: 6 * (len(values) // SAMPLED_VALUES // 6) + 1])
+        self._sample = np.abs(values[:: sampling_stride(len(values), SAMPLED_VALUES)])
 
     def bits(self, spacing: float) -> float:
         """A forecast, where values of a weighted size above `spacing` are sent."""
@@ -102,13 +102,9 @@ class BudgetedCodec:
         }
         return {name: (max(s), min(s)) for name, s in sides.items() if min(s) >= NARROWEST_MATRIX}
 
-    def _views(self, values: Floats) -> dict[str, Floats]:
-        pieces = np.split(values, offsets(self.shapes)[1:-1])
-        return dict(zip(sorted(self.shapes), pieces, strict=True))
-
     def _take_factors_from(self, values: Floats) -> tuple[bytes, dict[str, float]]:
         """Their frame, and each changed tensor's weight. `values` keeps what the factors miss."""
-        flat, matrices = self._views(values), self._matrices
+        flat, matrices = flat_views(values, self.shapes), self._matrices
         tensors = {
             name: _Tensor(each, self.shapes[name], name in matrices)
             for name, each in flat.items()
@@ -137,7 +133,7 @@ class BudgetedCodec:
 
     def _rest(self, values: Floats, weights: Mapping[str, float], room: int) -> bytes:
         """As many of the largest weighted values as fit. Their size is known only once packed."""
-        flat = self._views(values)
+        flat = flat_views(values, self.shapes)
         weighted = [each * np.float32(weights.get(name, 1)) for name, each in flat.items()]
 
         def packed(count: int) -> bytes:

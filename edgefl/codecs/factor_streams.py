@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from edgefl.codecs.factors import MOST_LEVEL, MOST_RANK, Factors, Levels
 from edgefl.codecs.payload import PayloadError, Reader, compress, finite
 from edgefl.codecs.streams import byte_planes, read_byte_planes
+from edgefl.codecs.thinning import SMALLEST
 
 # A token is one byte: up to three zeros in its top two bits, then a level plus OFFSET.
 RUN, OFFSET = 4, MOST_LEVEL + 1
@@ -46,7 +47,7 @@ def read_factors(frame: Reader, matrices: Matrices) -> dict[str, Factors]:
     if any(rank > min(MOST_RANK, matrices[name][1]) for name, rank in ranks.items()):
         raise PayloadError("a matrix has too many factors")
     scales = finite(read_byte_planes(reader, len(ranks)).astype(np.uint32).view(np.float32))
-    if (scales < np.finfo(np.float32).tiny).any():
+    if (scales < SMALLEST).any():
         raise PayloadError("a matrix's scale is not above zero")
     gains = [reader.array(np.uint8, rank) for rank in ranks.values()]
     heights = [matrices[name][0] for name in ranks]

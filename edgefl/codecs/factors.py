@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefl.codecs.thinning import SMALLEST
+
 # MOST_RANK * MOST_GAIN * MOST_LEVEL**2 is below 2**24. So a product is exact in float32, and has
 # the same bits whatever order a CPU adds in.
 MOST_RANK, MOST_GAIN, MOST_LEVEL = 64, 255, 31
@@ -79,7 +81,7 @@ class Directions:
         used, rows = left.any(axis=0), self._rows.copy()
         rows[rows] = used
         scale = np.float32(float(scale) * self._unit)
-        if not used.any() or scale < np.finfo(np.float32).tiny:
+        if not used.any() or scale < SMALLEST:
             return None
         return Factors(scale, gains.astype(np.uint8), rows, left[:, used], right)
 

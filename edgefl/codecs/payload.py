@@ -119,6 +119,11 @@ def value_count(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
+def flat_views(values: NDArray[np.float32], shapes: Shapes) -> Weights:
+    """Each tensor's stretch of `values`, in a payload's order."""
+    return dict(zip(sorted(shapes), np.split(values, offsets(shapes)[1:])[:-1], strict=True))
+
+
 def unflatten(values: NDArray[np.float32], shapes: Shapes) -> Weights:
-    pieces = dict(zip(sorted(shapes), np.split(values, offsets(shapes)[1:])[:-1], strict=True))
+    pieces = flat_views(values, shapes)
     return {name: pieces[name].reshape(shape) for name, shape in shapes.items()}

@@ -32,10 +32,14 @@ def largest(tensors: Sequence[NDArray[np.float32]], count: int) -> Found:
     return positions[kept], values[kept]
 
 
+def sampling_stride(total: int, wanted: int) -> int:
+    """Shares no factor with the usual widths of a row."""
+    return 6 * (total // wanted // 6) + 1
+
+
 def _floor(tensors: Sequence[NDArray[np.float32]], count: int) -> np.float32:
     """A size that, going by a sample, a little more than `count` values reach."""
-    total = sum(map(len, tensors))
-    stride = 6 * (total // SAMPLE // 6) + 1  # shares no factor with the usual widths of a row
+    stride = sampling_stride(sum(map(len, tensors)), SAMPLE)
     sample = finite(np.abs(np.concatenate([tensor[::stride] for tensor in tensors])))
     expected = count / stride
     rank = int(expected + 5 * expected**0.5) + len(tensors) + 1

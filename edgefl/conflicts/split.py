@@ -63,7 +63,7 @@ def _of_the_cut(job: Job) -> Iterator[str]:
     if split.shape == "head-tail" and split.tail_layers:
         yield 'With split.shape "head-tail" the gateway has the tail. Remove split.tail_layers.'
     for_gateway = model.layers - split.head_layers - split.tail_layers
-    if not model.name.startswith("hf:") and for_gateway < (split.shape == "head-body-tail"):
+    if not model.pretrained and for_gateway < (split.shape == "head-body-tail"):
         yield (
             f"split.head_layers is {split.head_layers} and split.tail_layers is "
             f"{split.tail_layers}, but model.layers is only {model.layers}. Leave the gateway one."

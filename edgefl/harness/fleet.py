@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from edgefl.harness.processes import Child
 from edgefl.job import Job
 from edgefl.job_file import job_text
 from edgefl.methods import CODEC_METHODS
+from edgefl.storage.database import Database
 from edgefl.wire.invitation import read_token, write_token
 from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
@@ -48,6 +49,10 @@ def _cause(log: str) -> str:
 def code_of(job: Job) -> Path | None:
     file, colon, _ = job.model.name.rpartition(".py:")
     return Path(f"{file}.py") if colon else None
+
+
+class _Assignment(msgspec.Struct):
+    job: Job
 
 
 class Fleet:
@@ -108,6 +113,11 @@ class Fleet:
     @property
     def kit(self) -> Kit:
         return Kit(self.gateway_folder / "job-1" / "kit")
+
+    def settled_job(self) -> Job:
+        """As the gateway stored it, with the defaults that depend on the model written in."""
+        with closing(Database(self.gateway_folder / "gateway.db")) as database:
+            return database.require("assignment", _Assignment).job
 
     def device_folder(self, name: str) -> Path:
         return self.folder / "devices" / name

@@ -11,6 +11,7 @@ from edgefl.harness.brokers import KINDS, Broker
 from edgefl.harness.fleet import Fleet, Record, code_of
 from edgefl.harness.preparation import Prepared
 from edgefl.harness.progress import Progress
+from edgefl.job import Job
 from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.privacy.ledger import ACCOUNTS, Account
 from edgefl.privacy.local_training import ledger_in_memory, train_round, training_examples
@@ -33,6 +34,7 @@ class Run(NamedTuple):
     `accounts` are the devices' ledgers. `epsilon` is the most that one, or the gateway, has spent.
     """
 
+    job: Job
     kit: Kit
     models: list[Weights]
     device_hashes: list[str | None]
@@ -105,7 +107,15 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         own = [weights_sha256(model).hex() for model in models]
         hashes, sha256 = [*own], own[0]
     return Run(
-        fleet.kit, models, hashes, sha256, fleet.records, accounts, epsilon, status["mixture"]
+        fleet.settled_job(),
+        fleet.kit,
+        models,
+        hashes,
+        sha256,
+        fleet.records,
+        accounts,
+        epsilon,
+        status["mixture"],
     )
 
 
@@ -174,4 +184,6 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     own = [weights_sha256(model).hex() for model in models.values()]
     hashes: list[str | None] = [None] * len(shares) if central else [*own]
     accounts = {name: ledger.account for name, ledger in ledgers.items() if ledger}
-    return Run(kit, [*models.values()], hashes, own[0], records, accounts, _most_spent(accounts))
+    return Run(
+        job, kit, [*models.values()], hashes, own[0], records, accounts, _most_spent(accounts)
+    )

@@ -20,7 +20,6 @@ from edgefl.harness.runs import Run, run_baseline, run_fleet
 from edgefl.job import Job
 from edgefl.job_file import load_job
 from edgefl.methods import BASELINES, check_choices
-from edgefl.methods.federated.budgets import with_budgets
 from edgefl.privacy.defences import make_defence
 from edgefl.privacy.defences.catalogue import NONE
 from edgefl.storage.exporting import check_replaceable
@@ -142,9 +141,7 @@ def _spending(run: Run, device: str) -> Record:
 
 
 def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:
-    job, blueprint, devices = prepared.job, run.kit.blueprint, len(prepared.shares)
-    if job.method not in BASELINES:
-        job = with_budgets(job, run.kit)
+    job, blueprint, devices = run.job, run.kit.blueprint, len(prepared.shares)
     records = {number: _per_device(record, devices) for number, record in run.records.items()}
     setup = records.pop(0, {"up_bytes": 0, "down_bytes": 0})
     rounds = [records[number] for number in sorted(records)]

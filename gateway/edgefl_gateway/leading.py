@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from functools import partial
 
+from edgefl.job import Job
 from edgefl.methods.method import Method
 from edgefl.methods.pooled.dealing import Footprint
 from edgefl.methods.split.copies import Copies
@@ -26,7 +27,7 @@ from edgefl_models.pooling.layout import BackboneKit
 def rules_for(store: Store, method: Method, copies: Copies | None, now: float) -> Coordinator:
     """Only a split job has `copies`."""
     assignment = store.assignment()
-    coordinator, rollout = _kinds(store, copies)
+    coordinator, rollout = _kinds(store, assignment.job, copies)
     return coordinator(
         assignment.job,
         method,
@@ -39,8 +40,9 @@ def rules_for(store: Store, method: Method, copies: Copies | None, now: float) -
     )
 
 
-def _kinds(store: Store, copies: Copies | None) -> tuple[Callable[..., Coordinator], type[Rollout]]:
-    job = store.assignment().job
+def _kinds(
+    store: Store, job: Job, copies: Copies | None
+) -> tuple[Callable[..., Coordinator], type[Rollout]]:
     if is_region(store):
         return partial(RegionalCoordinator, standing=RootHome(store).standing()), RegionalRollout
     if job.pools_experts:

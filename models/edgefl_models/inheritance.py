@@ -103,7 +103,7 @@ def _inputs_and_model(blueprint: Blueprint) -> str:
     model = blueprint.model
     inputs = "text" if blueprint.input_kind == "text" else ", ".join(blueprint.inputs)
     window = f" in windows of {blueprint.data.window}" if blueprint.data.window else ""
-    sized = not model.name.startswith("hf:")
+    sized = not model.pretrained
     size = f" with {model.layers} layers and {model.heads} heads" if sized else ""
     return f'"{model.name}"{size} on {inputs}{window}'
 

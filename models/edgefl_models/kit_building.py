@@ -36,7 +36,7 @@ def build_kit(
 ) -> Kit:
     """Fills an empty folder. The same arguments give the same kit."""
     builder = architecture(model.name)
-    if train.only and not model.name.startswith("hf:"):
+    if train.only and not model.pretrained:
         log.warning("Warning: train.only is for pretrained models. This one trains every weight.")
     earlier = None if start_from is None else Kit(start_from)
     data = _settle_data(data, sample)

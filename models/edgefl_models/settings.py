@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+PRETRAINED_PREFIX = "hf:"
+
 
 class DataSettings(Struct, frozen=True, kw_only=True):
     task: str | None = None
@@ -22,6 +24,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     heads: Annotated[int, Meta(ge=1, le=64)] = 4
     experts: Annotated[int, Meta(ge=2, le=256)] = 8
     top_k: Annotated[int, Meta(ge=1, le=256)] = 2
+
+    @property
+    def pretrained(self) -> bool:
+        return self.name.startswith(PRETRAINED_PREFIX)
 
 
 class TrainSettings(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from edgefl.harness.benchmarks.serving import time_and_score
 from edgefl.harness.benchmarks.sides import THREADS, Figures, time_passes
 from edgefl.harness.benchmarks.training import PASSES, read_batches
 from edgefl_models.kit import Kit
+from edgefl_models.settings import PRETRAINED_PREFIX
 
 
 class _Adapted(nn.Module):
@@ -23,7 +24,10 @@ class _Adapted(nn.Module):
         super().__init__()
         torch.set_num_threads(THREADS)
         self.blueprint = Kit(folder / "kit").blueprint
-        self.source, labels = self.blueprint.model.name.removeprefix("hf:"), self.blueprint.labels
+        self.source, labels = (
+            self.blueprint.model.name.removeprefix(PRETRAINED_PREFIX),
+            self.blueprint.labels,
+        )
         kind: Any = transformers.AutoModel if labels else transformers.AutoModelForCausalLM
         base = kind.from_pretrained(self.source, dtype=torch.float32)
         self.model: Any = peft.PeftModel.from_pretrained(

@@ -9,14 +9,14 @@ from edgefl.methods.method import Learnable
 # Bits for each trainable value, up and down.
 ADAPTER_BITS = 0.83, 0.83
 LANGUAGE_BITS = 1.27, 3.0
-FEWEST_VALUES = 150_000  # a smaller model has little to save
+SMALLEST_MODEL = 150_000  # trainable values; a smaller one has little to save
 
 
 def with_budgets(job: Job, model: Learnable) -> Job:
     """Written into a job when it is made. A stored job without budgets goes on thinning."""
     given, values = job.exchange, value_count(model.shapes)
     chosen = given.keep_up or given.keep_down or given.centroids
-    suited = values >= FEWEST_VALUES and (model.adapters or model.language)
+    suited = values >= SMALLEST_MODEL and (model.adapters or model.language)
     # The other rules keep every update of a round, and only a thinned one stays small.
     suited &= job.aggregate.rule == "mean"
     if chosen or not suited or not job.takes_budgets:

@@ -23,7 +23,7 @@ def settle(job: Job, blueprint: Blueprint) -> OneShotSettings:
     # Centroids come from the rows themselves, and so are outside differential privacy.
     allowed = [gate for gate in possible if gate != "centroids" or job.privacy.epsilon is None]
     # Text is harder to make up, but each step costs seconds on a pretrained model.
-    slow = blueprint.input_kind == "text" and not blueprint.model.name.startswith("hf:")
+    slow = blueprint.input_kind == "text" and not blueprint.model.pretrained
     steps = settings.generator_steps or (200 if slow else 60)
     return replace(settings, gate=settings.gate or allowed[0], generator_steps=steps)
 
@@ -39,7 +39,7 @@ def _possible_gates(blueprint: Blueprint) -> tuple[Gate, ...]:
         return ("average",)
     text, gates = blueprint.input_kind == "text", FOR_NUMBERS
     if text:
-        gates = FOR_PRETRAINED_TEXT if blueprint.model.name.startswith("hf:") else FOR_NEW_TEXT
+        gates = FOR_PRETRAINED_TEXT if blueprint.model.pretrained else FOR_NEW_TEXT
     # The generator needs labels to aim at, and for text a table of embeddings that it knows.
     generates = blueprint.task == "classify" and not (text and blueprint.code_sha256)
     return tuple(gate for gate in gates if generates or gate != "generator")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from edgefl_models.blueprint import Blueprint, Role
 from edgefl_models.errors import EdgeflError
+from edgefl_models.settings import PRETRAINED_PREFIX
 
 if TYPE_CHECKING:
     from edgefl_models.backbones.base import Backbone, Runtime
@@ -39,12 +40,12 @@ class Architecture(Protocol):
 
 def code_file(name: str) -> Path | None:
     """The file of a model named FILE.py:FUNCTION."""
-    own = ".py:" in name and not name.startswith("hf:")
+    own = ".py:" in name and not name.startswith(PRETRAINED_PREFIX)
     return Path(name.rpartition(":")[0]) if own else None
 
 
 def architecture_module(name: str) -> str:
-    if name.startswith("hf:"):
+    if name.startswith(PRETRAINED_PREFIX):
         name = "hf:NAME"
     elif code_file(name):
         name = "FILE.py:FUNCTION"

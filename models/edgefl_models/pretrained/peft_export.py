@@ -11,6 +11,7 @@ from edgefl_models.files import write_file
 from edgefl_models.kit import Kit
 from edgefl_models.pretrained.families import family_of
 from edgefl_models.pretrained.layout import Layout, read_layout
+from edgefl_models.settings import PRETRAINED_PREFIX
 from edgefl_models.weights import Weights
 
 _TASK_TYPES = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
@@ -23,7 +24,7 @@ def export_adapters(kit: Kit, weights: Weights, folder: Path) -> None:
     """
     name, role = kit.blueprint.model.name, kit.task.role
     modules = [key.removesuffix(".lora_a") for key in weights if key.endswith(".lora_a")]
-    if not name.startswith("hf:") or not modules:
+    if not kit.blueprint.model.pretrained or not modules:
         raise EdgeflError(
             f'This job trained "{name}" without adapters, so there are none to export. '
             "They need an hf: model and a train.lora_rank above 0."
@@ -43,7 +44,7 @@ def export_adapters(kit: Kit, weights: Weights, folder: Path) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(role),
-        "base_model_name_or_path": name.removeprefix("hf:"),
+        "base_model_name_or_path": name.removeprefix(PRETRAINED_PREFIX),
         "r": kit.blueprint.train.lora_rank,
         "lora_alpha": kit.blueprint.train.lora_rank,
         "target_modules": targets,

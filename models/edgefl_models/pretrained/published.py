@@ -14,6 +14,7 @@ from edgefl_models.pretrained.configs import Unsupported
 from edgefl_models.pretrained.families import FAMILIES, family_of
 from edgefl_models.pretrained.feed_forward import ACTIVATIONS
 from edgefl_models.pretrained.layout import Layout
+from edgefl_models.settings import PRETRAINED_PREFIX
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of the first BERTs' norms
@@ -21,7 +22,7 @@ _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of the first BERTs' norms
 
 class Published:
     def __init__(self, name: str) -> None:
-        self.name, self._source = name, name.removeprefix("hf:")
+        self.name, self._source = name, name.removeprefix(PRETRAINED_PREFIX)
         if self._source.startswith(("/", ".")) and not Path(self._source).is_dir():
             raise EdgeflError(f"{name}: there is no such folder. Check model.name.")
         try:

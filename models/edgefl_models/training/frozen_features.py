@@ -13,7 +13,7 @@ ENTRY_OVERHEAD_BYTES = 150
 class FrozenFeatures:
     def __init__(self, network: Network, most_bytes: int) -> None:
         blueprint = network.blueprint
-        frozen = blueprint.model.name.startswith("hf:") and blueprint.train.only == "head"
+        frozen = blueprint.model.pretrained and blueprint.train.only == "head"
         self._network = network if frozen and isinstance(network, Pooled) else None
         self._most = most_bytes // (4 * network.backbone.width + ENTRY_OVERHEAD_BYTES)
         self._known: dict[bytes, bytes] = {}

@@ -12,7 +12,6 @@ from edgefl.harness.benchmarks.flower.side import Contest, Mark, Meter, wait_unt
 from edgefl.harness.brokers import LOOPBACK, Broker, installed
 from edgefl.harness.fleet import EDGEFL, Fleet
 from edgefl.methods import make_method
-from edgefl.methods.federated.budgets import with_budgets
 from edgefl.storage.database import Database
 from edgefl.wire.messages import Step
 from edgefl_models.weights import Weights
@@ -39,7 +38,7 @@ class EdgeflSide:
         self._database = stack.enter_context(
             closing(Database(self.fleet.gateway_folder / "gateway.db"))
         )
-        self._method = make_method(with_budgets(prepared.job, self.fleet.kit), self.fleet.kit)
+        self._method = make_method(self.fleet.settled_job(), self.fleet.kit)
         self._weights: Weights = {}
         self._log = folder / "gateway.log"
 
