@@ -78,7 +78,7 @@ class Method(NamedTuple):
 
     def served(self, shared: Weights, memory: Weights) -> Weights:
         """What goes into a bundle. The gateway asks with an empty memory."""
-        return self.device.model(shared, memory)
+        return self.device.model(shared, memory if self.personal else {})
 
     def settled(self, job: Job) -> Job:
         """The job with the method's defaults written in, as a later version's may differ."""

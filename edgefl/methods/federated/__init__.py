@@ -2,7 +2,7 @@
 
 from edgefl.codecs import make_exchange
 from edgefl.job import Job
-from edgefl.methods.federated.device import FederatedDevice
+from edgefl.methods.federated.device import DeviceAhead, FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
 from edgefl.methods.method import Learnable, Method
 
@@ -22,5 +22,5 @@ def federated(job: Job, model: Learnable) -> Method:
         exchange.up,
         exchange.down,
         FederatedGateway(exchange.down, exchange.momentum),
-        FederatedDevice(exchange.up),
+        (DeviceAhead if job.exchange.kb_up else FederatedDevice)(exchange.up),
     )

@@ -26,3 +26,13 @@ class FederatedDevice:
         residual, cap = add(memory, unsent), max(norm(memory), norm(unsent))
         length = norm(residual)
         return scale(residual, cap / length) if length > cap else residual
+
+
+class DeviceAhead(FederatedDevice):
+    """Trains on from what it has not yet sent, which it would otherwise learn and owe again."""
+
+    def model(self, shared: Weights, memory: Weights) -> Weights:
+        return add(shared, memory) if memory else shared
+
+    def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
+        return super().update(shared, {}, trained, plan)  # `trained` holds the residual already

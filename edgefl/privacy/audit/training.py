@@ -86,8 +86,9 @@ class LocalFleet:
         for place, name in enumerate(sorted(current.choose(set(self._examples), 0.0))):
             examples, batches = recorded(self._examples[name])
             ledger, seed = self._ledgers[name], derive_seed(job.seed, name, current.number)
+            first = method.device.model(weights, self._residuals[name])
             trained, loss = train_round(
-                job, self._trainer, weights, examples, ledger, done=done, seed=seed
+                job, self._trainer, first, examples, ledger, done=done, seed=seed
             )
             order = Train(current.call, weights, self._residuals[name])
             rows = ledger.records if ledger else len(examples)

@@ -66,14 +66,23 @@ def test_a_thinned_step_gives_the_bits_of_its_dense_form_with_signed_zeros_too(k
     assert weights_sha256(method.apply(shared, step)) == weights_sha256(expected)
 
 
-def test_what_was_sent_and_the_residual_add_up_to_what_was_learned():
-    method = method_of("exchange.keep_up=0.1")
-    shared, memory, sent, learned = zeros(SHAPES), {}, zeros(SHAPES), zeros(SHAPES)
+@pytest.mark.parametrize("setting", ["exchange.keep_up=0.1", "exchange.kb_up=1"])
+def test_what_was_sent_and_the_residual_add_up_to_what_was_learned(setting):
+    method = method_of(setting)
+    shared, memory, sent, learned = drawn(9), {}, zeros(SHAPES), zeros(SHAPES)
     for seed in range(5):
-        payload, memory = method.device.update(shared, memory, drawn(seed), b"")
+        trained = add(method.device.model(shared, memory), drawn(seed))
+        payload, memory = method.device.update(shared, memory, trained, b"")
         sent, learned = add(sent, method.up.decode(payload)), add(learned, drawn(seed))
-    assert norm(memory) > 1
+    assert norm(memory) > 0.01
     assert norm(subtract(add(sent, memory), learned)) < 1e-5
+
+
+def test_on_a_budget_a_device_trains_from_its_residual_but_serves_the_shared_weights():
+    method, shared, residual = method_of("exchange.kb_up=1"), drawn(1), drawn(2)
+    first = method.device.model(shared, residual)
+    assert weights_sha256(first) == weights_sha256(add(shared, residual))
+    assert weights_sha256(method.served(shared, residual)) == weights_sha256(shared)
 
 
 def test_a_late_update_returns_to_the_residual_without_making_it_grow():

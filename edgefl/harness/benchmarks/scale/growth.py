@@ -88,7 +88,8 @@ def _record(job: Job, kit: Kit, sample: Path, files: Sequence[Path]) -> None:
     weights = method.first_weights()
     residual: Weights = {}
     for seed, file in enumerate(files):
-        trained, _ = trainer.train(weights, examples, seed=seed, progress=0.0)
+        first = method.device.model(weights, residual)
+        trained, _ = trainer.train(first, examples, seed=seed, progress=0.0)
         payload, residual = method.device.update(weights, residual, trained, b"")
         weights = add(weights, method.up.decode(payload))
         file.write_bytes(payload)
