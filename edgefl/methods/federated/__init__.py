@@ -1,10 +1,19 @@
 """Federated averaging with momentum, compressed both ways with residuals."""
 
 from edgefl.codecs import make_exchange
+from edgefl.codecs.payload import value_count
 from edgefl.job import Job
 from edgefl.methods.federated.device import DeviceAhead, FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
 from edgefl.methods.method import Learnable, Method
+
+TIGHT_BITS_A_VALUE = 0.5
+
+
+def _is_tight(kb_up: float | None, model: Learnable) -> bool:
+    if kb_up is None or model.adapters:
+        return False
+    return kb_up * 8000 < TIGHT_BITS_A_VALUE * value_count(model.shapes)
 
 
 def federated(job: Job, model: Learnable) -> Method:
@@ -22,5 +31,5 @@ def federated(job: Job, model: Learnable) -> Method:
         exchange.up,
         exchange.down,
         FederatedGateway(exchange.down, exchange.momentum),
-        (DeviceAhead if job.exchange.kb_up else FederatedDevice)(exchange.up),
+        (DeviceAhead if _is_tight(job.exchange.kb_up, model) else FederatedDevice)(exchange.up),
     )

@@ -7,6 +7,10 @@ from edgefl.methods.federated.residual import encode_with_residual
 from edgefl.methods.method import Encoded
 from edgefl_models.weights import Weights, add, norm, scale, subtract
 
+# Shares of the residual, chosen on validation data.
+AHEAD = 0.5
+KEPT = 0.9
+
 
 @dataclass(frozen=True)
 class FederatedDevice:
@@ -29,10 +33,16 @@ class FederatedDevice:
 
 
 class DeviceAhead(FederatedDevice):
-    """Trains on from what it has not yet sent, which it would otherwise learn and owe again."""
+    """For a budget so tight that the residual would pile up and go stale.
+
+    It trains on from a part of what it has not yet sent, which it would otherwise learn and owe
+    again, and it lets the residual fade.
+    """
 
     def model(self, shared: Weights, memory: Weights) -> Weights:
-        return add(shared, memory) if memory else shared
+        return add(shared, scale(memory, AHEAD)) if memory else shared
 
     def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
-        return super().update(shared, {}, trained, plan)  # `trained` holds the residual already
+        not_in_trained = scale(memory, 1 - AHEAD)
+        payload, residual = super().update(shared, not_in_trained, trained, plan)
+        return Encoded(payload, scale(residual, KEPT))

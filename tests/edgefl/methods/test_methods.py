@@ -12,15 +12,16 @@ from edgefl.methods.running_sum import RunningSum, mean_of
 from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
 
 SHAPES = {"matrix": (12, 4), "bias": (4,)}
+LARGE = {"matrix": (200, 100)}  # 1 KB is 0.4 bits a value
 
 
-def drawn(seed):
+def drawn(seed, shapes=SHAPES):
     random = np.random.default_rng(seed)
-    return {name: random.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
+    return {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
 
 
-def method_of(*settings):
-    model = SimpleNamespace(shapes=SHAPES, adapters=False, language=False, initial_weights=drawn)
+def method_of(*settings, shapes=SHAPES, adapters=False):
+    model = SimpleNamespace(shapes=shapes, adapters=adapters, language=False, initial_weights=drawn)
     return make_method(load_job(None, settings), model)
 
 
@@ -78,11 +79,22 @@ def test_what_was_sent_and_the_residual_add_up_to_what_was_learned(setting):
     assert norm(subtract(add(sent, memory), learned)) < 1e-5
 
 
-def test_on_a_budget_a_device_trains_from_its_residual_but_serves_the_shared_weights():
-    method, shared, residual = method_of("exchange.kb_up=1"), drawn(1), drawn(2)
+def test_on_a_tight_budget_a_device_trains_from_half_its_residual_and_keeps_nine_tenths():
+    method = method_of("exchange.kb_up=1", shapes=LARGE)
+    shared, residual, learned = (drawn(seed, LARGE) for seed in range(3))
     first = method.device.model(shared, residual)
-    assert weights_sha256(first) == weights_sha256(add(shared, residual))
+    np.testing.assert_allclose(first["matrix"], shared["matrix"] + residual["matrix"] / 2)
+    payload, left = method.device.update(shared, residual, add(first, learned), b"")
+    unsent = subtract(add(residual, learned), method.up.decode(payload))
+    np.testing.assert_allclose(left["matrix"], 0.9 * unsent["matrix"], atol=1e-5)
     assert weights_sha256(method.served(shared, residual)) == weights_sha256(shared)
+
+
+@pytest.mark.parametrize(("kb_up", "adapters"), [(1.3, False), (1, True)])
+def test_a_wider_budget_or_adapters_train_from_the_shared_weights(kb_up, adapters):
+    method = method_of(f"exchange.kb_up={kb_up}", shapes=LARGE, adapters=adapters)
+    shared, residual = drawn(1, LARGE), drawn(2, LARGE)
+    assert weights_sha256(method.device.model(shared, residual)) == weights_sha256(shared)
 
 
 def test_a_late_update_returns_to_the_residual_without_making_it_grow():
