@@ -86,6 +86,8 @@ TOYS = {
     "masked-lm": (sentence, DataSettings(task="masked-lm", max_tokens=16), "transformer", 8, 300),
     "span-qa": (question, DataSettings(task="span-qa", max_tokens=20), "transformer", 8, 60),
 }
+# At 0.01 a language toy can diverge, and a processor's rounding decides whether it does.
+GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.003, "masked-lm": 0.005}
 
 
 class Toy(NamedTuple):
@@ -147,7 +149,7 @@ def toy(tmp_path_factory, make_kit, make_bundle):
         draw, folder = random.Random(0), tmp_path_factory.mktemp(name)
         train, test = ([row for _ in range(n) for row in rows_of(draw)] for n in (300, 40))
         files = write_rows(folder / "train.csv", train), write_rows(folder / "test.csv", test)
-        settings = TrainSettings(bits=bits, batch=16, steps=steps, lr=0.01)
+        settings = TrainSettings(bits=bits, batch=16, steps=steps, lr=GENTLER_RATES.get(name, 0.01))
         kit = make_kit(files[0], data, train=settings, name=model)
         trainer, examples = Trainer(kit), load_examples(kit, files[0])
         # From many seeds, a decoder of one layer never learns to look three words back.
