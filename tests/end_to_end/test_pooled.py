@@ -1,11 +1,10 @@
-import socket
 from contextlib import closing
 
 import pytest
 
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
-from edgefl.harness.brokers import free_port, program
+from edgefl.harness.brokers import program
 from edgefl.harness.processes import Child
 from edgefl.harness.table_pool import TablePool
 from edgefl.job_file import load_job
@@ -16,6 +15,7 @@ from edgefl.transport.connection import Connection
 from edgefl_models import Predictor
 from edgefl_models.examples import load_examples
 from edgefl_models.weights import weights_sha256
+from ports import first_of_two_free_ports, is_listening
 
 POOLED = ("method=pooled-experts", "model.name=moe", "model.experts=6")
 
@@ -50,7 +50,7 @@ def test_over_a_bad_link_a_pool_learns_the_very_bits_of_one_process(tmp_path, br
 @pytest.fixture
 def secured(tmp_path, broker_kind):
     """A gateway on the Mosquitto that `init` configures, with its rules on topics."""
-    port = next(port for port in iter(free_port, None) if not is_listening(port + 1))
+    port = first_of_two_free_ports()
     with Deployment(tmp_path, f"mqtts://localhost:{port}") as fleet:
         settings = "round.min_devices=2", "pooled.patience_s=6", "train.steps=20"
         fleet.init(*POOLED, *settings, options=["--mosquitto"])
@@ -63,11 +63,6 @@ def secured(tmp_path, broker_kind):
 
 def is_done(status, last_round):
     return status["done"] and status["round"] == last_round
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)

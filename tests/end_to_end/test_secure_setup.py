@@ -1,30 +1,25 @@
 import json
 import queue
 import shutil
-import socket
 import time
 
 import pytest
 
 from deployment import Deployment, fail, finish, succeed, wait_for
-from edgefl.harness.brokers import free_port, program
+from edgefl.harness.brokers import program
 from edgefl.harness.processes import Child
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import BrokerError, Connection
 from edgefl.wire.invitation import read_token
+from ports import first_of_two_free_ports, is_listening
 
 pytestmark = pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture
 def secured(tmp_path, broker_kind):
     """Starts a fleet on the Mosquitto that `init` configures, in a folder with a space."""
-    port = next(port for port in iter(free_port, None) if not is_listening(port + 1))
+    port = first_of_two_free_ports()
     (folder := tmp_path / "my site").mkdir()
     with Deployment(folder, f"mqtts://localhost:{port}") as fleet:
 
