@@ -11,8 +11,10 @@ from contextlib import ExitStack
 from typer.testing import CliRunner
 
 from edgefl.cli import app
+from edgefl.harness.brokers import is_listening, program
 from edgefl.harness.fleet import EDGEFL
 from edgefl.harness.processes import Child
+from edgefl.transport.address import parse_address
 
 LABELS = ("north", "east", "south")
 
@@ -114,6 +116,15 @@ class Deployment(ExitStack):
         command = [*EDGEFL, *map(str, arguments)]
         return self.enter_context(Child(command, log=self.folder / f"{log_name}.log"))
 
+    def start_mosquitto(self):
+        """The one that `init --mosquitto` configured. It opens the port for enrolment last."""
+        command = [program("mosquitto"), "-c", str(self.gateway / "mosquitto/mosquitto.conf")]
+        broker = self.enter_context(Child(command, log=self.folder / "mosquitto.log"))
+        enrolment_port = parse_address(self.broker_url).port + 1
+        wait_for(lambda: broker.process.poll() is not None or is_listening(enrolment_port))
+        assert broker.process.poll() is None, broker.last_words()
+        return broker
+
     def start_gateway(self, *options):
         child = self.start("gateway", "gateway", "run", self.gateway, *options)
         wait_for(lambda: child.process.poll() is not None or self.status()["running"])
@@ -144,10 +155,10 @@ class Deployment(ExitStack):
         import edgefl_gateway.status
         import edgefl_gateway.store
 
-        program = edgefl_device if name else edgefl_gateway
-        store = program.store.Store(self.device(name) if name else self.gateway)
+        package = edgefl_device if name else edgefl_gateway
+        store = package.store.Store(self.device(name) if name else self.gateway)
         try:
-            return json.loads(json.dumps(program.status.read_status(store)))
+            return json.loads(json.dumps(package.status.read_status(store)))
         finally:
             store.database.close()
 

@@ -19,8 +19,3 @@ def first_of_two_free_ports():
         ):
             return port
     raise AssertionError("no two neighbouring ports are free")
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -65,6 +65,12 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
 class Broker:
     """A broker in a child process. `settings` are further lines for Mosquitto's or NATS's file."""
 
@@ -126,11 +132,9 @@ class Broker:
     def _wait_until_listening(self, child: Child) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while child.process.poll() is None and time.monotonic() < deadline:
-            try:
-                socket.create_connection((LOOPBACK, self.port), timeout=1).close()
+            if is_listening(self.port):
                 return
-            except OSError:
-                time.sleep(0.01)
+            time.sleep(0.01)
         raise EdgeflError(
             f"The {self.kind} broker did not start on port {self.port}. Its log ends:\n"
             f"{child.last_words()}"

@@ -6,12 +6,12 @@ import pytest
 
 from deployment import Deployment, run, wait_for
 from edgefl.harness.benchmarks.faults.tls import tls_listener
-from edgefl.harness.brokers import Broker, free_port, program
-from edgefl.harness.processes import Child
+from edgefl.harness.brokers import Broker, free_port
 from edgefl.transport.address import parse_address
 from edgefl_device.doctor.examination import run_trial
 from edgefl_device.doctor.fleet import check_clock_and_broker, check_folder
 from edgefl_device.doctor.trials import Order
+from ports import first_of_two_free_ports
 
 ILLEGAL_INSTRUCTION = """
 import os, resource, signal
@@ -140,11 +140,9 @@ def test_with_tls_a_wrong_clock_is_named_as_the_cause(
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_check_with_the_devices_certificate_leaves_its_connection_alone(broker_kind, tmp_path):
-    with Deployment(tmp_path, f"mqtts://127.0.0.1:{free_port()}") as fleet:
+    with Deployment(tmp_path, f"mqtts://127.0.0.1:{first_of_two_free_ports()}") as fleet:
         fleet.init(options=["--mosquitto"])
-        command = [program("mosquitto"), "-c", str(fleet.gateway / "mosquitto/mosquitto.conf")]
-        broker = fleet.enter_context(Child(command, log=tmp_path / "mosquitto.log"))
-        wait_for(lambda: "running" in broker.log.read_text())
+        broker = fleet.start_mosquitto()
         fleet.start_gateway()
         fleet.enrol("a")
         running = fleet.start_device("a", trains=False)

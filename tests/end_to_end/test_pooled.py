@@ -4,8 +4,6 @@ import pytest
 
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
-from edgefl.harness.brokers import program
-from edgefl.harness.processes import Child
 from edgefl.harness.table_pool import TablePool
 from edgefl.job_file import load_job
 from edgefl.methods.pooled.turn import Turn
@@ -15,7 +13,7 @@ from edgefl.transport.connection import Connection
 from edgefl_models import Predictor
 from edgefl_models.examples import load_examples
 from edgefl_models.weights import weights_sha256
-from ports import first_of_two_free_ports, is_listening
+from ports import first_of_two_free_ports
 
 POOLED = ("method=pooled-experts", "model.name=moe", "model.experts=6")
 
@@ -54,9 +52,7 @@ def secured(tmp_path, broker_kind):
     with Deployment(tmp_path, f"mqtts://localhost:{port}") as fleet:
         settings = "round.min_devices=2", "pooled.patience_s=6", "train.steps=20"
         fleet.init(*POOLED, *settings, options=["--mosquitto"])
-        command = [program("mosquitto"), "-c", str(fleet.gateway / "mosquitto/mosquitto.conf")]
-        fleet.enter_context(Child(command, log=tmp_path / "mosquitto.log"))
-        wait_for(lambda: is_listening(port + 1))
+        fleet.start_mosquitto()
         fleet.start_gateway()
         yield fleet
 

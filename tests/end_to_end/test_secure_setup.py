@@ -6,12 +6,10 @@ import time
 import pytest
 
 from deployment import Deployment, fail, finish, succeed, wait_for
-from edgefl.harness.brokers import program
-from edgefl.harness.processes import Child
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import BrokerError, Connection
 from edgefl.wire.invitation import read_token
-from ports import first_of_two_free_ports, is_listening
+from ports import first_of_two_free_ports
 
 pytestmark = pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 
@@ -23,16 +21,9 @@ def secured(tmp_path, broker_kind):
     (folder := tmp_path / "my site").mkdir()
     with Deployment(folder, f"mqtts://localhost:{port}") as fleet:
 
-        def start_broker():
-            command = [program("mosquitto"), "-c", str(fleet.gateway / "mosquitto/mosquitto.conf")]
-            broker = fleet.enter_context(Child(command, log=folder / "mosquitto.log"))
-            wait_for(lambda: broker.process.poll() is not None or is_listening(port + 1))
-            assert broker.process.poll() is None, broker.last_words()
-            return broker
-
         def start(*options):
             fleet.init("round.min_devices=1", options=["--mosquitto", *options])
-            fleet.broker, fleet.start_broker = start_broker(), start_broker
+            fleet.broker = fleet.start_mosquitto()
             fleet.start_gateway()
             return fleet
 
@@ -95,7 +86,7 @@ def test_a_certificate_renews_while_the_device_runs_and_after_it_has_expired(sec
     wait_for(lambda: time.time() > first - 2.5)
     # Stands in for the heartbeat, which comes every ten minutes.
     fleet.broker.kill()
-    fleet.start_broker()
+    fleet.start_mosquitto()
     wait_for(lambda: fleet.status("a")["certificate_expires"] > first)
 
     device.stop()

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from edgefl.harness.benchmarks.flower import apps
 from edgefl.harness.benchmarks.flower.apps.orders import VELOCITY, Client, Orders, Variant
 from edgefl.harness.benchmarks.flower.environment import flower_programs, flower_variables
 from edgefl.harness.benchmarks.flower.side import Contest, Mark, Meter, wait_until
-from edgefl.harness.brokers import LOOPBACK, free_port
+from edgefl.harness.brokers import LOOPBACK, free_port, is_listening
 from edgefl.harness.processes import Child
 from edgefl_models.errors import EdgeflError
 from edgefl_models.kit import Kit
@@ -100,12 +99,8 @@ class FlowerSide:
         return folder
 
     def _start_server(self, *command: object) -> None:
-        def listens() -> bool:
-            with socket.socket() as probe:
-                return probe.connect_ex((LOOPBACK, self._orders.port)) == 0
-
         self._start("server", *command)
-        self._wait(listens)
+        self._wait(lambda: is_listening(self._orders.port))
         self.meter.start()
 
     def _start(self, name: str, program: object, *arguments: object) -> None:
