@@ -1,11 +1,13 @@
 """The job's [one_shot], [pooled] and [split] tables."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from edgefl.wire.tensors import Bits
-from edgefl_models.split.cut import Cut, Shape, Tune
+
+if TYPE_CHECKING:
+    from edgefl.methods.split.model.cut import Cut
 
 ONE_SHOT = "one-shot"
 POOLED_EXPERTS = "pooled-experts"
@@ -35,10 +37,10 @@ class PooledSettings(Struct, frozen=True, kw_only=True):
 
 
 class SplitSettings(Struct, frozen=True, kw_only=True):
-    shape: Shape = "head-body-tail"
+    shape: Literal["head-body-tail", "head-tail"] = "head-body-tail"
     head_layers: Layers = 1
     tail_layers: Layers = 0
-    tune: Tune = "all"
+    tune: Literal["all", "device"] = "all"
     schedule: Literal["parallel", "sequential"] = "parallel"
     at_once: Annotated[int, Meta(ge=1, le=1000)] = 8
     traffic: Traffic | None = None  # None is float32 where train.bits is 32, and 8-bit otherwise
@@ -47,7 +49,9 @@ class SplitSettings(Struct, frozen=True, kw_only=True):
     strength: Annotated[float, Meta(ge=0, le=10**6)] | None = None  # None is the defence's own
 
     @property
-    def cut(self) -> Cut:
+    def cut(self) -> "Cut":
+        from edgefl.methods.split.model.cut import Cut
+
         return Cut(self.shape, self.head_layers, self.tail_layers, self.tune)
 
     def bits(self, train_bits: int) -> Bits:

@@ -6,8 +6,8 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 from deployment import wait_for
-from edgefl.harness.fleet import EDGEFL
 from edgefl.harness.processes import Child
+from edgefl.simulation.fleet import EDGEFL
 
 JSON = {"Content-Type": "application/json"}
 

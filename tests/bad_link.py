@@ -4,7 +4,7 @@ from contextlib import closing, contextmanager
 
 from edgefl.harness.faults import Faults
 from edgefl.harness.faulty_link import FaultyLink
-from edgefl.harness.fleet import Fleet
+from edgefl.simulation.fleet import Fleet
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 

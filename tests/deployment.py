@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from edgefl.cli import app
 from edgefl.harness.brokers import is_listening, program
-from edgefl.harness.fleet import EDGEFL
 from edgefl.harness.processes import Child
+from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 
 LABELS = ("north", "east", "south")
@@ -156,7 +156,8 @@ class Deployment(ExitStack):
         import edgefl_gateway.store
 
         package = edgefl_device if name else edgefl_gateway
-        store = package.store.Store(self.device(name) if name else self.gateway)
+        kind = package.store.DeviceStore if name else package.store.GatewayStore
+        store = kind(self.device(name) if name else self.gateway)
         try:
             return json.loads(json.dumps(package.status.read_status(store)))
         finally:

@@ -3,7 +3,7 @@
 import csv
 import random
 
-from edgefl.job_file import load_job
+from edgefl.job.file import load_job
 
 JOB = """
 method = "split"

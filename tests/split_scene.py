@@ -2,39 +2,39 @@
 
 from random import Random
 
-from edgefl.methods import make_method
+from edgefl.methods import make_strategy
 from edgefl.methods.split.answering import answer
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.model.remote_part import RemotePart
+from edgefl.methods.split.model.trainer import EndsTrainer
+from edgefl.methods.split.round import SplitCoordinator
 from edgefl.methods.split.turn import Turns
 from edgefl.rounds.device_state import Train
-from edgefl.rounds.gateway_state import GatewayState, Progress, Releases, Send
+from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases, Send
 from edgefl.rounds.rollout import Rollout
-from edgefl.rounds.split_coordinator import SplitCoordinator
 from edgefl.wire.messages import Notice, Status, Version
-from edgefl_models.split.remote_part import RemotePart
-from edgefl_models.split.trainer import EndsTrainer
 from edgefl_models.weights import weights_sha256
 
 
 class SplitScene:
     """`examples` are each device's. Those that are `alive` answer when they are asked."""
 
-    def __init__(self, job, kit, examples):
-        self.job, self.kit, self.examples, self.now = job, kit, examples, 0.0
-        self.method, trainer = make_method(job, kit), EndsTrainer(kit, job.split.cut)
+    def __init__(self, job, package, examples):
+        self.job, self.package, self.examples, self.now = job, package, examples, 0.0
+        self.method, trainer = make_strategy(job, package), EndsTrainer(package, job.split.cut)
         self.turns = {name: Turns(job, self.method, trainer, name) for name in examples}
         self.alive, self.memory = set(examples), {name: {} for name in examples}
         weights = self.method.first_weights()
         version = Version(0, weights_sha256(self.method.common(weights)))
-        self.start_gateway(GatewayState(Progress(version), weights, {}))
+        self.start_gateway(GatewayState(JobProgress(version), weights, {}))
 
     @property
     def weights(self):
         return self.rules.state.weights
 
     def start_gateway(self, state):
-        crossing, rollout = Crossing(self.job, self.kit), Rollout(self.job, Releases(), None, 0)
+        crossing, rollout = Crossing(self.job, self.package), Rollout(self.job, Releases(), None, 0)
         self.copies = Copies(self.job, crossing, lambda: RemotePart(crossing.placement))
         self.rules = SplitCoordinator(
             self.job, self.method, state, rollout, None, self.now, Random(0), places=self.copies

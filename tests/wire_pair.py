@@ -11,7 +11,7 @@ from edgefl.wire.messages import Offer
 from edgefl.wire.topics import GATEWAY
 
 FLEET, NAME, SECRET = "fleet-test", "pi", bytes(range(32))
-MOST_BYTES = 2**21
+MAX_BYTES = 2**21
 
 
 class Registry(dict):
@@ -62,7 +62,7 @@ class Pair:
         return [message for message in arrived if message is not None]
 
     def _endpoint(self, side, channel, keys, sent):
-        inbox = Inbox(Spool(self.folder / side), MOST_BYTES)
+        inbox = Inbox(Spool(self.folder / side), MAX_BYTES)
         return Endpoint(
             channel, Outbox(keys.chunking), inbox, lambda _, packet: sent.append(packet), id
         )

@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from edgefl.conflicts import conflicts
 from edgefl.job import Job
+from edgefl.job.conflicts import conflicts
 from edgefl.privacy.accounting import epsilon_of, summed
 from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
 from edgefl.privacy.settings import PrivacySettings
 from edgefl.storage.database import Database
 from edgefl.uplink.membership import Membership
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
 
 CEILING, TOTAL, UNPROTECTED = "ceiling", "privacy total", "unprotected job"
@@ -50,12 +50,12 @@ def _job_key(membership: Membership) -> str:
         return ""
     # A restored gateway may use a job's number again, for other terms.
     privacy = msgspec.json.decode(offer.job).get("privacy", {})
-    terms = f"{offer.kit[:8].hex()}/{privacy.get('epsilon')}/{privacy.get('delta')}"
+    terms = f"{offer.package[:8].hex()}/{privacy.get('epsilon')}/{privacy.get('delta')}"
     return f"{membership.invitation.fleet}/{offer.number}/{terms}"
 
 
 class Accounts:
-    def __init__(self, store: Store, job: Job) -> None:
+    def __init__(self, store: DeviceStore, job: Job) -> None:
         self._path, self._job, self._key = store.database.path, job, _job_key(store.membership())
         self._ceiling = store.database.get(CEILING, Guarantee)
         self._noted = store.database.get(UNPROTECTED, bool, self._key) is not None
@@ -96,7 +96,7 @@ class Accounts:
             self._noted = True
 
 
-def privacy_status(store: Store) -> dict[str, Any]:
+def privacy_status(store: DeviceStore) -> dict[str, Any]:
     database, key = store.database, _job_key(store.membership())
     accounts = database.all(ACCOUNTS, Account)
     jobs = [

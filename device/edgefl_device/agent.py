@@ -18,10 +18,10 @@ from edgefl.watchdog import Watchdog
 from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
-from edgefl_device.learner import Outcome
+from edgefl_device.learner import TrainingResult
 from edgefl_device.member import Duties, Member
-from edgefl_device.status import LiveView
-from edgefl_device.store import KIT, Store
+from edgefl_device.status import LiveDevice
+from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def _kind_of_member(job: Job) -> type[Member]:
 
 
 class Agent:
-    def __init__(self, store: Store, duties: Duties) -> None:
+    def __init__(self, store: DeviceStore, duties: Duties) -> None:
         store.database.check()
         self.member: Member | None = None
         self._store, self._duties = store, duties
@@ -115,9 +115,9 @@ class Agent:
         if self._needs_upgrade:
             self._session.send(self._status("needs-upgrade"))
             return
-        if not (self._store.folder / KIT).exists():
+        if not (self._store.folder / PACKAGE).exists():
             if self._download is None:
-                log.info("fetching the model's files: %s bytes", f"{self._offer.kit_bytes:,}")
+                log.info("fetching the model's files: %s bytes", f"{self._offer.package_bytes:,}")
                 self._download = Download(self._store.folder, self._offer)
             if not self._download.done:
                 self._download.retry.restart(time.monotonic(), after_s=0)
@@ -144,7 +144,7 @@ class Agent:
             self._on_contact(event)
         elif self.member is None:
             self._handle_while_joining(event)
-        elif isinstance(event, Outcome):
+        elif isinstance(event, TrainingResult):
             self.member.on_outcome(event)
         elif isinstance(event, Message):
             self.member.on_message(event)
@@ -173,7 +173,7 @@ class Agent:
             self._show(now)
 
     def _show(self, now: float) -> None:
-        session, view = self._session, self.member.view() if self.member else LiveView()
+        session, view = self._session, self.member.view() if self.member else LiveDevice()
         trouble = "revoked" if session.refusal else "needs-upgrade" if self._needs_upgrade else ""
         view = msgspec.structs.replace(
             view,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import AsJson, LogJson, log_to_stderr, one_line, print_json
+from edgefl.console import AsJson, LogJson, log_to_stderr, one_line, print_json
 
 app = typer.Typer()
 
@@ -37,7 +37,7 @@ def serve(
     from edgefl.transport.events import stop_on_signals
 
     stop = stop_on_signals()
-    from edgefl.commands.listening import parse_listen
+    from edgefl.http_server import parse_listen
     from edgefl_device.enrolment import prepare_from_file
     from edgefl_device.serving import program
     from edgefl_device.serving.row_folder import ROWS
@@ -61,10 +61,10 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check that this board can train and serve, and name the fix for each failure."""
-    from edgefl_device.doctor.examination import examine
+    from edgefl_device.doctor.checks import run_checks
 
     findings = []
-    for finding in examine(folder, data, code):
+    for finding in run_checks(folder, data, code):
         findings.append(finding)
         if not as_json:
             print(f"{finding.state:<7}  {finding.name:<10}  {one_line(finding.detail)}", flush=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import (
+from edgefl.console import (
     AsJson,
     ClientCertificate,
     ClientKey,
@@ -41,7 +41,7 @@ def enrol(
     key: ClientKey = None,
 ) -> None:
     """Make this device's keys and join a fleet."""
-    from edgefl.commands.tokens import given_invitation
+    from edgefl.console import given_invitation
     from edgefl.transport.address import check_client_files
     from edgefl_device import enrolment
 
@@ -109,13 +109,13 @@ def run(
     from edgefl_device.member import Duties
     from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
     from edgefl_device.status import parting_words
-    from edgefl_device.store import Store
-    from edgefl_device.workshop import TrainingOptions, Workshop
+    from edgefl_device.store import DeviceStore
+    from edgefl_device.training_thread import TrainingOptions, TrainingThread
 
     log_to_stderr(as_json=log_json)
     if token_file:
         prepare_from_file(folder, token_file)
-    store = Store(folder)
+    store = DeviceStore(folder)
     if data and data.resolve() == (folder / ROWS).resolve():
         prepare_row_folder(data)
     for path in filter(None, (data, validate, code)):
@@ -124,7 +124,7 @@ def run(
     sent, written = (round(mb * 1e6) if mb else None for mb in (send_mb_per_day, write_mb_per_day))
     limits = Limits(sent, written, pause_above_c, pause_above_load)
     options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
-    source = DataSource(data, Workshop(options)) if data else None
+    source = DataSource(data, TrainingThread(options)) if data else None
     with locked(folder), closing(store.database):
         set_ceiling(store.database, max_epsilon, max_delta)
         duties = Duties(source, validate, limits, shares_experts=share_experts)
@@ -136,9 +136,9 @@ def run(
 def status(folder: Folder, as_json: AsJson = False) -> None:
     """Show the round, the release, and what is wrong, if anything."""
     from edgefl_device.status import read_status, status_lines
-    from edgefl_device.store import Store
+    from edgefl_device.store import DeviceStore
 
-    found = read_status(Store(folder))
+    found = read_status(DeviceStore(folder))
     if as_json:
         print_json(found)
     else:
@@ -153,9 +153,9 @@ def predict(
 ) -> None:
     """Answer each row of a file with the release that this device serves."""
     from edgefl_device.releases import open_release
-    from edgefl_device.store import Store
+    from edgefl_device.store import DeviceStore
 
-    store = Store(folder)
+    store = DeviceStore(folder)
     if (standing := store.standing()).release.refusal and not standing.served:
         raise EdgeflError(f"{folder} has no release: {standing.release.refusal}.")
     if not (served := standing.served):
@@ -177,13 +177,13 @@ def collect(
     from edgefl.transport.events import stop_on_signals
 
     stop = stop_on_signals()
-    from edgefl_device.pooling import exporting
-    from edgefl_device.store import Store
+    from edgefl_device import collecting
+    from edgefl_device.store import DeviceStore
 
     log_to_stderr()
-    store = Store(folder)
+    store = DeviceStore(folder)
     with closing(store.database):
-        served = exporting.collect(store, bundle, without or (), stop)
+        served = collecting.collect(store, bundle, without or (), stop)
     print(f"Wrote this device's model of round {served.version.round} to {bundle}.")
 
 
@@ -195,14 +195,14 @@ def host(hosting_file: Path) -> None:
     stop = stop_on_signals()
     import msgspec
 
-    from edgefl.harness.hosting import Hosting
+    from edgefl.hosting import Hosting
     from edgefl_device import host as hosts
-    from edgefl_device.workshop import TrainingOptions, Workshop
+    from edgefl_device.training_thread import TrainingOptions, TrainingThread
 
     log_to_stderr("%(asctime)s %(threadName)s: %(message)s")
     hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
     code = Path(hosting.code) if hosting.code else None
-    hosts.host(hosting, Workshop(TrainingOptions(hosting.threads, code=code)), stop)
+    hosts.host(hosting, TrainingThread(TrainingOptions(hosting.threads, code=code)), stop)
 
 
 app.add_typer(board_cli.app)

@@ -14,10 +14,10 @@ from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.membership import Membership
 from edgefl.uplink.session import Contact, Session
-from edgefl.wire.invitation import MOST_TOKEN_BYTES, Invitation, read_token
+from edgefl.wire.invitation import MAX_TOKEN_BYTES, Invitation, read_token
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
-from edgefl_device.store import DATABASE, Store
+from edgefl_device.store import DATABASE, DeviceStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 
@@ -31,19 +31,19 @@ def prepare_folder(
     """Saves the keys before anyone sees them, so enrolling can be repeated after a crash."""
     membership = Membership(invitation, Identity.generate(invitation.post_quantum), client_files)
     if (folder / DATABASE).exists():
-        with closing((store := Store(folder)).database):
+        with closing((store := DeviceStore(folder)).database):
             _enrol_again(store, membership)
         return
     if not is_vacant(folder):
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the device.")
     with new_folder(folder) as building:
         building.chmod(0o700)
-        store = Store(building, create=True)
+        store = DeviceStore(building, create=True)
         with closing(store.database):
             store.save_membership(membership)
 
 
-def _enrol_again(store: Store, new: Membership) -> None:
+def _enrol_again(store: DeviceStore, new: Membership) -> None:
     """A new token for the same name keeps what the device holds, and gives it new keys."""
     known = store.membership()
     if known.invitation == new.invitation:
@@ -58,7 +58,7 @@ def _enrol_again(store: Store, new: Membership) -> None:
         store.save_membership(replace(new, offer=known.offer, earlier=earlier))
 
 
-def _check_same_device(store: Store, invitation: Invitation) -> None:
+def _check_same_device(store: DeviceStore, invitation: Invitation) -> None:
     own = store.membership().invitation
     if (own.fleet, own.device) != (invitation.fleet, invitation.device):
         raise EdgeflError(
@@ -73,11 +73,11 @@ def prepare_from_file(folder: Path, token_file: Path) -> None:
         return
     try:
         with token_file.open(encoding="utf-8-sig") as file:
-            invitation = read_token(file.read(MOST_TOKEN_BYTES))
+            invitation = read_token(file.read(MAX_TOKEN_BYTES))
     except (EdgeflError, UnicodeDecodeError) as error:
         raise EdgeflError(f"{token_file}: {error}") from error
     if (folder / DATABASE).exists():
-        with closing((store := Store(folder)).database):
+        with closing((store := DeviceStore(folder)).database):
             if store.membership().certificate:
                 _check_same_device(store, invitation)
                 return
@@ -90,7 +90,7 @@ def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -
     certificate, key = client_files
     Connection(address._replace(certificate=certificate, key=key), "", (), lambda *_: None).close()
     prepare_folder(folder, invitation, client_files)
-    store, events = Store(folder), Events()
+    store, events = DeviceStore(folder), Events()
     with closing(store.database):
         if store.membership().certificate is not None:
             return True

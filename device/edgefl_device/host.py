@@ -7,27 +7,27 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from edgefl.harness.bad_devices import SPOILERS
-from edgefl.harness.hosting import Guest, Hosting
+from edgefl.hosting import Guest, Hosting
+from edgefl.simulation.byzantine import SPOILERS
 from edgefl.storage.lock import locked
 from edgefl.wire.invitation import read_token
 from edgefl_device.agent import Agent
 from edgefl_device.enrolment import prepare_folder
 from edgefl_device.learner import DataSource
 from edgefl_device.member import Duties
-from edgefl_device.store import Store
-from edgefl_device.workshop import Workshop
+from edgefl_device.store import DeviceStore
+from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 
 
-def host(hosting: Hosting, workshop: Workshop, stop: threading.Event) -> None:
+def host(hosting: Hosting, training_thread: TrainingThread, stop: threading.Event) -> None:
     """Returns when every device is done. One device's error ends them all."""
     endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def attend(guest: Guest) -> None:
         try:
-            _run(guest, workshop, stop)
+            _run(guest, training_thread, stop)
             endings.put(None)
         except EdgeflError as error:
             endings.put(EdgeflError(f"{guest.name}: {error}"))
@@ -41,13 +41,13 @@ def host(hosting: Hosting, workshop: Workshop, stop: threading.Event) -> None:
             raise error
 
 
-def _run(guest: Guest, workshop: Workshop, stop: threading.Event) -> None:
+def _run(guest: Guest, training_thread: TrainingThread, stop: threading.Event) -> None:
     folder = Path(guest.folder)
     prepare_folder(folder, read_token(guest.token))
-    store = Store(folder)
+    store = DeviceStore(folder)
     with locked(folder), closing(store.database):
         spoil = SPOILERS.get(guest.fault)
-        source = DataSource(Path(guest.data), workshop, guest.least_training_s, spoil)
+        source = DataSource(Path(guest.data), training_thread, guest.min_training_s, spoil)
         agent = Agent(store, Duties(source, strict=True, shares_experts=True))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:

@@ -8,20 +8,25 @@ from edgefl.rounds.device_state import Install, LastRelease
 from edgefl.rounds.rollout import worsening
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Release, Trial, read_release
-from edgefl_device.store import Bundle, Store
+from edgefl_device.store import DeviceStore, StoredBundle
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 
 log = logging.getLogger(__name__)
 
-MOST_TRIAL_EXAMPLES = 300
+MAX_TRIAL_EXAMPLES = 300
 
 
 def install(
-    order: Install, store: Store, kit: Kit, validation: Path | None, *, personal: bool
+    order: Install,
+    store: DeviceStore,
+    package: ModelPackage,
+    validation: Path | None,
+    *,
+    personal: bool,
 ) -> LastRelease:
     """A refused release leaves the one before it in place."""
     membership, served = store.membership(), store.standing().served
@@ -31,31 +36,33 @@ def install(
     probe = None if personal else release.probe
     try:
         order.release.verified(membership.certificate.keys.signing, "release", Release)
-        if release.kit != membership.offer.kit:
+        if release.package != membership.offer.package:
             raise EdgeflError("it is for another model")
         if order.model is None:
             _check(store.path_of(bundle), probe)
         else:
             with new_folder(store.path_of(bundle)) as folder:
-                write_bundle(kit, order.model, folder)
+                write_bundle(package, order.model, folder)
                 _check(folder, probe)
     except (Dropped, EdgeflError) as error:
         return refuse(store, release, error)
     trial = None
-    if order.on_trial and validation and served and served.kit == release.kit:
-        trial = _compare(store.path_of(served), store.path_of(bundle), kit, validation)
+    if order.on_trial and validation and served and served.package == release.package:
+        trial = _compare(store.path_of(served), store.path_of(bundle), package, validation)
     outcome = LastRelease(release.number, trial=trial)
     store.save_release(outcome, bundle)
     log.info("serving release %d, from round %d", release.number, release.version.round)
     return outcome
 
 
-def bundle_for(release: Release) -> Bundle:
-    name = hashlib.sha256(release.kit + release.version.sha256).hexdigest()[:8]
-    return Bundle(f"{release.version.round}-{name}", release.number, release.version, release.kit)
+def bundle_for(release: Release) -> StoredBundle:
+    name = hashlib.sha256(release.package + release.version.sha256).hexdigest()[:8]
+    return StoredBundle(
+        f"{release.version.round}-{name}", release.number, release.version, release.package
+    )
 
 
-def refuse(store: Store, release: Release, why: Exception) -> LastRelease:
+def refuse(store: DeviceStore, release: Release, why: Exception) -> LastRelease:
     outcome = LastRelease(release.number, f"release {release.number} was refused: {why}")
     log.warning("%s", outcome.refusal)
     store.save_release(outcome, None)
@@ -69,13 +76,13 @@ def _check(folder: Path, probe: tuple[float, ...] | None) -> None:
         raise EdgeflError("its outputs here differ from the gateway's")
 
 
-def _compare(old: Path, new: Path, kit: Kit, validation: Path) -> Trial | None:
+def _compare(old: Path, new: Path, package: ModelPackage, validation: Path) -> Trial | None:
     from edgefl_models.serving import Predictor
 
     try:
-        count = min(len(load_examples(kit, validation)), MOST_TRIAL_EXAMPLES)
+        count = min(len(load_examples(package, validation)), MAX_TRIAL_EXAMPLES)
         before, after = (
-            Predictor(b, threads=1).score_file(validation, most=count) for b in (old, new)
+            Predictor(b, threads=1).score_file(validation, limit=count) for b in (old, new)
         )
     except (EdgeflError, OSError) as error:
         log.warning("cannot compare the releases on this device's examples: %s", error)

@@ -9,32 +9,32 @@ from typing import NamedTuple
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods.method import Method
 from edgefl.privacy.ledger import Ledger, Spent
-from edgefl.privacy.local_training import train_round, training_examples
 from edgefl.rounds.device_state import Contribution, Train
+from edgefl.rounds.strategy import Strategy
 from edgefl.seeds import derive_seed
+from edgefl.training.local import train_round, training_examples
 from edgefl_device.accounts import Accounts, Declined
-from edgefl_device.workshop import Workshop
+from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 
 class DataSource(NamedTuple):
-    """`least_training_s` and `spoil` let a simulation stand in for a slow or a bad device.
+    """`min_training_s` and `spoil` let a simulation stand in for a slow or a bad device.
 
     `spoil` takes a round's first weights, its trained ones and its seed, and gives those to send.
     """
 
     path: Path
-    workshop: Workshop
-    least_training_s: float = 0.0
+    training_thread: TrainingThread
+    min_training_s: float = 0.0
     spoil: Callable[[Weights, Weights, int], Weights] | None = None
 
 
-class Outcome(NamedTuple):
+class TrainingResult(NamedTuple):
     """What a survey of the data, or a round of training, came to.
 
     `rows` is for the owner, and `told_rows` for the gateway. `abstains` says why privacy keeps
@@ -57,47 +57,47 @@ class Learner:
         self,
         name: str,
         job: Job,
-        kit: Kit,
-        kit_hash: bytes,
-        method: Method,
+        package: ModelPackage,
+        package_hash: bytes,
+        method: Strategy,
         source: DataSource,
         accounts: Accounts,
-        post: Callable[[Outcome], None],
+        post: Callable[[TrainingResult], None],
     ) -> None:
         self.path = source.path
-        self._name, self._job, self._kit, self._method = name, job, kit, method
-        self._source, self._post, self._kit_hash = source, post, kit_hash
+        self._name, self._job, self._package, self._method = name, job, package, method
+        self._source, self._post, self._package_hash = source, post, package_hash
         self._accounts = accounts
         self._loaded: tuple[object, Examples] | None = None
 
     def start(self, order: Train | None) -> None:
         """Without an order, only finds out whether the device can train."""
-        least_s = self._source.least_training_s if order else 0.0
-        not_before = time.monotonic() + least_s
+        min_s = self._source.min_training_s if order else 0.0
+        not_before = time.monotonic() + min_s
 
         def task() -> None:
             try:
                 with self._accounts.ledger() as ledger:
                     outcome = self._work(order, ledger)
             except Declined as why:
-                outcome = Outcome(order is not None, abstains=f"it does not train: {why}")
+                outcome = TrainingResult(order is not None, abstains=f"it does not train: {why}")
             except Exception as error:  # the device's loop decides whether it is fatal
-                outcome = Outcome(order is not None, error=error)
+                outcome = TrainingResult(order is not None, error=error)
             timer = threading.Timer(
                 not_before - time.monotonic(), self._post, [outcome._replace(learner=self)]
             )
             timer.daemon = True
             timer.start()
 
-        self._source.workshop.submit(task)
+        self._source.training_thread.submit(task)
 
-    def _work(self, order: Train | None, ledger: Ledger | None) -> Outcome:
+    def _work(self, order: Train | None, ledger: Ledger | None) -> TrainingResult:
         try:
             examples = self._examples()
         except (FileNotFoundError, EdgeflError):
             examples = self._examples()  # a folder's oldest file may have been dropped just now
         self._prepare()
-        outcome = Outcome(order is not None, len(examples), tuple(examples.skipped.items()))
+        outcome = TrainingResult(order is not None, len(examples), tuple(examples.skipped.items()))
         if not examples:
             return outcome
         try:
@@ -110,9 +110,9 @@ class Learner:
             return self._abstain(order, outcome._replace(abstains=f"it trains no more: {why}"))
 
     def _prepare(self) -> None:
-        self._source.workshop.trainer(self._kit, self._kit_hash)
+        self._source.training_thread.trainer(self._package, self._package_hash)
 
-    def _abstain(self, order: Train | None, outcome: Outcome) -> Outcome:
+    def _abstain(self, order: Train | None, outcome: TrainingResult) -> TrainingResult:
         """Sends no change, at the least weight. Silence could leave a round short of its quorum."""
         if order:
             unchanged = self._method.device.model(order.weights, order.memory)
@@ -121,14 +121,14 @@ class Learner:
         return outcome._replace(told_rows=1)
 
     def _train(
-        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
-    ) -> Outcome:
+        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: TrainingResult
+    ) -> TrainingResult:
         if ledger is None:
             self._accounts.note_unprotected()
         done, started = order.call.base.round, time.monotonic()
         seed = derive_seed(self._job.seed, self._name, done + 1)
         first = self._method.device.model(order.weights, order.memory)
-        trainer = self._source.workshop.trainer(self._kit, self._kit_hash)
+        trainer = self._source.training_thread.trainer(self._package, self._package_hash)
         weights, loss = train_round(
             self._job,
             trainer,
@@ -160,5 +160,5 @@ class Learner:
         stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = None  # so that two copies are never held
-            self._loaded = stamp, training_examples(self._job, self._kit, path)
+            self._loaded = stamp, training_examples(self._job, self._package, path)
         return self._loaded[1]

@@ -1,4 +1,4 @@
-"""A device that has its kit: carries out what the round's rules ask."""
+"""A device that has its package: carries out what the round's rules ask."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.methods import make_method
+from edgefl.methods import make_strategy
 from edgefl.rounds.device_state import (
     DeviceAction,
     DeviceState,
@@ -32,13 +32,13 @@ from edgefl.wire.messages import Message, Status
 from edgefl_device.accounts import Accounts, has_ceiling
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.installing import install
-from edgefl_device.learner import DataSource, Learner, Outcome
-from edgefl_device.status import LiveView
-from edgefl_device.store import KIT, Store
+from edgefl_device.learner import DataSource, Learner, TrainingResult
+from edgefl_device.status import LiveDevice
+from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, load_examples
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -71,15 +71,15 @@ class Member:
     def __init__(
         self,
         job: Job,
-        store: Store,
+        store: DeviceStore,
         session: Session,
         events: Events,
         duties: Duties,
         allowance: Allowance,
     ) -> None:
-        self._kit, membership = Kit(store.folder / KIT), store.membership()
+        self._package, membership = ModelPackage(store.folder / PACKAGE), store.membership()
         assert membership.offer
-        self.method = make_method(job, self._kit)
+        self.method = make_strategy(job, self._package)
         self._allowance = allowance
         self._job, self._store, self._session, self._duties = job, store, session, duties
         self.rules = self._new_rules(store.state(self.method))
@@ -88,19 +88,19 @@ class Member:
             log.warning("--validate is not used: no epsilon would cover its scores")
             self._duties = duties = duties._replace(validation=None)
         if duties.validation and duties.attended:
-            load_examples(self._kit, duties.validation)
+            load_examples(self._package, duties.validation)
         self._learner = duties.source and self._new_learner(
             membership.invitation.device,
             job,
-            self._kit,
-            membership.offer.kit,
+            self._package,
+            membership.offer.package,
             self.method,
             duties.source,
             Accounts(store, job),
             events.post,
         )
         self._examples_per_s: int | None = None
-        self._outcome: Outcome | None = None
+        self._outcome: TrainingResult | None = None
         self._problem = ""
         self._pause: Pause | None = None
         self._survey_at = 0.0
@@ -113,10 +113,10 @@ class Member:
     def _new_learner(self, *arguments: Any) -> Learner:
         return Learner(*arguments)
 
-    def view(self) -> LiveView:
-        outcome = self._outcome or Outcome(trained=False)
+    def view(self) -> LiveDevice:
+        outcome = self._outcome or TrainingResult(trained=False)
         problem = self._problem if self.rules.problem == WITHHELD_PROBLEM else self.rules.problem
-        return LiveView(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
+        return LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
 
     def on_contact(self, contact: Contact) -> None:
         now, serial, rules = time.monotonic(), self._session.first_serial, self.rules
@@ -138,7 +138,7 @@ class Member:
     def final_model(self) -> Weights:
         return self.method.served(self.rules.state.weights, self.rules.state.memory)
 
-    def on_outcome(self, outcome: Outcome) -> None:
+    def on_outcome(self, outcome: TrainingResult) -> None:
         if outcome.learner is not self._learner:
             return  # from before the job changed
         now, first = time.monotonic(), self._outcome is None and self._duties.attended
@@ -174,11 +174,11 @@ class Member:
         self._perform(self.rules.on_tick(now))
 
     @staticmethod
-    def _has_only_bad_rows(outcome: Outcome) -> bool:
+    def _has_only_bad_rows(outcome: TrainingResult) -> bool:
         # A log that has just begun may have one half-written line, and no whole window.
         return sum(count for cause, count in outcome.skipped if cause != TOO_FEW_FOR_A_WINDOW) > 1
 
-    def _why_no_rows(self, outcome: Outcome) -> str:
+    def _why_no_rows(self, outcome: TrainingResult) -> str:
         assert self._learner
         causes = "".join(f" Left out, {cause}: {count:,}." for cause, count in outcome.skipped)
         return f"{self._learner.path} has no usable example.{causes}"
@@ -193,7 +193,7 @@ class Member:
             self._report_capacity(now)
 
     def _report_capacity(self, now: float) -> None:
-        outcome, problem = self._outcome or Outcome(trained=False), self._problem
+        outcome, problem = self._outcome or TrainingResult(trained=False), self._problem
         if problem and self._job.privacy.protects_records:
             problem = outcome.abstains or WITHHELD_PROBLEM
         self._perform(self.rules.on_capacity(outcome.told_rows, problem, self._pause, now))
@@ -227,6 +227,6 @@ class Member:
                 case Install():
                     store, validation = self._store, self._duties.validation
                     outcome = install(
-                        action, store, self._kit, validation, personal=self.method.personal
+                        action, store, self._package, validation, personal=self.method.personal
                     )
                     self.rules.on_installed(outcome, store.bundled(), time.monotonic())

@@ -26,11 +26,11 @@ def unpack(
     from edgefl.storage.lock import locked
     from edgefl_device import parcels
     from edgefl_device.enrolment import prepare_from_file
-    from edgefl_device.store import Store
+    from edgefl_device.store import DeviceStore
 
     if token_file:
         prepare_from_file(folder, token_file)
-    store = Store(folder)
+    store = DeviceStore(folder)
     with locked(folder), closing(store.database):
         print(parcels.unpack(store, file))
 
@@ -61,15 +61,17 @@ def pack(
     from edgefl_device import parcels
     from edgefl_device.accounts import set_ceiling
     from edgefl_device.learner import DataSource
-    from edgefl_device.store import Store
-    from edgefl_device.workshop import TrainingOptions, Workshop
+    from edgefl_device.store import DeviceStore
+    from edgefl_device.training_thread import TrainingOptions, TrainingThread
 
-    store = Store(folder)
+    store = DeviceStore(folder)
     for path in filter(None, (data, code)):
         if not path.exists():
             raise EdgeflError(f"{path}: no such file or folder.")
     options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
     with locked(folder), closing(store.database):
         set_ceiling(store.database, max_epsilon, max_delta)
-        trained = parcels.pack(store, file, DataSource(data, Workshop(options)) if data else None)
+        trained = parcels.pack(
+            store, file, DataSource(data, TrainingThread(options)) if data else None
+        )
     print(f"Packed this device's keys{' and its upload' * trained} in {file}")

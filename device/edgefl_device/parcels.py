@@ -6,10 +6,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgefl.methods import KNOWN_CODECS, make_method
-from edgefl.methods.method import Method
+from edgefl.methods import KNOWN_CODECS, make_strategy
 from edgefl.rounds.device_state import Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
+from edgefl.rounds.strategy import Strategy
 from edgefl.storage.parcel_files import check_destination, read_parcel, write_parcel
 from edgefl.uplink.download import Download
 from edgefl.uplink.offers import job_in
@@ -21,11 +21,11 @@ from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
 from edgefl_device.installing import install
-from edgefl_device.learner import DataSource, Learner, Outcome
-from edgefl_device.store import KIT, Store
+from edgefl_device.learner import DataSource, Learner, TrainingResult
+from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 
 # Kept apart from the membership's, which also means that the gateway knows this device's keys.
 CERTIFICATE = "parcel certificate"
@@ -42,17 +42,17 @@ class _Packed(Struct, frozen=True):
     update: Update
 
 
-def unpack(store: Store, path: Path) -> str:
+def unpack(store: DeviceStore, path: Path) -> str:
     """Takes the job, and serves the release if the parcel has a newer one."""
     delivery = _accept(store, path)
-    if not (store.folder / KIT).exists():
+    if not (store.folder / PACKAGE).exists():
         download = Download(store.folder, delivery.offer)
-        download.on_piece(Piece(download.held, delivery.kit[download.held :]), 0.0)
+        download.on_piece(Piece(download.held, delivery.package[download.held :]), 0.0)
         if not download.done:
             raise EdgeflError(f"{path}: the model's files fail their hash. Unpack it again.")
         store.forget_refusal()
-    kit = Kit(store.folder / KIT)
-    method = make_method(job_in(delivery.offer), kit)
+    package = ModelPackage(store.folder / PACKAGE)
+    method = make_strategy(job_in(delivery.offer), package)
     state = store.state(method)
     if state.pending and state.pending.id == delivery.counted:
         store.save_pending(None, None)
@@ -63,23 +63,23 @@ def unpack(store: Store, path: Path) -> str:
         if isinstance(action, SaveSnapshot):
             store.save_snapshot(*action)
         elif isinstance(action, Install):
-            install(action, store, kit, None, personal=False)
+            install(action, store, package, None, personal=False)
     if (release := store.standing().release).refusal:
         raise EdgeflError(f"{path}: {release.refusal}.")
     return f"Release {release.number} is in place."
 
 
-def pack(store: Store, path: Path, source: DataSource | None) -> bool:
+def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
     """Trains, unless it has an upload for this job. Returns whether the parcel holds one."""
     check_destination(path)
     membership, certificate = store.membership(), _newest_certificate(store)
-    if not (membership.offer and certificate and (store.folder / KIT).exists()):
+    if not (membership.offer and certificate and (store.folder / PACKAGE).exists()):
         raise EdgeflError(
             f"{store.folder} has no job yet. Give it one with `edgefl device unpack`."
         )
     if not (job := job_in(membership.offer)).uploads_once:
         raise EdgeflError(f'Files are for method "one-shot". "{job.method}" needs a broker.')
-    method = make_method(job, Kit(store.folder / KIT))
+    method = make_strategy(job, ModelPackage(store.folder / PACKAGE))
     terms = replace(membership.offer, era=b""), membership.identity.public.signing
     update, packed = store.state(method).pending, store.database.get(PACKED, _Packed)
     if not update and packed and (packed.offer, packed.key) == terms:
@@ -90,14 +90,14 @@ def pack(store: Store, path: Path, source: DataSource | None) -> bool:
         store.database.put(PACKED, _Packed(*terms, update))
     channel = DeviceChannel(membership.invitation, membership.identity, membership.certificate)
     hello = channel.seal(topics.GATEWAY, channel.hello(KNOWN_CODECS, "edgefl"))
-    upload = Upload(hello, membership.offer.number, membership.offer.kit, update)
+    upload = Upload(hello, membership.offer.number, membership.offer.package, update)
     write_parcel(
         path, seal_upload(upload, membership.invitation, membership.identity, certificate.keys)
     )
     return update is not None
 
 
-def _accept(store: Store, path: Path) -> Delivery:
+def _accept(store: DeviceStore, path: Path) -> Delivery:
     membership, newest = store.membership(), _newest_certificate(store)
     try:
         delivery, certificate, enrolled = open_delivery(
@@ -125,21 +125,25 @@ def _accept(store: Store, path: Path) -> Delivery:
     return delivery
 
 
-def _newest_certificate(store: Store) -> Certificate | None:
+def _newest_certificate(store: DeviceStore) -> Certificate | None:
     known = filter(
         None, [store.membership().certificate, store.database.get(CERTIFICATE, Certificate)]
     )
     return max(known, key=lambda certificate: certificate.number, default=None)
 
 
-def _train(store: Store, method: Method, source: DataSource) -> Update:
-    membership, kit, state = store.membership(), Kit(store.folder / KIT), store.state(method)
+def _train(store: DeviceStore, method: Strategy, source: DataSource) -> Update:
+    membership, package, state = (
+        store.membership(),
+        ModelPackage(store.folder / PACKAGE),
+        store.state(method),
+    )
     assert membership.offer
-    load_examples(kit, source.path)  # so that a file without examples says why
+    load_examples(package, source.path)  # so that a file without examples says why
     job, name = job_in(membership.offer), membership.invitation.device
-    outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-    accounts, kit_hash = Accounts(store, job), membership.offer.kit
-    learner = Learner(name, job, kit, kit_hash, method, source, accounts, outcomes.put)
+    outcomes: queue.SimpleQueue[TrainingResult] = queue.SimpleQueue()
+    accounts, package_hash = Accounts(store, job), membership.offer.package
+    learner = Learner(name, job, package, package_hash, method, source, accounts, outcomes.put)
     learner.start(Train(Call(state.version, b""), state.weights, state.memory))
     if (outcome := outcomes.get()).error:
         raise outcome.error

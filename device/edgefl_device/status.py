@@ -7,10 +7,10 @@ from msgspec import Struct
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl_device.accounts import privacy_lines, privacy_status
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 
 
-class LiveView(Struct, frozen=True):
+class LiveDevice(Struct, frozen=True):
     state: str = "joining"
     rows: int = 0
     skipped: dict[str, int] = {}
@@ -18,8 +18,8 @@ class LiveView(Struct, frozen=True):
     problem: str = ""
 
 
-def read_status(store: Store) -> dict[str, Any]:
-    live, running = read_live(store.folder, LiveView), is_running(store.folder)
+def read_status(store: DeviceStore) -> dict[str, Any]:
+    live, running = read_live(store.folder, LiveDevice), is_running(store.folder)
     with store.database.transaction(write=False):
         membership, standing = store.membership(), store.standing()
         pending = bool(store.database.sizes("pending"))
@@ -66,7 +66,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
     return [*lines, status["problem"]] if status["problem"] else lines
 
 
-def parting_words(store: Store) -> str:
+def parting_words(store: DeviceStore) -> str:
     standing = store.standing()
     if standing.ending is None:
         return f"Stopped after round {standing.version.round if standing.version else 0}."

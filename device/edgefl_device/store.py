@@ -9,18 +9,18 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
-from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceState, LastRelease
+from edgefl.rounds.strategy import Strategy
 from edgefl.storage.database import Damaged, Database
 from edgefl.storage.tensors import NOTHING, TensorFiles
-from edgefl.uplink.download import KIT, KIT_PARTIAL
+from edgefl.uplink.download import PACKAGE, PACKAGE_PARTIAL
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Ending, Offer, Step, Update, Version
-from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import sync
+from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.weights import Weights, weights_sha256
 
 log = logging.getLogger(__name__)
@@ -34,30 +34,30 @@ POOL = "pool"  # a folder and a record, in a job of pooled experts
 STEPS_PER_CHECKPOINT = 32
 
 
-class Bundle(Struct, frozen=True):
+class StoredBundle(Struct, frozen=True):
     """`name` is its folder under releases/, and `number` the last release that named it."""
 
     name: str
     number: int
     version: Version
-    kit: bytes
+    package: bytes = field(name="kit")
     fingerprint: bytes = b""
 
 
-class Standing(Struct, frozen=True):
+class DeviceRecord(Struct, frozen=True):
     """Names the files in use. Without a checkpoint, the steps start from the job's seed."""
 
     version: Version | None = None
     checkpoint: str = NOTHING
     memory: str = NOTHING
     release: LastRelease = LastRelease()
-    served: Bundle | None = None
-    previous: Bundle | None = None
+    served: StoredBundle | None = None
+    previous: StoredBundle | None = None
     ending: Ending | None = None
     offered: int = -1
 
 
-class Store:
+class DeviceStore:
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         if create:
             (folder / TENSORS).mkdir()
@@ -77,24 +77,24 @@ class Store:
     def save_membership(self, membership: Membership) -> None:
         self.database.put("membership", membership)
 
-    def standing(self) -> Standing:
-        return self.database.get("standing", Standing) or Standing()
+    def standing(self) -> DeviceRecord:
+        return self.database.get("standing", DeviceRecord) or DeviceRecord()
 
-    def path_of(self, bundle: Bundle) -> Path:
+    def path_of(self, bundle: StoredBundle) -> Path:
         return self.folder / RELEASES / bundle.name
 
     def bundled(self) -> tuple[Version, ...]:
         standing, offer = self.standing(), self.membership().offer
         kept = filter(None, (standing.served, standing.previous))
-        return tuple(bundle.version for bundle in kept if offer and bundle.kit == offer.kit)
+        return tuple(bundle.version for bundle in kept if offer and bundle.package == offer.package)
 
     def adopt(self, offer: Offer) -> None:
         """Takes a job that is new, extended or restored. What is served stays."""
         membership = self.membership()
         known = membership.offer or offer
-        other_job = (known.number, known.kit) != (offer.number, offer.kit)
+        other_job = (known.number, known.package) != (offer.number, offer.package)
         if other_job:
-            self._discard_kit()
+            self._discard_package()
         with self.database.transaction():
             self.save_membership(structs.replace(membership, offer=offer))
             self._update(ending=None)
@@ -111,7 +111,7 @@ class Store:
             shutil.rmtree(self.folder / POOL, ignore_errors=True)
         self._prune()
 
-    def state(self, method: Method) -> DeviceState:
+    def state(self, method: Strategy) -> DeviceState:
         """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
         self._check_bundles()
         standing, memory = self.standing(), {}
@@ -162,7 +162,7 @@ class Store:
             self._update(**changes)
         self._prune()
 
-    def save_release(self, release: LastRelease, bundle: Bundle | None) -> None:
+    def save_release(self, release: LastRelease, bundle: StoredBundle | None) -> None:
         """The bundle served before stays, for a rollback and for readers that are opening it."""
         served, previous = (standing := self.standing()).served, standing.previous
         if bundle and served and bundle.name != served.name:
@@ -175,7 +175,7 @@ class Store:
             shutil.rmtree(path)
 
     def forget_refusal(self) -> None:
-        """With a fresh kit, the release that it failed to build deserves another try."""
+        """With a fresh package, the release that it failed to build deserves another try."""
         if (standing := self.standing()).release.refusal:
             served = standing.served.number if standing.served else 0
             self._update(release=LastRelease(min(served, standing.release.number - 1)), ending=None)
@@ -183,18 +183,18 @@ class Store:
     def save_ending(self, ending: Ending | None) -> None:
         self._update(ending=ending)
 
-    def _discard_kit(self) -> None:
+    def _discard_package(self) -> None:
         # Renamed first, so that a crash leaves it whole or gone.
-        discarded = self.folder / f".{KIT}.old.partial"
+        discarded = self.folder / f".{PACKAGE}.old.partial"
         shutil.rmtree(discarded, ignore_errors=True)
         with suppress(FileNotFoundError):
-            (self.folder / KIT).rename(discarded)
-        for leftover in (KIT_PARTIAL, CHOICES):
+            (self.folder / PACKAGE).rename(discarded)
+        for leftover in (PACKAGE_PARTIAL, CHOICES):
             (self.folder / leftover).unlink(missing_ok=True)
         sync(self.folder)
         shutil.rmtree(discarded, ignore_errors=True)
 
-    def fingerprint(self, bundle: Bundle) -> bytes:
+    def fingerprint(self, bundle: StoredBundle) -> bytes:
         path = self.path_of(bundle) / WEIGHTS_FILE
         return hashlib.sha256(path.read_bytes()).digest() if path.exists() else b""
 
@@ -206,7 +206,7 @@ class Store:
             log.warning("%s is damaged; fetching the release again", self.path_of(kept))
             self._update(release=LastRelease(), served=None, ending=None)
 
-    def _weights(self, standing: Standing, method: Method) -> tuple[Version, Weights]:
+    def _weights(self, standing: DeviceRecord, method: Strategy) -> tuple[Version, Weights]:
         weights = self._tensors.load(standing.checkpoint) or method.first_weights()
         for step in self.database.all("step", Step).values():
             weights = method.apply(weights, step.payload)

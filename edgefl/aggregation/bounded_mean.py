@@ -1,9 +1,9 @@
 """The weighted mean under a norm bound. Its memory does not grow with the fleet."""
 
+from edgefl.aggregation.aggregator import Combined, UpdateWeight
 from edgefl.aggregation.norm_bound import NormBound
-from edgefl.aggregation.rule import Combined, Say
+from edgefl.aggregation.running_sum import RunningSum, mean_of
 from edgefl.codecs.sparse import Sparse
-from edgefl.methods.running_sum import RunningSum, mean_of
 from edgefl_models.weights import Shapes
 
 
@@ -12,7 +12,7 @@ class BoundedMean:
         self._shapes, self._bound = shapes, bound
         self._sums: dict[int, RunningSum] = {}
 
-    def add(self, device: str, update: Sparse, say: Say) -> None:
+    def add(self, device: str, update: Sparse, say: UpdateWeight) -> None:
         band = self._bound.band(device)
         if band not in self._sums:
             self._sums[band] = RunningSum(self._shapes)

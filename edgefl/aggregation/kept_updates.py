@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefl.aggregation.aggregator import Combined, UpdateWeight
 from edgefl.aggregation.norm_bound import UNUSUAL, NormBound
-from edgefl.aggregation.rule import Combined, Say
 from edgefl.codecs.payload import flat_tensors, unflatten, value_count
 from edgefl.codecs.sparse import Sparse, dense
 from edgefl_models.weights import Shapes
@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 class _Kept(NamedTuple):
     positions: NDArray[np.int32] | None  # None: every value is there
     values: Floats
-    say: Say
+    say: UpdateWeight
 
     def between(self, start: int, end: int) -> Floats:
         if self.positions is None:
@@ -42,7 +42,7 @@ class KeptUpdates(ABC):
         self._size = value_count(shapes)
         self._kept: dict[str, _Kept] = {}
 
-    def add(self, device: str, update: Sparse, say: Say) -> None:
+    def add(self, device: str, update: Sparse, say: UpdateWeight) -> None:
         values = np.concatenate(flat_tensors(dense(update, self._shapes), self._shapes))
         sent = np.flatnonzero(values).astype(np.int32)
         thin = 2 * len(sent) < len(values)
@@ -61,7 +61,7 @@ class KeptUpdates(ABC):
     @abstractmethod
     def _change(self) -> Floats: ...
 
-    def _most_bad(self) -> int:
+    def _max_bad(self) -> int:
         """The job's share of the updates, rounded up, and always fewer than half."""
         count = len(self._kept)
         return min(math.ceil(round(self._bad_share * count, 6)), (count - 1) // 2)

@@ -7,7 +7,7 @@ from edgefl.aggregation.kept_updates import Floats, KeptUpdates
 
 class Krum(KeptUpdates):
     def _change(self) -> Floats:
-        count, bad = len(self._kept), self._most_bad()
+        count, bad = len(self._kept), self._max_bad()
         products = np.zeros((count, count))
         for _, block in self._blocks():
             exact = block.astype(np.float64)

@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict
 
 UNUSUAL = 3  # times the usual norm
-FEWEST_FOR_A_MEDIAN = 3
+MIN_FOR_A_MEDIAN = 3
 LOWEST_BAND = 2.0**-12
 
 
@@ -55,7 +55,7 @@ class NormBound:
         return min(self._median(), UNUSUAL * self._usual())
 
     def _usual(self) -> float:
-        if self._usual_before and len(self._norms) < FEWEST_FOR_A_MEDIAN:
+        if self._usual_before and len(self._norms) < MIN_FOR_A_MEDIAN:
             return self._usual_before
         return self._median()
 

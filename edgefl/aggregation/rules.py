@@ -1,10 +1,10 @@
 """The rules that a job's aggregate.rule can choose."""
 
+from edgefl.aggregation.aggregator import Aggregator
 from edgefl.aggregation.bounded_mean import BoundedMean
 from edgefl.aggregation.kept_updates import KeptUpdates
 from edgefl.aggregation.krum import Krum
 from edgefl.aggregation.norm_bound import NormBound
-from edgefl.aggregation.rule import Rule
 from edgefl.aggregation.settings import AggregateSettings
 from edgefl.aggregation.trimmed_mean import Median, TrimmedMean
 from edgefl_models.weights import Shapes
@@ -16,7 +16,7 @@ COMPARING_RULES: dict[str, type[KeptUpdates]] = {
 }
 
 
-def make_rule(settings: AggregateSettings, shapes: Shapes, bound: NormBound) -> Rule:
+def make_aggregator(settings: AggregateSettings, shapes: Shapes, bound: NormBound) -> Aggregator:
     if settings.rule == "mean":
         return BoundedMean(shapes, bound)
     return COMPARING_RULES[settings.rule](shapes, bound, settings.bad_share)

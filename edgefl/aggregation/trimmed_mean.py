@@ -16,7 +16,7 @@ class TrimmedMean(KeptUpdates):
         count, factors = len(self._kept), self._factors()
         # A value with few voters cannot be outvoted. So none may be larger than a good device's.
         largest = [np.abs(kept.values).max(initial=0) for kept in self._kept.values()]
-        ceiling = np.sort(largest * factors)[count - 1 - self._most_bad()]
+        ceiling = np.sort(largest * factors)[count - 1 - self._max_bad()]
         ranks = np.arange(count)[:, None]
         change = np.empty(self._size, np.float32)
         for span, block in self._blocks():
@@ -31,9 +31,9 @@ class TrimmedMean(KeptUpdates):
 
     def _cut(self, voters: NDArray[np.intp]) -> NDArray[np.intp]:
         """How many votes go from each end."""
-        return np.clip((voters - 1) // 2, 0, self._most_bad())
+        return np.clip((voters - 1) // 2, 0, self._max_bad())
 
 
 class Median(TrimmedMean):
-    def _most_bad(self) -> int:
+    def _max_bad(self) -> int:
         return (len(self._kept) - 1) // 2

@@ -66,7 +66,7 @@ def make_exchange(
 def for_means(up: Codec, down: Codec) -> Codec:
     """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
     if isinstance(up, BudgetedCodec):
-        return replace(up, most_bytes=BUDGETS_OF_A_MEAN * up.most_bytes)
+        return replace(up, max_bytes=BUDGETS_OF_A_MEAN * up.max_bytes)
     if not isinstance(up, KMeansCodec):
         return up
     keep = down.keep if isinstance(down, KMeansCodec) else min(1.0, DOWN_OVER_UP * up.keep)

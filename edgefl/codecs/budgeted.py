@@ -21,7 +21,7 @@ from edgefl.codecs.payload import (
     value_count,
 )
 from edgefl.codecs.sparse import EVERYWHERE, Entries, Sparse, dense
-from edgefl.codecs.thinning import largest, sampling_stride
+from edgefl.codecs.top_k import largest, sampling_stride
 from edgefl_models.weights import Shapes, Weights
 
 NARROWEST_MATRIX = 4
@@ -56,10 +56,10 @@ class _Tensor:
 
 @dataclass(frozen=True)
 class BudgetedCodec:
-    """A payload has at most `most_bytes`, unless a single value already takes more."""
+    """A payload has at most `max_bytes`, unless a single value already takes more."""
 
     shapes: Shapes
-    most_bytes: int
+    max_bytes: int
     centroids: int
 
     def plan(self, weights: Weights, round_number: int) -> bytes:
@@ -69,7 +69,7 @@ class BudgetedCodec:
         values = np.concatenate(flat_tensors(update, self.shapes))
         frame, weights = self._take_factors_from(values)
         first = header(Kind.BUDGETED, self.shapes) + struct.pack("<I", len(frame)) + frame
-        return first + self._rest(values, weights, self.most_bytes - len(first))
+        return first + self._rest(values, weights, self.max_bytes - len(first))
 
     def decode(self, payload: bytes) -> Weights:
         return dense(self.entries(payload), self.shapes)
@@ -116,7 +116,7 @@ class BudgetedCodec:
         return frame, {name: tensor.weight for name, tensor in tensors.items()}
 
     def _factors(self, tensors: Mapping[str, _Tensor]) -> tuple[dict[str, Factors], bytes]:
-        room = FACTORS_SHARE * self.most_bytes - HEADER_BYTES - self._centroid_bytes
+        room = FACTORS_SHARE * self.max_bytes - HEADER_BYTES - self._centroid_bytes
         aim = room
         while aim > 0:
             spacing = _spacing_for(8 * aim, [*tensors.values()])
@@ -144,7 +144,7 @@ class BudgetedCodec:
         if 8 * room >= len(values) and len(whole := packed(len(values))) <= room:
             return whole
         best, fits, too_many, count = packed(1), 1, len(values), room
-        floor, spare = len(best), (1 - FULL_ENOUGH) * self.most_bytes
+        floor, spare = len(best), (1 - FULL_ENOUGH) * self.max_bytes
         for _ in range(TRIES):
             if len(best) >= room - spare:
                 break
@@ -161,9 +161,9 @@ class BudgetedCodec:
 
 def within_budget(shapes: Shapes, kilobytes: float, centroids: int | None) -> BudgetedCodec:
     """Where there is room for every value, what is left over goes into more centroids."""
-    most = int(1000 * kilobytes)
-    bits = 8 * most / value_count(shapes)
-    return BudgetedCodec(shapes, most, centroids or (16 if bits >= 6 else 4 if bits >= 2.5 else 2))
+    limit = int(1000 * kilobytes)
+    bits = 8 * limit / value_count(shapes)
+    return BudgetedCodec(shapes, limit, centroids or (16 if bits >= 6 else 4 if bits >= 2.5 else 2))
 
 
 def _spacing_for(bits: float, tensors: list[_Tensor]) -> float:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.factors import MOST_LEVEL, MOST_RANK, Factors, Levels
+from edgefl.codecs.factors import MAX_LEVEL, MAX_RANK, Factors, Levels
 from edgefl.codecs.payload import PayloadError, Reader, compress, finite
 from edgefl.codecs.streams import byte_planes, read_byte_planes
-from edgefl.codecs.thinning import SMALLEST
+from edgefl.codecs.top_k import SMALLEST
 
 # A token is one byte: up to three zeros in its top two bits, then a level plus OFFSET.
-RUN, OFFSET = 4, MOST_LEVEL + 1
+RUN, OFFSET = 4, MAX_LEVEL + 1
 CLASS_BORDERS = (0.12, 0.25, 0.5, 1.0, 2.0, 4.0)  # of a vector's mean absolute level
 
 Matrices = Mapping[str, tuple[int, int]]  # rows and columns, in a payload's order
@@ -40,11 +40,11 @@ def write_factors(factors: Mapping[str, Factors], matrices: Matrices) -> bytes:
 
 
 def read_factors(frame: Reader, matrices: Matrices) -> dict[str, Factors]:
-    most = sum(6 + n // 8 + min(m, MOST_RANK) * (n + m + 3) for n, m in matrices.values())
-    reader = frame.decompressed(most)
+    limit = sum(6 + n // 8 + min(m, MAX_RANK) * (n + m + 3) for n, m in matrices.values())
+    reader = frame.decompressed(limit)
     listed = zip(matrices, reader.array(np.uint8, len(matrices)).tolist(), strict=True)
     ranks = {name: rank for name, rank in listed if rank}
-    if any(rank > min(MOST_RANK, matrices[name][1]) for name, rank in ranks.items()):
+    if any(rank > min(MAX_RANK, matrices[name][1]) for name, rank in ranks.items()):
         raise PayloadError("a matrix has too many factors")
     scales = finite(read_byte_planes(reader, len(ranks)).astype(np.uint32).view(np.float32))
     if (scales < SMALLEST).any():

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.thinning import SMALLEST
+from edgefl.codecs.top_k import SMALLEST
 
-# MOST_RANK * MOST_GAIN * MOST_LEVEL**2 is below 2**24. So a product is exact in float32, and has
+# MAX_RANK * MAX_GAIN * MAX_LEVEL**2 is below 2**24. So a product is exact in float32, and has
 # the same bits whatever order a CPU adds in.
-MOST_RANK, MOST_GAIN, MOST_LEVEL = 64, 255, 31
+MAX_RANK, MAX_GAIN, MAX_LEVEL = 64, 255, 31
 ROUNDS_UP_FROM = 0.67  # above a half, as a zero takes far fewer bits than a one
 FAINTEST = 0.55  # in spacings: a direction with a lower root mean square does not repay its bits
 RIDGE = 0.02
@@ -46,8 +46,8 @@ class Directions:
         self._unit = float(np.abs(matrix).max())  # so that no square overflows or vanishes
         self._matrix = matrix[self._rows] / np.float32(self._unit)
         squares, vectors = np.linalg.eigh(self._matrix.T @ self._matrix)
-        self._vectors = vectors.T[::-1][:MOST_RANK]
-        self._sizes = np.sqrt(squares[::-1][:MOST_RANK].clip(0), dtype=np.float64) * self._unit
+        self._vectors = vectors.T[::-1][:MAX_RANK]
+        self._sizes = np.sqrt(squares[::-1][:MAX_RANK].clip(0), dtype=np.float64) * self._unit
         rows = np.einsum("ij,ij->i", self._matrix, self._matrix).astype(np.float64)
         self._energy = float(rows.sum()) * self._unit**2
         # Of a vocabulary's rows, a few hold most of the change, and the others cost little.
@@ -63,7 +63,7 @@ class Directions:
         """Rounded so that each number's step moves the matrix by about `spacing`."""
         sizes = self._worth_sending(spacing)
         vectors = self._vectors[: len(sizes)]
-        reach = np.minimum(sizes / spacing, MOST_LEVEL / np.abs(vectors).max(axis=1))
+        reach = np.minimum(sizes / spacing, MAX_LEVEL / np.abs(vectors).max(axis=1))
         right = _rounded(vectors * reach[:, None])
         right = right[right.any(axis=1)]
         if not len(right):
@@ -74,9 +74,9 @@ class Directions:
         overlap = basis @ basis.T
         inverse = np.linalg.inv(overlap + RIDGE * np.eye(len(right), dtype=np.float32))
         exact = ((1 + RIDGE) * inverse @ basis / lengths[:, None]) @ self._matrix.T
-        steps = np.maximum(spacing / self._unit / lengths, np.abs(exact).max(axis=1) / MOST_LEVEL)
-        scale = steps.max() / MOST_GAIN
-        gains = np.rint(steps / scale).clip(1, MOST_GAIN)
+        steps = np.maximum(spacing / self._unit / lengths, np.abs(exact).max(axis=1) / MAX_LEVEL)
+        scale = steps.max() / MAX_GAIN
+        gains = np.rint(steps / scale).clip(1, MAX_GAIN)
         left = _rounded(exact / (gains * scale)[:, None])
         used, rows = left.any(axis=0), self._rows.copy()
         rows[rows] = used
@@ -90,5 +90,5 @@ class Directions:
 
 
 def _rounded(values: NDArray[np.floating]) -> Levels:
-    sizes = np.minimum(np.abs(values) + (1 - ROUNDS_UP_FROM), MOST_LEVEL)
+    sizes = np.minimum(np.abs(values) + (1 - ROUNDS_UP_FROM), MAX_LEVEL)
     return np.copysign(sizes, values).astype(np.int8)

@@ -22,12 +22,12 @@ from edgefl.codecs.payload import (
     unflatten,
     value_count,
 )
+from edgefl.codecs.rotating_subset import RotatingSubset
 from edgefl.codecs.rows import RowsCodec
-from edgefl.codecs.turns import Turns
 from edgefl_models.weights import Shapes, Weights
 
 LEVELS = 127
-MOST_SENT_WHOLE = 300_000
+MAX_SENT_WHOLE = 300_000
 COARSE_LEVELS, COARSE_TURNS, COARSE_HEADROOM = 3, 3, 2.0
 FINEST, COARSEST = 1e-12, 1e30
 
@@ -42,7 +42,7 @@ class GridCodec:
     """
 
     shapes: Shapes
-    rows: RowsCodec | Turns | None = None
+    rows: RowsCodec | RotatingSubset | None = None
     levels: int = LEVELS
     headroom: float = 4.0
 
@@ -121,7 +121,7 @@ def rows_on_grid_exchange(
 def coarse_exchange(
     settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
 ) -> Exchange:
-    up = GridCodec(shapes, Turns(shapes, COARSE_TURNS), COARSE_LEVELS, COARSE_HEADROOM)
+    up = GridCodec(shapes, RotatingSubset(shapes, COARSE_TURNS), COARSE_LEVELS, COARSE_HEADROOM)
     down = KMeansCodec(shapes, settings.keep_down or 1.0, settings.centroids or 4)
     return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up, down=down)
 
@@ -130,5 +130,5 @@ def summable_exchange(
     settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
 ) -> Exchange:
     """For as many bytes, a large model learns far more on a coarse grid than by `rows`."""
-    whole = adapters or value_count(shapes) <= MOST_SENT_WHOLE
+    whole = adapters or value_count(shapes) <= MAX_SENT_WHOLE
     return (grid_exchange if whole else coarse_exchange)(settings, shapes, adapters, seed)

@@ -30,13 +30,13 @@ from edgefl.codecs.streams import (
     read_labels,
     read_positions,
 )
-from edgefl.codecs.thinning import largest
+from edgefl.codecs.top_k import largest
 from edgefl_models.weights import Shapes, Weights
 
 # What a device keeps by default of a whole model's update. Small models bear less thinning.
-LEAST_SHARE = 0.04
+MIN_SHARE = 0.04
 LANGUAGE_SHARE = 0.2
-FEWEST_KEPT = 36_000
+MIN_KEPT = 36_000
 DOWN_OVER_UP = 1.65  # a step gathers values from many updates
 
 
@@ -117,7 +117,7 @@ def kmeans_exchange(
     if adapters:
         up, down, centroids = 1.0, 1.0, 4
     else:
-        up = min(1.0, max(LEAST_SHARE, FEWEST_KEPT / value_count(shapes)))
+        up = min(1.0, max(MIN_SHARE, MIN_KEPT / value_count(shapes)))
         down, centroids = min(1.0, DOWN_OVER_UP * up), 2
     centroids = settings.centroids or centroids
     return Exchange(

@@ -59,10 +59,10 @@ class Reader:
     def floats(self, count: int) -> NDArray[np.float32]:
         return finite(self.array("<f4", count).astype(np.float32))
 
-    def decompressed(self, most: int) -> "Reader":
-        """Takes all that is left as one zstd frame, which must declare at most `most` bytes."""
+    def decompressed(self, limit: int) -> "Reader":
+        """Takes all that is left as one zstd frame, which must declare at most `limit` bytes."""
         try:
-            if not 0 <= zstandard.frame_content_size(self.rest) <= most:
+            if not 0 <= zstandard.frame_content_size(self.rest) <= limit:
                 raise PayloadError("the payload would unpack to more than this job can need")
             unpacker = zstandard.ZstdDecompressor()
             return Reader(unpacker.decompress(self.rest, allow_extra_data=False))

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_ITERATIONS = 8
+MAX_ITERATIONS = 8
 
 
 def cluster_rows(matrix: NDArray[np.float32], clusters: int, seed: int) -> NDArray[np.int32]:
@@ -23,7 +23,7 @@ def cluster_rows(matrix: NDArray[np.float32], clusters: int, seed: int) -> NDArr
     from threadpoolctl import threadpool_limits
 
     first = np.random.default_rng(seed % 2**64).choice(len(matrix), clusters, replace=False)
-    kmeans = KMeans(clusters, init=matrix[first], n_init=1, max_iter=MOST_ITERATIONS)
+    kmeans = KMeans(clusters, init=matrix[first], n_init=1, max_iter=MAX_ITERATIONS)
     # Threads would add their partial sums in the order in which they finish.
     with threadpool_limits(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # equal rows leave clusters empty

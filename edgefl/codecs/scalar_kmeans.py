@@ -5,17 +5,17 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_ITERATIONS = 50
+MAX_ITERATIONS = 50
 
 
-def fit_centroids(values: NDArray[np.float32], most: int) -> NDArray[np.float32]:
-    """At most `most` rising centroids; fewer where the values take fewer distinct values."""
+def fit_centroids(values: NDArray[np.float32], limit: int) -> NDArray[np.float32]:
+    """At most `limit` rising centroids; fewer where the values take fewer distinct values."""
     if not len(values):
         return values
     ordered = np.sort(values).astype(np.float64)
     sums = np.concatenate([[0.0], np.cumsum(ordered)])
-    edges = _split_greedily(ordered, sums, most)
-    for _ in range(MOST_ITERATIONS):
+    edges = _split_greedily(ordered, sums, limit)
+    for _ in range(MAX_ITERATIONS):
         means = np.diff(sums[edges]) / np.diff(edges)
         inner = np.searchsorted(ordered, (means[:-1] + means[1:]) / 2, side="right")
         moved = np.unique([0, *inner, len(ordered)])
@@ -35,7 +35,7 @@ def nearest(values: NDArray[np.float32], centroids: NDArray[np.float32]) -> NDAr
 
 
 def _split_greedily(
-    ordered: NDArray[np.float64], sums: NDArray[np.float64], most: int
+    ordered: NDArray[np.float64], sums: NDArray[np.float64], limit: int
 ) -> NDArray[np.int64]:
     """Cuts again and again where the error falls most. For two clusters that is the optimum."""
 
@@ -51,7 +51,7 @@ def _split_greedily(
 
     edges = [0, len(ordered)]
     cuts: dict[tuple[int, int], tuple[float, int]] = {}
-    while len(edges) <= most:
+    while len(edges) <= limit:
         cuts = {cell: cuts.get(cell) or best_cut(*cell) for cell in pairwise(edges)}
         gain, cut = max(cuts.values())
         if gain < 0:

@@ -7,7 +7,7 @@ from edgefl.codecs.payload import PayloadError, Reader
 
 LONG_GAP = 255
 # Fewer gaps than this do not repay a Huffman table of their own.
-FEWEST_GAPS_IN_A_STREAM = 1000
+MIN_GAPS_IN_A_STREAM = 1000
 
 
 def byte_planes(numbers: NDArray[np.integer], size: int = 4) -> list[NDArray[np.uint8]]:
@@ -30,7 +30,7 @@ def position_streams(
     gaps = np.diff(positions, prepend=-1) - 1
     cuts = [0]
     for cut in np.searchsorted(positions, offsets):
-        if min(cut - cuts[-1], len(gaps) - cut) >= FEWEST_GAPS_IN_A_STREAM:
+        if min(cut - cuts[-1], len(gaps) - cut) >= MIN_GAPS_IN_A_STREAM:
             cuts.append(cut)
     short = np.minimum(gaps, LONG_GAP).astype(np.uint8)
     return [*np.split(short, cuts[1:]), *byte_planes(gaps[gaps >= LONG_GAP] - LONG_GAP)]

@@ -1,1 +1,1 @@
-"""Runs fleets on one machine: simulations, faults and benchmarks."""
+"""Brokers, faulty links and rehearsals, for simulations and for tests."""

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edgefl.harness.broker_probe import Probe
+from edgefl.harness.broker_probe import BrokerProbe
 from edgefl.transport.address import Address, parse_address
 from edgefl.transport.connection import BrokerError
 from edgefl.transport.transfers import WINDOW
@@ -59,7 +59,7 @@ def _connecting(address: Address, error: BrokerError | None) -> Iterator[Check]:
         yield Check(str(failed), "failed", error.cause, error.fix)
 
 
-def _topics(probe: Probe) -> Check:
+def _topics(probe: BrokerProbe) -> Check:
     denied = probe.topics
     for _ in range(_ATTEMPTS):
         arrived = probe.carry([0] * len(denied), denied)
@@ -75,7 +75,7 @@ def _topics(probe: Probe) -> Check:
     return Check("topics", "failed", f"nothing came through {', '.join(denied)}", fix)
 
 
-def _fits(probe: Probe, size: int) -> bool:
+def _fits(probe: BrokerProbe, size: int) -> bool:
     """Tries again after a silent drop, which may have had another cause."""
     for _ in range(_ATTEMPTS):
         if probe.carry([size])[0]:
@@ -85,7 +85,7 @@ def _fits(probe: Probe, size: int) -> bool:
     return False
 
 
-def _payload(probe: Probe) -> Check:
+def _payload(probe: BrokerProbe) -> Check:
     start = time.monotonic()
     if _fits(probe, largest := MAX_PACKET_BYTES):
         is_fast = time.monotonic() - start < 0.5
@@ -108,7 +108,7 @@ def _payload(probe: Probe) -> Check:
     return Check("payload", "failed", detail, fix, fits)
 
 
-def _drops(probe: Probe, largest: int) -> Check:
+def _drops(probe: BrokerProbe, largest: int) -> Check:
     lost = probe.carry([min(256, largest)] * BURST).count(False)
     if not lost:
         return Check("drops", "ok", f"none in a burst of {BURST} messages", value=0)
@@ -120,7 +120,7 @@ def _drops(probe: Probe, largest: int) -> Check:
     return Check("drops", "failed", f"{lost} of a burst of {BURST} messages {how}", fix, lost)
 
 
-def _timed(probe: Probe, sizes: list[int]) -> list[tuple[int, float]]:
+def _timed(probe: BrokerProbe, sizes: list[int]) -> list[tuple[int, float]]:
     """Messages carried and seconds taken, for up to 8 bursts or 2 seconds."""
     bursts: list[tuple[int, float]] = []
     while len(bursts) < 8 and sum(seconds for _, seconds in bursts) < 2:
@@ -135,14 +135,14 @@ def _silent(name: str) -> Check:
     return Check(name, "failed", "no message arrived", "Check the broker's log and the network.")
 
 
-def _round_trip(probe: Probe) -> Check:
+def _round_trip(probe: BrokerProbe) -> Check:
     if not (times := [seconds for carried, seconds in _timed(probe, [0]) if carried]):
         return _silent("round_trip")
     seconds = statistics.median(times)
     return Check("round_trip", "ok", f"{seconds * 1e3:,.1f} ms, client to client", value=seconds)
 
 
-def _throughput(probe: Probe, largest: int) -> Check:
+def _throughput(probe: BrokerProbe, largest: int) -> Check:
     carried, seconds = map(sum, zip(*_timed(probe, [largest] * WINDOW), strict=True))
     if not carried:
         return _silent("throughput")
@@ -150,7 +150,7 @@ def _throughput(probe: Probe, largest: int) -> Check:
     return Check("throughput", "ok", f"{rate / 1e3:,.0f} KB a second", value=rate)
 
 
-def _checks(address: Address, probe: Probe) -> Iterator[Check]:
+def _checks(address: Address, probe: BrokerProbe) -> Iterator[Check]:
     try:
         probe.connect()
     except BrokerError as error:
@@ -178,7 +178,7 @@ def check_broker(
         certificate=client_files[0], key=client_files[1]
     )
     checks: list[Check] = []
-    with closing(Probe(address, timeout_s)) as probe:
+    with closing(BrokerProbe(address, timeout_s)) as probe:
         try:
             for check in _checks(address, probe):
                 checks.append(check)

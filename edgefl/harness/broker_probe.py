@@ -14,7 +14,7 @@ _SLOWEST_BYTES_PER_S = 5000
 _MARKERS = 3
 
 
-class Probe:
+class BrokerProbe:
     """Its sessions are clean and it retains nothing, so closing it leaves no trace."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:

@@ -12,7 +12,7 @@ from edgefl.harness.mqtt_packets import DISCONNECT, PUBLISH, Publish, packet_typ
 
 # A reordered message waits this long for another to overtake it.
 HOLD_S = 0.2
-MOST_QUEUED_BYTES = 1 << 22
+MAX_QUEUED_BYTES = 1 << 22
 _READ_BYTES = 1 << 16
 
 
@@ -78,7 +78,7 @@ class Lane:
         self.send(b"")
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
-        while self._queued_bytes > MOST_QUEUED_BYTES:
+        while self._queued_bytes > MAX_QUEUED_BYTES:
             await asyncio.sleep(0.005)
         rate = self._faults().bytes_per_s
         data = await reader.read(min(_READ_BYTES, rate // 20 + 1) if rate else _READ_BYTES)

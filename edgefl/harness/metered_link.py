@@ -14,7 +14,7 @@ _SLICE_S = 0.02  # a slow line delivers this much of its time at once
 _BUFFER_S = 0.5  # and takes this much ahead, before TCP holds the sender back
 
 
-class Line(NamedTuple):
+class LinkSpeed(NamedTuple):
     """For each direction. Without a rate it is as fast as the machine."""
 
     bytes_per_s: int | None = None
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 class Direction:
     """All of a link's connections share its rate. It counts bytes above TCP. `line` may change."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: LinkSpeed) -> None:
         self.line = line
         self._free_at = 0.0
         self._totals = [(0.0, 0)]
@@ -68,7 +68,7 @@ class Direction:
 class MeteredLink(Proxy):
     """Clients connect to `port`. `up` is what they send, and `down` what the server does."""
 
-    def __init__(self, server_port: int, line: Line) -> None:
+    def __init__(self, server_port: int, line: LinkSpeed) -> None:
         self.up, self.down = Direction(line), Direction(line)
         self._server_port = server_port
 

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from edgefl.codecs import CODECS
 from edgefl.job import Job
 from edgefl.methods.federated import federated
-from edgefl.methods.method import Learnable, Method
 from edgefl.methods.one_shot import one_shot
-from edgefl.methods.pooled import pooled_experts
+from edgefl.methods.pooled_experts import pooled_experts
 from edgefl.methods.split import split
 from edgefl.methods.trustformer import trustformer
+from edgefl.rounds.strategy import Learnable, Strategy
 from edgefl_models.errors import EdgeflError
 
-METHODS: dict[str, Callable[[Job, Learnable], Method]] = {
+METHODS: dict[str, Callable[[Job, Learnable], Strategy]] = {
     "federated": federated,
     "one-shot": one_shot,
     "pooled-experts": pooled_experts,
     "split": split,
 }
 # Chosen by exchange.codec, as they differ from `federated` in what travels.
-CODEC_METHODS: dict[str, Callable[[Job, Learnable], Method]] = {"trustformer": trustformer}
+CODEC_METHODS: dict[str, Callable[[Job, Learnable], Strategy]] = {"trustformer": trustformer}
 BASELINES = ("local", "central")
 KNOWN_CODECS = (*CODECS, *CODEC_METHODS)
 
@@ -40,5 +40,5 @@ def check_choices(job: Job, *, simulated: bool) -> None:
         )
 
 
-def make_method(job: Job, model: Learnable) -> Method:
+def make_strategy(job: Job, model: Learnable) -> Strategy:
     return CODEC_METHODS.get(job.exchange.codec, METHODS[job.method])(job, model)

@@ -46,7 +46,7 @@ class Budget(NamedTuple):
 
     def charge_for(self, cost: float, rate: float = 1.0, steps: int = 1) -> Charge:
         """The least noise that costs no more than this."""
-        noise = _least(lambda noise: self.cost(Charge(noise, rate, steps)) <= cost)
+        noise = _minimum(lambda noise: self.cost(Charge(noise, rate, steps)) <= cost)
         return Charge(noise, rate, steps)
 
 
@@ -77,7 +77,7 @@ def epsilon_of(costs: Sequence[float], delta: float) -> float:
     return max(0.0, _epsilon(ORDERS, costs, delta)) if any(costs) else 0.0
 
 
-def _least(suffices: Callable[[float], bool]) -> float:
+def _minimum(suffices: Callable[[float], bool]) -> float:
     low, high = NOISE_RANGE
     while high > low * (1 + 1e-6):
         middle = (low * high) ** 0.5

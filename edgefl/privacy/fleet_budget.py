@@ -14,7 +14,7 @@ Notes = dict[str, float]
 # In a round's notes. Gaussian mechanisms compose by adding up 1 / noise^2: their precision.
 PRECISION, EPSILON, DIVISOR, RESTORED = "precision", "epsilon", "divisor", "restored"
 NOTHING_LEFT = 1e-9  # of the whole budget
-FEWEST_USEFUL_DEVICES = 100
+MIN_USEFUL_DEVICES = 100
 USEFUL_SIGNAL = 2.0
 
 
@@ -36,7 +36,7 @@ def small_fleet_warning(job: Job, shapes: Shapes) -> str:
     if not job.privacy.protects_devices:
         return ""
     weights = sum(map(math.prod, shapes.values()))
-    needed = max(FEWEST_USEFUL_DEVICES, USEFUL_SIGNAL * math.sqrt(weights / _whole_precision(job)))
+    needed = max(MIN_USEFUL_DEVICES, USEFUL_SIGNAL * math.sqrt(weights / _whole_precision(job)))
     settings = job.round
     devices = settings.sample or settings.min_devices or settings.quorum
     if devices and devices >= needed:

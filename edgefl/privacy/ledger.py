@@ -23,7 +23,7 @@ from edgefl_models.training.system_random import gaussian
 ACCOUNTS = "privacy account"  # their kind in a device's database
 COUNTING_SHARE = 0.04  # of the budget, for learning roughly how many records there are
 # A round on less than this part of an even share would be mostly noise.
-LEAST_SHARE = 0.5
+MIN_SHARE = 0.5
 # Stands in for the rate where the order is chosen, which no record may sway.
 USUAL_RATE = 0.02
 
@@ -96,7 +96,7 @@ class Ledger:
     def charge_round(self, records: int, train: TrainSettings, rounds_left: int) -> Charge:
         """Spreads what is left over the rounds to come, so a repeated round only adds noise."""
         budget, left = self._budget, self._budget.total - self._budget.used(self.account.costs)
-        share = max(left / max(1, rounds_left), LEAST_SHARE * budget.total / self.account.rounds)
+        share = max(left / max(1, rounds_left), MIN_SHARE * budget.total / self.account.rounds)
         if share > left:
             raise Spent(f"the job's epsilon of {self.account.epsilon:g} is spent")
         account = self._counted(records)

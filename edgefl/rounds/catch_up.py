@@ -4,8 +4,8 @@ from typing import Protocol
 
 import safetensors.numpy
 
-from edgefl.methods.method import Method
 from edgefl.rounds.gateway_state import GatewayState
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Snapshot, Step, Steps, Want, read_release
 from edgefl_models.weights import Weights
@@ -30,7 +30,7 @@ def steps_message(steps: list[Step], release: Signed | None, wanted: bool) -> St
 
 
 def catch_up(
-    want: Want, state: GatewayState, release: Signed | None, history: History, method: Method
+    want: Want, state: GatewayState, release: Signed | None, history: History, method: Strategy
 ) -> Steps | Snapshot:
     released = read_release(release).version if release else None
     goal = released if released and released.round == want.target else state.progress.version

@@ -13,7 +13,6 @@ from msgspec import structs
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods.method import Method
 from edgefl.rounds.catch_up import History, catch_up, steps_message
 from edgefl.rounds.gateway_state import (
     Candidate,
@@ -27,7 +26,8 @@ from edgefl.rounds.gateway_state import (
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.rounds.opening import open_round
 from edgefl.rounds.rollout import Rollout
-from edgefl.rounds.roster import Member, Roster
+from edgefl.rounds.roster import Roster, RosterEntry
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import (
     Activity,
@@ -50,7 +50,7 @@ from edgefl_models.weights import Weights, weights_sha256
 # Without round.min_devices, devices that start together still begin together.
 GATHER_S = 5.0
 NUDGE_WHILE_TRAINING_S = 30.0
-LEAST_PATIENCE_S = 10.0
+MIN_PATIENCE_S = 10.0
 
 Actions = list[GatewayAction]
 
@@ -59,7 +59,7 @@ class Coordinator:
     def __init__(
         self,
         job: Job,
-        method: Method,
+        method: Strategy,
         state: GatewayState,
         rollout: Rollout,
         history: History,
@@ -106,9 +106,9 @@ class Coordinator:
     @property
     def ready(self) -> set[str]:
         """The devices that count towards `needed`."""
-        least = self._job.round.new_rows
-        if least and self.round is None and self.version.round >= self._job.rounds:
-            return self.roster.with_new_rows(least)
+        minimum = self._job.round.new_rows
+        if minimum and self.round is None and self.version.round >= self._job.rounds:
+            return self.roster.with_new_rows(minimum)
         return self.roster.available()
 
     @property
@@ -161,7 +161,7 @@ class Coordinator:
         raise NotImplementedError("these rules ask for no WorkOut")
 
     def on_tick(self, now: float) -> Actions:
-        self.roster.mark_silent(now, max(self._job.round.deadline_s, LEAST_PATIENCE_S))
+        self.roster.mark_silent(now, max(self._job.round.deadline_s, MIN_PATIENCE_S))
         actions = self._advance(now)
         for device, member in self.roster.members.items():
             member.nudge.run_while(self._waits_for(device, member), now)
@@ -178,7 +178,7 @@ class Coordinator:
                 member.nudge.hasten(now)
         self.roster.mark_silent(now, patience_s)
 
-    def _waits_for(self, device: str, member: Member) -> bool:
+    def _waits_for(self, device: str, member: RosterEntry) -> bool:
         if member.has_left:
             return False
         if self.finished or device in self.rollout.canaries:
@@ -189,7 +189,7 @@ class Coordinator:
         members = self.roster.members
         self._to_notify |= {n for n in members if not members[n].has_left and self.lags(n)}
 
-    def _on_status(self, device: str, member: Member, status: Status, now: float) -> None:
+    def _on_status(self, device: str, member: RosterEntry, status: Status, now: float) -> None:
         if status.serial < member.status.serial:
             return
         was_available = member.available
@@ -202,7 +202,7 @@ class Coordinator:
         if status.ask or (status.activity == "idle" and self._has_news(device, member)):
             self._to_notify.add(device)
 
-    def _has_news(self, device: str, member: Member) -> bool:
+    def _has_news(self, device: str, member: RosterEntry) -> bool:
         verdict = self._verdict(device)
         return (
             member.status.version != self.version
@@ -211,7 +211,7 @@ class Coordinator:
             or (self.round is not None and self.round.awaits(device))
         )
 
-    def _on_update(self, device: str, member: Member, update: Update, now: float) -> Actions:
+    def _on_update(self, device: str, member: RosterEntry, update: Update, now: float) -> Actions:
         member.status = structs.replace(
             member.status, activity="idle", rows=update.rows, pending=update.id
         )
@@ -317,7 +317,7 @@ class Coordinator:
 
     def _move_to(self, version: Version, weights: Weights, memory: Weights) -> None:
         before = self.state.progress
-        earlier = (before.version, *before.earlier)[: self._job.round.most_staleness]
+        earlier = (before.version, *before.earlier)[: self._job.round.max_staleness]
         progress = structs.replace(before, version=version, earlier=earlier)
         self.state = GatewayState(progress, weights, memory)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from edgefl.methods.method import Method
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Call, Ending, Message, Step, Trial, Update, Version
 from edgefl_models.weights import Weights
@@ -89,7 +89,7 @@ class Train(NamedTuple):
     fresh_draws: bool = False
 
     def contribution(
-        self, method: Method, trained: Weights, rows: int, loss: float | None
+        self, method: Strategy, trained: Weights, rows: int, loss: float | None
     ) -> Contribution:
         payload, memory = method.device.update(self.weights, self.memory, trained, self.call.plan)
         base = self.call.base

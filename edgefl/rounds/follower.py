@@ -3,8 +3,8 @@
 import safetensors.numpy
 
 from edgefl.codecs import PayloadError
-from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceAction, DeviceState, Install, SaveSnapshot, SaveStep
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Snapshot, Steps, Version, Want, read_release
 from edgefl_models.weights import Weights, weights_sha256
@@ -13,7 +13,7 @@ from edgefl_models.weights import Weights, weights_sha256
 class Follower:
     """`diverged` means that no step can repair the weights: it takes a snapshot."""
 
-    def __init__(self, method: Method, state: DeviceState) -> None:
+    def __init__(self, method: Strategy, state: DeviceState) -> None:
         self.latest = state.version
         self.diverged = False
         self._method = method

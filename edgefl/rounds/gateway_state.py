@@ -18,7 +18,7 @@ from edgefl_models.weights import Weights
 LAST_REMOVAL = "last_removal"
 
 
-class Expert(Struct, frozen=True):
+class KeptUpload(Struct, frozen=True):
     """A device's one upload, the key that signed it, and whether it is in the mixture yet."""
 
     key: bytes
@@ -26,7 +26,7 @@ class Expert(Struct, frozen=True):
     mixed: bool = False
 
 
-class Progress(Struct, frozen=True):
+class JobProgress(Struct, frozen=True):
     """`earlier` holds the versions from which a late update still counts."""
 
     version: Version
@@ -34,11 +34,11 @@ class Progress(Struct, frozen=True):
     counted: dict[str, Counted] = {}
     members: dict[str, Remembered] = {}
     notes: dict[str, float] = {}
-    experts: dict[str, Expert] = {}
+    experts: dict[str, KeptUpload] = {}
 
 
 class GatewayState(NamedTuple):
-    progress: Progress
+    progress: JobProgress
     weights: Weights
     memory: Weights
 
@@ -94,7 +94,7 @@ class Candidate(NamedTuple):
     fault: str = ""
 
 
-class Examine(NamedTuple):
+class Evaluate(NamedTuple):
     """The program answers with `on_candidate`."""
 
     version: Version
@@ -133,7 +133,7 @@ class Reject(NamedTuple):
     why: Dropped
 
 
-class Standing(Struct, frozen=True):
+class UplinkState(Struct, frozen=True):
     """Where a regional gateway stands with its root."""
 
     pending: Update | None = None
@@ -144,8 +144,8 @@ class Standing(Struct, frozen=True):
 class SaveStanding(NamedTuple):
     """All in one transaction, before later actions. A memory of None stays as it is."""
 
-    standing: Standing
-    progress: Progress
+    standing: UplinkState
+    progress: JobProgress
     memory: Weights | None
 
 
@@ -164,7 +164,7 @@ GatewayAction = (
     | Commit
     | Keep
     | WorkOut
-    | Examine
+    | Evaluate
     | SaveReleases
     | Opened
     | Reject

@@ -3,16 +3,16 @@
 from random import Random
 
 from edgefl.job import Job
-from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.one_shot_participant import OneShotParticipant
 from edgefl.rounds.participant import Participant
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Identity
 
 
 def participant_in(
     job: Job,
-    method: Method,
+    method: Strategy,
     state: DeviceState,
     identity: Identity,
     random: Random,

@@ -6,13 +6,19 @@ from random import Random
 import numpy as np
 
 from edgefl.codecs.grid import GridCodec
-from edgefl.methods.method import Method
-from edgefl.privacy.secure_sum import records
-from edgefl.privacy.secure_sum.losses import whole_loss
-from edgefl.privacy.secure_sum.records import AskKeys, AskUpdate, Refused, Request, Withdrawal
-from edgefl.privacy.secure_sum.summand import Summand
+from edgefl.privacy.secure_aggregation import records
+from edgefl.privacy.secure_aggregation.client import MaskingClient
+from edgefl.privacy.secure_aggregation.losses import whole_loss
+from edgefl.privacy.secure_aggregation.records import (
+    AskKeys,
+    AskUpdate,
+    Refused,
+    Request,
+    Withdrawal,
+)
 from edgefl.rounds.device_state import Contribution, DeviceState, Tell, Train
 from edgefl.rounds.participant import Actions, Participant
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Answer, Call, Notice, Update
@@ -21,11 +27,16 @@ from edgefl_models.weights import Weights
 
 class MaskedParticipant(Participant):
     def __init__(
-        self, method: Method, state: DeviceState, random: Random, identity: Identity, threshold: int
+        self,
+        method: Strategy,
+        state: DeviceState,
+        random: Random,
+        identity: Identity,
+        threshold: int,
     ) -> None:
         super().__init__(method, state, random)
         self._identity, self._threshold = identity, threshold
-        self._summand: Summand | None = None
+        self._summand: MaskingClient | None = None
         self._masks_for: Call | None = None
         self._training_for: Call | None = None
 
@@ -49,7 +60,7 @@ class MaskedParticipant(Participant):
                 return None  # masked before a restart, and still good
             if not isinstance(request, AskKeys):
                 return Withdrawal(request.attempt, "it has restarted")
-            self._summand = Summand(request.attempt, self._identity, self._threshold)
+            self._summand = MaskingClient(request.attempt, self._identity, self._threshold)
         try:
             return self._summand.answer(request)
         except Refused as refusal:

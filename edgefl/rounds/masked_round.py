@@ -3,13 +3,19 @@
 import numpy as np
 from msgspec.structs import replace
 
+from edgefl.aggregation.running_sum import LARGEST_VALUE
 from edgefl.codecs import PayloadError
 from edgefl.codecs.grid import LEVELS, GridCodec
-from edgefl.methods.running_sum import LARGEST_VALUE
-from edgefl.privacy.secure_sum import records, ring
-from edgefl.privacy.secure_sum.collector import Collector
-from edgefl.privacy.secure_sum.losses import mean_loss
-from edgefl.privacy.secure_sum.records import MOST_WEIGHT, Refused, Reply, Request, Withdrawal
+from edgefl.privacy.secure_aggregation import records, ring
+from edgefl.privacy.secure_aggregation.losses import mean_loss
+from edgefl.privacy.secure_aggregation.records import (
+    MAX_WEIGHT,
+    Refused,
+    Reply,
+    Request,
+    Withdrawal,
+)
+from edgefl.privacy.secure_aggregation.server import MaskingServer
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Call, Update
@@ -17,8 +23,8 @@ from edgefl_models.weights import Weights
 
 FIRST_SPACING = 0.002
 FIRST_COARSE_REACH = 0.02
-LEAST_PATIENCE_S = 10.0
-LEAST_GIVE_UP_S = 300.0
+MIN_PATIENCE_S = 10.0
+MIN_GIVE_UP_S = 300.0
 SECRETS_AT_A_TIME = 4
 
 
@@ -40,7 +46,7 @@ class MaskedRound(OpenRound):
         self._begin_attempt(opening.now)
 
     def _begin_attempt(self, now: float) -> None:
-        self._collector = Collector(self._length)
+        self._collector = MaskingServer(self._length)
         self._phase_at = now
         self._total: np.ndarray | None = None
         self.chosen, self.held = set(), {}
@@ -51,7 +57,7 @@ class MaskedRound(OpenRound):
         if collector.phase == "keys":
             return max(super().quorum, self._job.privacy.threshold)
         if collector.phase in ("shares", "update"):
-            return max(self._least_summed, collector.size // 2 + 1)
+            return max(self._min_summed, collector.size // 2 + 1)
         return ring.majority(collector.size)
 
     @property
@@ -111,7 +117,7 @@ class MaskedRound(OpenRound):
         done = self.chosen & self._collector.answered
         deadline_s = self._job.round.deadline_s
         training = self._collector.phase == "update"
-        patience_s = deadline_s if training else max(LEAST_PATIENCE_S, deadline_s / 10)
+        patience_s = deadline_s if training else max(MIN_PATIENCE_S, deadline_s / 10)
         if len(done) < self.quorum or (self.awaited and now < self._phase_at + patience_s):
             return called
         if self._collector.phase != "reveal":
@@ -127,7 +133,7 @@ class MaskedRound(OpenRound):
         if collector.phase in ("consent", "reveal"):  # for which a device need not train
             available = {n for n in self.chosen if not (members[n].absent or members[n].has_left)}
         self.chosen &= (available - self._excused(now)) | collector.answered
-        give_up_at = self._phase_at + max(LEAST_GIVE_UP_S, self._job.round.deadline_s)
+        give_up_at = self._phase_at + max(MIN_GIVE_UP_S, self._job.round.deadline_s)
         if collector.phase != "update" and now >= give_up_at:
             self.chosen &= collector.answered
         return len(self.chosen) >= self.quorum
@@ -135,11 +141,11 @@ class MaskedRound(OpenRound):
     def _next_phase(self, done: set[str], now: float) -> None:
         collector = self._collector
         if collector.phase == "keys":
-            self._least_summed = self.quorum
+            self._min_summed = self.quorum
             collector.ask_shares(done)
         elif collector.phase == "shares":
             shares = {name: self._weight(self._roster.members[name].rows) for name in done}
-            weights = {name: max(1, round(MOST_WEIGHT * share)) for name, share in shares.items()}
+            weights = {name: max(1, round(MAX_WEIGHT * share)) for name, share in shares.items()}
             if self._coarse:
                 usual = sum(shares.values()) / len(shares)
                 self._shares = {name: max(share / usual, 1e-6) for name, share in shares.items()}

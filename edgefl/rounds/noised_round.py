@@ -8,8 +8,8 @@ import secrets
 
 import numpy as np
 
+from edgefl.aggregation.running_sum import check_values
 from edgefl.codecs.sparse import decode_sparse, values_of
-from edgefl.methods.running_sum import check_values
 from edgefl.privacy.fleet_budget import DIVISOR, charged, next_noise
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.messages import Update

@@ -2,16 +2,18 @@
 
 from random import Random
 
-from edgefl.methods.method import Method
 from edgefl.rounds.device_state import DeviceState, Pause
 from edgefl.rounds.participant import Actions, Participant
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.messages import Activity
 
 
 class OneShotParticipant(Participant):
     """Stays `joining` until it has read its data, or a finished job would send it away."""
 
-    def __init__(self, method: Method, state: DeviceState, random: Random, has_data: bool) -> None:
+    def __init__(
+        self, method: Strategy, state: DeviceState, random: Random, has_data: bool
+    ) -> None:
         super().__init__(method, state, random)
         self._reading = has_data
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods.method import Method
 from edgefl.rounds.roster import Roster
+from edgefl.rounds.strategy import Strategy
 from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Call, Update
 from edgefl_models.weights import Weights
@@ -27,7 +27,7 @@ class Opening(NamedTuple):
     """What a round starts from. `notes` are those of the round before."""
 
     job: Job
-    method: Method
+    method: Strategy
     call: Call
     notes: dict[str, float]
     roster: Roster
@@ -45,7 +45,7 @@ class OpenRound(ABC):
         self.rows = 0  # behind the updates held, each capped as its weight is
         self._job = job
         self._method = method
-        self._most_rows = job.aggregate.weight_cap * opening.roster.median_rows()
+        self._max_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
         self._excused_until: dict[str, float] = {}
         self._chosen_from: tuple[set[str], set[str]] | None = None
@@ -110,12 +110,12 @@ class OpenRound(ABC):
         """Counts an update in, or raises PayloadError and changes nothing."""
         self._add(device, update)
         self.held[device] = Counted(update.id, update.base.round)
-        self.rows += min(update.rows, int(self._most_rows))
+        self.rows += min(update.rows, int(self._max_rows))
         if update.loss is not None:
             self._losses.append(update.loss)
 
     def _weight(self, rows: int) -> float:
-        return min(1.0, rows / self._most_rows)
+        return min(1.0, rows / self._max_rows)
 
     @abstractmethod
     def _add(self, device: str, update: Update) -> None: ...

@@ -9,7 +9,6 @@ from random import Random
 
 from msgspec import structs
 
-from edgefl.methods.method import Method
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
     Contribution,
@@ -23,6 +22,7 @@ from edgefl.rounds.device_state import (
     Train,
 )
 from edgefl.rounds.follower import Follower
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.messages import (
     Activity,
     Call,
@@ -47,7 +47,7 @@ Actions = list[DeviceAction]
 
 
 class Participant:
-    def __init__(self, method: Method, state: DeviceState, random: Random) -> None:
+    def __init__(self, method: Strategy, state: DeviceState, random: Random) -> None:
         self.state = state
         self.training = False
         self._method = method

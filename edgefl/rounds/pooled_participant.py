@@ -4,10 +4,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from edgefl.methods.method import Method
-from edgefl.methods.pooled.records import Pool
+from edgefl.methods.pooled_experts.records import Pool
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.participant import Actions, Participant
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import unpack
 from edgefl.wire.messages import Notice, Status
 
@@ -15,7 +15,9 @@ from edgefl.wire.messages import Notice, Status
 class PooledParticipant(Participant):
     """While it is `collecting` the experts of a release, the device is not done."""
 
-    def __init__(self, method: Method, state: DeviceState, random: Random, memory_mb: int) -> None:
+    def __init__(
+        self, method: Strategy, state: DeviceState, random: Random, memory_mb: int
+    ) -> None:
         super().__init__(method, state, random)
         self.pool: Pool | None = None
         self.collecting = False

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.rounds.gateway_state import Candidate, Examine, GatewayAction, Releases, SaveReleases
+from edgefl.rounds.gateway_state import Candidate, Evaluate, GatewayAction, Releases, SaveReleases
 from edgefl.rounds.roster import Roster
 from edgefl.seeds import derive_seed
 from edgefl.wire.keys import Signed
@@ -40,7 +40,7 @@ class Rollout:
         self.margin = job.release.margin
         self.needs_a_report = True  # or else a trial also ends when no device is left to report
         self._job, self._sign = job, sign
-        self._examining: Version | None = None
+        self._evaluating: Version | None = None
         self._began_at = now
         self._adopt(releases)
 
@@ -58,14 +58,14 @@ class Rollout:
     ) -> list[GatewayAction]:
         if self.trial:
             return self._follow_trial(self.trial, roster, now)
-        if self._examining is None:
-            self._examining = version
-            return [Examine(version, weights)]
+        if self._evaluating is None:
+            self._evaluating = version
+            return [Evaluate(version, weights)]
         return []
 
     def on_candidate(self, candidate: Candidate, now: float) -> list[GatewayAction]:
-        assert self._examining
-        version, self._examining, self._began_at = self._examining, None, now
+        assert self._evaluating
+        version, self._evaluating, self._began_at = self._evaluating, None, now
         score, before, fault = candidate.score, self.releases.score, candidate.fault
         value = score.value if score else None
         if (

@@ -14,7 +14,7 @@ ABSENT_AFTER_S = 1500.0
 FIRST_NUDGE_S = 3.0
 LAST_NUDGE_S = 600.0
 ANSWERS_A_SECOND = 100
-MOST_BACKLOG_S = 60
+MAX_BACKLOG_S = 60
 
 
 class Remembered(Struct, frozen=True):
@@ -26,7 +26,7 @@ class Remembered(Struct, frozen=True):
 
 
 @dataclass
-class Member:
+class RosterEntry:
     status: Status
     nudge: Backoff
     heard_at: float
@@ -64,7 +64,7 @@ class Roster:
     """Between ticks only the member last heard may change, so a message costs no pass over all."""
 
     def __init__(self, remembered: dict[str, Remembered], now: float, random: Random) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, RosterEntry] = {}
         self._random = random
         self._available: set[str] = set()
         self._last_heard = ""
@@ -82,19 +82,19 @@ class Roster:
                 self.hear(name, now).absent = True
         self._recount()
 
-    def hear(self, name: str, now: float) -> Member:
+    def hear(self, name: str, now: float) -> RosterEntry:
         self.available()
         self._last_heard = name
         if name not in self.members:
             nudge = Backoff(FIRST_NUDGE_S, LAST_NUDGE_S, self._random, self.backlog_s)
-            self.members[name] = Member(Status("joining"), nudge, now)
+            self.members[name] = RosterEntry(Status("joining"), nudge, now)
         member = self.members[name]
         member.heard_at, member.absent, member.asked_at = now, False, None
         return member
 
     def backlog_s(self) -> int:
         """How long the fleet's answers may queue. Asking again sooner would only lengthen that."""
-        return min(len(self.members) // ANSWERS_A_SECOND, MOST_BACKLOG_S)
+        return min(len(self.members) // ANSWERS_A_SECOND, MAX_BACKLOG_S)
 
     def mark_silent(self, now: float, patience_s: float) -> None:
         for member in self.members.values():
@@ -112,8 +112,8 @@ class Roster:
     def _recount(self) -> None:
         self._available = {name for name, member in self.members.items() if member.available}
 
-    def with_new_rows(self, least: int) -> set[str]:
-        return {name for name in self.available() if self.members[name].new_rows >= least}
+    def with_new_rows(self, minimum: int) -> set[str]:
+        return {name for name in self.available() if self.members[name].new_rows >= minimum}
 
     def median_rows(self) -> int:
         return statistics.median_low([m.rows for m in self.members.values() if m.rows] or [1])

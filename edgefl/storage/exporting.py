@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from edgefl_models.blueprint import BLUEPRINT_FILE, BUNDLE_FILES, WEIGHTS_FILE
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import BUNDLE_FILES, SPEC_FILE, WEIGHTS_FILE
 from edgefl_models.weights import Weights
 
 
@@ -18,14 +18,14 @@ def check_replaceable(path: Path) -> None:
     """Only an empty folder or an earlier bundle gives way to a bundle."""
     if is_vacant(path):
         return
-    if not all((path / name).is_file() for name in (BLUEPRINT_FILE, WEIGHTS_FILE)):
+    if not all((path / name).is_file() for name in (SPEC_FILE, WEIGHTS_FILE)):
         raise EdgeflError(f"{path} exists and is not a bundle. Name a new or an empty folder.")
     for entry in path.iterdir():
         if entry.name not in BUNDLE_FILES:
             raise EdgeflError(f"{path} holds {entry.name}, which is no part of a bundle. Move it.")
 
 
-def export_bundle(kit: Kit, weights: Weights, path: Path) -> None:
+def export_bundle(package: ModelPackage, weights: Weights, path: Path) -> None:
     check_replaceable(path)
     with new_folder(path) as folder:
-        write_bundle(kit, weights, folder, link=False)
+        write_bundle(package, weights, folder, link=False)

@@ -8,7 +8,7 @@ import msgspec
 T = TypeVar("T")
 
 FILE = "live.json"
-LEAST_INTERVAL_S = 1.0
+MIN_INTERVAL_S = 1.0
 
 
 class LiveFile:
@@ -21,7 +21,7 @@ class LiveFile:
         return now >= self._next_at
 
     def show(self, view: msgspec.Struct, now: float) -> None:
-        self._next_at = now + LEAST_INTERVAL_S
+        self._next_at = now + MIN_INTERVAL_S
         content = msgspec.json.encode(view)
         if content != self._shown:
             partial = self._path.with_suffix(".partial")

@@ -6,7 +6,7 @@ from edgefl.wire.parcels import TITLE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 
-MOST_BYTES = 2**31 - 2**20  # what the cipher seals at once
+MAX_BYTES = 2**31 - 2**20  # what the cipher seals at once
 
 
 def check_destination(path: Path) -> None:
@@ -21,11 +21,11 @@ def write_parcel(path: Path, parcel: bytes) -> None:
     write_file(path, parcel)
 
 
-def read_parcel(path: Path, most_bytes: int = MOST_BYTES) -> bytes:
+def read_parcel(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     size = path.stat().st_size
     if not _is_parcel(path):
         raise EdgeflError(f"{path} is not a parcel. Name a file that `pack` wrote.")
-    if size > most_bytes:
+    if size > max_bytes:
         raise EdgeflError(f"{path} has {size:,} bytes, more than such a parcel can need.")
     return path.read_bytes()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from edgefl.transport.link import Packet
 
 TICK_S = 0.25
-MOST_QUEUED_BYTES = 16 * 2**20
+MAX_QUEUED_BYTES = 16 * 2**20
 _EVENT_OVERHEAD_BYTES = 256
 
 
@@ -28,7 +28,7 @@ class Events:
     def post(self, event: object) -> None:
         with self._room:
             if isinstance(event, Packet):
-                self._room.wait_for(lambda: self._closed or self._queued_bytes < MOST_QUEUED_BYTES)
+                self._room.wait_for(lambda: self._closed or self._queued_bytes < MAX_QUEUED_BYTES)
             if not self._closed:
                 self._queued_bytes += _size(event)
                 self._queue.put(event)

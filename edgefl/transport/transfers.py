@@ -80,13 +80,13 @@ class _Arrival:
 class Inbox:
     """The large messages that are on their way in."""
 
-    def __init__(self, spool: Spool, most_bytes: int) -> None:
+    def __init__(self, spool: Spool, max_bytes: int) -> None:
         self._spool = spool
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._arrivals: defaultdict[str, dict[bytes, _Arrival]] = defaultdict(dict)
 
     def on_manifest(self, sender: str, manifest: Manifest) -> Receipt | None:
-        chunks.check_manifest(manifest, self._most_bytes)
+        chunks.check_manifest(manifest, self._max_bytes)
         if manifest.kind not in CHUNKED:
             raise Dropped("misshapen", f"a {manifest.kind!r} does not come in chunks")
         transfer, arrivals = chunks.transfer_of(manifest), self._arrivals[sender]

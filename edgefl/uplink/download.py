@@ -1,4 +1,4 @@
-"""Fetches the job's kit from the gateway, once, and goes on where it stopped."""
+"""Fetches the job's package from the gateway, once, and goes on where it stopped."""
 
 import hashlib
 import logging
@@ -14,24 +14,24 @@ from edgefl_models.files import new_folder
 
 log = logging.getLogger(__name__)
 
-KIT = "kit"
-KIT_PARTIAL = "kit.partial"
+PACKAGE = "kit"
+PACKAGE_PARTIAL = "kit.partial"
 
 
 class Download:
     def __init__(self, folder: Path, offer: Offer) -> None:
         self.retry = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
-        self._kit = folder / KIT
-        self._partial = folder / KIT_PARTIAL
+        self._package = folder / PACKAGE
+        self._partial = folder / PACKAGE_PARTIAL
         self._offer = offer
-        for unpacked in folder.glob(f".{KIT}.*.partial"):  # left by a crash
+        for unpacked in folder.glob(f".{PACKAGE}.*.partial"):  # left by a crash
             shutil.rmtree(unpacked)
         self._partial.touch()
         self._finish_if_whole()
 
     @property
     def done(self) -> bool:
-        return self._kit.exists()
+        return self._package.exists()
 
     @property
     def held(self) -> int:
@@ -48,16 +48,16 @@ class Download:
             self._finish_if_whole()
 
     def _finish_if_whole(self) -> None:
-        if self.held < self._offer.kit_bytes:
+        if self.held < self._offer.package_bytes:
             return
         digest = hashlib.sha256()
         with self._partial.open("rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
-        if digest.digest() != self._offer.kit:
+        if digest.digest() != self._offer.package:
             log.warning("the model's files fail their hash; fetching them again")
             self._partial.write_bytes(b"")
             return
-        with new_folder(self._kit) as folder, zipfile.ZipFile(self._partial) as archive:
+        with new_folder(self._package) as folder, zipfile.ZipFile(self._partial) as archive:
             archive.extractall(folder)
         self._partial.unlink()

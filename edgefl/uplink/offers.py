@@ -2,8 +2,8 @@
 
 import msgspec
 
-from edgefl.features import KNOWN
 from edgefl.job import Job
+from edgefl.job.needs import KNOWN
 from edgefl.methods import check_choices
 from edgefl.wire.messages import Offer
 from edgefl_models.errors import EdgeflError

@@ -61,9 +61,9 @@ def is_listed(manifest: Manifest, index: int, chunk: bytes) -> bool:
     return manifest.hashes[index * _HASH_BYTES : (index + 1) * _HASH_BYTES] == _digest(chunk)
 
 
-def check_manifest(manifest: Manifest, most_bytes: int) -> None:
-    if manifest.size > most_bytes:
-        raise Dropped("oversized", f"{manifest.size:,} bytes, where the limit is {most_bytes:,}")
+def check_manifest(manifest: Manifest, max_bytes: int) -> None:
+    if manifest.size > max_bytes:
+        raise Dropped("oversized", f"{manifest.size:,} bytes, where the limit is {max_bytes:,}")
     if not manifest.size or len(manifest.hashes) != chunk_count(manifest.size) * _HASH_BYTES:
         raise Dropped("misshapen", "the manifest's size and hashes disagree")
 

@@ -10,7 +10,7 @@ from edgefl.wire.messages import Record
 from edgefl_models.errors import EdgeflError
 
 _PREFIX = "edgefl1"
-MOST_TOKEN_BYTES = 2**20
+MAX_TOKEN_BYTES = 2**20
 
 
 class Invitation(Record, frozen=True):

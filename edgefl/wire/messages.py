@@ -54,7 +54,7 @@ class Release(Record, frozen=True):
 
     number: Count
     version: Version
-    kit: Key
+    package: Key
     probe: tuple[float, ...]
 
 
@@ -158,15 +158,15 @@ class Fetch(Message, frozen=True):
 
 
 class Offer(Record, frozen=True):
-    """The job, and the kit that a device needs for it. `era` changes with each restore.
+    """The job, and the package that a device needs for it. `era` changes with each restore.
 
     A device stays out of a job if it does not know everything in `needs`. It ignores other keys
     of the job that it does not know.
     """
 
     job: bytes
-    kit: Key
-    kit_bytes: Count
+    package: Key
+    package_bytes: Count
     number: Count = 1
     era: Token = b""
     needs: tuple[Text, ...] = ()

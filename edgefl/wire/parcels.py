@@ -19,10 +19,10 @@ FORMAT = 1
 
 
 class Delivery(Message, frozen=True):
-    """To a device: the job and its kit, the id of its counted upload, and any release."""
+    """To a device: the job and its package, the id of its counted upload, and any release."""
 
     offer: Offer
-    kit: bytes
+    package: bytes
     counted: Token | None
     release: Signed | None
     snapshot: Snapshot | None
@@ -33,7 +33,7 @@ class Upload(Message, frozen=True):
 
     hello: bytes
     job: Count
-    kit: Key
+    package: Key
     update: Update | None
 
 

@@ -19,7 +19,7 @@ BLOCK_BYTES = 16 * 1024
 BLOCKS_KEPT = 4096
 
 
-class Block(Struct, frozen=True):
+class LogBlock(Struct, frozen=True):
     before: bytes
     lines: bytes
     after: bytes
@@ -38,19 +38,19 @@ class AuditLog:
         line = msgspec.json.encode({"time": int(time.time()), "event": event, **details})
         with self._database.transaction():
             key = self._database.last_key("audit") or 0
-            block = self._database.get("audit", Block, key)
+            block = self._database.get("audit", LogBlock, key)
             before, after = (block.before, block.after) if block else (bytes(32), bytes(32))
             lines = zlib.decompress(block.lines) if block else b""
             if len(lines) >= BLOCK_BYTES:
                 key, before, lines = key + 1, after, b""
                 self._database.delete("audit", before=key - BLOCKS_KEPT + 1)
             packed = zlib.compress(lines + line + b"\n")
-            self._database.put("audit", Block(before, packed, _chained(after, line)), key)
+            self._database.put("audit", LogBlock(before, packed, _chained(after, line)), key)
 
     def entries(self) -> Iterator[dict[str, Any]]:
         """Oldest first, each with its `hash`. Raises where the chain is broken."""
         head = None
-        for key, block in self._database.all("audit", Block).items():
+        for key, block in self._database.all("audit", LogBlock).items():
             head, entries = head or block.before, []
             for line in zlib.decompress(block.lines).splitlines():
                 head = _chained(head, line)

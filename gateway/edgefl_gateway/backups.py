@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import is_vacant
 from edgefl.transport.address import parse_address
+from edgefl_gateway.admission import Admission
 from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
 from edgefl_gateway.privacy import charge_lost_rounds
-from edgefl_gateway.reception import Reception
-from edgefl_gateway.store import DATABASE, TENSORS, Store
+from edgefl_gateway.store import DATABASE, TENSORS, GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder, sync
 
 ATTEMPTS = 50
 
 
-def back_up(store: Store, path: Path) -> int:
+def back_up(store: GatewayStore, path: Path) -> int:
     """Returns the round that the backup holds."""
     if path.exists() and not _is_backup(path):
         raise EdgeflError(f"{path} exists and is not a gateway's backup. Name a new file.")
@@ -59,7 +59,7 @@ def restore(
             raise EdgeflError(f"{path} is damaged: {error}.") from error
         (building / DATABASE).chmod(0o600)
         _check(building, path)
-        store = Store(building)
+        store = GatewayStore(building)
         with closing(store.database), store.database.transaction():
             done, setup = store.progress().version.round, store.setup()
             way = replace(setup.broker, url=broker or setup.broker.url)
@@ -86,25 +86,25 @@ def _is_backup(path: Path) -> bool:
 def _check(folder: Path, origin: Path) -> None:
     """A damaged copy must neither replace a good backup nor become a gateway."""
     try:
-        store = Store(folder)
+        store = GatewayStore(folder)
         with closing(store.database):
             store.database.check()
             for name in store.tensor_names():
                 store.tensors.load(name)
-            Reception(store)
+            Admission(store)
     except Damaged as damage:
         raise EdgeflError(
             f"{origin}: {damage.path.relative_to(folder)} is damaged. Nothing was written."
         ) from damage
 
 
-def _freeze(store: Store, staging: Path) -> tuple[Path, int]:
+def _freeze(store: GatewayStore, staging: Path) -> tuple[Path, int]:
     """Copies the database, then the files that it names, before a later round prunes them."""
     for attempt in range(ATTEMPTS):
         folder = staging / str(attempt)
         (folder / TENSORS).mkdir(parents=True)
         store.database.copy_to(folder / DATABASE)
-        copy = Store(folder)
+        copy = GatewayStore(folder)
         with closing(copy.database):
             names, job, done = copy.tensor_names(), copy.job_folder(), copy.progress().version.round
         try:

@@ -2,21 +2,23 @@
 
 from pathlib import Path
 
-from edgefl.methods import make_method
+from edgefl.methods import make_strategy
+from edgefl.methods.split.model.cut import SIDES
+from edgefl.methods.split.packages import write_side_bundle
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import export_bundle, is_vacant
 from edgefl.wire.messages import read_release
-from edgefl_gateway.splitting.kits import write_side_bundle
-from edgefl_gateway.store import Store
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
-from edgefl_models.kit import Kit
-from edgefl_models.mixture.layout import mixture_in
-from edgefl_models.split.cut import SIDES
+from edgefl_models.mixture_layout import mixture_in
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 
-def export_model(store: Store, path: Path, *, adapters: bool, parts: bool, last_round: bool) -> int:
+def export_model(
+    store: GatewayStore, path: Path, *, adapters: bool, parts: bool, last_round: bool
+) -> int:
     """Returns the round whose weights it wrote."""
     if store.assignment().job.pools_experts:
         raise EdgeflError(
@@ -26,14 +28,14 @@ def export_model(store: Store, path: Path, *, adapters: bool, parts: bool, last_
     if parts and (adapters or not store.assignment().job.splits_model):
         raise EdgeflError('--parts is for method "split", and does not go with --adapters.')
     try:
-        kit, number, weights = _newest(store, last_round)
+        package, number, weights = _newest(store, last_round)
     except Damaged:
         # A running gateway may have pruned the file since its row was read.
-        kit, number, weights = _newest(store, last_round)
+        package, number, weights = _newest(store, last_round)
     if number == 0:
         raise EdgeflError(f"{store.folder}: no round is committed yet. Run the gateway first.")
     if not (adapters or parts):
-        export_bundle(kit, weights, path)
+        export_bundle(package, weights, path)
         return number
     if mixture_in(weights):
         raise EdgeflError(
@@ -44,20 +46,20 @@ def export_model(store: Store, path: Path, *, adapters: bool, parts: bool, last_
     with new_folder(path) as folder:
         if parts:
             for side in SIDES:
-                write_side_bundle(kit, side, weights, folder / side, link=False)
+                write_side_bundle(package, side, weights, folder / side, link=False)
         else:
-            from edgefl_models.pretrained.peft_export import export_adapters
+            from edgefl_models.architectures.pretrained.peft_export import export_adapters
 
-            export_adapters(kit, weights, folder)
+            export_adapters(package, weights, folder)
     return number
 
 
-def _newest(store: Store, last_round: bool) -> tuple[Kit, int, Weights]:
+def _newest(store: GatewayStore, last_round: bool) -> tuple[ModelPackage, int, Weights]:
     with store.database.transaction(write=False):
         if (release := store.book().releases.current) and not last_round:
             number, name = read_release(release).version.round, store.book().weights
         else:
             number, name = store.progress().version.round, store.checkpoint().weights
-        kit, weights = store.kit(), store.tensors.load(name)
-        method = make_method(store.assignment().job, kit)
-        return kit, number, weights if method.personal else method.served(weights, {})
+        package, weights = store.package(), store.tensors.load(name)
+        method = make_strategy(store.assignment().job, package)
+        return package, number, weights if method.personal else method.served(weights, {})

@@ -11,22 +11,22 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.methods import check_choices, make_method
+from edgefl.methods import check_choices, make_strategy
 from edgefl.methods.federated.budgets import with_budgets
-from edgefl.rounds.gateway_state import GatewayState, Progress, Releases
+from edgefl.methods.split.packages import build_side_packages
+from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
 from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
-from edgefl_gateway.examiner import examine
+from edgefl_gateway.evaluator import evaluate
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, ReleaseBook
 from edgefl_gateway.releases import check_trains_again
-from edgefl_gateway.splitting.kits import build_side_kits
-from edgefl_gateway.store import KIT, KIT_ARCHIVE, Store
+from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Shapes, weights_sha256
 
 
@@ -37,35 +37,43 @@ class JobSource(NamedTuple):
     simulated: bool = False
 
 
-def most_update_bytes(shapes: Shapes) -> int:
+def max_update_bytes(shapes: Shapes) -> int:
     """Room for every value as float32 and a plan, which no honest update exceeds."""
     return sum(4 * (math.prod(shape) + math.prod(shape[:-1])) for shape in shapes.values()) + 2**16
 
 
-def build_job(store: Store, number: int, source: JobSource) -> Assignment:
+def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment:
     """Makes the job's folder, which changes nothing until `assign`."""
     check_choices(source.job, simulated=source.simulated)
     check_budget(source.job)
     # Imported late: it needs torch, and bad arguments should fail at once.
-    from edgefl.kits import build_job_kit
+    from edgefl.training.packages import build_job_package
 
     with new_folder(store.job_folder(number)) as folder:
-        kit = build_job_kit(folder / KIT, source.job, source.sample or source.validation)
-        method = make_method(source.job, kit)
-        if most_update_bytes(method.common(method.shapes)) > MAX_MESSAGE_BYTES:
+        package = build_job_package(
+            folder / PACKAGE, source.job, source.sample or source.validation
+        )
+        method = make_strategy(source.job, package)
+        if max_update_bytes(method.common(method.shapes)) > MAX_MESSAGE_BYTES:
             raise EdgeflError(
-                f"The model has {kit.trainable_parameters:,} trainable parameters, and a fleet "
+                f"The model has {package.trainable_parameters:,} trainable parameters, and a fleet "
                 "carries about 55 million. Choose a smaller one, or train adapters."
             )
-        validation = _copy_validation(kit, source.validation, folder) if source.validation else None
-        job = method.settled(with_budgets(with_bound(source.job, kit), kit))
-        for_devices = build_side_kits(job, kit) if job.splits_model else kit
-        return Assignment(number, job, archive_kit(for_devices, folder / KIT_ARCHIVE), validation)
+        validation = (
+            _copy_validation(package, source.validation, folder) if source.validation else None
+        )
+        job = method.settled(with_budgets(with_bound(source.job, package), package))
+        for_devices = build_side_packages(job, package) if job.splits_model else package
+        return Assignment(
+            number, job, archive_package(for_devices, folder / PACKAGE_ARCHIVE), validation
+        )
 
 
-def assign(store: Store, assignment: Assignment, score_to_beat: float | None = None) -> None:
+def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | None = None) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next."""
-    method = make_method(assignment.job, Kit(store.job_folder(assignment.number) / KIT))
+    method = make_strategy(
+        assignment.job, ModelPackage(store.job_folder(assignment.number) / PACKAGE)
+    )
     weights = method.first_weights()
     version = Version(0, weights_sha256(method.common(weights)))
     releases = Releases(store.book().releases.last_number, score=score_to_beat)
@@ -73,14 +81,17 @@ def assign(store: Store, assignment: Assignment, score_to_beat: float | None = N
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
         store.database.delete("round")
-        store.commit(GatewayState(Progress(version), weights, {}), None, [])
+        store.commit(GatewayState(JobProgress(version), weights, {}), None, [])
         store.audit.append(
-            "job", number=assignment.number, rounds=assignment.job.rounds, kit=assignment.kit.hex()
+            "job",
+            number=assignment.number,
+            rounds=assignment.job.rounds,
+            kit=assignment.package.hex(),
         )
     store.prune()
 
 
-def replace_job(store: Store, source: JobSource) -> int:
+def replace_job(store: GatewayStore, source: JobSource) -> int:
     with locked(store.folder, "building"):
         assignment = build_job(store, store.assignment().number + 1, source)
         with interrupting(store.folder):
@@ -90,13 +101,13 @@ def replace_job(store: Store, source: JobSource) -> int:
     return assignment.number
 
 
-def set_paused(store: Store, paused: bool) -> None:
+def set_paused(store: GatewayStore, paused: bool) -> None:
     with interrupting(store.folder), store.database.transaction():
         store.database.put("assignment", replace(store.assignment(), paused=paused))
         store.audit.append("pause" if paused else "resume", round=store.progress().version.round)
 
 
-def extend(store: Store, more: int) -> int:
+def extend(store: GatewayStore, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
         assignment = store.assignment()
         check_trains_again(assignment.job)
@@ -108,10 +119,10 @@ def extend(store: Store, more: int) -> int:
     return rounds
 
 
-def _score_to_beat(store: Store, new: Assignment) -> float | None:
+def _score_to_beat(store: GatewayStore, new: Assignment) -> float | None:
     """The served model's score on the new validation file, if both jobs answer one question."""
-    folder, old = store.job_folder(new.number), store.kit()
-    before, after = old.blueprint, Kit(folder / KIT).blueprint
+    folder, old = store.job_folder(new.number), store.package()
+    before, after = old.spec, ModelPackage(folder / PACKAGE).spec
     same = all(
         getattr(before.data, key) == getattr(after.data, key)
         for key in ("task", "inputs", "target", "labels", "window", "group")
@@ -121,21 +132,21 @@ def _score_to_beat(store: Store, new: Assignment) -> float | None:
     # A language model's loss depends on its vocabulary.
     if not (same and before.data.target and new.validation and store.book().releases.current):
         return None
-    served = make_method(store.assignment().job, old).served(store.released_weights(), {})
+    served = make_strategy(store.assignment().job, old).served(store.released_weights(), {})
     with tempfile.TemporaryDirectory(dir=store.folder) as scratch:
-        score = examine(old, served, folder / new.validation, Path(scratch)).score
+        score = evaluate(old, served, folder / new.validation, Path(scratch)).score
     return score.value if score else None
 
 
-def archive_kit(kit: Kit, path: Path) -> bytes:
+def archive_package(package: ModelPackage, path: Path) -> bytes:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in sorted(kit.folder.iterdir()):
+        for file in sorted(package.folder.iterdir()):
             archive.write(file, file.name)
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-def _copy_validation(kit: Kit, source: Path, folder: Path) -> str:
-    load_examples(kit, source)
+def _copy_validation(package: ModelPackage, source: Path, folder: Path) -> str:
+    load_examples(package, source)
     if source.is_dir():
         return shutil.copytree(source, folder / "validation").name
     return shutil.copyfile(source, folder / f"validation{source.suffix}").name

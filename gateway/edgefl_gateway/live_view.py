@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from edgefl_gateway.sightings import Sighting
+from edgefl_gateway.presence import Presence
 
 if TYPE_CHECKING:
     from edgefl.rounds.coordinator import Coordinator
-    from edgefl_gateway.switchboard import Switchboard
+    from edgefl_gateway.router import Router
 
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 class DeviceView(Struct, frozen=True):
@@ -30,7 +30,7 @@ class DeviceView(Struct, frozen=True):
     problem: str = ""
 
 
-class LiveView(Struct, frozen=True):
+class LiveFleet(Struct, frozen=True):
     devices: dict[str, DeviceView] = {}
     present: int = 0
     needed: int = 0
@@ -40,10 +40,10 @@ class LiveView(Struct, frozen=True):
     problem: str = ""
 
 
-def live_view(rules: Coordinator, board: Switchboard) -> LiveView:
+def live_view(rules: Coordinator, board: Router) -> LiveFleet:
     devices = {}
     for name, member in rules.roster.members.items():
-        status, seen = member.status, board.sightings.get(name) or Sighting()
+        status, seen = member.status, board.presences.get(name) or Presence()
         devices[name] = DeviceView(
             member.state,
             member.rows,
@@ -58,7 +58,7 @@ def live_view(rules: Coordinator, board: Switchboard) -> LiveView:
             member.outlier,
             status.problem,
         )
-    return LiveView(
+    return LiveFleet(
         devices,
         len(rules.roster.available()),
         0 if rules.finished else rules.needed,
@@ -70,8 +70,8 @@ def live_view(rules: Coordinator, board: Switchboard) -> LiveView:
 
 
 def _named(names: set[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(sorted(names)[:MOST_NAMED]) + more
+    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(sorted(names)[:MAX_NAMED]) + more
 
 
 def _waiting_for(rules: Coordinator) -> str:

@@ -14,15 +14,15 @@ from edgefl.wire.keys import Certificate, Identity, Signed, unpack
 from edgefl.wire.messages import read_release
 from edgefl.wire.topics import check_name
 from edgefl_gateway.mosquitto import enrolment_url
-from edgefl_gateway.records import DeviceRecord
-from edgefl_gateway.store import Store
+from edgefl_gateway.records import EnrolmentRecord
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 
 DAY_S = 86_400
 
 
 def invite(
-    store: Store,
+    store: GatewayStore,
     names: Sequence[str],
     deliver: Callable[[dict[str, str]], None],
     *,
@@ -46,7 +46,7 @@ def invite(
                         "--replace, which revokes the old one."
                     )
                 store.audit.append("revocation", device=name)
-            record = DeviceRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
+            record = EnrolmentRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
             store.database.put("device", record, name)
             store.audit.append("invitation", device=name, expires=int(record.expires))
             invitation = Invitation(
@@ -63,7 +63,7 @@ def invite(
         deliver(tokens)
 
 
-def revoke(store: Store, name: str) -> None:
+def revoke(store: GatewayStore, name: str) -> None:
     """The gateway goes on with a new fleet key, and without the open round's updates."""
     if store.device(name) is None:
         raise EdgeflError(f"No device is called {name!r}. `edgefl gateway status` lists them.")
@@ -73,7 +73,7 @@ def revoke(store: Store, name: str) -> None:
             store.audit.append("revocation", device=name)
 
 
-def rotate_keys(store: Store) -> None:
+def rotate_keys(store: GatewayStore) -> None:
     """Devices take the new keys on the root key's word, and then refuse the old ones."""
     with store.database.transaction():
         setup, book = store.setup(), store.book()

@@ -6,11 +6,11 @@ import hashlib
 import secrets
 from pathlib import Path
 
-from edgefl.commands.listening import is_loopback
+from edgefl.http_server import is_loopback
 from edgefl.transport.address import Address, parse_address
 from edgefl.wire import topics
 from edgefl_gateway.certificates import Authority, new_key
-from edgefl_gateway.records import Broker, PrivateAuthority, Setup
+from edgefl_gateway.records import BrokerRecord, PrivateAuthority, Setup
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 
@@ -50,7 +50,7 @@ acl_file {folder}/enrolment.acl
 """
 
 
-def private_broker(fleet: str, url: str, certificate_days: float) -> Broker:
+def private_broker(fleet: str, url: str, certificate_days: float) -> BrokerRecord:
     address = parse_address(url)
     if not address.tls or address.username or address.port == 65_535:
         raise EdgeflError(
@@ -58,10 +58,10 @@ def private_broker(fleet: str, url: str, certificate_days: float) -> Broker:
             "It also uses the next port, for enrolment."
         )
     private = PrivateAuthority(new_key(), secrets.token_hex(16), certificate_days)
-    return Broker(url, Authority(fleet, private.key).own_certificate(), private=private)
+    return BrokerRecord(url, Authority(fleet, private.key).own_certificate(), private=private)
 
 
-def enrolment_url(broker: Broker) -> str:
+def enrolment_url(broker: BrokerRecord) -> str:
     if broker.private is None:
         return ""
     main = parse_address(broker.url)
@@ -69,7 +69,7 @@ def enrolment_url(broker: Broker) -> str:
     return f"mqtts://{ENROLMENT_USER}:{broker.private.enrolment_password}@{place}"
 
 
-def gateway_address(broker: Broker, folder: Path) -> Address:
+def gateway_address(broker: BrokerRecord, folder: Path) -> Address:
     address = parse_address(broker.url, broker.authority)
     if broker.private:
         return address._replace(certificate=str(folder / GATEWAY_PEM))

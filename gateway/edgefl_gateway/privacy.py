@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from edgefl.job import Job
 from edgefl.privacy.accounting import budget_of
 from edgefl.privacy.fleet_budget import EPSILON, RESTORED, charged, next_noise
-from edgefl.rounds.gateway_state import Progress
-from edgefl_gateway.store import Store
+from edgefl.rounds.gateway_state import JobProgress
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 
 
 def check_budget(job: Job) -> None:
@@ -18,15 +18,15 @@ def check_budget(job: Job) -> None:
         budget_of(job.privacy.epsilon, job.privacy.delta)
 
 
-def with_bound(job: Job, kit: Kit) -> Job:
+def with_bound(job: Job, package: ModelPackage) -> Job:
     """Writes the device level's bound into the job, as its default depends on the model."""
     if not job.privacy.protects_devices:
         return job
-    bound = job.privacy.update_bound(kit.blueprint.train, kit.shapes)
+    bound = job.privacy.update_bound(package.spec.train, package.shapes)
     return replace(job, privacy=replace(job.privacy, clip=bound))
 
 
-def check_room_for_rounds(job: Job, progress: Progress) -> None:
+def check_room_for_rounds(job: Job, progress: JobProgress) -> None:
     if job.privacy.protects_devices and next_noise(job, progress.notes, 0) is None:
         raise EdgeflError(
             f"The job's epsilon of {job.privacy.epsilon:g} is spent, so it can have no more "
@@ -46,7 +46,7 @@ def more_rounds_warning(job: Job) -> str:
     )
 
 
-def charge_lost_rounds(store: Store, last_round: int | None) -> str:
+def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
     """After a restore, pays for the rounds that were published since the backup, if known."""
     assignment, checkpoint = store.assignment(), store.checkpoint()
     job, progress = assignment.job, checkpoint.progress
@@ -77,7 +77,7 @@ def charge_lost_rounds(store: Store, last_round: int | None) -> str:
     return told
 
 
-def privacy_status(job: Job, progress: Progress) -> dict[str, Any]:
+def privacy_status(job: Job, progress: JobProgress) -> dict[str, Any]:
     """Only devices know what they have spent at the record level."""
     privacy, notes = job.privacy, progress.notes
     if privacy.epsilon is None:

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from edgefl.job import Job
-from edgefl.rounds.gateway_state import Progress, Releases
+from edgefl.rounds.gateway_state import JobProgress, Releases
 from edgefl.wire.keys import Identity, PublicKeys, Signed
 
 
@@ -17,7 +17,7 @@ class PrivateAuthority(Struct, frozen=True):
     certificate_days: float
 
 
-class Broker(Struct, frozen=True):
+class BrokerRecord(Struct, frozen=True):
     """`certificate` and `key` are paths of the operator's own files."""
 
     url: str
@@ -31,7 +31,7 @@ class Setup(Struct, frozen=True):
     """The fleet, whatever its job. `era` changes with each restore."""
 
     fleet: str
-    broker: Broker
+    broker: BrokerRecord
     root: Identity
     identity: Identity
     certificate: Signed
@@ -43,12 +43,12 @@ class Assignment(Struct, frozen=True):
 
     number: int
     job: Job
-    kit: bytes
+    package: bytes = field(name="kit")
     validation: str | None = None
     paused: bool = False
 
 
-class DeviceRecord(Struct, frozen=True):
+class EnrolmentRecord(Struct, frozen=True):
     """Without keys, it is an open invitation."""
 
     secret: bytes
@@ -58,7 +58,7 @@ class DeviceRecord(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    progress: Progress
+    progress: JobProgress
     weights: str
     memory: str
 

@@ -12,7 +12,7 @@ from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
 from edgefl_gateway.privacy import check_room_for_rounds
 from edgefl_gateway.records import Kept, ReleaseNote
-from edgefl_gateway.store import Store
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 NOTES_KEPT = 20
 
 
-def signer(store: Store) -> Sign:
-    identity, kit = store.setup().identity, store.assignment().kit
+def signer(store: GatewayStore) -> Sign:
+    identity, package = store.setup().identity, store.assignment().package
 
     def sign(number: int, version: Version, probe: tuple[float, ...]) -> Signed:
-        return identity.signed("release", Release(number, version, kit, probe))
+        return identity.signed("release", Release(number, version, package, probe))
 
     return sign
 
@@ -37,7 +37,7 @@ def _noted(
     return (*older, new)[-NOTES_KEPT:]
 
 
-def save_releases(store: Store, save: SaveReleases) -> None:
+def save_releases(store: GatewayStore, save: SaveReleases) -> None:
     book, reason = store.book(), save.releases.refusal if save.event == "refused" else ""
     note = ReleaseNote(save.number, save.round, save.event, save.score, reason, int(time.time()))
     before, notes = book.releases, _noted(book.notes, note)
@@ -73,7 +73,7 @@ def check_trains_again(job: Job) -> None:
         )
 
 
-def roll_back(store: Store, *, retrain: bool) -> Release:
+def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
     """With `retrain`, the job also goes on from those weights, and makes up the lost rounds."""
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:

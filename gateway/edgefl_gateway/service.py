@@ -9,11 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgefl.methods import make_method
+from edgefl.methods import make_strategy
+from edgefl.methods.split.call_server import CallServer
+from edgefl.regions.coordinator import RegionalCoordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
-    Examine,
+    Evaluate,
     GatewayAction,
     Keep,
     Opened,
@@ -27,7 +29,6 @@ from edgefl.rounds.gateway_state import (
     TellRoot,
     WorkOut,
 )
-from edgefl.rounds.regional_coordinator import RegionalCoordinator
 from edgefl.storage.live import LiveFile
 from edgefl.storage.lock import locked, taking_turn
 from edgefl.transport.events import TICK_S, Events
@@ -38,21 +39,20 @@ from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Knock
 from edgefl_gateway.builder import Builder, WorkedOut
 from edgefl_gateway.deals import save_deal
-from edgefl_gateway.examiner import Examined, Examiner
-from edgefl_gateway.jobs import most_update_bytes
+from edgefl_gateway.evaluator import Evaluated, Evaluator
+from edgefl_gateway.jobs import max_update_bytes
 from edgefl_gateway.leading import rules_for
-from edgefl_gateway.ledger import Ledger
 from edgefl_gateway.live_view import live_view
 from edgefl_gateway.records import RoundRecord
 from edgefl_gateway.region.adoption import adopt_offer
 from edgefl_gateway.region.follower import RootFollower
 from edgefl_gateway.region.home import RootHome, is_region
-from edgefl_gateway.region.line import RootConnected, RootPacket
+from edgefl_gateway.region.uplink import RootConnected, RootPacket
 from edgefl_gateway.releases import save_releases
+from edgefl_gateway.round_log import RoundLog
+from edgefl_gateway.router import Router
 from edgefl_gateway.splitting.copying import copies_for
-from edgefl_gateway.splitting.desk import Desk
-from edgefl_gateway.store import SCRATCH, Store
-from edgefl_gateway.switchboard import Switchboard
+from edgefl_gateway.store import SCRATCH, GatewayStore
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
     with locked(folder):
         while not stop.is_set():
             with taking_turn(folder) as is_wanted:
-                store = Store(folder)
+                store = GatewayStore(folder)
                 with closing(store.database):
                     if is_region(store):
                         adopt_offer(RootHome(store))
@@ -84,25 +84,25 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
 
 
 class Service:
-    def __init__(self, store: Store, announce: Announce) -> None:
+    def __init__(self, store: GatewayStore, announce: Announce) -> None:
         store.database.check()
-        assignment, kit, now = store.assignment(), store.kit(), time.monotonic()
+        assignment, package, now = store.assignment(), store.package(), time.monotonic()
         self._store, self._job, self._events = store, assignment.job, Events()
-        self._method = make_method(self._job, kit)
+        self._method = make_strategy(self._job, package)
         copies = copies_for(store) if self._job.splits_model else None
         self._rules = rules = rules_for(store, self._method, copies, now)
         self._root: RootFollower | None = None
         if isinstance(rules, RegionalCoordinator):
             self._root = RootFollower(store, rules, self._events)
         self._rules.expect(store.enrolled(), now)
-        self._ledger = Ledger(store.records(), self._rules.version.round, announce)
+        self._ledger = RoundLog(store.records(), self._rules.version.round, announce)
         self._live = LiveFile(store.folder)
-        most_bytes = most_update_bytes(self._method.common(self._method.shapes))
-        self._board = Switchboard(store, self._rules, self._ledger, self._events, most_bytes)
+        max_bytes = max_update_bytes(self._method.common(self._method.shapes))
+        self._router = Router(store, self._rules, self._ledger, self._events, max_bytes)
         validation = store.job_folder() / assignment.validation if assignment.validation else None
-        self._examiner = Examiner(kit, validation, store.folder / SCRATCH, self._events.post)
+        self._evaluator = Evaluator(package, validation, store.folder / SCRATCH, self._events.post)
         self._builder = Builder(self._events.post)
-        self._desk = Desk(store, copies, self._board.link.publish) if copies else None
+        self._desk = CallServer(store, copies, self._router.link.publish) if copies else None
         self._settled_at, self._next_tick = now, 0.0
 
     @property
@@ -110,7 +110,7 @@ class Service:
         return self._root is not None and self._root.line.has_new_job
 
     def __enter__(self) -> None:
-        self._board.link.__enter__()
+        self._router.link.__enter__()
         if self._root:
             self._root.start()
 
@@ -118,10 +118,10 @@ class Service:
         self._events.close()
         if self._root:
             self._root.stop()
-        self._board.link.__exit__()
+        self._router.link.__exit__()
         if self._desk:
             self._desk.close()
-        self._examiner.close()
+        self._evaluator.close()
         self._builder.close()
         if error is None:
             self._store.save_records(self._ledger.take_unsaved(stopping=True))
@@ -137,12 +137,12 @@ class Service:
             case Packet() as packet if self._desk and topics.is_call(packet.topic):
                 self._on_call(self._desk, packet)
             case Packet() as packet:
-                if received := self._board.receive(packet):
+                if received := self._router.receive(packet):
                     self._perform(self._rules.on_message(*received, time.monotonic()))
             case Connected():
-                self._board.endpoint.send(topics.EVERYONE, Knock())
-            case Examined() as examined:
-                self._on_examined(examined)
+                self._router.endpoint.send(topics.EVERYONE, Knock())
+            case Evaluated() as evaluated:
+                self._on_evaluated(evaluated)
             case WorkedOut(Exception() as error):
                 raise error
             case WorkedOut(bytes() as payload):
@@ -165,37 +165,37 @@ class Service:
         )
 
     def _show(self, now: float) -> None:
-        view = live_view(self._rules, self._board)
+        view = live_view(self._rules, self._router)
         if self._root:
             view = replace(view, problem=view.problem or self._root.line.problem)
         self._live.show(view, now)
 
-    def _on_call(self, desk: Desk, packet: Packet) -> None:
+    def _on_call(self, desk: CallServer, packet: Packet) -> None:
         device = topics.sender_of(packet.topic)
         try:
             desk.receive(packet)
         except Dropped as why:
-            self._board.endpoint.count_drop(device, why)
+            self._router.endpoint.count_drop(device, why)
             return
         if topics.lane_of(packet.topic) == topics.CALLS:  # a prediction is no part of a round
             self._ledger.count(up=len(packet.payload))
             self._rules.on_progress(device, time.monotonic())
 
-    def _on_examined(self, examined: Examined) -> None:
-        if isinstance(examined.result, Exception):
-            raise examined.result
-        if score := examined.result.score:
-            log.info("round %d: validation %s %.4f", examined.round, score.metric, score.value)
-            self._ledger.score(examined.round, score)
-        if examined.for_release:
+    def _on_evaluated(self, evaluated: Evaluated) -> None:
+        if isinstance(evaluated.result, Exception):
+            raise evaluated.result
+        if score := evaluated.result.score:
+            log.info("round %d: validation %s %.4f", evaluated.round, score.metric, score.value)
+            self._ledger.score(evaluated.round, score)
+        if evaluated.for_release:
             self._store.save_records(self._ledger.take_unsaved())
-            self._perform(self._rules.on_candidate(examined.result, time.monotonic()))
+            self._perform(self._rules.on_candidate(evaluated.result, time.monotonic()))
 
     def _perform(self, actions: list[GatewayAction]) -> None:
         for action in actions:
             match action:
                 case Send(recipient, message):
-                    self._board.endpoint.send(recipient, message)
+                    self._router.endpoint.send(recipient, message)
                 case Commit():
                     self._commit(action)
                 case Keep(state, device):
@@ -204,11 +204,11 @@ class Service:
                     log.info("%s has uploaded its expert", device)
                 case WorkOut():
                     self._builder.start(action)
-                case Examine(version, _) if self._method.personal:
-                    self._events.post(Examined(version.round, True, Candidate()))
-                case Examine(version, weights):
+                case Evaluate(version, _) if self._method.personal:
+                    self._events.post(Evaluated(version.round, True, Candidate()))
+                case Evaluate(version, weights):
                     model = self._method.served(weights, {})
-                    self._examiner.submit(version.round, model, for_release=True)
+                    self._evaluator.submit(version.round, model, for_release=True)
                 case SaveReleases():
                     save_releases(self._store, action)
                     self._settled_at = time.monotonic()
@@ -223,7 +223,7 @@ class Service:
                 case TellRoot() | SaveStanding() | SkipTo() if self._root:
                     self._root.perform(action)
                 case Reject(sender, why):
-                    self._board.endpoint.count_drop(sender, why)
+                    self._router.endpoint.count_drop(sender, why)
         if any(isinstance(action, Commit) for action in actions):
             # The step went out after the commit, and it is most of the round's bytes down.
             self._store.save_records(self._ledger.recent(self._rules.version.round))
@@ -239,6 +239,6 @@ class Service:
         store.prune()
         loss = "" if commit.loss is None else f", loss {commit.loss:.4f}"
         log.info("round %d of %d: %d updates%s", number, rounds, len(commit.devices), loss)
-        examined_anyway = self._rules.rollout.is_due(number) or self._method.personal
-        if number % -(-rounds // SCORES_PER_JOB) == 0 and not examined_anyway:
-            self._examiner.submit(number, commit.state.weights, for_release=False)
+        evaluated_anyway = self._rules.rollout.is_due(number) or self._method.personal
+        if number % -(-rounds // SCORES_PER_JOB) == 0 and not evaluated_anyway:
+            self._evaluator.submit(number, commit.state.weights, for_release=False)

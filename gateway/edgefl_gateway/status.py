@@ -9,25 +9,25 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from edgefl.job import Job
-from edgefl.rounds.gateway_state import Progress
+from edgefl.rounds.gateway_state import JobProgress
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
 from edgefl_gateway.deals import hosted_experts
-from edgefl_gateway.live_view import DeviceView, LiveView
+from edgefl_gateway.live_view import DeviceView, LiveFleet
 from edgefl_gateway.privacy import privacy_status
-from edgefl_gateway.records import DeviceRecord
-from edgefl_gateway.store import Store
+from edgefl_gateway.records import EnrolmentRecord
+from edgefl_gateway.store import GatewayStore
 
 
 def status_of(folder: Path) -> dict[str, Any]:
-    store = Store(folder)
+    store = GatewayStore(folder)
     with closing(store.database):
         return read_status(store)
 
 
-def read_status(store: Store) -> dict[str, Any]:
-    live, running = read_live(store.folder, LiveView), is_running(store.folder)
+def read_status(store: GatewayStore) -> dict[str, Any]:
+    live, running = read_live(store.folder, LiveFleet), is_running(store.folder)
     with store.database.transaction(write=False):
         fleet, assignment, progress = store.setup().fleet, store.assignment(), store.progress()
         book, records, known = store.book(), store.records(), store.devices()
@@ -77,7 +77,7 @@ def read_status(store: Store) -> dict[str, Any]:
     }
 
 
-def _mixture(job: Job, progress: Progress, enrolled: dict[str, bytes]) -> dict[str, Any] | None:
+def _mixture(job: Job, progress: JobProgress, enrolled: dict[str, bytes]) -> dict[str, Any] | None:
     if not job.uploads_once:
         return None
     mixed = {name for name, expert in progress.experts.items() if expert.mixed}
@@ -90,7 +90,7 @@ def _mixture(job: Job, progress: Progress, enrolled: dict[str, bytes]) -> dict[s
     }
 
 
-def _view(record: DeviceRecord, view: DeviceView, running: bool) -> DeviceView:
+def _view(record: EnrolmentRecord, view: DeviceView, running: bool) -> DeviceView:
     if record.revoked:
         return DeviceView("revoked")
     if record.keys is None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from edgefl.commands.console import one_line
+from edgefl.console import one_line
 
 Record = Mapping[str, Any]
 
@@ -13,8 +13,8 @@ DEVICE_STATES = (
     *("training", "idle", "paused", "joining", "invited"),
     *("absent", "stopped", "needs-upgrade", "expired", "revoked", "unknown"),
 )
-MOST_RELEASES = 5
-MOST_NAMES = 10
+MAX_RELEASES = 5
+MAX_NAMES = 10
 WIDEST_COLUMN = 63
 
 
@@ -73,8 +73,8 @@ def _summary(status: Record) -> Iterator[str]:
     if status["running"] and not status["done"]:
         yield f"Devices: {status['present']} present, {status['needed']} needed"
         if missing := status["missing"]:
-            more = len(missing) - MOST_NAMES
-            yield f"Missing: {', '.join(missing[:MOST_NAMES])}" + f" and {more:,} more" * (more > 0)
+            more = len(missing) - MAX_NAMES
+            yield f"Missing: {', '.join(missing[:MAX_NAMES])}" + f" and {more:,} more" * (more > 0)
     history = status["history"]
     if scored := [record for record in history if record["score"] is not None]:
         last = scored[-1]
@@ -134,8 +134,8 @@ def _device(device: Record) -> dict[str, str]:
 def status_lines(status: dict[str, Any]) -> list[str]:
     lines = [one_line(line) for line in _summary(status)]
     if releases := status["releases"][::-1]:
-        newest = releases[:MOST_RELEASES]
-        in_use = [r for r in releases[MOST_RELEASES:] if r["state"] in ("trial", "current")]
+        newest = releases[:MAX_RELEASES]
+        in_use = [r for r in releases[MAX_RELEASES:] if r["state"] in ("trial", "current")]
         lines += ["", "Latest releases:", *_table([_release(r) for r in newest + in_use])]
     if devices := status["devices"]:
         counts = Counter(device["state"] for device in devices).most_common()

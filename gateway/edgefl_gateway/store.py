@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl.rounds.catch_up import STEPS_KEPT
-from edgefl.rounds.gateway_state import GatewayState, Progress
+from edgefl.rounds.gateway_state import GatewayState, JobProgress
 from edgefl.storage.database import Database
 from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.gateway_channel import Registration
@@ -17,20 +17,20 @@ from edgefl_gateway.audit_log import AuditLog
 from edgefl_gateway.records import (
     Assignment,
     Checkpoint,
-    DeviceRecord,
+    EnrolmentRecord,
     ReleaseBook,
     RoundRecord,
     Setup,
 )
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 DATABASE = "gateway.db"
 DASHBOARD_TOKEN = "dashboard.token"
-KIT = "kit"
-KIT_ARCHIVE = "kit.zip"
+PACKAGE = "kit"
+PACKAGE_ARCHIVE = "kit.zip"
 TENSORS = "tensors"
 SPOOL = "spool"
 SCRATCH = "scratch"
@@ -38,7 +38,7 @@ SCRATCH = "scratch"
 ROUNDS_KEPT = 100
 
 
-class Store:
+class GatewayStore:
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         if create:
             (folder / TENSORS).mkdir()
@@ -62,8 +62,8 @@ class Store:
     def job_folder(self, number: int | None = None) -> Path:
         return self.folder / f"job-{number or self.assignment().number}"
 
-    def kit(self) -> Kit:
-        return Kit(self.job_folder() / KIT)
+    def package(self) -> ModelPackage:
+        return ModelPackage(self.job_folder() / PACKAGE)
 
     def dashboard_token(self) -> str:
         if not (path := self.folder / DASHBOARD_TOKEN).exists():
@@ -73,7 +73,7 @@ class Store:
     def checkpoint(self) -> Checkpoint:
         return self.database.require("checkpoint", Checkpoint)
 
-    def progress(self) -> Progress:
+    def progress(self) -> JobProgress:
         return self.checkpoint().progress
 
     def state(self) -> GatewayState:
@@ -119,16 +119,16 @@ class Store:
     def step(self, round_number: int) -> Step:
         return self.database.require("step", Step, round_number)
 
-    def devices(self) -> dict[str, DeviceRecord]:
-        return self.database.all("device", DeviceRecord)
+    def devices(self) -> dict[str, EnrolmentRecord]:
+        return self.database.all("device", EnrolmentRecord)
 
     def enrolled(self) -> dict[str, bytes]:
         """The signing key of each device that has enrolled and is not revoked."""
         known = self.devices().items()
         return {name: each.keys.signing for name, each in known if each.keys and not each.revoked}
 
-    def device(self, name: str) -> DeviceRecord | None:
-        return self.database.get("device", DeviceRecord, name)
+    def device(self, name: str) -> EnrolmentRecord | None:
+        return self.database.get("device", EnrolmentRecord, name)
 
     def registration(self, device: str) -> Registration | None:
         # An open invitation is read afresh, as `invite` may replace it while the gateway runs.

@@ -1,36 +1,40 @@
-"""Puts weights into a kit, which makes a bundle that can be served."""
+"""Puts weights into a package, which makes a bundle that can be served."""
 
 import shutil
 from pathlib import Path
 
-from edgefl_models.blueprint import DECODER_FILE, INITIAL_FILE, WEIGHTS_FILE
 from edgefl_models.errors import EdgeflError
-from edgefl_models.kit import Kit
-from edgefl_models.mixture.layout import GRAPH, mixture_in, write_mixture
+from edgefl_models.mixture_layout import GRAPH, mixture_in, write_mixture
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import DECODER_FILE, INITIAL_FILE, WEIGHTS_FILE
 from edgefl_models.weights import Weights, shapes_of
 from edgefl_models.weights_file import end_of, write_weights
 
 LINK_FROM_BYTES = 1_000_000
 
 
-def write_bundle(kit: Kit, weights: Weights, folder: Path, *, link: bool = True) -> None:
-    """Fills an empty folder. With `link`, large files share their storage with the kit."""
+def write_bundle(
+    package: ModelPackage, weights: Weights, folder: Path, *, link: bool = True
+) -> None:
+    """Fills an empty folder. With `link`, large files share their storage with the package."""
     mixture = mixture_in(weights)
-    if shapes_of(mixture.expert(0) if mixture else weights) != kit.shapes:
-        raise EdgeflError(f"These weights belong to another model than the one in {kit.folder}.")
-    for source in kit.folder.iterdir():
+    if shapes_of(mixture.expert(0) if mixture else weights) != package.shapes:
+        raise EdgeflError(
+            f"These weights belong to another model than the one in {package.folder}."
+        )
+    for source in package.folder.iterdir():
         if source.name not in (INITIAL_FILE, WEIGHTS_FILE):
             large = source.stat().st_size >= LINK_FROM_BYTES
             (_link if link and large else shutil.copyfile)(source, folder / source.name)
     if mixture:
-        write_mixture(kit.blueprint, mixture, weights[GRAPH].tobytes(), folder)
+        write_mixture(package.spec, mixture, weights[GRAPH].tobytes(), folder)
     else:
-        write_weights(folder / WEIGHTS_FILE, kit.blueprint.parameters, weights)
+        write_weights(folder / WEIGHTS_FILE, package.spec.parameters, weights)
 
 
-def check_bundle(bundle: Kit) -> None:
+def check_bundle(bundle: ModelPackage) -> None:
     path = bundle.folder / WEIGHTS_FILE
-    size = max(map(end_of, bundle.blueprint.parameters), default=0)
+    size = max(map(end_of, bundle.spec.parameters), default=0)
     if not path.is_file() or path.stat().st_size != size:
         raise EdgeflError(f"{path} is missing or incomplete. Copy or export the bundle again.")
     path = bundle.folder / DECODER_FILE

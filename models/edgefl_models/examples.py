@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
-    from edgefl_models.kit import Kit
+    from edgefl_models.package import ModelPackage
 
 Indexes = NDArray[np.intp]
 Batch = dict[str, NDArray[Any]]  # the first axis of each array counts rows
@@ -33,17 +33,17 @@ class Examples:
     def __len__(self) -> int:
         return self.count
 
-    def batches(self, size: int, most: int | None = None) -> Iterator[Batch]:
-        """In order. `most` takes an evenly spread subset."""
-        count = min(self.count, most or self.count)
+    def batches(self, size: int, limit: int | None = None) -> Iterator[Batch]:
+        """In order. `limit` takes an evenly spread subset."""
+        count = min(self.count, limit or self.count)
         for first in range(0, count, size):
             yield self.take(np.arange(first, min(first + size, count)) * self.count // count, None)
 
 
-def load_examples(kit: Kit, path: Path, *, growing: bool = False) -> Examples:
+def load_examples(package: ModelPackage, path: Path, *, growing: bool = False) -> Examples:
     """Reads a file that has targets. A growing file may have no example yet."""
-    table = kit.task.read(path, growing=growing)
-    examples = kit.task.examples(table)
+    table = package.task.read(path, growing=growing)
+    examples = package.task.examples(table)
     causes = {**table.skipped, **examples.skipped}
     examples.skipped = {cause: count for cause, count in causes.items() if count}
     if not examples and not growing:

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import Blueprint
 from edgefl_models.examples import Batch
+from edgefl_models.spec import ModelSpec
 
 CacheShape = tuple[int, int, int]  # tensors, heads, head width
 
@@ -31,20 +31,20 @@ def dynamic_axes(name: str) -> dict[int, str]:
     return {0: "masked" if name == "positions" else "batch"}
 
 
-def made_up_input(name: str, blueprint: Blueprint, engine: Engine) -> NDArray[Any]:
+def made_up_input(name: str, spec: ModelSpec, engine: Engine) -> NDArray[Any]:
     """A small fixed input, for tracing a graph and for probing it."""
     rows = 3
     if name == "values":
-        assert blueprint.input_scaling is not None
-        window = [blueprint.data.window] if blueprint.data.window else []
-        values = _wave(rows, *window, len(blueprint.inputs))
-        scaling = blueprint.input_scaling
+        assert spec.input_scaling is not None
+        window = [spec.data.window] if spec.data.window else []
+        values = _wave(rows, *window, len(spec.inputs))
+        scaling = spec.input_scaling
         return (values * scaling.spread + scaling.centre).astype(np.float32)
-    length = min(4, max(2, blueprint.max_tokens // 2))
+    length = min(4, max(2, spec.max_tokens // 2))
     if name == "ids":
-        return (np.arange(1, rows * length + 1) * 7919 % blueprint.tokens.size).reshape(rows, -1)
+        return (np.arange(1, rows * length + 1) * 7919 % spec.tokens.size).reshape(rows, -1)
     if name == "hidden":
-        return _wave(rows, length, blueprint.model.width)
+        return _wave(rows, length, spec.model.width)
     if name == "mask":
         return np.ones((rows, length), bool)
     if name == "segments":
@@ -54,7 +54,7 @@ def made_up_input(name: str, blueprint: Blueprint, engine: Engine) -> NDArray[An
     if name == "memory_mask":
         return np.ones((rows, 5), bool)
     _, heads, head_width = engine.cache_shape
-    earlier = 5 if name.startswith("memory_") else min(2, blueprint.max_tokens - length)
+    earlier = 5 if name.startswith("memory_") else min(2, spec.max_tokens - length)
     return _wave(rows, heads, earlier, head_width)
 
 

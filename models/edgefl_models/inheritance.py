@@ -8,26 +8,26 @@ from msgspec.structs import replace
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from edgefl_models.blueprint import (
+from edgefl_models.bundle import check_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.mixture_layout import EXPERTS
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import (
     BASE_FILE,
     INITIAL_FILE,
     LAYOUT_FILE,
     SIDE_FILE,
     TOKENIZER_FILE,
     WEIGHTS_FILE,
-    Blueprint,
+    ModelSpec,
 )
-from edgefl_models.bundle import check_bundle
-from edgefl_models.errors import EdgeflError
-from edgefl_models.kit import Kit
-from edgefl_models.mixture.layout import EXPERTS
 from edgefl_models.weights_file import read_weights
 
 
-def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprint:
+def inherit_inputs(earlier: ModelPackage, folder: Path, spec: ModelSpec) -> ModelSpec:
     """The earlier weights mean something only with the earlier tokenizer and scaling."""
     check_bundle(earlier)
-    old = earlier.blueprint
+    old = earlier.spec
     if any(each.name.startswith(EXPERTS) for each in old.parameters):
         raise EdgeflError(
             f"{earlier.folder} cannot start a job: it is a one-shot mixture of several models. "
@@ -43,35 +43,35 @@ def inherit_inputs(earlier: Kit, folder: Path, blueprint: Blueprint) -> Blueprin
         if not _same_base(earlier.folder, folder):
             raise EdgeflError(
                 f'{earlier.folder} cannot start this job. It was trained on "{old.model.name}", '
-                f'with other weights than "{blueprint.model.name}" has now. Name that model.'
+                f'with other weights than "{spec.model.name}" has now. Name that model.'
             )
-    elif _inputs_and_model(old) != _inputs_and_model(blueprint):
+    elif _inputs_and_model(old) != _inputs_and_model(spec):
         raise EdgeflError(
             f"{earlier.folder} cannot start this job. It has {_inputs_and_model(old)}; "
-            f"the job has {_inputs_and_model(blueprint)}. Make the job match."
+            f"the job has {_inputs_and_model(spec)}. Make the job match."
         )
     # A pretrained model's tokens are the same in every job, but each task frames them its own way.
     if old.vocabulary is not None and not (folder / LAYOUT_FILE).exists():
         shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
-    if _same_outputs(old, blueprint):
-        blueprint = replace(blueprint, target_scaling=old.target_scaling)
-    return replace(blueprint, vocabulary=old.vocabulary, input_scaling=old.input_scaling)
+    if _same_outputs(old, spec):
+        spec = replace(spec, target_scaling=old.target_scaling)
+    return replace(spec, vocabulary=old.vocabulary, input_scaling=old.input_scaling)
 
 
-def inherit_weights(earlier: Kit, kit: Kit) -> None:
+def inherit_weights(earlier: ModelPackage, package: ModelPackage) -> None:
     """Takes each tensor that both models have. The head is taken only for the same outputs."""
-    weights = read_weights(earlier.folder / WEIGHTS_FILE, earlier.blueprint.parameters)
-    keep_head = _same_outputs(earlier.blueprint, kit.blueprint)
+    weights = read_weights(earlier.folder / WEIGHTS_FILE, earlier.spec.parameters)
+    keep_head = _same_outputs(earlier.spec, package.spec)
     shared = {
         name: tensor
         for name, tensor in weights.items()
-        if name in kit.shapes and (keep_head or name.startswith("backbone."))
+        if name in package.shapes and (keep_head or name.startswith("backbone."))
     }
     for name, tensor in shared.items():
-        if tensor.shape != kit.shapes[name]:
+        if tensor.shape != package.shapes[name]:
             raise EdgeflError(
                 f"{earlier.folder} cannot start this job: its {name} has the shape {tensor.shape}, "
-                f"not {kit.shapes[name]}. Give the job the same [model] and train.lora_rank."
+                f"not {package.shapes[name]}. Give the job the same [model] and train.lora_rank."
             )
     learned = {name for name in weights if name.startswith("backbone.")}
     if learned and learned.isdisjoint(shared):
@@ -81,7 +81,7 @@ def inherit_weights(earlier: Kit, kit: Kit) -> None:
         )
     if not shared:
         raise EdgeflError(f"{earlier.folder} shares no weight with this job. Check its [model].")
-    path = kit.folder / INITIAL_FILE
+    path = package.folder / INITIAL_FILE
     save_file({**(load_file(path) if path.exists() else {}), **shared}, path)
 
 
@@ -99,14 +99,14 @@ def _same_base(first: Path, second: Path) -> bool:
         )
 
 
-def _inputs_and_model(blueprint: Blueprint) -> str:
-    model = blueprint.model
-    inputs = "text" if blueprint.input_kind == "text" else ", ".join(blueprint.inputs)
-    window = f" in windows of {blueprint.data.window}" if blueprint.data.window else ""
+def _inputs_and_model(spec: ModelSpec) -> str:
+    model = spec.model
+    inputs = "text" if spec.input_kind == "text" else ", ".join(spec.inputs)
+    window = f" in windows of {spec.data.window}" if spec.data.window else ""
     sized = not model.pretrained
     size = f" with {model.layers} layers and {model.heads} heads" if sized else ""
     return f'"{model.name}"{size} on {inputs}{window}'
 
 
-def _same_outputs(old: Blueprint, new: Blueprint) -> bool:
+def _same_outputs(old: ModelSpec, new: ModelSpec) -> bool:
     return (old.task, old.data.target, old.labels) == (new.task, new.data.target, new.labels)

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from edgefl_models.blueprint import BASE_FILE, SIDE_FILE
 from edgefl_models.bundle import check_bundle
 from edgefl_models.data import read_table
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.given_rows import table_of
 from edgefl_models.graphs import Engine, made_up_input
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.scores import Score
 from edgefl_models.sessions import Sessions
+from edgefl_models.spec import BASE_FILE, SIDE_FILE
 
 PROBE_VALUES = 64
 # A probe's error, as a share of its size. Integer kernels round differently on each kind of CPU.
@@ -24,13 +24,13 @@ INTEGER_TOLERANCE = 0.1
 
 class Predictor:
     def __init__(self, bundle: Path | str, *, threads: int | None = None) -> None:
-        self._kit = Kit(Path(bundle))
-        check_bundle(self._kit)
-        self._sessions = Sessions(self._kit.folder, threads)
-        self._has_base = (self._kit.folder / BASE_FILE).exists()
-        self._is_part = (self._kit.folder / SIDE_FILE).exists()
-        self._task = self._kit.task
-        if self._kit.blueprint.input_kind == "text":
+        self._package = ModelPackage(Path(bundle))
+        check_bundle(self._package)
+        self._sessions = Sessions(self._package.folder, threads)
+        self._has_base = (self._package.folder / BASE_FILE).exists()
+        self._is_part = (self._package.folder / SIDE_FILE).exists()
+        self._task = self._package.task
+        if self._package.spec.input_kind == "text":
             _ = self._task.encoder  # now, as a newer release may replace the folder
 
     def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
@@ -42,17 +42,17 @@ class Predictor:
         table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
         return self._task.predict(self._engine(), table)
 
-    def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
-        """Scores the file's examples, or an evenly spread subset of `most`."""
-        examples = load_examples(self._kit, Path(path))
-        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, most))
+    def score_file(self, path: Path | str, *, limit: int | None = None) -> Score:
+        """Scores the file's examples, or an evenly spread subset of `limit`."""
+        examples = load_examples(self._package, Path(path))
+        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, limit))
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""
-        sessions, blueprint = self._sessions, self._kit.blueprint
+        sessions, spec = self._sessions, self._package.spec
         values: list[float] = []
         for graph, names in sessions.inputs.items():
-            inputs = {name: made_up_input(name, blueprint, sessions) for name in names}
+            inputs = {name: made_up_input(name, spec, sessions) for name in names}
             outputs = sessions.run(graph, inputs)[0].ravel()
             count = min(len(outputs), PROBE_VALUES // len(sessions.inputs))
             values += outputs[np.linspace(0, len(outputs) - 1, count).astype(int)].tolist()
@@ -69,7 +69,7 @@ class Predictor:
     def _engine(self) -> Engine:
         if self._is_part:
             raise EdgeflError(
-                f"{self._kit.folder} is only a part of a split model. Ask `edgefl device predict`, "
-                "or take the whole model from `edgefl gateway export`."
+                f"{self._package.folder} is only a part of a split model. Ask `edgefl device "
+                "predict`, or take the whole model from `edgefl gateway export`."
             )
         return self._sessions

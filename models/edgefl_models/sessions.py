@@ -7,10 +7,10 @@ from typing import Any
 import onnxruntime
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE, PART_FILES
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import CacheShape
+from edgefl_models.spec import DECODER_FILE, GRAPH_FILE, PART_FILES
 
 PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import Parameter
+from edgefl_models.spec import Parameter
 from edgefl_models.weights import Weights
 
 ALIGNMENT = 16

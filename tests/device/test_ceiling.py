@@ -17,7 +17,7 @@ from edgefl_device.accounts import Accounts, Declined, privacy_status, set_ceili
 from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.member import Duties, Member
 from edgefl_device.parcels import PACKED
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
 
 
@@ -42,7 +42,7 @@ def offered(tmp_path_factory):
 
 @pytest.fixture
 def store(offered, tmp_path):
-    store = Store(shutil.copytree(offered / "a", tmp_path / "a"))
+    store = DeviceStore(shutil.copytree(offered / "a", tmp_path / "a"))
     with closing(store.database):
         yield store
 

@@ -4,13 +4,13 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from benchmarks.faults.tls import tls_listener
 from deployment import Deployment, run, wait_for
-from edgefl.harness.benchmarks.faults.tls import tls_listener
 from edgefl.harness.brokers import Broker, free_port
 from edgefl.transport.address import parse_address
-from edgefl_device.doctor.examination import run_trial
+from edgefl_device.doctor.checks import run_trial
 from edgefl_device.doctor.fleet import check_clock_and_broker, check_folder
-from edgefl_device.doctor.trials import Order
+from edgefl_device.doctor.trials import TrialSpec
 from ports import first_of_two_free_ports
 
 ILLEGAL_INSTRUCTION = """
@@ -71,20 +71,20 @@ def test_doctor_outlives_a_numpy_that_cannot_run(device, replace_module):
     assert "numpy died" in doctor(device)["libraries"]["detail"]
 
 
-def test_device_with_no_torch_and_no_kit_passes_unless_it_should_train(
+def test_device_with_no_torch_and_no_package_passes_unless_it_should_train(
     finished_fleet, serving_only, rows_file, monkeypatch
 ):
     monkeypatch.setenv("PYTHONPATH", serving_only["PYTHONPATH"])
     checks = doctor(finished_fleet.device("newcomer"))
     assert not failed(checks)
     assert (checks["training"]["state"], checks["prediction"]["state"]) == ("skipped", "ok")
-    assert "Install torch" in run_trial(Order("training", data=str(rows_file))).fix
+    assert "Install torch" in run_trial(TrialSpec("training", data=str(rows_file))).fix
 
 
-def test_trials_work_before_a_kit_or_a_release(device, rows_file):
-    assert run_trial(Order("training")).state == "ok"
-    assert run_trial(Order("data", data=str(rows_file))).state == "ok"
-    assert "untrained" in run_trial(Order("prediction", str(device / "kit"))).detail
+def test_trials_work_before_a_package_or_a_release(device, rows_file):
+    assert run_trial(TrialSpec("training")).state == "ok"
+    assert run_trial(TrialSpec("data", data=str(rows_file))).state == "ok"
+    assert "untrained" in run_trial(TrialSpec("prediction", str(device / "kit"))).detail
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,14 @@ def test_trials_work_before_a_kit_or_a_release(device, rows_file):
 )
 def test_data_that_does_not_fit_the_job_fails(device, tmp_path, content, words):
     (tmp_path / "wrong.csv").write_text(content)
-    finding = run_trial(Order("data", str(device / "kit"), data=str(tmp_path / "wrong.csv")))
+    finding = run_trial(TrialSpec("data", str(device / "kit"), data=str(tmp_path / "wrong.csv")))
     assert finding.state == "failed" and words in finding.detail
 
 
 def test_damaged_release_fails_the_prediction(device):
     bundle = check_folder(device)[1].bundle
     (bundle / "model.onnx").write_bytes(b"noise")
-    finding = run_trial(Order("prediction", bundle=str(bundle)))
+    finding = run_trial(TrialSpec("prediction", bundle=str(bundle)))
     assert finding.state == "failed" and "model.onnx" in finding.detail
 
 

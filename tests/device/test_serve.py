@@ -10,11 +10,11 @@ import pytest
 
 from application import JSON, Server
 from deployment import LABELS, fail, finish, succeed, wait_for
-from edgefl_device.serving.endpoints import MOST_BODY_BYTES
-from edgefl_device.serving.posted_rows import MOST_ROWS
+from edgefl_device.serving.endpoints import MAX_BODY_BYTES
+from edgefl_device.serving.posted_rows import MAX_ROWS
 from edgefl_device.serving.switching import RETRY_AFTER_S, Switch
 from edgefl_device.status import read_status
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 
 POINTS = [{"x": 0, "y": 3}, {"x": 3, "y": 0}, {"x": 0, "y": -3}]
 LABELLED = [{**point, "side": side} for point, side in zip(POINTS, LABELS, strict=True)]
@@ -77,8 +77,8 @@ def test_one_connection_outlasts_a_bad_row(server):
         pytest.param(b'{"x": [1], "y": 2}', 400, '"x" holds a list', id="nested"),
         pytest.param(b'{"x": 1, "side": "east"}', 400, 'no "y"', id="missing"),
         pytest.param(b'{"x": 1, "y": "up", "side": "east"}', 400, "not a number", id="word"),
-        pytest.param(json.dumps([{}] * (MOST_ROWS + 1)), 400, "over 10,000 rows", id="long"),
-        pytest.param(b" " * (8 * MOST_BODY_BYTES), 413, "in parts", id="large"),
+        pytest.param(json.dumps([{}] * (MAX_ROWS + 1)), 400, "over 10,000 rows", id="long"),
+        pytest.param(b" " * (8 * MAX_BODY_BYTES), 413, "in parts", id="large"),
         pytest.param([b"[]"], 411, "Content-Length", id="chunked"),
     ],
 )
@@ -140,7 +140,7 @@ def test_second_server_on_one_folder_is_refused(server):
 
 
 def test_release_that_does_not_load_leaves_the_one_before_serving(device, tmp_path):
-    store, switch = Store(device), Switch(threads=1)
+    store, switch = DeviceStore(device), Switch(threads=1)
     with closing(store.database):
         good = read_status(store)
     switch.follow(good, now=0)

@@ -14,7 +14,7 @@ from edgefl.cli import app
 ROOT = Path(__file__).parents[2]
 UNITS = sorted([*ROOT.glob("device/*.service"), *ROOT.glob("gateway/*.service")])
 PROGRAM = "/opt/edgefl/bin/edgefl"
-MOST_EXPOSURE = 20  # of 100
+MAX_EXPOSURE = 20  # of 100
 
 pytestmark = pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.stem)
 
@@ -33,7 +33,7 @@ def test_systemd_finds_nothing_to_object_to(unit, tmp_path):
 
 
 def test_unit_is_hardened_and_watched(unit):
-    done = analyze("security", "--offline=true", f"--threshold={MOST_EXPOSURE}", unit)
+    done = analyze("security", "--offline=true", f"--threshold={MAX_EXPOSURE}", unit)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"^Type=notify$.*^WatchdogSec=[1-9]", unit.read_text(), re.M | re.S)
 

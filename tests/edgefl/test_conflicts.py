@@ -1,7 +1,7 @@
 import pytest
 
 from edgefl.codecs import make_exchange
-from edgefl.job_file import load_job
+from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
 
 SUM, DEVICE = "privacy.secure_sum=true", "privacy.epsilon=4 privacy.unit=device"

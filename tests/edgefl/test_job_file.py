@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgefl.job import Job
-from edgefl.job_file import KEYS, job_text, load_job
+from edgefl.job.file import KEYS, job_text, load_job
 from edgefl_models.errors import EdgeflError
 
 

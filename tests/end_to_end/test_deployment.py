@@ -126,7 +126,7 @@ def test_a_refused_init_leaves_nothing(tmp_path, rows_file, change, cause):
 def test_a_device_stays_out_of_a_job_that_needs_what_it_does_not_know(deployment):
     deployment.init()
     newer = (
-        "import edgefl.features as f; f.needs_of = lambda *_: ('future',); import edgefl.__main__"
+        "import edgefl.job.needs as f; f.needs_of = lambda *_: ('future',); import edgefl.__main__"
     )
     command = [sys.executable, "-c", newer, "gateway", "run", str(deployment.gateway)]
     deployment.enter_context(Child(command, log=deployment.folder / "gateway.log"))

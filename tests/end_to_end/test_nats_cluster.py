@@ -6,18 +6,18 @@ from random import Random
 import numpy as np
 import pytest
 
+from benchmarks.scale.replay import ROWS
+from benchmarks.scale.replayed_fleet import ReplayedFleet
 from deployment import TINY_JOB, wait_for, write_rows
-from edgefl.harness.benchmarks.scale.replay import ROWS
-from edgefl.harness.benchmarks.scale.replayed_fleet import ReplayedFleet
 from edgefl.harness.nats_cluster import NatsCluster
-from edgefl.job_file import load_job
-from edgefl.methods import make_method
+from edgefl.job.file import load_job
+from edgefl.methods import make_strategy
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.roster import Remembered, Roster
 from edgefl.storage.live import read_live
 from edgefl.wire.messages import Call, Update, Version
-from edgefl_gateway.live_view import LiveView
+from edgefl_gateway.live_view import LiveFleet
 from edgefl_gateway.status import status_of
 from edgefl_models.weights import weights_sha256
 
@@ -45,7 +45,7 @@ def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp
         fleet = ReplayedFleet(tmp_path / "fleet", job, cluster.url, recordings, sample)
         try:
             fleet.found()
-            method, folder = make_method(job, fleet.kit), fleet.gateway_folder
+            method, folder = make_strategy(job, fleet.package), fleet.gateway_folder
             for file in recordings:
                 update = {n: draw.standard_normal(s, np.float32) for n, s in method.shapes.items()}
                 file.write_bytes(method.up.encode({n: t / 1000 for n, t in update.items()}, b""))
@@ -55,7 +55,7 @@ def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp
             wait_for(lambda: any(record["devices"] for record in fleet.poll(0)))
             fleet.workers[1].process.send_signal(signal.SIGSTOP)
             stopped = {"device-1", "device-3"}
-            wait_for(lambda: set() < set(read_live(folder, LiveView).awaited) <= stopped)
+            wait_for(lambda: set() < set(read_live(folder, LiveFleet).awaited) <= stopped)
             cluster.nodes[cluster.balancer.taken[0]].kill()
             fleet.workers[1].process.send_signal(signal.SIGCONT)
             wait_for(lambda: status_of(folder)["done"], timeout_s=400)

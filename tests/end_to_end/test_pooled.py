@@ -4,9 +4,9 @@ import pytest
 
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
-from edgefl.harness.table_pool import TablePool
-from edgefl.job_file import load_job
-from edgefl.methods.pooled.turn import Turn
+from edgefl.job.file import load_job
+from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.turn import Turn
 from edgefl.seeds import derive_seed
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -19,15 +19,15 @@ POOLED = ("method=pooled-experts", "model.name=moe", "model.experts=6")
 
 
 def relayed_in_one_process(fleet, data):
-    table, rounds = TablePool(fleet.job, fleet.kit.folder, [*data]), fleet.job.rounds
-    backbone = table.kit.initial_weights(0)
+    table, rounds = TablePool(fleet.job, fleet.package.folder, [*data]), fleet.job.rounds
+    backbone = table.package.initial_weights(0)
     for done in range(rounds):
         for name, path in data.items():
             experts, trainer = table.device(name)
             turn = Turn(name, done + 1, experts, lambda: table.pool, lambda: False)
-            examples, seed = load_examples(fleet.kit, path), derive_seed(0, name, done + 1)
+            examples, seed = load_examples(fleet.package, path), derive_seed(0, name, done + 1)
             backbone = turn.take(trainer, backbone, examples, seed, done / rounds).weights
-    return {name: backbone[name] for name in table.kit.shapes} | table.stacked()
+    return {name: backbone[name] for name in table.package.shapes} | table.stacked()
 
 
 def test_over_a_bad_link_a_pool_learns_the_very_bits_of_one_process(tmp_path, broker):

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from deployment import Deployment, fail, finish, succeed, wait_for
-from edgefl.job_file import load_job
+from edgefl.job.file import load_job
 from edgefl.wire.messages import Offer
 from edgefl_gateway.region.adoption import own_settings, regional_job
 from edgefl_models.errors import EdgeflError

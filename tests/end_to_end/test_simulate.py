@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from deployment import LABELS, TINY_JOB, fail, in_process, run, succeed, wait_for
-from edgefl.harness.fleet import EDGEFL
+from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 

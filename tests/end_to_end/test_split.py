@@ -6,18 +6,18 @@ import pytest
 from application import Server
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, fail, succeed, wait_for, write_rows
-from edgefl.job_file import load_job
-from edgefl.privacy.defences import make_defence
+from edgefl.job.file import load_job
+from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.model.joined import Joined
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl_device.accounts import set_ceiling
-from edgefl_device.doctor.trials import Order, try_training
+from edgefl_device.doctor.trials import TrialSpec, try_training
 from edgefl_device.releases import open_release
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
-from edgefl_models.split.joined import Joined
 from edgefl_models.weights import weights_sha256
 from split_scene import SplitScene
 
@@ -45,28 +45,32 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
         (bundle,) = (fleet.device_folder("a") / "releases").iterdir()
         predictor = open_release(bundle, 1)
         answers = list(predictor.predict_file(data["a"]))
-        with closing(Store(fleet.device_folder("a")).database) as database:
+        with closing(DeviceStore(fleet.device_folder("a")).database) as database:
             set_ceiling(database, 3.0, None)
         with pytest.raises(EdgeflError, match="privacy ceiling"):
             predictor.predict([{"x": 1, "y": 1}])
         fleet.wait()
 
-    kit, (model,) = fleet.kit, fleet.final_models()
-    scene = SplitScene(job, kit, {name: load_examples(kit, path) for name, path in data.items()})
+    package, (model,) = fleet.package, fleet.final_models()
+    scene = SplitScene(
+        job, package, {name: load_examples(package, path) for name, path in data.items()}
+    )
     assert weights_sha256(model) == scene.play(2)
     assert len(seen) > 30 and not any(b"Forward" in packet for _, packet in seen)
     counted = sum(fleet.records[number]["up_bytes"] for number in (1, 2))
     assert counted > 0.8 * sum(len(packet) for _, packet in seen)
 
-    trial = try_training(Order("training", kit=str(fleet.device_folder("a") / "kit")))
+    trial = try_training(TrialSpec("training", package=str(fleet.device_folder("a") / "kit")))
     assert trial.state == "ok" and "this device's part" in trial.detail
 
-    joined = Joined(kit, job.split.cut)
+    joined = Joined(package, job.split.cut)
     joined.load(model)
-    table, confidences = kit.task.read(data["a"]), {}
+    table, confidences = package.task.read(data["a"]), {}
     for defence, strength in (("none", None), ("sparsify", 0.5)):
         joined.device.guard = make_defence(defence, strength, joined.device)
-        confidences[defence] = [a["confidence"] for a in kit.task.predict(joined.relay(), table)]
+        confidences[defence] = [
+            a["confidence"] for a in package.task.predict(joined.relay(), table)
+        ]
     served = pytest.approx([answer["confidence"] for answer in answers], abs=1e-4)
     assert confidences["sparsify"] == served and confidences["none"] != served
 

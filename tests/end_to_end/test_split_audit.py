@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from edgefl.commands.audit import audit
-from edgefl.job_file import load_job
+from edgefl.cli.audit import audit
+from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
 from notes_data import JOB, write_notes_job
 

@@ -9,8 +9,8 @@ from msgspec import structs
 from deployment import Deployment, wait_for
 from edgefl.harness.processes import Child
 from edgefl.job import RoundSettings
-from edgefl_gateway.records import Broker
-from edgefl_gateway.store import Store
+from edgefl_gateway.records import BrokerRecord
+from edgefl_gateway.store import GatewayStore
 
 ROUNDS = 6
 
@@ -32,15 +32,17 @@ Trainer.train = train_when_allowed
 
 class Scene(Deployment):
     def found(self, template, rounds=ROUNDS, **settings):
-        """As `init`, without building the same kit again. Starts the gateway."""
+        """As `init`, without building the same package again. Starts the gateway."""
         shutil.copytree(template, self.gateway)
-        store, self.rounds = Store(self.gateway), rounds
+        store, self.rounds = GatewayStore(self.gateway), rounds
         with closing(store.database):
             setup, assignment = store.setup(), store.assignment()
             settings = RoundSettings(**{"min_devices": 1, "release_every": 2} | settings)
             job = structs.replace(assignment.job, rounds=rounds, round=settings)
             store.database.put("assignment", structs.replace(assignment, job=job))
-            store.database.put("setup", structs.replace(setup, broker=Broker(self.broker_url)))
+            store.database.put(
+                "setup", structs.replace(setup, broker=BrokerRecord(self.broker_url))
+            )
         return self.start_gateway()
 
     def start_after(self, prelude, log_name, *arguments, **options):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.faults.endurance import measure_endurance
+from benchmarks.faults.power_cuts import cut_at_each_write, record
 from deployment import fail, finish, wait_for
-from edgefl.harness.benchmarks.faults.endurance import measure_endurance
-from edgefl.harness.benchmarks.faults.power_cuts import cut_at_each_write, record
-from edgefl_models.blueprint import WEIGHTS_FILE
+from edgefl_models.spec import WEIGHTS_FILE
 
 # The log goes to a pipe, which has room when files have none.
 LOG_TO_PIPE = "\nimport os; os.dup2(1, 2)"
@@ -87,7 +87,7 @@ def test_device_whose_weights_fail_their_hash_repairs_itself(scene, template):
     assert "fetching the weights again" in scene.log("a")
 
 
-def test_device_fetches_a_damaged_bundle_or_a_deleted_kit_again(scene, template):
+def test_device_fetches_a_damaged_bundle_or_a_deleted_package_again(scene, template):
     scene.found(template)
     scene.enrol("a")
     with scene.start_device("a"):
@@ -120,5 +120,5 @@ def test_memory_open_files_and_disk_stay_flat(broker_kind):
     found = measure_endurance(early=100, late=250, devices=1)
     for name, before in found["round_100"].items():
         # A sample may catch a file that is there for a moment.
-        most = before + 4 if name.endswith("open_files") else 1.25 * before
-        assert found["round_250"][name] <= most, name
+        limit = before + 4 if name.endswith("open_files") else 1.25 * before
+        assert found["round_250"][name] <= limit, name

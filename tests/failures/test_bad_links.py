@@ -10,7 +10,7 @@ from edgefl.harness.faults import Faults
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.wire import topics
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 
 LARGE = "model.width=192", "model.layers=3"
 
@@ -102,7 +102,7 @@ def test_large_download_resumes_after_a_cut_and_after_a_restart(scene, link):
     scene.start_device("a")
     scene.final_weights("a")
     scene.enrol("late", "--broker", link.url)  # no sooner, or the step's broadcast crosses the link
-    size = 4 * Kit(scene.gateway / "job-1/kit").trainable_parameters
+    size = 4 * ModelPackage(scene.gateway / "job-1/kit").trainable_parameters
     assert size > 4_000_000
     link.faults = Faults(bytes_per_s=1_000_000)
     late = scene.start_device("late", trains=False)

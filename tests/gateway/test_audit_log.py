@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from edgefl.storage.database import Damaged, Database
-from edgefl_gateway.audit_log import AuditLog, Block
+from edgefl_gateway.audit_log import AuditLog, LogBlock
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_each_hash_covers_its_entry_and_all_before_it(log):
 
 def test_an_altered_entry_breaks_the_chain(log):
     log, database = log
-    block = database.get("audit", Block, 1)
+    block = database.get("audit", LogBlock, 1)
     lines = zlib.compress(zlib.decompress(block.lines).replace(b'"b"', b'"c"', 1))
     database.put("audit", msgspec.structs.replace(block, lines=lines), 1)
     with pytest.raises(Damaged, match="altered"):

@@ -12,8 +12,8 @@ import pytest
 from edgefl_models import Predictor
 from edgefl_models.bundle import write_bundle
 from edgefl_models.examples import Examples, load_examples
-from edgefl_models.kit import Kit
-from edgefl_models.kit_building import build_kit
+from edgefl_models.package import ModelPackage
+from edgefl_models.package_building import build_package
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights
@@ -91,7 +91,7 @@ GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.003, "masked-lm": 0.005}
 
 
 class Toy(NamedTuple):
-    kit: Kit
+    package: ModelPackage
     trainer: Trainer
     examples: Examples
     weights: Weights
@@ -116,9 +116,9 @@ def write_csv():
 
 
 @pytest.fixture(scope="session")
-def make_kit(tmp_path_factory):
+def make_package(tmp_path_factory):
     def make(sample, data=None, *, train=None, seed=0, start_from=None, **model):
-        return build_kit(
+        return build_package(
             tmp_path_factory.mktemp("kit"),
             data or DataSettings(),
             ModelSettings(**{"width": 32, "layers": 1, "heads": 2, "experts": 4, **model}),
@@ -133,16 +133,16 @@ def make_kit(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_bundle(tmp_path_factory):
-    def make(kit, weights):
+    def make(package, weights):
         folder = tmp_path_factory.mktemp("bundle")
-        write_bundle(kit, weights, folder)
+        write_bundle(package, weights, folder)
         return folder
 
     return make
 
 
 @pytest.fixture(scope="session")
-def toy(tmp_path_factory, make_kit, make_bundle):
+def toy(tmp_path_factory, make_package, make_bundle):
     @functools.cache
     def trained(name):
         rows_of, data, model, bits, steps = TOYS[name]
@@ -150,14 +150,16 @@ def toy(tmp_path_factory, make_kit, make_bundle):
         train, test = ([row for _ in range(n) for row in rows_of(draw)] for n in (300, 40))
         files = write_rows(folder / "train.csv", train), write_rows(folder / "test.csv", test)
         settings = TrainSettings(bits=bits, batch=16, steps=steps, lr=GENTLER_RATES.get(name, 0.01))
-        kit = make_kit(files[0], data, train=settings, name=model)
-        trainer, examples = Trainer(kit), load_examples(kit, files[0])
+        package = make_package(files[0], data, train=settings, name=model)
+        trainer, examples = Trainer(package), load_examples(package, files[0])
         # From many seeds, a decoder of one layer never learns to look three words back.
         seed = 2 if name == "causal-lm" else 0
-        weights = trainer.train(kit.initial_weights(seed), examples, seed=seed, progress=0).weights
-        bundle = make_bundle(kit, weights)
+        weights = trainer.train(
+            package.initial_weights(seed), examples, seed=seed, progress=0
+        ).weights
+        bundle = make_bundle(package, weights)
         predictor = Predictor(bundle, threads=1)
-        return Toy(kit, trainer, examples, weights, bundle, predictor, *files, test)
+        return Toy(package, trainer, examples, weights, bundle, predictor, *files, test)
 
     return trained
 

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from edgefl_models.blueprint import GRAPH_FILE
-from edgefl_models.mixture.centroids import centroids_of
-from edgefl_models.mixture.gates import centroid_gate
-from edgefl_models.mixture.generator_gate import train_gate
-from edgefl_models.mixture.graph import mixture_graph
-from edgefl_models.mixture.layout import Mixture, stacked, trunk_of
-from edgefl_models.mixture.reference import TorchMixture, says_of
+from edgefl.methods.one_shot.model.centroids import centroids_of
+from edgefl.methods.one_shot.model.gates import centroid_gate
+from edgefl.methods.one_shot.model.generator_gate import train_gate
+from edgefl.methods.one_shot.model.graph import mixture_graph
+from edgefl.methods.one_shot.model.reference import TorchMixture, says_of
+from edgefl_models.mixture_layout import Mixture, stacked, trunk_of
 from edgefl_models.sessions import Sessions
+from edgefl_models.spec import GRAPH_FILE
 
 
 def mixture_of(toy, gate, experts=4):
@@ -24,13 +24,13 @@ def mixture_of(toy, gate, experts=4):
     tables = [*random.normal(size=(experts, 3, 32)).astype(np.float32)]
     mixture = Mixture(stacked(varied), trunk_of(toy.weights), centroid_gate(tables), 2)
     if gate == "generator":
-        return mixture._replace(gate=train_gate(toy.kit, mixture, steps=3, seed=0))
+        return mixture._replace(gate=train_gate(toy.package, mixture, steps=3, seed=0))
     return mixture
 
 
 def served(toy, mixture, make_bundle):
     sessions = Sessions(
-        make_bundle(toy.kit, mixture.with_graph(mixture_graph(toy.kit, mixture))), 1
+        make_bundle(toy.package, mixture.with_graph(mixture_graph(toy.package, mixture))), 1
     )
     return lambda batch: sessions.run(GRAPH_FILE, batch)[0]
 
@@ -79,8 +79,8 @@ def test_no_centroid_stands_for_fewer_points_than_the_minimum():
     # Each point has an axis of its own, so a mean shows which points are in it.
     places = np.random.default_rng(0).normal(0, 3, (60, 2))
     points = np.hstack([places, np.eye(60)]).astype(np.float32)
-    table = centroids_of(points, count=32, least=8, seed=0)
+    table = centroids_of(points, count=32, minimum=8, seed=0)
     members = (table[table.any(1), 2:] > 0).sum(1)
     assert len(members) > 2 and members.min() >= 8 and members.sum() == 60
-    assert not centroids_of(points[:7], count=32, least=8, seed=0).any()
-    assert not centroids_of(points[[0, 1, 2] * 20], count=32, least=8, seed=0).any()
+    assert not centroids_of(points[:7], count=32, minimum=8, seed=0).any()
+    assert not centroids_of(points[[0, 1, 2] * 20], count=32, minimum=8, seed=0).any()

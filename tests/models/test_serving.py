@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from edgefl_models import Predictor
-from edgefl_models.blueprint import WEIGHTS_FILE
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.settings import TrainSettings
+from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.trainer import Trainer
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
@@ -30,18 +30,18 @@ def test_manuals_examples_run_without_torch(toy, tmp_path):
 
 
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.35), (4, 0.2)])
-def test_quantized_weights_are_a_fraction_of_float32(toy, make_kit, make_bundle, bits, share):
-    kit = make_kit(toy("rows").train_file, train=TrainSettings(bits=bits), name="moe")
-    bundle = make_bundle(kit, kit.initial_weights(0))
-    assert (bundle / WEIGHTS_FILE).stat().st_size <= share * 4 * kit.trainable_parameters
+def test_quantized_weights_are_a_fraction_of_float32(toy, make_package, make_bundle, bits, share):
+    package = make_package(toy("rows").train_file, train=TrainSettings(bits=bits), name="moe")
+    bundle = make_bundle(package, package.initial_weights(0))
+    assert (bundle / WEIGHTS_FILE).stat().st_size <= share * 4 * package.trainable_parameters
 
 
-def test_odd_sizes_survive_packing_into_four_bits(toy, make_kit, make_bundle):
+def test_odd_sizes_survive_packing_into_four_bits(toy, make_package, make_bundle):
     pairs = toy("pairs")
-    kit = make_kit(pairs.train_file, train=TrainSettings(bits=4), width=15, heads=3)
-    weights = kit.initial_weights(0)
-    ours = Trainer(kit).evaluate(weights, load_examples(kit, pairs.test_file))
-    served = Predictor(make_bundle(kit, weights)).score_file(pairs.test_file)
+    package = make_package(pairs.train_file, train=TrainSettings(bits=4), width=15, heads=3)
+    weights = package.initial_weights(0)
+    ours = Trainer(package).evaluate(weights, load_examples(package, pairs.test_file))
+    served = Predictor(make_bundle(package, weights)).score_file(pairs.test_file)
     assert served.others == pytest.approx(ours.others, rel=1e-4)
 
 
@@ -62,7 +62,7 @@ def test_bundle_of_a_later_format_asks_for_an_upgrade(tmp_path):
 
 def test_weights_of_another_model_are_refused(toy, tmp_path):
     with pytest.raises(EdgeflError, match="another model"):
-        write_bundle(toy("text").kit, toy("rows").weights, tmp_path)
+        write_bundle(toy("text").package, toy("rows").weights, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,24 +7,24 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from edgefl.calls.caller import Failure
-from edgefl.harness.benchmarks.split.exactness import differences
-from edgefl.job_file import load_job
+from benchmarks.split.exactness import differences
+from edgefl.job.file import load_job
 from edgefl.methods.split.answering import answer
 from edgefl.methods.split.asking import ask
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.inference import CalledStage, Inference
+from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Infer, Labels, read_question
 from edgefl.rounds.catch_up import catch_up
 from edgefl.seeds import derive_seed
+from edgefl.transport.calls.caller import Failure
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Version, Want
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.examples import load_examples
 from edgefl_models.given_rows import table_of
 from edgefl_models.settings import TrainSettings
-from edgefl_models.split.joined import Joined
-from edgefl_models.split.relay import LocalStage, Relay
 from split_scene import SplitScene
 
 SHAPES = ["split.shape=head-body-tail", "split.shape=head-tail"]
@@ -37,15 +37,15 @@ def job_with(*settings):
 
 
 @pytest.fixture(scope="module")
-def scene_of(toy, make_kit):
+def scene_of(toy, make_package):
     """For a language model whose embedding is also its output layer."""
-    file, data = toy("causal-lm").train_file, toy("causal-lm").kit.blueprint.data
-    kit = make_kit(file, data, train=TrainSettings(bits=32, batch=4, steps=3, lr=0.01))
-    examples = load_examples(kit, file)
+    file, data = toy("causal-lm").train_file, toy("causal-lm").package.spec.data
+    package = make_package(file, data, train=TrainSettings(bits=32, batch=4, steps=3, lr=0.01))
+    examples = load_examples(package, file)
 
     def make(*settings, names="abc"):
         job = job_with(f"round.min_devices={len(names)}", *settings)
-        return SplitScene(job, kit, dict.fromkeys(names, examples))
+        return SplitScene(job, package, dict.fromkeys(names, examples))
 
     return make
 
@@ -54,7 +54,7 @@ def scene_of(toy, make_kit):
 @pytest.mark.parametrize("task", ["regress", "causal-lm", "span-qa", "rows"])
 def test_over_the_wire_float32_gives_the_unsplit_loss_and_gradients(toy, task, shape):
     job = job_with(shape, "split.traffic=float32")
-    found = differences(job, toy(task).kit, toy(task).examples)
+    found = differences(job, toy(task).package, toy(task).examples)
     assert max(found["loss"], found["gradients"]) <= 1e-5
 
 
@@ -62,7 +62,7 @@ def test_over_the_wire_float32_gives_the_unsplit_loss_and_gradients(toy, task, s
 @pytest.mark.parametrize("task", TASKS)
 def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task, shape):
     trained, job = toy(task), job_with(shape, "split.traffic=float32")
-    joined, crossing = Joined(trained.kit, job.split.cut), Crossing(job, trained.kit)
+    joined, crossing = Joined(trained.package, job.split.cut), Crossing(job, trained.package)
     joined.load(trained.weights)
     inference, placement = (
         Inference(crossing, {RELEASE: joined.gateway.parts}.get),
@@ -78,18 +78,18 @@ def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task
 
     rows = trained.test_rows[:4]
     rows = [{"text": "a lamp is [MASK]" if task == "masked-lm" else "a"}] if "lm" in task else rows
-    table = table_of(rows, trained.kit.task.input_columns(), strip=True)
-    found = [each["prediction"] for each in trained.kit.task.predict(relay(RELEASE), table)]
+    table = table_of(rows, trained.package.task.input_columns(), strip=True)
+    found = [each["prediction"] for each in trained.package.task.predict(relay(RELEASE), table)]
     expected = [each["prediction"] for each in trained.predictor.predict(rows)]
     assert found == (pytest.approx(expected, rel=1e-4) if task == "regress" else expected)
     with pytest.raises(Unavailable, match="no longer has this release"):
-        list(trained.kit.task.predict(relay(Version(2, bytes(32))), table))
+        list(trained.package.task.predict(relay(Version(2, bytes(32))), table))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
     scene = scene_of(shape, "split.schedule=sequential exchange.codec=none")
-    joined, expected = Joined(scene.kit, scene.job.split.cut), scene.weights
+    joined, expected = Joined(scene.package, scene.job.split.cut), scene.weights
     for _ in "abc":
         (name,) = scene.called()
         seed = derive_seed(0, name, 1)
@@ -103,7 +103,7 @@ def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_parallel_turns_are_averaged_on_both_sides_of_the_cut(scene_of, shape):
     scene = scene_of(shape, "exchange.codec=none exchange.momentum=0 split.at_once=2")
-    joined, first = Joined(scene.kit, scene.job.split.cut), scene.weights
+    joined, first = Joined(scene.package, scene.job.split.cut), scene.weights
     trained = [
         joined.train(first, examples, seed=derive_seed(0, name, 1), progress=0).weights
         for name, examples in scene.examples.items()
@@ -177,12 +177,12 @@ def test_the_deadline_does_not_cut_the_queue_of_turns_short(scene_of):
     assert scene.rules.version.round == 1 and len(scene.rules.state.progress.counted) == 3
 
 
-def test_a_defence_keeps_what_it_learned_in_earlier_turns(toy, make_kit):
+def test_a_defence_keeps_what_it_learned_in_earlier_turns(toy, make_package):
     file = toy("text").train_file
-    kit = make_kit(file, train=TrainSettings(batch=16, steps=1, lr=0.01))
-    examples = {"a": load_examples(kit, file)}
+    package = make_package(file, train=TrainSettings(batch=16, steps=1, lr=0.01))
+    examples = {"a": load_examples(package, file)}
     jobs = [job_with(f"round.min_devices=1 split.defence={d}") for d in ("none", "adversarial")]
-    assert len({SplitScene(job, kit, examples).play(3) for job in jobs}) == 2
+    assert len({SplitScene(job, package, examples).play(3) for job in jobs}) == 2
 
 
 def test_a_snapshot_holds_only_the_ends(scene_of):
@@ -193,7 +193,7 @@ def test_a_snapshot_holds_only_the_ends(scene_of):
 
 def test_requests_that_break_the_jobs_limits_or_order_are_refused(scene_of):
     scene = scene_of("split.shape=head-tail")
-    crossing, line = Crossing(scene.job, scene.kit), scene.line("a")
+    crossing, line = Crossing(scene.job, scene.package), scene.line("a")
     hidden = crossing.write(np.ones((2, 32), np.float32))
     good = Forward(1, b"x", 0, 1.0, (2,), hidden, Labels((5, 6)))
     for reason, bad in [

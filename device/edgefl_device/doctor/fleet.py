@@ -14,7 +14,7 @@ from edgefl.uplink.routes import broker_address
 from edgefl_device.doctor.finding import Finding
 from edgefl_device.doctor.machine import SET_THE_CLOCK, check_clock
 from edgefl_device.status import read_status
-from edgefl_device.store import KIT, Store
+from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 
 # OpenSSL's codes for a certificate outside its dates.
@@ -23,21 +23,21 @@ _NOT_YET_VALID, _EXPIRED = 9, 10
 
 class Holdings(NamedTuple):
     broker: Address | None = None
-    kit: Path | None = None
+    package: Path | None = None
     bundle: Path | None = None
 
 
 def check_folder(folder: Path) -> tuple[Finding, Holdings]:
     try:
-        store = Store(folder)
+        store = DeviceStore(folder)
         with closing(store.database):
             store.database.check()
             status, broker = read_status(store), broker_address(store)
     except (EdgeflError, OSError) as error:
         fix = "Name the folder that `edgefl device enrol` made, and run as the user who owns it."
         return Finding("device", "failed", str(error), fix), Holdings()
-    kit = folder / KIT if (folder / KIT).exists() else None
-    holdings = Holdings(broker, kit, status["bundle"] and Path(status["bundle"]))
+    package = folder / PACKAGE if (folder / PACKAGE).exists() else None
+    holdings = Holdings(broker, package, status["bundle"] and Path(status["bundle"]))
     detail = f"{status['name']} of {status['fleet']}: {status['state']}, round {status['round']}"
     if not status["enrolled"]:
         fix = "Start the gateway, and `edgefl device run` here, which finishes enrolling."

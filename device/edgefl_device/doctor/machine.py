@@ -12,9 +12,9 @@ from typing import Literal
 from edgefl_device.doctor.finding import Finding
 
 # What an edgefl process takes before the model counts.
-LEAST_MB_TO_SERVE = 150
-LEAST_MB_TO_TRAIN = 450
-LEAST_DISK_MB = 50
+MIN_MB_TO_SERVE = 150
+MIN_MB_TO_TRAIN = 450
+MIN_DISK_MB = 50
 LOW_DISK_MB = 500
 # No correct clock reads earlier, as this file is younger.
 EARLIEST = datetime(2025, 1, 1, tzinfo=timezone.utc)
@@ -39,7 +39,7 @@ def check_cpu() -> Finding:
 def check_memory(trains: bool) -> Finding:
     kibibytes = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/meminfo").read_text()))
     total, free = (int(kibibytes[name]) * 1024 // 10**6 for name in ("MemTotal", "MemAvailable"))
-    needed, work = (LEAST_MB_TO_TRAIN, "training") if trains else (LEAST_MB_TO_SERVE, "serving")
+    needed, work = (MIN_MB_TO_TRAIN, "training") if trains else (MIN_MB_TO_SERVE, "serving")
     detail = f"{free:,} MB free of {total:,}"
     if free >= needed:
         return Finding("memory", "ok", detail)
@@ -58,7 +58,7 @@ def check_disk(folder: Path) -> Finding:
         fix = "Run as the user who owns the folder, on a disk that is mounted for writing."
         return Finding("disk", "failed", f"{place} cannot be written", fix)
     if free < LOW_DISK_MB:
-        state: Literal["failed", "warning"] = "failed" if free < LEAST_DISK_MB else "warning"
+        state: Literal["failed", "warning"] = "failed" if free < MIN_DISK_MB else "warning"
         return Finding("disk", state, detail, "Free some space, or use a larger card.")
     return Finding("disk", "ok", detail)
 

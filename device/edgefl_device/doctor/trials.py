@@ -22,15 +22,15 @@ from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
     from edgefl_models.examples import Examples
-    from edgefl_models.kit import Kit
+    from edgefl_models.package import ModelPackage
 
 NATIVE_LIBRARIES = ("numpy", "cryptography.x509", "safetensors", "tokenizers", "zstandard")
 JETSON_MARK = Path("/etc/nv_tegra_release")
 
 
-class Order(Struct, frozen=True):
+class TrialSpec(Struct, frozen=True):
     name: str
-    kit: str | None = None
+    package: str | None = None
     bundle: str | None = None
     data: str | None = None
     code: str | None = None
@@ -46,20 +46,20 @@ def _say(value: object) -> None:
     print(msgspec.json.encode(value).decode(), flush=True)
 
 
-def _kit(folder: str) -> "Kit":
-    from edgefl_models.kit import Kit
+def _package(folder: str) -> "ModelPackage":
+    from edgefl_models.package import ModelPackage
 
-    return Kit(Path(folder))
+    return ModelPackage(Path(folder))
 
 
-def try_libraries(order: Order) -> Finding:
+def try_libraries(order: TrialSpec) -> Finding:
     for module in NATIVE_LIBRARIES:
         _use(module)
     python = ".".join(map(str, sys.version_info[:3]))
     return Finding(order.name, "ok", f"Python {python}, NumPy {sys.modules['numpy'].__version__}")
 
 
-def try_providers(order: Order) -> Finding:
+def try_providers(order: TrialSpec) -> Finding:
     onnxruntime = _use("onnxruntime")
     from edgefl_models.sessions import PROVIDERS
 
@@ -71,16 +71,16 @@ def try_providers(order: Order) -> Finding:
     return Finding(order.name, "ok", detail)
 
 
-def try_data(order: Order) -> Finding:
+def try_data(order: TrialSpec) -> Finding:
     from edgefl_models.data import read_table
     from edgefl_models.examples import load_examples
 
     assert order.data
     path = Path(order.data)
-    if order.kit is None:
+    if order.package is None:
         read_table(path, growing=True)
         return Finding(order.name, "ok", f"{path} can be read; the job has yet to name its columns")
-    examples = load_examples(_kit(order.kit), path, growing=True)
+    examples = load_examples(_package(order.package), path, growing=True)
     detail = f"{path}: {len(examples):,} examples"
     detail += "".join(f"; left out, {cause}: {n:,}" for cause, n in examples.skipped.items())
     if sum(examples.skipped.values()) > 1:  # a growing file may end in half a line
@@ -91,32 +91,32 @@ def try_data(order: Order) -> Finding:
     return Finding(order.name, "ok", detail)
 
 
-def try_training(order: Order) -> Finding:
+def try_training(order: TrialSpec) -> Finding:
     if find_spec("torch") is None and order.data is None:
         return Finding(order.name, "skipped", "torch is not installed, so this device only serves")
     torch = _use("torch")
     torch.set_num_threads(1)
-    if order.kit is None:
+    if order.package is None:
         model, began = "a stand-in for the job's model", time.perf_counter()
         layer = torch.nn.TransformerEncoderLayer(32, 4, 64)
         layer(torch.randn(16, 8, 32)).square().mean().backward()
     else:
-        from edgefl_models.split.trainer import Absent, EndsTrainer, trainer_for
+        from edgefl.methods.split.model.trainer import Absent, EndsTrainer, trainer_for
 
-        model, kit = "the job's model", _kit(order.kit)
+        model, package = "the job's model", _package(order.package)
         if order.pooled:
-            from edgefl_models.pooling.layout import BackboneKit
-            from edgefl_models.pooling.routing import backbone_trainer
+            from edgefl.methods.pooled_experts.model.layout import BackbonePackage
+            from edgefl.methods.pooled_experts.model.routing import backbone_trainer
 
-            model, kit = "the job's backbone", BackboneKit(kit.folder)
-            trainer = backbone_trainer(kit)
+            model, package = "the job's backbone", BackbonePackage(package.folder)
+            trainer = backbone_trainer(package)
         else:
-            trainer = trainer_for(kit, code=Path(order.code) if order.code else None)
+            trainer = trainer_for(package, code=Path(order.code) if order.code else None)
         if isinstance(trainer, EndsTrainer):
             model, trainer.remote = "this device's part of the job's model", Absent()
-        examples, began = _made_up_examples(kit), time.perf_counter()
-        trainer.train(kit.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
-    where = "the GPU" if order.kit and torch.cuda.is_available() else "one core"
+        examples, began = _made_up_examples(package), time.perf_counter()
+        trainer.train(package.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
+    where = "the GPU" if order.package and torch.cuda.is_available() else "one core"
     detail = f"torch {torch.__version__}, a step of {model} on {where}: {_cost(began)}"
     if JETSON_MARK.exists() and not torch.cuda.is_available():
         fix = "To use this Jetson's GPU, install NVIDIA's build of torch for its JetPack."
@@ -124,19 +124,19 @@ def try_training(order: Order) -> Finding:
     return Finding(order.name, "ok", detail)
 
 
-def _made_up_examples(kit: "Kit") -> "Examples":
+def _made_up_examples(package: "ModelPackage") -> "Examples":
     """As long as the job allows, so that the step takes the most memory that one can."""
     from edgefl_models.given_rows import table_of
 
-    blueprint, columns = kit.blueprint, kit.task.columns()
-    row: dict[str, object] = dict.fromkeys(columns.text, "a " * blueprint.max_tokens)
+    spec, columns = package.spec, package.task.columns()
+    row: dict[str, object] = dict.fromkeys(columns.text, "a " * spec.max_tokens)
     row |= dict.fromkeys(columns.numbers, 0.5)
-    if blueprint.labels:
-        row[kit.task.target] = blueprint.labels[0]
-    return kit.task.examples(table_of([row] * (blueprint.data.window or 4), columns, strip=True))
+    if spec.labels:
+        row[package.task.target] = spec.labels[0]
+    return package.task.examples(table_of([row] * (spec.data.window or 4), columns, strip=True))
 
 
-def try_prediction(order: Order) -> Finding:
+def try_prediction(order: TrialSpec) -> Finding:
     onnxruntime = _use("onnxruntime")
     import numpy as np
     from onnxruntime.datasets import get_example
@@ -147,10 +147,10 @@ def try_prediction(order: Order) -> Finding:
     began = time.perf_counter()
     if order.bundle:
         model, outputs = "the release", Predictor(order.bundle, threads=1).probe()
-    elif order.kit and not order.pooled:
+    elif order.package and not order.pooled:
         with tempfile.TemporaryDirectory(prefix="edgefl-") as bundle:
-            kit = _kit(order.kit)
-            write_bundle(kit, kit.initial_weights(0), Path(bundle))
+            package = _package(order.package)
+            write_bundle(package, package.initial_weights(0), Path(bundle))
             model, outputs = "the job's untrained model", Predictor(bundle, threads=1).probe()
     else:
         graph, cpu = get_example("sigmoid.onnx"), ["CPUExecutionProvider"]
@@ -169,7 +169,7 @@ def _cost(began: float) -> str:
     return f"{seconds:.2f} s, {int(peak) * 1024 / 1e6:,.0f} MB"
 
 
-TRIALS: dict[str, Callable[[Order], Finding]] = {
+TRIALS: dict[str, Callable[[TrialSpec], Finding]] = {
     "libraries": try_libraries,
     "providers": try_providers,
     "data": try_data,
@@ -188,7 +188,7 @@ def main() -> None:
     os.nice(10)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    order = msgspec.json.decode(sys.argv[1], type=Order)
+    order = msgspec.json.decode(sys.argv[1], type=TrialSpec)
     try:
         _say(TRIALS[order.name](order))
     except EdgeflError as error:

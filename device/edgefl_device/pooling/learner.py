@@ -8,16 +8,16 @@ import math
 import time
 from typing import TYPE_CHECKING, Any
 
-from edgefl.methods.pooled.dealing import MB, Footprint
-from edgefl.methods.pooled.records import Begin, TurnReport, pack
-from edgefl.methods.pooled.remote import RemoteExperts
+from edgefl.methods.pooled_experts.checkpoint import LastTurn
+from edgefl.methods.pooled_experts.peers import Peers
+from edgefl.methods.pooled_experts.placement import MB, Footprint
+from edgefl.methods.pooled_experts.records import Begin, TurnReport, pack
+from edgefl.methods.pooled_experts.remote import RemoteExperts
 from edgefl.privacy.ledger import Ledger
 from edgefl.rounds.device_state import Contribution, Train
 from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Update
-from edgefl_device.learner import Learner, Outcome
-from edgefl_device.pooling.checkpoint import LastTurn
-from edgefl_device.pooling.peers import Peers
+from edgefl_device.learner import Learner, TrainingResult
 from edgefl_device.store import CHOICES
 from edgefl_models.examples import Examples
 from edgefl_models.training.choices import Choices
@@ -42,9 +42,9 @@ class PooledLearner(Learner):
             self._checked = True
 
     def _train(
-        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
-    ) -> Outcome:
-        from edgefl.methods.pooled.turn import Overtaken
+        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: TrainingResult
+    ) -> TrainingResult:
+        from edgefl.methods.pooled_experts.turn import Overtaken
 
         base, checkpoint = order.call.base, self._peers.checkpoint
         outcome = outcome._replace(told_rows=len(examples))
@@ -63,7 +63,7 @@ class PooledLearner(Learner):
 
     def _take_turn(self, done: int, examples: Examples) -> int:
         """Returns its speed, in examples a second."""
-        from edgefl.methods.pooled.turn import Turn
+        from edgefl.methods.pooled_experts.turn import Turn
 
         peers, job, started = self._peers, self._job, time.monotonic()
         moved_before, ends_at = peers.calling.moved_bytes, started + job.round.deadline_s
@@ -81,17 +81,17 @@ class PooledLearner(Learner):
         return self._speed(len(turn.losses), examples, started)
 
     def _trainer(self, experts: RemoteExperts | None) -> Trainer:
-        from edgefl_models.pooling.routing import backbone_trainer
+        from edgefl.methods.pooled_experts.model.routing import backbone_trainer
 
-        kit, options = self._peers.kit, self._source.workshop.options
+        package, options = self._peers.package, self._source.training_thread.options
         limit_mb = options.memory_limit_mb
         if limit_mb and (share := self._peers.host.share):
             # The trainer sees what the experts take at rest, but not what a step adds to that.
-            limit_mb -= math.ceil(len(share.experts) * Footprint.of(kit).step_bytes / MB)
+            limit_mb -= math.ceil(len(share.experts) * Footprint.of(package).step_bytes / MB)
         return backbone_trainer(
-            kit,
+            package,
             experts,
             threads=options.threads,
             memory_limit_mb=limit_mb,
-            choices=Choices(kit.folder.parent / CHOICES),
+            choices=Choices(package.folder.parent / CHOICES),
         )

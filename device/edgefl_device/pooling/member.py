@@ -6,7 +6,9 @@ import time
 from typing import Any
 
 from edgefl.job import Job
-from edgefl.methods.pooled.dealing import MB
+from edgefl.methods.pooled_experts.collecting import ExpertCollector
+from edgefl.methods.pooled_experts.peers import Peers
+from edgefl.methods.pooled_experts.placement import MB
 from edgefl.rounds.device_state import DeviceAction, DeviceState, Install, SaveSnapshot, SaveStep
 from edgefl.rounds.pooled_participant import PooledParticipant
 from edgefl.transport.events import Events
@@ -16,12 +18,10 @@ from edgefl.wire.messages import read_release
 from edgefl_device.allowance import Allowance
 from edgefl_device.installing import bundle_for, refuse
 from edgefl_device.member import Duties, Member
-from edgefl_device.pooling.collector import Collector
 from edgefl_device.pooling.learner import PooledLearner
-from edgefl_device.pooling.peers import Peers
-from edgefl_device.store import Store
-from edgefl_models.blueprint import WEIGHTS_FILE
+from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
+from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.allocator import give_back_freed_memory
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import read_weights
@@ -32,7 +32,7 @@ LARGE_PARAMETERS = 10**7
 
 def _memory_mb(duties: Duties) -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MB
-    limit = duties.source.workshop.options.memory_limit_mb if duties.source else None
+    limit = duties.source.training_thread.options.memory_limit_mb if duties.source else None
     return min(installed, limit or installed)
 
 
@@ -42,7 +42,7 @@ class PooledMember(Member):
     def __init__(
         self,
         job: Job,
-        store: Store,
+        store: DeviceStore,
         session: Session,
         events: Events,
         duties: Duties,
@@ -50,11 +50,11 @@ class PooledMember(Member):
     ) -> None:
         self._peers = Peers(job, store, session, duties.shares_experts)
         super().__init__(job, store, session, events, duties, allowance)
-        limited = duties.source and duties.source.workshop.options.memory_limit_mb
-        if limited or self._kit.trainable_parameters >= LARGE_PARAMETERS:
+        limited = duties.source and duties.source.training_thread.options.memory_limit_mb
+        if limited or self._package.trainable_parameters >= LARGE_PARAMETERS:
             give_back_freed_memory()
         self._waiting: Install | None = None
-        self._collecting: tuple[Install, Collector] | None = None
+        self._collecting: tuple[Install, ExpertCollector] | None = None
 
     def _new_rules(self, state: DeviceState) -> PooledParticipant:
         return PooledParticipant(self.method, state, random.Random(), _memory_mb(self._duties))
@@ -75,7 +75,7 @@ class PooledMember(Member):
         if self._waiting and informed and not self._collecting:
             order, self._waiting = self._waiting, None
             bundle = self._store.path_of(bundle_for(read_release(order.release)))
-            self._collecting = order, Collector(self._peers, bundle, self._without())
+            self._collecting = order, ExpertCollector(self._peers, bundle, self._without())
             self._collecting[1].start()
         self.rules.collecting = bool(self._collecting or self._waiting)
         super().on_tick(now)
@@ -87,7 +87,7 @@ class PooledMember(Member):
         served = self._store.standing().served
         assert served
         file = self._store.path_of(served) / WEIGHTS_FILE
-        return read_weights(file, self._kit.blueprint.parameters)
+        return read_weights(file, self._package.spec.parameters)
 
     def _without(self) -> set[str]:
         """The routers have learned to do without a host that was lost before the last turn."""

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from edgefl.commands.listening import Handler
+from edgefl.http_server import Handler
 from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
 from edgefl_device.serving.row_folder import RowFolder, TooManyRows
 from edgefl_device.serving.switching import Loaded, Switch
@@ -18,14 +18,14 @@ from edgefl_models.errors import EdgeflError, Unavailable
 
 log = logging.getLogger(__name__)
 
-MOST_BODY_BYTES = 2**20
+MAX_BODY_BYTES = 2**20
 # Others wait their turn, as each request in work holds its own activations.
-MOST_IN_WORK = 4
+MAX_IN_WORK = 4
 
 Answer = dict[str, Any]
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str, **headers: str) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
@@ -37,7 +37,7 @@ class Endpoints:
     columns: JobColumns
     rows: RowFolder
     host: str
-    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MOST_IN_WORK))
+    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_IN_WORK))
 
     def predict(self, body: bytes) -> Answer:
         rows, loaded = read_rows(body), self._loaded()
@@ -47,15 +47,15 @@ class Endpoints:
     def take_rows(self, body: bytes) -> Answer:
         rows, task = read_rows(body), self.columns.task()
         if task is None:
-            raise Refusal(503, "The job has not arrived yet. Keep `edgefl device run` going.")
+            raise HttpError(503, "The job has not arrived yet. Keep `edgefl device run` going.")
         try:
             if rows:
                 self.rows.append(learnable(rows, task))
         except TooManyRows as error:
-            raise Refusal(413, str(error)) from error
+            raise HttpError(413, str(error)) from error
         except OSError as error:
             message = f"{self.rows.folder}: {error.strerror}. No row was saved. Check the disk."
-            raise Refusal(507, message) from error
+            raise HttpError(507, message) from error
         return {"saved": len(rows)}
 
     def health(self) -> Answer:
@@ -66,18 +66,18 @@ class Endpoints:
         return switch.status | {
             "answering_with": switch.loaded and switch.loaded.release,
             "problem": switch.problem or switch.status["problem"],
-            "inputs": task and task.blueprint.inputs,
-            "target": task and task.blueprint.data.target,
-            "labels": task and task.blueprint.labels,
+            "inputs": task and task.spec.inputs,
+            "target": task and task.spec.data.target,
+            "labels": task and task.spec.labels,
             "row_bytes": self.rows.held_bytes,
-            "most_row_bytes": self.rows.most_bytes,
+            "most_row_bytes": self.rows.max_bytes,
         }
 
     def _loaded(self) -> Loaded:
         if loaded := self.switch.loaded:
             return loaded
         waiting = "There is no release yet. Keep `edgefl device run` going until there is."
-        raise Refusal(503, self.switch.problem or waiting)
+        raise HttpError(503, self.switch.problem or waiting)
 
 
 GETS = {"/healthz": Endpoints.health, "/status": Endpoints.status}
@@ -99,7 +99,7 @@ class Requests(Handler):
         status, headers = 200, {}
         try:
             answer = self._route(turn)
-        except Refusal as refusal:
+        except HttpError as refusal:
             status, headers, answer = refusal.status, refusal.headers, {"error": str(refusal)}
         except EdgeflError as error:
             status, answer = 503 if isinstance(error, Unavailable) else 400, {"error": str(error)}
@@ -121,27 +121,27 @@ class Requests(Handler):
             return POSTS[path](endpoints, body)
         if path in GETS or path in POSTS:
             method = "GET" if path in GETS else "POST"
-            raise Refusal(405, f"{path} takes {method}.", Allow=method)
-        raise Refusal(404, f"No such path. There are {', '.join([*POSTS, *GETS])}.")
+            raise HttpError(405, f"{path} takes {method}.", Allow=method)
+        raise HttpError(404, f"No such path. There are {', '.join([*POSTS, *GETS])}.")
 
     def _refuse_web_pages(self) -> None:
         """A page can aim a DNS name of its own at this machine, but cannot own an address."""
         if "Origin" in self.headers:
-            raise Refusal(403, "Web pages may not use this server. Call it from a program.")
+            raise HttpError(403, "Web pages may not use this server. Call it from a program.")
         try:
             host = urlsplit(f"//{self.headers.get('Host', 'localhost').strip()}").hostname
             if host not in ("localhost", self._endpoints.host.lower()):
                 ipaddress.ip_address(host or "")
         except ValueError:
             fix = "Reach it by its IP address, localhost or the name given to --http."
-            raise Refusal(403, f"The Host header does not name this server. {fix}") from None
+            raise HttpError(403, f"The Host header does not name this server. {fix}") from None
 
     def _body(self) -> bytes:
         if self.headers.get_content_type() != "application/json":
-            raise Refusal(415, "Send the header Content-Type: application/json.")
+            raise HttpError(415, "Send the header Content-Type: application/json.")
         length = self.headers.get("Content-Length", "").strip()
         if "Transfer-Encoding" in self.headers or not (length.isascii() and length.isdigit()):
-            raise Refusal(411, "Send the body in one piece, with a Content-Length header.")
-        if len(length) > 20 or int(length) > MOST_BODY_BYTES:
-            raise Refusal(413, f"The body is over {MOST_BODY_BYTES:,} bytes. Send it in parts.")
+            raise HttpError(411, "Send the body in one piece, with a Content-Length header.")
+        if len(length) > 20 or int(length) > MAX_BODY_BYTES:
+            raise HttpError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send it in parts.")
         return self.read_body(int(length))

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgefl_models.blueprint import BLUEPRINT_FILE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.given_rows import table_of
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.base import Task
 
-MOST_ROWS = 10_000
+MAX_ROWS = 10_000
 
 Row = dict[str, object]
 
@@ -36,8 +36,8 @@ def read_rows(body: bytes) -> list[Row]:
         posted = posted["rows"] if isinstance(posted.get("rows"), list) else [posted]
     if not isinstance(posted, list):
         raise EdgeflError(f"The body holds no rows. {_SHAPE}")
-    if len(posted) > MOST_ROWS:
-        raise EdgeflError(f"The body has over {MOST_ROWS:,} rows. Send them in parts.")
+    if len(posted) > MAX_ROWS:
+        raise EdgeflError(f"The body has over {MAX_ROWS:,} rows. Send them in parts.")
     return [_flat(row, number) for number, row in enumerate(posted, 1)]
 
 
@@ -56,20 +56,20 @@ def _flat(row: object, number: int) -> Row:
 
 
 class JobColumns:
-    """Follows the kit in a folder, which arrives after enrolment and changes with the job."""
+    """Follows the package in a folder, which arrives after enrolment and changes with the job."""
 
-    def __init__(self, kit_folder: Path) -> None:
-        self._folder = kit_folder
+    def __init__(self, package_folder: Path) -> None:
+        self._folder = package_folder
         self._loaded: tuple[tuple[int, int], Task] | None = None
 
     def task(self) -> Task | None:
         try:
-            found = (self._folder / BLUEPRINT_FILE).stat()
+            found = (self._folder / SPEC_FILE).stat()
         except FileNotFoundError:
             return None
         stamp = found.st_ino, found.st_mtime_ns
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, Kit(self._folder).task
+            self._loaded = stamp, ModelPackage(self._folder).task
         return self._loaded[1]
 
 

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from edgefl.commands.listening import Address, is_loopback, serve_http
+from edgefl.http_server import ListenAddress, is_loopback, serve_http
 from edgefl.storage.lock import locked
 from edgefl.watchdog import Watchdog
-from edgefl_device.serving.endpoints import MOST_IN_WORK, Endpoints, Requests
+from edgefl_device.serving.endpoints import MAX_IN_WORK, Endpoints, Requests
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder, prepare_row_folder
 from edgefl_device.serving.switching import Switch
 from edgefl_device.status import read_status
-from edgefl_device.store import KIT, Store
+from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
@@ -27,20 +27,20 @@ FINISH_WITHIN_S = 10.0
 
 
 class ServingOptions(NamedTuple):
-    address: Address
+    address: ListenAddress
     rows: Path
-    most_row_bytes: int
+    max_row_bytes: int
     threads: int
     follow: bool
 
 
 def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
-    store, switch, watchdog = Store(folder), Switch(options.threads), Watchdog()
+    store, switch, watchdog = DeviceStore(folder), Switch(options.threads), Watchdog()
     with closing(store.database), ExitStack() as stack:
         prepare_row_folder(options.rows)
         stack.enter_context(locked(options.rows))
-        rows = RowFolder(options.rows, options.most_row_bytes)
-        endpoints = Endpoints(switch, JobColumns(folder / KIT), rows, options.address.host)
+        rows = RowFolder(options.rows, options.max_row_bytes)
+        endpoints = Endpoints(switch, JobColumns(folder / PACKAGE), rows, options.address.host)
         switch.follow(read_status(store), time.monotonic())
         bound = stack.enter_context(serve_http(options.address, partial(Requests, endpoints)))
         stack.callback(_finish_requests, endpoints)
@@ -70,12 +70,12 @@ def _follow(folder: Path, stop: threading.Event) -> None:
     from edgefl_device.agent import Agent
     from edgefl_device.member import Duties
 
-    store = Store(folder)
+    store = DeviceStore(folder)
     with locked(folder), closing(store.database):
         Agent(store, Duties()).run(stop, until_done=False)
 
 
 def _finish_requests(endpoints: Endpoints) -> None:
     deadline = time.monotonic() + FINISH_WITHIN_S
-    for _ in range(MOST_IN_WORK):
+    for _ in range(MAX_IN_WORK):
         endpoints.turns.acquire(timeout=max(0, deadline - time.monotonic()))

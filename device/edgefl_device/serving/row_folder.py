@@ -53,8 +53,8 @@ def prepare_row_folder(folder: Path) -> None:
 class RowFolder:
     """Its one writer, which must hold the folder's lock."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self.folder, self.most_bytes = folder, most_bytes
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
         self._lock = threading.Lock()
         self._columns: Collection[str] | None = None
         prepare_row_folder(folder)
@@ -70,10 +70,10 @@ class RowFolder:
     def append(self, rows: Sequence[Mapping[str, object]]) -> None:
         """Returns once the rows are on disk. They all have the same keys, and stay in one file."""
         lines = msgspec.json.Encoder().encode_lines(rows)
-        if len(lines) > self.most_bytes:
+        if len(lines) > self.max_bytes:
             raise TooManyRows(
                 f"These rows take {len(lines):,} bytes, and {self.folder} may hold "
-                f"{self.most_bytes:,}. Send fewer at once, or raise --rows-mb."
+                f"{self.max_bytes:,}. Send fewer at once, or raise --rows-mb."
             )
         with self._lock:
             prepare_row_folder(self.folder)  # its owner may have emptied it
@@ -81,7 +81,7 @@ class RowFolder:
                 self._set_aside_all_but(rows[0].keys())
             newest = _segments(self.folder)[-1]
             size = newest.stat().st_size
-            if size and size + len(lines) > self.most_bytes // SEGMENTS:
+            if size and size + len(lines) > self.max_bytes // SEGMENTS:
                 newest, size = _add_segment(self.folder), 0
             self._make_room(len(lines))
             try:
@@ -96,7 +96,7 @@ class RowFolder:
         return sum(path.stat().st_size for path in _segments(self.folder))
 
     def _make_room(self, needed: int) -> None:
-        excess = self._held_bytes() + needed - self.most_bytes
+        excess = self._held_bytes() + needed - self.max_bytes
         for oldest in _segments(self.folder)[:-1]:
             if excess > 0:
                 excess -= oldest.stat().st_size

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 RETRY_AFTER_S = 30.0
 
 
-class Bundle(NamedTuple):
+class BundleStamp(NamedTuple):
     """A damaged release is written again under its old name, hence the time."""
 
     path: Path
@@ -23,7 +23,7 @@ class Bundle(NamedTuple):
 
 class Loaded(NamedTuple):
     release: int
-    bundle: Bundle
+    bundle: BundleStamp
     predictor: Predictor
 
 
@@ -35,7 +35,7 @@ class Switch:
         self.status: dict[str, Any] = {}
         self.problem = ""
         self._threads = threads
-        self._failed: Bundle | None = None
+        self._failed: BundleStamp | None = None
         self._retry_at = 0.0
         self._has_garbage = False
 
@@ -52,7 +52,7 @@ class Switch:
         elif bundle != self._failed or now >= self._retry_at:
             self._load(status["release"], bundle, now)
 
-    def _load(self, release: int, bundle: Bundle, now: float) -> None:
+    def _load(self, release: int, bundle: BundleStamp, now: float) -> None:
         _return_freed_memory()
         self._has_garbage = True
         try:
@@ -69,11 +69,11 @@ class Switch:
         log.info("answering with release %d", release)
 
 
-def _bundle_at(path: Path) -> Bundle:
+def _bundle_at(path: Path) -> BundleStamp:
     try:
-        return Bundle(path, path.stat().st_mtime_ns)
+        return BundleStamp(path, path.stat().st_mtime_ns)
     except OSError:  # loading it will say why
-        return Bundle(path, 0)
+        return BundleStamp(path, 0)
 
 
 def _return_freed_memory() -> None:

@@ -4,34 +4,36 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any, cast
 
+from edgefl.methods.split.gateway_client import GatewayClient
 from edgefl.privacy.ledger import Ledger
 from edgefl.rounds.device_state import Train
-from edgefl_device.learner import Learner, Outcome
-from edgefl_device.splitting.line import GatewayLine
+from edgefl_device.learner import Learner, TrainingResult
 from edgefl_models.errors import Unavailable
 from edgefl_models.examples import Examples
 
 if TYPE_CHECKING:
+    from edgefl.methods.split.model.trainer import EndsTrainer
     from edgefl.methods.split.turn import Turns
-    from edgefl_models.split.trainer import EndsTrainer
 
 log = logging.getLogger(__name__)
 
 
 class SplitLearner(Learner):
-    def __init__(self, line: GatewayLine, *arguments: Any) -> None:
+    def __init__(self, line: GatewayClient, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._line = line
         self._turns: Turns | None = None
 
     def _train(
-        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: Outcome
-    ) -> Outcome:
+        self, order: Train, examples: Examples, ledger: Ledger | None, outcome: TrainingResult
+    ) -> TrainingResult:
         from edgefl.methods.split.turn import Turns
 
         job, started = self._job, time.monotonic()
         self._accounts.note_unprotected()
-        trainer = cast("EndsTrainer", self._source.workshop.trainer(self._kit, self._kit_hash))
+        trainer = cast(
+            "EndsTrainer", self._source.training_thread.trainer(self._package, self._package_hash)
+        )
         self._turns = self._turns or Turns(job, self._method, trainer, self._name)
         outcome = outcome._replace(told_rows=len(examples))
         try:

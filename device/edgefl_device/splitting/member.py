@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from edgefl.job import Job
+from edgefl.methods.split.gateway_client import GatewayClient
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
 from edgefl.uplink.session import Contact, Session
@@ -12,8 +13,7 @@ from edgefl.wire.errors import Dropped
 from edgefl_device.allowance import Allowance
 from edgefl_device.member import Duties, Member
 from edgefl_device.splitting.learner import SplitLearner
-from edgefl_device.splitting.line import GatewayLine
-from edgefl_device.store import Store
+from edgefl_device.store import DeviceStore
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class SplitMember(Member):
     def __init__(
         self,
         job: Job,
-        store: Store,
+        store: DeviceStore,
         session: Session,
         events: Events,
         duties: Duties,
@@ -31,7 +31,7 @@ class SplitMember(Member):
         if duties.validation:
             log.warning("--validate is not used: its rows would have to cross to the gateway")
         membership, patience_s = store.membership(), job.split.patience_s
-        self._line = GatewayLine(membership, topics.CALLS, patience_s, session.publish)
+        self._line = GatewayClient(membership, topics.CALLS, patience_s, session.publish)
         session.link.subscribe(self._line.topic)
         super().__init__(job, store, session, events, duties._replace(validation=None), allowance)
 

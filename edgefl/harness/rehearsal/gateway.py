@@ -13,10 +13,10 @@ from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
-    Examine,
+    Evaluate,
     GatewayAction,
     GatewayState,
-    Progress,
+    JobProgress,
     Releases,
     SaveReleases,
     Send,
@@ -69,7 +69,7 @@ class Gateway(Party):
     def __init__(self, job: Job, world: World, promise: Promise) -> None:
         super().__init__(GATEWAY, world, promise)
         self.devices: dict[str, Party] = {}
-        self.disk = Disk(GatewayState(Progress(promise.versions[0]), promise.weights, {}))
+        self.disk = Disk(GatewayState(JobProgress(promise.versions[0]), promise.weights, {}))
         self._job = job
 
     def _boot(self) -> None:
@@ -122,7 +122,7 @@ class Gateway(Party):
                     self.world.note("gateway commits", action.step.version.round, action.devices)
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
-                case Examine():
+                case Evaluate():
                     self.world.after(0.3, self._attempt, self._examined, self.life)
                 case SaveReleases():
                     self._save_releases(action)

@@ -11,13 +11,13 @@ from edgefl.harness.rehearsal.schedule import Schedule, Storm, draw_schedule, un
 from edgefl.harness.rehearsal.world import Trace, World
 
 # Once the faults stop. It allows for a device that left in silence, and every back-off.
-MOST_RECOVERY_S = 3600.0
-MOST_EVENTS = 50_000
+MAX_RECOVERY_S = 3600.0
+MAX_EVENTS = 50_000
 TICK_S = 1.0
 FIRST_SECURE_SEED = 1_000_000
 
 
-class Ending(NamedTuple):
+class RehearsalResult(NamedTuple):
     weights_sha256: str
     events: int
     recovery_s: float
@@ -25,7 +25,7 @@ class Ending(NamedTuple):
     updates: Counter[str]
 
 
-def rehearse(seed: int, trace: Trace | None = None) -> Ending:
+def rehearse(seed: int, trace: Trace | None = None) -> RehearsalResult:
     """Raises BrokenPromise. The same seed gives the same events, which `trace` is told."""
     random = Random(seed)
     schedule = draw_schedule(random)
@@ -63,7 +63,7 @@ class Play:
         self._moved_at, self._rounds = 0.0, 0
         self._ended = False
 
-    def run(self) -> Ending:
+    def run(self) -> RehearsalResult:
         world, events = self._world, 0
         self._gateway.start()
         for device in self._devices:
@@ -74,9 +74,9 @@ class Play:
         while not self._ended:
             world.advance()
             events += 1
-            if events > MOST_EVENTS or world.now > self._calm_at + MOST_RECOVERY_S:
+            if events > MAX_EVENTS or world.now > self._calm_at + MAX_RECOVERY_S:
                 raise BrokenPromise("the job does not end once the faults stop")
-        return Ending(
+        return RehearsalResult(
             self._promise.versions[-1].sha256.hex(),
             events,
             max(0.0, world.now - self._calm_at),

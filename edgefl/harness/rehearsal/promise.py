@@ -6,9 +6,9 @@ import numpy as np
 
 from edgefl.harness.rehearsal.toy import METHOD, SUMMABLE_METHOD
 from edgefl.job import Job
-from edgefl.methods.method import Encoded
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.gateway_state import Commit, GatewayState, Releases
+from edgefl.rounds.strategy import Encoded
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Update, Version, read_release
 from edgefl_models.weights import Weights, weights_sha256
@@ -53,8 +53,8 @@ class Promise:
         require(step.version.round <= self.job.rounds, "a round ran after the last")
         self.weights = METHOD.apply(self.weights, step.payload)
         require(weights_sha256(self.weights) == step.version.sha256, "a step has the wrong hash")
-        least = settings.buffer or settings.quorum or 1
-        require(len(commit.devices) >= least, "a round closed without its quorum")
+        minimum = settings.buffer or settings.quorum or 1
+        require(len(commit.devices) >= minimum, "a round closed without its quorum")
         counted = commit.state.progress.counted
         updates = [self._count(name, counted[name].id, last.round) for name in commit.devices]
         shares = (
@@ -124,7 +124,7 @@ class Promise:
         require(self.fates.get(key) != "taken back", "an update was both counted and taken back")
         base = self._updates[key].base.round
         require((device, base) not in self._trained_from, "an update was counted twice")
-        require(done - base <= self.job.round.most_staleness, "a stale update was counted")
+        require(done - base <= self.job.round.max_staleness, "a stale update was counted")
         self.fates[key] = "counted"
         self._trained_from.add((device, base))
         return self._updates[key]

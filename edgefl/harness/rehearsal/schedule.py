@@ -46,8 +46,8 @@ class Schedule(NamedTuple):
 
 
 def draw_schedule(random: Random) -> Schedule:
-    def perhaps(most: float) -> float:
-        return random.uniform(0, most) if random.random() < 0.6 else 0.0
+    def perhaps(limit: float) -> float:
+        return random.uniform(0, limit) if random.random() < 0.6 else 0.0
 
     count = random.randint(1, 6)
     settings = _draw_settings(random, count)

@@ -9,7 +9,7 @@ from edgefl.codecs import PayloadError
 from edgefl.codecs.grid import GridCodec
 from edgefl.methods.federated.device import FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.methods.method import Method
+from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Identity
 from edgefl_models.weights import Weights
 
@@ -33,7 +33,7 @@ class RoundingCodec:
 
 
 CODEC = RoundingCodec()
-METHOD = Method(
+METHOD = Strategy(
     {"w": (SIZE,)},
     lambda: {"w": np.zeros(SIZE, np.float32)},
     CODEC,

@@ -11,7 +11,7 @@ from edgefl.harness.rehearsal.schedule import Storm
 from edgefl.wire.messages import Message
 
 LATENCY_S = 0.02
-MOST_OVERTAKEN_S = 20.0
+MAX_OVERTAKEN_S = 20.0
 
 Trace = Callable[[str], None]
 
@@ -74,4 +74,4 @@ class World:
             self.after(due - self.now + self._a_while(), receive, letter)
 
     def _a_while(self) -> float:
-        return MOST_OVERTAKEN_S * self.random.random() ** 3
+        return MAX_OVERTAKEN_S * self.random.random() ** 3

@@ -5,7 +5,7 @@ from edgefl.codecs.payload import value_count
 from edgefl.job import Job
 from edgefl.methods.federated.device import DeviceAhead, FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.methods.method import Learnable, Method
+from edgefl.rounds.strategy import Learnable, Strategy
 
 TIGHT_BITS_A_VALUE = 0.5
 
@@ -16,7 +16,7 @@ def _is_tight(kb_up: float | None, model: Learnable) -> bool:
     return kb_up * 8000 < TIGHT_BITS_A_VALUE * value_count(model.shapes)
 
 
-def federated(job: Job, model: Learnable) -> Method:
+def federated(job: Job, model: Learnable) -> Strategy:
     exchange = make_exchange(
         job.exchange,
         model.shapes,
@@ -25,7 +25,7 @@ def federated(job: Job, model: Learnable) -> Method:
         language=model.language,
         summable=job.privacy.secure_sum,
     )
-    return Method(
+    return Strategy(
         model.shapes,
         lambda: model.initial_weights(job.seed),
         exchange.up,

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from edgefl.codecs.payload import value_count
 from edgefl.job import Job
-from edgefl.methods.method import Learnable
+from edgefl.rounds.strategy import Learnable
 
 # Bits for each trainable value, up and down.
 ADAPTER_BITS = 0.83, 0.83

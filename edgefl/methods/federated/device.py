@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from edgefl.codecs import Codec
-from edgefl.methods.federated.residual import encode_with_residual
-from edgefl.methods.method import Encoded
+from edgefl.codecs.error_feedback import encode_with_residual
+from edgefl.rounds.strategy import Encoded
 from edgefl_models.weights import Weights, add, norm, scale, subtract
 
 # Shares of the residual, chosen on validation data.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefl.codecs import Codec
-from edgefl.methods.federated.residual import encode_with_residual
-from edgefl.methods.method import Encoded
+from edgefl.codecs.error_feedback import encode_with_residual
+from edgefl.rounds.strategy import Encoded
 from edgefl_models.weights import Weights
 
 _VELOCITY, _RESIDUAL = "velocity/", "residual/"

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.methods.method import Learnable, Method
-from edgefl.methods.one_shot.assembly import Assembly
-from edgefl.methods.one_shot.choices import settle
+from edgefl.methods.one_shot.assembly import MixtureAssembly
+from edgefl.methods.one_shot.choices import resolve_settings
 from edgefl.methods.one_shot.device import OneShotDevice
+from edgefl.methods.one_shot.expert_set import ExpertSetCodec, changed
 from edgefl.methods.one_shot.gateway import OneShotGateway
-from edgefl.methods.one_shot.shelf import ShelfCodec, changed
+from edgefl.methods.one_shot.model.gates import CENTROIDS
 from edgefl.methods.one_shot.upload import upload_codec
-from edgefl_models.backbones import code_file
+from edgefl.rounds.strategy import Learnable, Strategy
+from edgefl_models.architectures import code_file
 from edgefl_models.examples import Examples
-from edgefl_models.kit import Kit
-from edgefl_models.mixture.gates import CENTROIDS
-from edgefl_models.mixture.layout import trunk_of
+from edgefl_models.mixture_layout import trunk_of
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
 
 
-class OneShot(Method):
+class OneShot(Strategy):
     """Its shared weights are a shelf, and its `shapes` those of one upload."""
 
     gateway: OneShotGateway
@@ -46,22 +46,22 @@ class OneShot(Method):
         assembly = self.gateway.assembly
         if (settings := assembly.settings).gate != "centroids":
             return {}
-        from edgefl_models.mixture.centroids import feature_centroids
+        from edgefl.methods.one_shot.model.centroids import feature_centroids
 
-        trunk, count, least = trunk_of(assembly.first()), settings.centroids, settings.min_cluster
-        return {CENTROIDS: feature_centroids(trainer, trunk, examples, count, least, seed)}
+        trunk, count, minimum = trunk_of(assembly.first()), settings.centroids, settings.min_cluster
+        return {CENTROIDS: feature_centroids(trainer, trunk, examples, count, minimum, seed)}
 
 
-def one_shot(job: Job, model: Learnable) -> Method:
-    assert isinstance(model, Kit)
-    settings = settle(job, model.blueprint)
+def one_shot(job: Job, model: Learnable) -> Strategy:
+    assert isinstance(model, ModelPackage)
+    settings = resolve_settings(job, model.spec)
     up = upload_codec(job, model, settings.centroids if settings.gate == "centroids" else 0)
-    assembly = Assembly(model, job.seed, settings, up)
+    assembly = MixtureAssembly(model, job.seed, settings, up)
     return OneShot(
         {**model.shapes, CENTROIDS: (up.centroids, up.width)},
         dict,
         up,
-        ShelfCodec(),
+        ExpertSetCodec(),
         OneShotGateway(assembly, code_file(job.model.name)),
         OneShotDevice(assembly),
     )

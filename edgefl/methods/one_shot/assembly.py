@@ -8,22 +8,22 @@ import zstandard
 from edgefl.codecs import Codec
 from edgefl.method_settings import OneShotSettings
 from edgefl.methods.one_shot.choices import top_k
-from edgefl.methods.one_shot.shelf import EXPERT
-from edgefl_models.kit import Kit
-from edgefl_models.mixture.gates import CENTROIDS, centroid_gate
-from edgefl_models.mixture.layout import GATE, GRAPH, Mixture, part, stacked, trunk_of
+from edgefl.methods.one_shot.expert_set import EXPERT
+from edgefl.methods.one_shot.model.gates import CENTROIDS, centroid_gate
+from edgefl_models.mixture_layout import GATE, GRAPH, Mixture, part, stacked, trunk_of
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights, add
 
 
 @dataclass(frozen=True)
-class Assembly:
-    kit: Kit
+class MixtureAssembly:
+    package: ModelPackage
     seed: int
     settings: OneShotSettings
     codec: Codec
 
     def first(self) -> Weights:
-        return self.kit.initial_weights(self.seed)
+        return self.package.initial_weights(self.seed)
 
     def mixture(self, shelf: Weights) -> Mixture:
         """Its experts are in the order of their devices' names."""

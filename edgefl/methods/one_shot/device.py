@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from edgefl.methods.method import Encoded
-from edgefl.methods.one_shot.assembly import Assembly
+from edgefl.methods.one_shot.assembly import MixtureAssembly
+from edgefl.rounds.strategy import Encoded
 from edgefl_models.weights import Weights, subtract
 
 
 @dataclass(frozen=True)
 class OneShotDevice:
-    assembly: Assembly
+    assembly: MixtureAssembly
 
     def model(self, shared: Weights, memory: Weights) -> Weights:
         return self.assembly.first()

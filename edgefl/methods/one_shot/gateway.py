@@ -6,16 +6,16 @@ from pathlib import Path
 
 import zstandard
 
-from edgefl.methods.method import Encoded
-from edgefl.methods.one_shot.assembly import Assembly
-from edgefl.methods.one_shot.shelf import ShelfCodec, as_tensors, changes
-from edgefl_models.mixture.layout import GATE, GRAPH
+from edgefl.methods.one_shot.assembly import MixtureAssembly
+from edgefl.methods.one_shot.expert_set import ExpertSetCodec, as_tensors, changes
+from edgefl.rounds.strategy import Encoded
+from edgefl_models.mixture_layout import GATE, GRAPH
 from edgefl_models.weights import Weights
 
 
 @dataclass(frozen=True)
 class OneShotGateway:
-    assembly: Assembly
+    assembly: MixtureAssembly
     code: Path | None
 
     def step(
@@ -26,22 +26,22 @@ class OneShotGateway:
         It may take minutes. Once `stopped` is true it hurries, and its result is of no use.
         """
         shelf = mean | self._gate(mean, stopped) if mean else {}
-        return Encoded(ShelfCodec().encode(changes(memory, shelf), plan), {})
+        return Encoded(ExpertSetCodec().encode(changes(memory, shelf), plan), {})
 
     def _gate(self, experts: Weights, stopped: Callable[[], bool]) -> Weights:
         assembly, settings = self.assembly, self.assembly.settings
         if settings.gate == "average":
             return {}
         # Imported late: a device that only serves has neither torch nor onnx.
-        from edgefl_models.mixture.graph import mixture_graph
+        from edgefl.methods.one_shot.model.graph import mixture_graph
 
         mixture, learned = assembly.mixture(experts), {}
         if settings.gate == "generator" and mixture.size > 1:
-            from edgefl_models.mixture.generator_gate import train_gate
+            from edgefl.methods.one_shot.model.generator_gate import train_gate
 
             steps, seed = settings.generator_steps, assembly.seed
             assert steps
-            learned = train_gate(assembly.kit, mixture, steps, seed, self.code, stopped)
+            learned = train_gate(assembly.package, mixture, steps, seed, self.code, stopped)
             mixture = mixture._replace(gate=learned)
-        graph = zstandard.compress(mixture_graph(assembly.kit, mixture), 15)
+        graph = zstandard.compress(mixture_graph(assembly.package, mixture), 15)
         return {GATE + name: each for name, each in learned.items()} | as_tensors({GRAPH: graph})

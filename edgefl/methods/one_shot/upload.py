@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from edgefl.codecs import Codec, PayloadError, make_exchange
 from edgefl.codecs.payload import Reader, finite
 from edgefl.job import Job
-from edgefl.methods.method import Learnable
-from edgefl_models.mixture.gates import CENTROIDS
+from edgefl.methods.one_shot.model.gates import CENTROIDS
+from edgefl.rounds.strategy import Learnable
 from edgefl_models.weights import Weights
 
 FORMAT = 1

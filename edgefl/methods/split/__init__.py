@@ -13,9 +13,9 @@ from edgefl.codecs.none import NoneCodec
 from edgefl.job import Job
 from edgefl.methods.federated.device import FederatedDevice
 from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.methods.method import Held, Learnable, Method
-from edgefl_models.kit import Kit
-from edgefl_models.split.cut import Placement
+from edgefl.methods.split.model.cut import Placement
+from edgefl.rounds.strategy import Held, Learnable, Strategy
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Shapes, Weights
 
 # The gateway's layers learn from the ends as trained, so the ends must arrive nearly whole.
@@ -50,16 +50,16 @@ class SplitGateway(FederatedGateway):
         return payload, exact.codec.decode(moved), ends_memory | own_memory
 
 
-class Split(Method):
+class Split(Strategy):
     gateway: SplitGateway
 
     def common(self, held: dict[str, Held]) -> dict[str, Held]:
         return {name: each for name, each in held.items() if name not in self.gateway.own}
 
 
-def split(job: Job, model: Learnable) -> Method:
-    """For the gateway's kit, or for a device's, which has only the ends."""
-    assert isinstance(model, Kit)
+def split(job: Job, model: Learnable) -> Strategy:
+    """For the gateway's package, or for a device's, which has only the ends."""
+    assert isinstance(model, ModelPackage)
     placement, settings = Placement(model, job.split.cut), job.exchange
     ends = {each.name: each.shape for each in placement.parameters("device")}
     settings = replace(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from edgefl.calls.caller import Failure
 from edgefl.methods.split.records import Question, Response
+from edgefl.transport.calls.caller import Failure
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import unpack
 from edgefl_models.errors import EdgeflError, Unavailable

@@ -8,8 +8,12 @@ from edgefl.wire.peer_channel import PeerChannel
 
 
 def call_channel(
-    fleet: str, name: str, identity: Identity, kit_hash: bytes, accepted: Iterable[type[Message]]
+    fleet: str,
+    name: str,
+    identity: Identity,
+    package_hash: bytes,
+    accepted: Iterable[type[Message]],
 ) -> PeerChannel:
     """It needs no hello, so any of a device's processes can call while another one trains."""
     kinds = {kind.__name__.lower(): kind for kind in accepted}
-    return PeerChannel(fleet, name, identity, kit_hash[:16], kinds)
+    return PeerChannel(fleet, name, identity, package_hash[:16], kinds)

@@ -24,7 +24,7 @@ from edgefl_models.weights import Weights, subtract
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from edgefl_models.split.remote_part import RemotePart
+    from edgefl.methods.split.model.remote_part import RemotePart
 
 
 class Start(NamedTuple):
@@ -135,8 +135,8 @@ class Copies:
 
     def _after_steps(self, place: _Place, steps: int) -> RemotePart:
         assert place.part
-        most = min(place.steps + 1, place.part.parts.blueprint.train.steps)
-        if place.open_tokens or not place.steps <= steps <= most:
+        limit = min(place.steps + 1, place.part.parts.spec.train.steps)
+        if place.open_tokens or not place.steps <= steps <= limit:
             raise Dropped("misshapen", "its steps are out of order")
         if steps > place.steps:
             place.part.step()

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl.job import Job
+from edgefl.methods.split.model.cut import Placement
 from edgefl.methods.split.records import Labels, Output
 from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import Bits, Matrix, decode_matrix, encode_matrix
 from edgefl_models.examples import NO_TARGET, Batch
-from edgefl_models.kit import Kit
-from edgefl_models.split.cut import Placement
+from edgefl_models.package import ModelPackage
 from edgefl_models.training.defaults import Tuning
 
 Mask = NDArray[np.bool_]
@@ -24,16 +24,16 @@ _SPARE_BYTES = 2**16
 class Crossing:
     """Whatever it reads is checked against the job, or raises Dropped."""
 
-    def __init__(self, job: Job, kit: Kit) -> None:
-        self.placement, self._blueprint = Placement(kit, job.split.cut), kit.blueprint
-        self.bits, self._language = job.split.bits(kit.blueprint.train.bits), kit.language
-        text = kit.blueprint.input_kind == "text"
-        self.most_tokens = kit.blueprint.max_tokens if text else Tuning.patches
+    def __init__(self, job: Job, package: ModelPackage) -> None:
+        self.placement, self._spec = Placement(package, job.split.cut), package.spec
+        self.bits, self._language = job.split.bits(package.spec.train.bits), package.language
+        text = package.spec.input_kind == "text"
+        self.max_tokens = package.spec.max_tokens if text else Tuning.patches
 
     @property
-    def most_request_bytes(self) -> int:
+    def max_request_bytes(self) -> int:
         per_token = self.placement.width * self.bits // 8 + _BYTES_PER_TOKEN
-        return self._blueprint.train.batch * self.most_tokens * per_token + _SPARE_BYTES
+        return self._spec.train.batch * self.max_tokens * per_token + _SPARE_BYTES
 
     def write(self, tokens: Matrix) -> bytes:
         return encode_matrix(tokens, self.bits)
@@ -42,7 +42,7 @@ class Crossing:
         return decode_matrix(content, tokens, self.placement.width)
 
     def mask(self, lengths: Sequence[int]) -> Mask:
-        if len(lengths) > self._blueprint.train.batch or max(lengths) > self.most_tokens:
+        if len(lengths) > self._spec.train.batch or max(lengths) > self.max_tokens:
             raise Dropped("oversized", "it has more rows or tokens than the job allows")
         return np.arange(max(lengths)) < np.array(lengths)[:, None]
 
@@ -52,18 +52,18 @@ class Crossing:
         return Labels(tuple(targets.tolist()), bytes(marks))
 
     def read_labels(self, labels: Labels, mask: Mask) -> Batch:
-        blueprint, rows, tokens = self._blueprint, len(mask), int(mask.sum())
-        if blueprint.task == "regress":
+        spec, rows, tokens = self._spec, len(mask), int(mask.sum())
+        if spec.task == "regress":
             _expect(len(labels.targets) == rows)
             with np.errstate(over="ignore"):
                 return {"target": np.array(labels.targets, np.float32)}
         if self._language:
             target: NDArray[np.int64] = np.full(mask.shape, NO_TARGET)
-            target[mask] = _choices(labels, tokens, blueprint.tokens.size, NO_TARGET)
+            target[mask] = _choices(labels, tokens, spec.tokens.size, NO_TARGET)
             _expect(bool((target != NO_TARGET).any()))
             return {"target": target}
-        if blueprint.task == "classify":
-            return {"target": _choices(labels, rows, len(blueprint.labels))}
+        if spec.task == "classify":
+            return {"target": _choices(labels, rows, len(spec.labels))}
         _expect(len(labels.in_context) == -(-tokens // 8))
         in_context = np.zeros_like(mask)
         in_context[mask] = np.unpackbits(np.frombuffer(labels.in_context, np.uint8))[:tokens]

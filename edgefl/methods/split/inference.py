@@ -7,6 +7,7 @@ import numpy as np
 
 from edgefl.methods.split.asking import Call, Forgotten, ask
 from edgefl.methods.split.crossing import Crossing, read_output, write_output
+from edgefl.methods.split.model.relay import LocalStage, Outputs
 from edgefl.methods.split.records import Infer, Response
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Version
@@ -14,9 +15,8 @@ from edgefl.wire.tensors import NotFinite
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import Engine
-from edgefl_models.split.relay import LocalStage, Outputs
 
-MOST_GENERATIONS = 64
+MAX_GENERATIONS = 64
 
 
 class CalledStage:
@@ -56,7 +56,7 @@ class Inference:
         crossing, placement = self._crossing, self._crossing.placement
         mask, reached = crossing.mask([question.length]), question.earlier + question.length
         beyond = max(len(question.positions) - 1, *question.positions, 0) >= question.length
-        if beyond or reached > crossing.most_tokens:
+        if beyond or reached > crossing.max_tokens:
             raise Dropped("oversized", "it names a position beyond its tokens or the job's")
         hidden = crossing.read(question.hidden, question.length)[None]
         if (stage := self._stage(caller, question)) is None:
@@ -86,5 +86,5 @@ class Inference:
     def _keep(self, caller: str, generation: tuple[LocalStage, Version, int]) -> None:
         with self._lock:
             self._generations[caller] = generation
-            if len(self._generations) > MOST_GENERATIONS:
+            if len(self._generations) > MAX_GENERATIONS:
                 del self._generations[next(iter(self._generations))]

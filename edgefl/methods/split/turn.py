@@ -7,19 +7,19 @@ from torch import Tensor
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods.method import Method
 from edgefl.methods.split.asking import Call, ask
 from edgefl.methods.split.crossing import Crossing, read_output
+from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.model.trainer import EndsTrainer, Stepping
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Labels, Response
-from edgefl.privacy.defences import make_defence
 from edgefl.rounds.device_state import Contribution, Train
+from edgefl.rounds.strategy import Strategy
 from edgefl.seeds import derive_seed
 from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import NotFinite
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
 from edgefl_models.heads.base import Tensors
-from edgefl_models.split.trainer import EndsTrainer, Stepping
 from edgefl_models.weights import Weights
 
 
@@ -30,7 +30,7 @@ class CalledPart:
         self._crossing, self._call = crossing, call
         self._attempt, self._steps = secrets.token_bytes(8), 0
 
-    def begin(self, order: Train, method: Method) -> Weights:
+    def begin(self, order: Train, method: Strategy) -> Weights:
         """The ends to train from."""
         handed_on = ask(self._call, Begin(1, self._attempt, order.call.base)).handed_on
         return method.apply(order.weights, handed_on) if handed_on else order.weights
@@ -72,14 +72,14 @@ def _like(sent: Tensor, response: Response) -> Tensor:
 class Turns:
     """One device's. Its defence lasts from turn to turn, as some learn while they work."""
 
-    def __init__(self, job: Job, method: Method, trainer: EndsTrainer, device: str) -> None:
+    def __init__(self, job: Job, method: Strategy, trainer: EndsTrainer, device: str) -> None:
         self._job, self._method, self._trainer, self._device = job, method, trainer, device
         self._guard = make_defence(job.split.defence, job.split.strength, trainer.parts)
 
     def take(self, call: Call, order: Train, examples: Examples) -> Contribution:
         """Raises Unavailable if the turn is lost. Then nothing of it counts, on either side."""
         job, method, trainer = self._job, self._method, self._trainer
-        remote, done = CalledPart(Crossing(job, trainer.kit), call), order.call.base.round
+        remote, done = CalledPart(Crossing(job, trainer.package), call), order.call.base.round
         trainer.remote, trainer.parts.guard = remote, self._guard
         try:
             first = remote.begin(order, method)
@@ -88,7 +88,7 @@ class Turns:
                 examples,
                 seed=derive_seed(job.seed, self._device, done + 1),
                 progress=job.progress(done),
-                descent=Stepping(trainer),
+                local_update=Stepping(trainer),
             )
             made = order._replace(weights=first).contribution(method, trained, len(examples), loss)
         except (NotFinite, PayloadError) as error:

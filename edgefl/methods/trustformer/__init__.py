@@ -14,7 +14,7 @@ from edgefl.codecs import Codec
 from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.row_clusters import cluster_means, cluster_rows
 from edgefl.job import Job
-from edgefl.methods.method import Encoded, Learnable, Method
+from edgefl.rounds.strategy import Encoded, Learnable, Strategy
 from edgefl_models.weights import Shapes, Weights, subtract, zeros
 
 
@@ -59,7 +59,7 @@ class TrustformerDevice:
         return memory
 
 
-def trustformer(job: Job, model: Learnable) -> Method:
+def trustformer(job: Job, model: Learnable) -> Strategy:
     tables: Shapes = {
         name: (max(1, round(job.exchange.ratio * math.prod(shape[:-1]))), math.prod(shape[-1:]))
         for name, shape in model.shapes.items()
@@ -67,4 +67,4 @@ def trustformer(job: Job, model: Learnable) -> Method:
     codec = NoneCodec(tables)
     device = TrustformerDevice(codec, tables, lambda: model.initial_weights(job.seed), job.seed)
     gateway = TrustformerGateway(codec)
-    return Method(tables, lambda: zeros(tables), codec, codec, gateway, device, personal=True)
+    return Strategy(tables, lambda: zeros(tables), codec, codec, gateway, device, personal=True)

@@ -26,7 +26,7 @@ def invite(
 ) -> None:
     """Print a single-use token for each device."""
     from edgefl_gateway import membership
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
     from edgefl_models.files import write_file
 
     made: dict[str, str] = {}
@@ -39,7 +39,9 @@ def invite(
         for name, token in tokens.items():
             write_file(out / f"{name}.token", f"{token}\n".encode(), 0o600)
 
-    membership.invite(Store(folder), names, deliver, days=days, broker=broker, replacing=replace)
+    membership.invite(
+        GatewayStore(folder), names, deliver, days=days, broker=broker, replacing=replace
+    )
     for token in made.values():
         print(token)
 
@@ -49,9 +51,9 @@ def revoke(
 ) -> None:
     """Refuse a device's updates, and keep later steps from it."""
     from edgefl_gateway import membership
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    store = Store(folder)
+    store = GatewayStore(folder)
     has_expert = name in store.progress().experts
     membership.revoke(store, name)
     print(f"Revoked {name}." + " Its expert goes when the gateway next runs a round." * has_expert)

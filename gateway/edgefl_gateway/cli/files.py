@@ -15,9 +15,9 @@ def pack(
 ) -> None:
     """Seal a one-shot job, and its release if there is one, in a file for one device."""
     from edgefl_gateway import parcels
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    release = parcels.pack(Store(folder), name, file)
+    release = parcels.pack(GatewayStore(folder), name, file)
     print(f"Packed the job{f' and release {release}' if release else ''} for {name} in {file}")
 
 
@@ -27,6 +27,6 @@ def unpack(
 ) -> None:
     """Take devices' uploads from files. `run` then adds them to the mixture."""
     from edgefl_gateway import parcels
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    print(*parcels.unpack(Store(folder), files), sep="\n")
+    print(*parcels.unpack(GatewayStore(folder), files), sep="\n")

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from edgefl.commands.console import ClientCertificate, ClientKey, Overrides
+from edgefl.console import ClientCertificate, ClientKey, Overrides
 from edgefl_gateway.cli.options import Folder, JobFile, Sample, Validate
 from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
 
-def _leading(folder: Path) -> "Store":
+def _leading(folder: Path) -> "GatewayStore":
     from edgefl_gateway.region.home import check_leads
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    check_leads(store := Store(folder))
+    check_leads(store := GatewayStore(folder))
     return store
 
 
@@ -60,17 +60,17 @@ def init(
     simulated: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Make a new fleet for a job, or a region under a root."""
-    from edgefl.commands.tokens import given_invitation
-    from edgefl.job_file import load_job
+    from edgefl.console import given_invitation
+    from edgefl.job.file import load_job
     from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl.transport.address import check_client_files, parse_address, read_authority
-    from edgefl_gateway.founding import founding, new_fleet_name
+    from edgefl_gateway.creation import new_fleet, new_fleet_name
     from edgefl_gateway.jobs import JobSource, assign, build_job
     from edgefl_gateway.mosquitto import CONFIGURATION, FOLDER, private_broker
-    from edgefl_gateway.records import Broker
+    from edgefl_gateway.records import BrokerRecord
     from edgefl_gateway.region.adoption import own_settings
     from edgefl_gateway.region.joining import join_root
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
     if root is None:
         if job is None:
@@ -88,16 +88,16 @@ def init(
     if mosquitto:
         way = private_broker(fleet, broker, certificate_days)
     else:
-        way = Broker(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
-    with founding(folder, fleet, way, post_quantum=post_quantum) as store:
+        way = BrokerRecord(broker, read_authority(ca) if ca else "", *check_client_files(cert, key))
+    with new_fleet(folder, fleet, way, post_quantum=post_quantum) as store:
         if root is None:
             assign(store, build_job(store, 1, source))
         else:
             join_root(store, invitation, settings)
-    kit = (store := Store(folder)).kit()
-    size = f"{kit.trainable_parameters:,} trainable parameters"
-    print(f"Made {fleet} in {folder}: {kit.blueprint.task}, {size}.")
-    _warn(small_fleet_warning(store.assignment().job, kit.shapes))
+    package = (store := GatewayStore(folder)).package()
+    size = f"{package.trainable_parameters:,} trainable parameters"
+    print(f"Made {fleet} in {folder}: {package.spec.task}, {size}.")
+    _warn(small_fleet_warning(store.assignment().job, package.shapes))
     if mosquitto:
         print(
             f"Start its broker: mosquitto -d -c {shlex.quote(str(folder / FOLDER / CONFIGURATION))}"
@@ -112,7 +112,7 @@ def new_job(
     overrides: Overrides = None,
 ) -> None:
     """Give the fleet another job. Export the present model first: the gateway drops it."""
-    from edgefl.job_file import load_job
+    from edgefl.job.file import load_job
     from edgefl.privacy.fleet_budget import small_fleet_warning
     from edgefl_gateway.jobs import JobSource, replace_job
 
@@ -120,7 +120,7 @@ def new_job(
     old = store.assignment().job
     number = replace_job(store, JobSource(new, sample, validate))
     print(f"Job {number} is set. Devices serve their present model until its first release.")
-    _warn(small_fleet_warning(new, store.kit().shapes))
+    _warn(small_fleet_warning(new, store.package().shapes))
     if old.privacy.epsilon is not None:
         _warn("What this job reveals of the same data adds to what the last one did.")
 
@@ -128,18 +128,18 @@ def new_job(
 def pause(folder: Folder) -> None:
     """Open no more rounds until `resume`. Devices keep serving."""
     from edgefl_gateway.jobs import set_paused
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    set_paused(Store(folder), True)
+    set_paused(GatewayStore(folder), True)
     print("Paused.")
 
 
 def resume(folder: Folder) -> None:
     """Go on after `pause`."""
     from edgefl_gateway.jobs import set_paused
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    set_paused(Store(folder), False)
+    set_paused(GatewayStore(folder), False)
     print("Resumed.")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import AsJson, LogJson, UntilDone, log_to_stderr, print_json
+from edgefl.console import AsJson, LogJson, UntilDone, log_to_stderr, print_json
 from edgefl_gateway.cli.options import Folder
 
 
@@ -26,7 +26,7 @@ def run(
     stop = stop_on_signals()
     from edgefl_gateway.service import run_gateway
     from edgefl_gateway.status import status_of
-    from edgefl_gateway.store import DASHBOARD_TOKEN, Store
+    from edgefl_gateway.store import DASHBOARD_TOKEN, GatewayStore
 
     log_to_stderr(as_json=log_json)
     status_of(folder)
@@ -34,7 +34,7 @@ def run(
         if http:
             from edgefl_gateway.dashboard import serve_dashboard
 
-            token = Store(folder).dashboard_token()
+            token = GatewayStore(folder).dashboard_token()
             url = stack.enter_context(serve_dashboard(http, lambda: status_of(folder), token))
             logging.getLogger(__name__).info(
                 "the dashboard is at %s; its token is in %s", url, folder / DASHBOARD_TOKEN
@@ -78,9 +78,9 @@ def export(
 ) -> None:
     """Write the present release as a bundle; before the first release, the last round."""
     from edgefl_gateway.exporting import export_model
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
     number = export_model(
-        Store(folder), bundle, adapters=adapters, parts=parts, last_round=last_round
+        GatewayStore(folder), bundle, adapters=adapters, parts=parts, last_round=last_round
     )
     print(f"Wrote the model of round {number} to {bundle}")

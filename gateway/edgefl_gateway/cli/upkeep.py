@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.commands.console import AsJson, print_json
+from edgefl.console import AsJson, print_json
 from edgefl_gateway.cli.options import Folder
 from edgefl_models.errors import EdgeflError
 
@@ -17,9 +17,9 @@ def rotate(folder: Folder) -> None:
     """Replace the gateway's signing and sealing keys. Devices follow by themselves."""
     from edgefl.storage.lock import interrupting
     from edgefl_gateway.membership import rotate_keys
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    store = Store(folder)
+    store = GatewayStore(folder)
     with interrupting(folder):
         rotate_keys(store)
     print("The gateway has new keys.")
@@ -28,9 +28,10 @@ def rotate(folder: Folder) -> None:
 def backup(folder: Folder, file: BackupFile) -> None:
     """Write the gateway's state, keys included, to one file. It may be running."""
     from edgefl_gateway.backups import back_up
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    print(f"Backed up round {back_up(Store(folder), file)} to {file}. It holds the fleet's keys.")
+    done = back_up(GatewayStore(folder), file)
+    print(f"Backed up round {done} to {file}. It holds the fleet's keys.")
 
 
 def restore(
@@ -67,9 +68,9 @@ def log(
     ] = None,
 ) -> None:
     """Check and print the audit log."""
-    from edgefl_gateway.store import Store
+    from edgefl_gateway.store import GatewayStore
 
-    entries = Store(folder).audit.entries()
+    entries = GatewayStore(folder).audit.entries()
     if since and not any(entry["hash"] == since.lower() for entry in entries):
         raise EdgeflError(
             f"No entry has the hash {since}. The log was altered or restored from a backup."

@@ -13,7 +13,7 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from edgefl.commands.listening import Handler, is_loopback, parse_listen, serve_http
+from edgefl.http_server import Handler, is_loopback, parse_listen, serve_http
 from edgefl_gateway.dashboard import metrics
 from edgefl_gateway.dashboard.status_cache import StatusCache
 from edgefl_models.errors import EdgeflError

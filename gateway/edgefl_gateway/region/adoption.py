@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.job_file import load_job
+from edgefl.job.file import load_job
 from edgefl.methods import CODEC_METHODS
-from edgefl.rounds.gateway_state import Standing
+from edgefl.rounds.gateway_state import UplinkState
 from edgefl.uplink import download
 from edgefl.uplink.offers import job_in
 from edgefl.wire.messages import Offer
-from edgefl_gateway.jobs import archive_kit, assign
+from edgefl_gateway.jobs import archive_package, assign
 from edgefl_gateway.records import Assignment
 from edgefl_gateway.region.home import RootHome
-from edgefl_gateway.store import KIT, KIT_ARCHIVE
+from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 
 # At the root these count regions. In a region they count its devices.
 OWN_KEYS = ("min_devices", "quorum", "sample", "deadline_s")
@@ -58,8 +58,8 @@ def regional_job(offer: Offer, settings: dict[str, int | float]) -> Job:
     return replace(job, round=replace(job.round, **(defaults | settings)))
 
 
-def has_kit_of(known: Offer | None, offer: Offer) -> bool:
-    return known is not None and (known.number, known.kit) == (offer.number, offer.kit)
+def has_package_of(known: Offer | None, offer: Offer) -> bool:
+    return known is not None and (known.number, known.package) == (offer.number, offer.package)
 
 
 def adopt_offer(home: RootHome) -> None:
@@ -69,22 +69,22 @@ def adopt_offer(home: RootHome) -> None:
     if offer is None or offer == known:
         return
     job = regional_job(offer, region.settings)
-    if known and has_kit_of(known, offer):
+    if known and has_package_of(known, offer):
         assignment = replace(store.assignment(), job=job)
-    elif not (fetched := home.download_folder(offer) / download.KIT).exists():
+    elif not (fetched := home.download_folder(offer) / download.PACKAGE).exists():
         return  # a backup leaves it out; the line fetches it again
     else:
         with new_folder(store.job_folder(offer.number)) as folder:
-            shutil.copytree(fetched, folder / KIT)
-            kit = archive_kit(Kit(folder / KIT), folder / KIT_ARCHIVE)
-        assignment = Assignment(offer.number, job, kit)
+            shutil.copytree(fetched, folder / PACKAGE)
+            package = archive_package(ModelPackage(folder / PACKAGE), folder / PACKAGE_ARCHIVE)
+        assignment = Assignment(offer.number, job, package)
     assignment = replace(assignment, paused=bool(known) and store.assignment().paused)
     restored = known is not None and known.era != offer.era
-    goes_on = has_kit_of(known, offer) and not restored
+    goes_on = has_package_of(known, offer) and not restored
     if not goes_on:
         assign(store, assignment)
     with store.database.transaction():
-        standing = replace(home.standing(), ending=None) if goes_on else Standing()
+        standing = replace(home.standing(), ending=None) if goes_on else UplinkState()
         store.database.put("standing", standing)
         store.database.put("assignment", assignment)
         if restored:  # which has the devices drop what they made in the lost rounds

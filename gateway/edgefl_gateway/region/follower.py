@@ -2,22 +2,22 @@
 
 import time
 
+from edgefl.regions.coordinator import RegionalCoordinator
 from edgefl.rounds.coordinator import Actions
 from edgefl.rounds.gateway_state import SaveStanding, SkipTo, TellRoot
-from edgefl.rounds.regional_coordinator import RegionalCoordinator
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.session import Contact
 from edgefl.wire.messages import Message
 from edgefl_gateway.region.home import RootHome
-from edgefl_gateway.region.line import RootLine
-from edgefl_gateway.store import Store
+from edgefl_gateway.region.uplink import RootUplink
+from edgefl_gateway.store import GatewayStore
 
 
 class RootFollower:
-    def __init__(self, store: Store, rules: RegionalCoordinator, events: Events) -> None:
+    def __init__(self, store: GatewayStore, rules: RegionalCoordinator, events: Events) -> None:
         self._store, self._home, self._rules = store, RootHome(store), rules
-        self.line = RootLine(
+        self.line = RootUplink(
             self._home, events.post, lambda: rules.uplink.on_progress(time.monotonic())
         )
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgefl.rounds.gateway_state import SaveStanding, Standing
+from edgefl.rounds.gateway_state import SaveStanding, UplinkState
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Offer
-from edgefl_gateway.store import Store
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 
 FOLDER = "root"
@@ -21,11 +21,11 @@ class Region(Struct, frozen=True):
     adopted: Offer | None = None
 
 
-def is_region(store: Store) -> bool:
+def is_region(store: GatewayStore) -> bool:
     return store.database.get("region", Region) is not None
 
 
-def check_leads(store: Store) -> None:
+def check_leads(store: GatewayStore) -> None:
     if is_region(store):
         raise EdgeflError(
             f"{store.folder} is a regional gateway, which follows its root's job and releases. "
@@ -34,9 +34,9 @@ def check_leads(store: Store) -> None:
 
 
 class RootHome:
-    """The membership's offer is the newest one whose kit is here."""
+    """The membership's offer is the newest one whose package is here."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: GatewayStore) -> None:
         self.store, self.folder = store, store.folder / FOLDER
         self.folder.mkdir(exist_ok=True)
 
@@ -52,8 +52,8 @@ class RootHome:
     def save_region(self, region: Region) -> None:
         self.store.database.put("region", region)
 
-    def standing(self) -> Standing:
-        return self.store.database.get("standing", Standing) or Standing()
+    def standing(self) -> UplinkState:
+        return self.store.database.get("standing", UplinkState) or UplinkState()
 
     def save_standing(self, save: SaveStanding) -> None:
         store = self.store
@@ -66,4 +66,4 @@ class RootHome:
         store.prune()
 
     def download_folder(self, offer: Offer) -> Path:
-        return self.folder / f"download-{offer.kit[:8].hex()}"
+        return self.folder / f"download-{offer.package[:8].hex()}"

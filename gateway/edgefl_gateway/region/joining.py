@@ -12,17 +12,19 @@ from edgefl.uplink.routes import broker_address
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Status
-from edgefl_gateway.records import Broker
+from edgefl_gateway.records import BrokerRecord
 from edgefl_gateway.region.adoption import adopt_offer
 from edgefl_gateway.region.home import Region, RootHome
-from edgefl_gateway.region.line import RootLine
-from edgefl_gateway.store import Store
+from edgefl_gateway.region.uplink import RootUplink
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 
 SILENCE_S = 30.0
 
 
-def join_root(store: Store, invitation: Invitation, settings: dict[str, int | float]) -> None:
+def join_root(
+    store: GatewayStore, invitation: Invitation, settings: dict[str, int | float]
+) -> None:
     """The gateway's own client certificate, if it has one, is shown to the root's broker too."""
     home, broker = RootHome(store), store.setup().broker
     _check_brokers_fit(broker, invitation)
@@ -39,7 +41,7 @@ def join_root(store: Store, invitation: Invitation, settings: dict[str, int | fl
     adopt_offer(home)
 
 
-def _check_brokers_fit(own: Broker, invitation: Invitation) -> None:
+def _check_brokers_fit(own: BrokerRecord, invitation: Invitation) -> None:
     here, there = parse_address(own.url), parse_address(invitation.broker)
     is_shared = (here.host, here.port) == (there.host, there.port)
     if is_shared and (own.private or invitation.enrolment):
@@ -51,7 +53,7 @@ def _check_brokers_fit(own: Broker, invitation: Invitation) -> None:
 
 def _fetch_job(home: RootHome) -> str:
     events, heard_at = Events(), time.monotonic()
-    line = RootLine(home, events.post, lambda: None)
+    line = RootUplink(home, events.post, lambda: None)
     with line.session.link, closing(events):
         while not (line.has_new_job or line.objection):
             if (now := time.monotonic()) > heard_at + SILENCE_S:

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING
 
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
-from edgefl_gateway.store import Store
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.training.choices import Choices
 
 if TYPE_CHECKING:
-    from edgefl_models.split.remote_part import RemotePart
+    from edgefl.methods.split.model.remote_part import RemotePart
 
 
-def copies_for(store: Store) -> Copies:
+def copies_for(store: GatewayStore) -> Copies:
     """torch is loaded when the first turn begins, so a gateway that only serves needs none."""
     job, building = store.assignment().job, threading.Lock()
-    crossing, choices = Crossing(job, store.kit()), Choices()
+    crossing, choices = Crossing(job, store.package()), Choices()
 
     def new_part() -> RemotePart:
         with building:
             import torch
 
-            from edgefl_models.backbones.base import Runtime
-            from edgefl_models.split.remote_part import RemotePart
+            from edgefl.methods.split.model.remote_part import RemotePart
+            from edgefl_models.architectures.base import Runtime
 
             # The cores go to different devices, and a result does not depend on their number.
             torch.set_num_threads(1)

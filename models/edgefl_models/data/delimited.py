@@ -68,8 +68,8 @@ class Delimited:
             and not is_damaged(block)
         )
 
-    def _rows(self, most: int) -> Iterator[tuple[int, list[str]]]:
-        for _ in range(most):
+    def _rows(self, limit: int) -> Iterator[tuple[int, list[str]]]:
+        for _ in range(limit):
             if not self._waiting:
                 return
             number, line = self._waiting.popleft()

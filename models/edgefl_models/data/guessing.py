@@ -7,7 +7,7 @@ from statistics import mean
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.data.names import Header, folded, listed
+from edgefl_models.data.names import ColumnNames, folded, listed
 from edgefl_models.data.reading import first_rows, is_plain_text, kind_of, read_table
 from edgefl_models.data.table import TextColumn
 from edgefl_models.errors import EdgeflError
@@ -38,7 +38,7 @@ class _Columns:
         self._named = named
         self.cells = first_rows(path, named)
         self.names = list(self.cells)
-        self._header = Header(path, self.names)
+        self._header = ColumnNames(path, self.names)
         self.taken = {self.spelled(name) for name in named}
 
     def read(self, name: str) -> TextColumn:
@@ -108,8 +108,8 @@ def _task(columns: _Columns, target: str) -> str:
         return "classify"
     whole = all(re.fullmatch(r"[+-]?\d+([.,]0)?|\D+", value) for value in values)
     named = folded(target) in ("label", "class", "category", "intent")
-    most = max(2, min(1000 if named and whole else 20, len(labels) // 2))
-    return "classify" if len(values) <= most and (whole or named) else "regress"
+    limit = max(2, min(1000 if named and whole else 20, len(labels) // 2))
+    return "classify" if len(values) <= limit and (whole or named) else "regress"
 
 
 def _inputs(columns: _Columns, task: str, window: int | None) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(map(shown, names[:12])) + (", ..." if len(names) > 12 else "")
 
 
-class Header:
+class ColumnNames:
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         self._path = path
         self._names = names

@@ -12,7 +12,7 @@ import numpy as np
 from edgefl_models.data.formats import data_files, open_source
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import HALF_WRITTEN, BadRow, Batch, DataFile, Source
-from edgefl_models.data.names import Header, listed
+from edgefl_models.data.names import ColumnNames, listed
 from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
 from edgefl_models.data.plain_text import PlainText
 from edgefl_models.data.table import Places, Table, TextColumnBuilder
@@ -46,7 +46,7 @@ def _growing_sources(
     for name, kind in data_files(path, wanted).items():
         try:
             if source := open_source(file := DataFile(name, growing=True), kind, wanted):
-                list(map(Header(name, source.names).position, wanted))
+                list(map(ColumnNames(name, source.names).position, wanted))
         except EdgeflError as error:
             if name == path:
                 raise
@@ -59,7 +59,7 @@ def named_batches(
     file: DataFile, source: Source, names: Sequence[str], optional: Collection[str]
 ) -> Iterator[Batch]:
     """Batches with a column for each name. An optional one that the file lacks is empty."""
-    header = Header(file.path, source.names)
+    header = ColumnNames(file.path, source.names)
     present = [name for name in names if name in header or name not in optional]
     for lines, columns in source.batches([header.position(name) for name in present]):
         cells = dict(zip(present, columns, strict=True))
@@ -132,7 +132,7 @@ def read_table(
                 )
             source.keeps_blank_lines = not tidy
         if source:
-            header = Header(file.path, source.names)
+            header = ColumnNames(file.path, source.names)
             present.update(name for name in optional if name in header)
             builder.add_file(file, source, optional, tidy or not isinstance(source, PlainText))
         skipped += file.skipped
@@ -189,6 +189,6 @@ def column_kinds(
         return {"text": "text"}
     sample = first_rows(path, wanted)
     names = list(sample)
-    header = Header(path, names)
+    header = ColumnNames(path, names)
     asked = {names[header.position(name)]: name for name in wanted if name in header}
     return {asked.get(name, name): kind_of(cells) for name, cells in sample.items()}

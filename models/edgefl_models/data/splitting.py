@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from edgefl_models.data import dealing
-from edgefl_models.data.dealing import Integers, Units
+from edgefl_models.data import partitioning
 from edgefl_models.data.guessing import guess_data, named_columns
 from edgefl_models.data.names import folded
+from edgefl_models.data.partitioning import Integers, Units
 from edgefl_models.data.reading import (
     column_kinds,
     is_plain_text,
@@ -70,10 +70,10 @@ class _Rows:
         if self.data.window:
             groups, gaps = ways[0] if ways else classes, self.table.gaps
             for count in (20, self.table.rows):
-                ways.append(dealing.stretches(groups, classes, gaps, self.data.window, count))
+                ways.append(partitioning.stretches(groups, classes, gaps, self.data.window, count))
         else:
             ways.append(np.arange(self.table.rows))
-        return [dealing.units_of(keys, classes) for keys in ways]
+        return [partitioning.units_of(keys, classes) for keys in ways]
 
     def write(self, owners: Integers, stems: Sequence[Path]) -> list[Path]:
         """A file for each owner. Sensor files stay apart in a folder, so no window joins two."""
@@ -117,7 +117,7 @@ class _Rows:
 
 def _write_text(path: Path, shares: Sequence[float], paths: Sequence[Path]) -> list[int]:
     text = "\n".join(read_table(path, text=["text"]).text["text"])
-    parts = dealing.text_parts(text, np.array(shares))
+    parts = partitioning.text_parts(text, np.array(shares))
     if not all(part.strip() for part in parts):
         raise EdgeflError(f"{path} is too short to cut into {len(parts)} parts. Add text.")
     parts = [part.removesuffix("\n") + "\n" for part in parts]
@@ -136,7 +136,7 @@ def hold_out(path: Path | str, data: DataSettings, folder: Path, seed: int) -> t
         return paths
     rows = _Rows(path, data)
     for units in rows.units():
-        owners = dealing.held_out(units, 0.2, np.random.default_rng(abs(seed)))
+        owners = partitioning.held_out(units, 0.2, np.random.default_rng(abs(seed)))
         if owners.any():
             train, test = rows.write(owners, [folder / "train", folder / "test"])
             return train, test
@@ -203,9 +203,9 @@ def partition(
         if len(units.sizes) >= devices:
             if alpha:
                 return rows.shares(
-                    dealing.dealt_unevenly(units, devices, alpha, random), names, folder
+                    partitioning.dealt_unevenly(units, devices, alpha, random), names, folder
                 )
-            return rows.shares(dealing.dealt_evenly(units, devices, random), names, folder)
+            return rows.shares(partitioning.dealt_evenly(units, devices, random), names, folder)
     raise EdgeflError(
         f"{path} has only {len(units.sizes):,} {'windows' if data.window else 'rows'} for "
         f"{devices:,} devices. Lower simulate.devices, or add rows."

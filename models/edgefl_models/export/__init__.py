@@ -1,1 +1,1 @@
-"""Makes a kit's ONNX graphs, which hold no weights."""
+"""Makes a package's ONNX graphs, which hold no weights."""

@@ -5,23 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from edgefl_models.backbones.custom import blaming
+from edgefl_models.architectures.custom import blaming
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.graphs import made_up_input
 from edgefl_models.heads.base import Network, load_network
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.sessions import Sessions
 from edgefl_models.training.optimizer import load_weights
 
 
-def write_checked_graphs(kit: Kit, network: Network) -> None:
-    _check_as_a_device(kit, network)
+def write_checked_graphs(package: ModelPackage, network: Network) -> None:
+    _check_as_a_device(package, network)
     for symbolic in (False, True):
         try:
-            write_graphs(kit.folder, network, kit.blueprint, symbolic=symbolic)
-            _check_graphs(kit, network)
+            write_graphs(package.folder, network, package.spec, symbolic=symbolic)
+            _check_graphs(package, network)
             return
         except Exception as error:
             if symbolic:
@@ -31,16 +31,16 @@ def write_checked_graphs(kit: Kit, network: Network) -> None:
                 ) from error
 
 
-def _check_as_a_device(kit: Kit, network: Network) -> None:
+def _check_as_a_device(package: ModelPackage, network: Network) -> None:
     """A device builds the module for itself, is given only the trainable weights, and trains."""
-    code, weights = network.runtime.code, kit.initial_weights(0)
+    code, weights = network.runtime.code, package.initial_weights(0)
     assert code is not None
-    rebuilt = load_network(kit.folder, kit.blueprint, network.runtime)
+    rebuilt = load_network(package.folder, package.spec, network.runtime)
     with blaming(code):
         for each in (network, rebuilt):
-            load_weights(each.eval(), kit.blueprint, weights)
+            load_weights(each.eval(), package.spec, weights)
         for file, graph in network.graphs().items():
-            inputs = {name: made_up_input(name, kit.blueprint, network) for name in graph.inputs}
+            inputs = {name: made_up_input(name, package.spec, network) for name in graph.inputs}
             if not np.allclose(network.run(file, inputs)[0], rebuilt.run(file, inputs)[0]):
                 raise ValueError(
                     "built twice, it answers differently with the same weights. Seed what it "
@@ -49,17 +49,17 @@ def _check_as_a_device(kit: Kit, network: Network) -> None:
         rebuilt.train().loss(rebuilt.largest_row()).backward()
 
 
-def _check_graphs(kit: Kit, network: Network) -> None:
+def _check_graphs(package: ModelPackage, network: Network) -> None:
     """Tracing fixes whatever Python decided, so this uses another shape than it did."""
-    weights = kit.initial_weights(0)
-    load_weights(network, kit.blueprint, weights)
+    weights = package.initial_weights(0)
+    load_weights(network, package.spec, weights)
     network.eval()
     with tempfile.TemporaryDirectory() as bundle:
-        write_bundle(kit, weights, Path(bundle))
+        write_bundle(package, weights, Path(bundle))
         sessions = Sessions(Path(bundle), threads=1)
     for file, graph in network.graphs().items():
-        inputs = {name: made_up_input(name, kit.blueprint, network)[1:] for name in graph.inputs}
-        if kit.blueprint.input_kind == "text":
+        inputs = {name: made_up_input(name, package.spec, network)[1:] for name in graph.inputs}
+        if package.spec.input_kind == "text":
             inputs = {name: array[:, 1:] for name, array in inputs.items()}
         ours, served = network.run(file, inputs)[0], sessions.run(file, inputs)[0]
         if ours.shape != served.shape or not np.allclose(ours, served, rtol=1e-2, atol=1e-3):

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from edgefl_models.blueprint import BASE_FILE, WEIGHTS_FILE, Parameter
+from edgefl_models.spec import BASE_FILE, WEIGHTS_FILE, Parameter
 from edgefl_models.weights_file import scale_bytes, value_bytes
 
 _TYPES = {32: TensorProto.FLOAT, 8: TensorProto.INT8, 4: TensorProto.INT4}

@@ -9,10 +9,10 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.blueprint import Blueprint
 from edgefl_models.export.linking import link_tensors
 from edgefl_models.graphs import dynamic_axes, made_up_input
 from edgefl_models.heads.base import Graph, Network
+from edgefl_models.spec import ModelSpec
 
 TRACED_OPSET = 20  # the tracer's newest
 OPSET = 21  # adds 4-bit integers, and changes no operator that the tracer writes
@@ -32,20 +32,20 @@ class _Traced(nn.Module):
 def write_graphs(
     folder: Path,
     network: Network,
-    blueprint: Blueprint,
+    spec: ModelSpec,
     *,
     symbolic: bool = False,
     graphs: dict[str, Graph] | None = None,
 ) -> None:
     """`symbolic` uses torch.export, which keeps sizes dynamic where tracing would fix them."""
     for file, graph in (graphs or network.graphs()).items():
-        inputs = network.tensors({n: made_up_input(n, blueprint, network) for n in graph.inputs})
+        inputs = network.tensors({n: made_up_input(n, spec, network) for n in graph.inputs})
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             export = _export_symbolically if symbolic else _trace
             model = export(_Traced(network, graph).eval(), tuple(inputs.values()), graph)
         tensors = network.state_dict()
-        link_tensors(model.graph, folder, blueprint.parameters, tensors, PREFIX)
+        link_tensors(model.graph, folder, spec.parameters, tensors, PREFIX)
         _drop_debugging_notes(model.graph)
         model.ir_version = IR_VERSION
         for opset in model.opset_import:

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from edgefl_models.backbones import architecture
-from edgefl_models.backbones.base import Backbone, Runtime, parameter
-from edgefl_models.blueprint import Blueprint
+from edgefl_models.architectures import architecture
+from edgefl_models.architectures.base import Backbone, Runtime, parameter
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import CacheShape
+from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import task_class
 
 Tensors = dict[str, Tensor]
@@ -28,9 +28,9 @@ class Graph(NamedTuple):
 class Network(nn.Module):
     """Also an Engine, so that tasks score it as they score a bundle."""
 
-    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
+    def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        self.backbone, self.blueprint, self.runtime = backbone, blueprint, runtime
+        self.backbone, self.spec, self.runtime = backbone, spec, runtime
 
     def graphs(self) -> dict[str, Graph]:
         """By file name."""
@@ -48,13 +48,13 @@ class Network(nn.Module):
 
     def largest_row(self) -> Tensors:
         """A made-up training batch of one row, which needs as much memory as any row can."""
-        data, device = self.blueprint.data, self.runtime.device
-        if self.blueprint.input_kind == "text":
-            ids = torch.zeros(1, self.blueprint.max_tokens, dtype=torch.int64, device=device)
+        data, device = self.spec.data, self.runtime.device
+        if self.spec.input_kind == "text":
+            ids = torch.zeros(1, self.spec.max_tokens, dtype=torch.int64, device=device)
             row = {"ids": ids, "mask": ids == 0}
         else:
             window = [data.window] if data.window else []
-            row = {"values": torch.zeros(1, *window, len(self.blueprint.inputs), device=device)}
+            row = {"values": torch.zeros(1, *window, len(self.spec.inputs), device=device)}
         return {**row, "target": torch.zeros(1, dtype=torch.int64, device=device)}
 
     @property
@@ -90,11 +90,11 @@ class Readout(nn.Module):
         return nn.functional.linear(x, self.weight, self.bias)
 
 
-def load_network(folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
-    return build_network(folder, blueprint, runtime).to(runtime.device)
+def load_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
+    return build_network(folder, spec, runtime).to(runtime.device)
 
 
-def build_network(folder: Path, blueprint: Blueprint, runtime: Runtime) -> Network:
-    task = task_class(blueprint.task)
-    backbone = architecture(blueprint.model.name).load(folder, blueprint, task.role, runtime)
-    return pkgutil.resolve_name(task.head)(backbone, blueprint, runtime)
+def build_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
+    task = task_class(spec.task)
+    backbone = architecture(spec.model.name).load(folder, spec, task.role, runtime)
+    return pkgutil.resolve_name(task.head)(backbone, spec, runtime)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
 from edgefl_models.examples import NO_TARGET
 from edgefl_models.heads.base import Graph, Network, Tensors
+from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
 from edgefl_models.tasks.logits import LOGITS_AT_ONCE
 
-FEWEST_TOKENS_AT_ONCE = 64
+MIN_TOKENS_AT_ONCE = 64
 
 
 class Language(Network):
@@ -16,7 +16,7 @@ class Language(Network):
         """(B, L, W) and (B, L). All the logits can outweigh the model, so they come in slices."""
         real = (target != NO_TARGET).flatten().nonzero()[:, 0]
         hidden, target = hidden.flatten(0, 1).index_select(0, real), target.flatten()[real]
-        size = max(FEWEST_TOKENS_AT_ONCE, LOGITS_AT_ONCE // self.blueprint.tokens.size)
+        size = max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // self.spec.tokens.size)
         if len(target) <= size:
             return self.backbone.summed_loss(hidden, target) / len(target)
 

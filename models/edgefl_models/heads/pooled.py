@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl_models.backbones.base import Backbone, Runtime
-from edgefl_models.blueprint import GRAPH_FILE, Blueprint, Scaling
+from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.heads.base import Graph, Network, Readout, Tensors
+from edgefl_models.spec import GRAPH_FILE, ModelSpec, Scaling
 
 # Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
 LARGEST_INPUT = 1e4
@@ -21,23 +21,23 @@ def scaled(values: Tensor, scaling: Scaling) -> Tensor:
 
 
 class Pooled(Network):
-    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
-        super().__init__(backbone, blueprint, runtime)
+    def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__(backbone, spec, runtime)
         self.head = Readout(backbone, self.outputs())
 
     def outputs(self) -> int:
         raise NotImplementedError
 
     def input_names(self) -> list[str]:
-        if self.blueprint.input_kind != "text":
+        if self.spec.input_kind != "text":
             return ["values"]
-        return ["ids", "mask", "segments"][: 1 + len(self.blueprint.inputs)]
+        return ["ids", "mask", "segments"][: 1 + len(self.spec.inputs)]
 
     def forward(self, batch: Tensors) -> Tensor:
         return self.head(batch["features"] if "features" in batch else self.features(batch))
 
     def features(self, batch: Tensors) -> Tensor:
-        if not (scaling := self.blueprint.input_scaling):
+        if not (scaling := self.spec.input_scaling):
             return self.backbone.pool(self.encoded(batch), batch["mask"])
         if "hidden" in batch:
             return batch["hidden"].mean(1)
@@ -46,7 +46,7 @@ class Pooled(Network):
 
 class Classifier(Pooled):
     def outputs(self) -> int:
-        return len(self.blueprint.labels)
+        return len(self.spec.labels)
 
     def graphs(self) -> dict[str, Graph]:
         return {GRAPH_FILE: Graph(lambda batch: [self(batch)], self.input_names(), ["logits"])}
@@ -64,12 +64,12 @@ class Regressor(Pooled):
         return {GRAPH_FILE: Graph(lambda batch: [self.value(batch)], self.input_names(), ["value"])}
 
     def value(self, batch: Tensors) -> Tensor:
-        scaling = self.blueprint.target_scaling
+        scaling = self.spec.target_scaling
         assert scaling is not None
         return self(batch)[:, 0] * scaling.spread[0] + scaling.centre[0]
 
     def loss(self, batch: Tensors) -> Tensor:
-        scaling = self.blueprint.target_scaling
+        scaling = self.spec.target_scaling
         assert scaling is not None
         target = (batch["target"] - scaling.centre[0]) / scaling.spread[0]
         return F.mse_loss(self(batch)[:, 0], target)

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl_models.backbones.base import Backbone, Runtime
-from edgefl_models.blueprint import GRAPH_FILE, Blueprint
+from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.heads.base import Graph, Network, Readout, Tensors
+from edgefl_models.spec import GRAPH_FILE, ModelSpec
 
 
 class SpanFinder(Network):
-    def __init__(self, backbone: Backbone, blueprint: Blueprint, runtime: Runtime) -> None:
-        super().__init__(backbone, blueprint, runtime)
+    def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__(backbone, spec, runtime)
         self.head = Readout(backbone, 2)
 
     def forward(self, batch: Tensors) -> list[Tensor]:

@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import Blueprint, Role
 from edgefl_models.data import Table, read_table
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import ModelSpec, Role
 from edgefl_models.text.encoding import TextEncoder
 
 Answer = dict[str, object]
@@ -37,34 +37,34 @@ class Task(ABC):
     default_max_tokens: ClassVar[int] = 128
     scoring_batch: ClassVar[int] = 32
 
-    def __init__(self, blueprint: Blueprint, folder: Path) -> None:
-        self.blueprint, self.folder = blueprint, folder
+    def __init__(self, spec: ModelSpec, folder: Path) -> None:
+        self.spec, self.folder = spec, folder
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        return TextEncoder(self.folder, self.blueprint)
+        return TextEncoder(self.folder, self.spec)
 
     @property
     def target(self) -> str:
-        assert self.blueprint.data.target is not None
-        return self.blueprint.data.target
+        assert self.spec.data.target is not None
+        return self.spec.data.target
 
-    def settle_columns(self, sample: Path | None) -> Blueprint:
+    def resolve_columns(self, sample: Path | None) -> ModelSpec:
         """Checks the job's columns, and decides what kind of input they are."""
-        blueprint, wanted = self.blueprint, len(self.default_inputs)
-        if len(blueprint.inputs) != wanted or blueprint.data.window:
+        spec, wanted = self.spec, len(self.default_inputs)
+        if len(spec.inputs) != wanted or spec.data.window:
             raise EdgeflError(
-                f"The task {blueprint.task} takes {wanted} text column(s) and no data.window. "
+                f"The task {spec.task} takes {wanted} text column(s) and no data.window. "
                 f"Set data.inputs, as in {list(self.default_inputs)}."
             )
-        return replace(blueprint, input_kind="text")
+        return replace(spec, input_kind="text")
 
-    def settle_values(self, sample: Table | None) -> Blueprint:
+    def resolve_values(self, sample: Table | None) -> ModelSpec:
         """Fixes what devices must agree on, such as labels and scaling."""
-        return self.blueprint
+        return self.spec
 
     def input_columns(self) -> Columns:
-        return Columns(text=self.blueprint.inputs)
+        return Columns(text=self.spec.inputs)
 
     def columns(self) -> Columns:
         """The inputs and the target."""
@@ -75,7 +75,7 @@ class Task(ABC):
 
     def texts(self, sample: Table) -> list[str]:
         """What a vocabulary is trained on."""
-        return [text for name in self.blueprint.inputs for text in sample.text[name].values]
+        return [text for name in self.spec.inputs for text in sample.text[name].values]
 
     @abstractmethod
     def examples(self, table: Table) -> Examples:

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.blueprint import GRAPH_FILE
 from edgefl_models.data import Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.tasks.base import Answer, Task, filled
 from edgefl_models.tasks.logits import LOGITS_AT_ONCE, cross_entropy, language_score
 from edgefl_models.text.encoding import CHARACTERS_PER_TOKEN, padded
 from edgefl_models.text.generation import empty_past, generate
 
 LINES_AT_ONCE = 256
-MOST_NEW_TOKENS = 32
+MAX_NEW_TOKENS = 32
 
 
 class CausalLanguage(Task):
@@ -27,8 +27,8 @@ class CausalLanguage(Task):
         return list(self._passages(sample))
 
     def examples(self, table: Table) -> Examples:
-        stream, size = array("i"), self.blueprint.max_tokens
-        if filled(table, self.blueprint.inputs).any():
+        stream, size = array("i"), self.spec.max_tokens
+        if filled(table, self.spec.inputs).any():
             for passage in self._passages(table):
                 stream.extend(self.encoder.all_ids(passage))
 
@@ -43,16 +43,16 @@ class CausalLanguage(Task):
         return Examples(len(range(0, len(stream) - 1, size)), take)
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        most = min(MOST_NEW_TOKENS, self.blueprint.max_tokens // 2)
-        room = self.blueprint.max_tokens - most
-        for text in table.text[self.blueprint.inputs[0]]:
+        limit = min(MAX_NEW_TOKENS, self.spec.max_tokens // 2)
+        room = self.spec.max_tokens - limit
+        for text in table.text[self.spec.inputs[0]]:
             prompt = self.encoder.pieces(text[-room * CHARACTERS_PER_TOKEN :] or "\n").ids[-room:]
-            inputs = {"ids": padded([prompt], self.blueprint.tokens.pad)}
-            (ids,) = generate(engine, GRAPH_FILE, inputs, most=most, end=self.blueprint.tokens.end)
+            inputs = {"ids": padded([prompt], self.spec.tokens.pad)}
+            (ids,) = generate(engine, GRAPH_FILE, inputs, limit=limit, end=self.spec.tokens.end)
             yield {"prediction": self.encoder.decode(ids)}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
-        step = max(1, LOGITS_AT_ONCE // (self.blueprint.max_tokens * self.blueprint.tokens.size))
+        step = max(1, LOGITS_AT_ONCE // (self.spec.max_tokens * self.spec.tokens.size))
         loss, tokens = 0.0, 0
         for batch in batches:
             for first in range(0, len(batch["ids"]), step):
@@ -64,6 +64,6 @@ class CausalLanguage(Task):
         return language_score(loss / tokens)
 
     def _passages(self, table: Table) -> Iterator[str]:
-        lines = table.text[self.blueprint.inputs[0]]
+        lines = table.text[self.spec.inputs[0]]
         for first in range(0, table.rows, LINES_AT_ONCE):
             yield "\n".join(lines[first : first + LINES_AT_ONCE]) + "\n"

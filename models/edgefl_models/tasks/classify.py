@@ -5,37 +5,37 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.blueprint import GRAPH_FILE, Blueprint
 from edgefl_models.data import Table
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, filled
 from edgefl_models.tasks.logits import cross_entropy, log_softmax
 from edgefl_models.tasks.pooled import PooledTask
 
-MOST_LABELS = 20_000
+MAX_LABELS = 20_000
 
 
 class Classify(PooledTask):
     head = "edgefl_models.heads.pooled:Classifier"
 
-    def settle_values(self, sample: Table | None) -> Blueprint:
-        labels = self.blueprint.labels
+    def resolve_values(self, sample: Table | None) -> ModelSpec:
+        labels = self.spec.labels
         if not labels and sample is None:
             raise EdgeflError(
                 "The job has no labels. List them in data.labels, or give a file with --sample."
             )
         if not labels and sample is not None:
             labels = tuple(sorted(filter(str.strip, sample.text[self.target].values)))
-        if not 2 <= len(labels) <= MOST_LABELS or len(set(labels)) < len(labels):
+        if not 2 <= len(labels) <= MAX_LABELS or len(set(labels)) < len(labels):
             raise EdgeflError(
                 f'Column "{self.target}" has {len(labels)} label(s). Classifying takes 2 to '
-                f"{MOST_LABELS:,}, each named once. Check data.target and data.labels."
+                f"{MAX_LABELS:,}, each named once. Check data.target and data.labels."
             )
-        blueprint = super().settle_values(sample)
-        return replace(blueprint, data=replace(blueprint.data, labels=labels))
+        spec = super().resolve_values(sample)
+        return replace(spec, data=replace(spec.data, labels=labels))
 
     def columns(self) -> Columns:
         inputs = self.input_columns()
@@ -43,9 +43,9 @@ class Classify(PooledTask):
 
     def examples(self, table: Table) -> Examples:
         column = table.text[self.target]
-        places = {label: place for place, label in enumerate(self.blueprint.labels)}
+        places = {label: place for place, label in enumerate(self.spec.labels)}
         classes = np.array([places.get(label, -1) for label in column.values], np.int64)
-        whole = filled(table, [*self.blueprint.inputs, self.target])
+        whole = filled(table, [*self.spec.inputs, self.target])
         usable = whole & (classes >= 0)[column.codes]
         skipped = {
             EMPTY_CELL: table.rows - int(whole.sum()),
@@ -61,7 +61,7 @@ class Classify(PooledTask):
         for batch in self.questions(table).batches(1):
             chances = np.exp(log_softmax(engine.run(GRAPH_FILE, batch)[0][0]))
             best = int(chances.argmax())
-            yield {"prediction": self.blueprint.labels[best], "confidence": float(chances[best])}
+            yield {"prediction": self.spec.labels[best], "confidence": float(chances[best])}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         rows, right, loss = 0, 0, 0.0

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.blueprint import GRAPH_FILE
 from edgefl_models.data import Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.tasks.base import Answer, Task
 from edgefl_models.tasks.logits import cross_entropy, language_score
 from edgefl_models.text.encoding import padded
@@ -27,12 +27,12 @@ class MaskedLanguage(Task):
 
     @property
     def mask(self) -> int:
-        assert self.blueprint.tokens.mask is not None
-        return self.blueprint.tokens.mask
+        assert self.spec.tokens.mask is not None
+        return self.spec.tokens.mask
 
     def examples(self, table: Table) -> Examples:
         stream, edges, room = array("i"), array("q"), self.encoder.room(1)
-        for line in filter(str.strip, table.text[self.blueprint.inputs[0]]):
+        for line in filter(str.strip, table.text[self.spec.inputs[0]]):
             first = len(stream)
             stream.extend(self.encoder.all_ids(line))
             edges.extend(range(first, len(stream), room))
@@ -49,7 +49,7 @@ class MaskedLanguage(Task):
         return Examples(len(edges) - 1, take)
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        for text in table.text[self.blueprint.inputs[0]]:
+        for text in table.text[self.spec.inputs[0]]:
             first, *others = text.split(BLANK)
             ids, blanks = [], []
             for part in [first, *others]:
@@ -83,7 +83,7 @@ class MaskedLanguage(Task):
             targets[place] = shown[place]
             draw = random.random() if training else 1.0
             if draw < RANDOM_SHARE:
-                shown[place] = int(random.integers(self.blueprint.tokens.size))
+                shown[place] = int(random.integers(self.spec.tokens.size))
             elif draw >= RANDOM_SHARE + UNCHANGED_SHARE:
                 shown[place] = self.mask
         return shown, targets

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgefl_models.blueprint import Blueprint, Scaling
 from edgefl_models.data import Table, column_kinds
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, Batch, Examples, Indexes
+from edgefl_models.spec import ModelSpec, Scaling
 from edgefl_models.tasks.base import Columns, Task
 from edgefl_models.tasks.windows import cut_windows
 
@@ -22,23 +22,23 @@ class PooledTask(Task):
     role = "encoder"
     default_target = "label"
 
-    def settle_columns(self, sample: Path | None) -> Blueprint:
-        blueprint = self.blueprint
-        if blueprint.data.window:
-            return replace(blueprint, input_kind="windows")
-        kinds = {} if sample is None else column_kinds(sample, wanted=blueprint.inputs)
-        is_number = [kinds.get(name) == "number" for name in blueprint.inputs]
+    def resolve_columns(self, sample: Path | None) -> ModelSpec:
+        spec = self.spec
+        if spec.data.window:
+            return replace(spec, input_kind="windows")
+        kinds = {} if sample is None else column_kinds(sample, wanted=spec.inputs)
+        is_number = [kinds.get(name) == "number" for name in spec.inputs]
         as_numbers = len(is_number) > 2 or all(is_number)
-        return replace(blueprint, input_kind="rows" if as_numbers else "text")
+        return replace(spec, input_kind="rows" if as_numbers else "text")
 
-    def settle_values(self, sample: Table | None) -> Blueprint:
-        if self.blueprint.input_kind == "text":
-            return self.blueprint
-        return replace(self.blueprint, input_scaling=fit_scaling(sample, self.blueprint.inputs))
+    def resolve_values(self, sample: Table | None) -> ModelSpec:
+        if self.spec.input_kind == "text":
+            return self.spec
+        return replace(self.spec, input_scaling=fit_scaling(sample, self.spec.inputs))
 
     def input_columns(self) -> Columns:
-        data, inputs = self.blueprint.data, self.blueprint.inputs
-        if self.blueprint.input_kind == "text":
+        data, inputs = self.spec.data, self.spec.inputs
+        if self.spec.input_kind == "text":
             return Columns(text=inputs)
         group = (data.group,) if data.window and data.group else ()
         return Columns(text=group, numbers=inputs, optional=group)
@@ -48,7 +48,7 @@ class PooledTask(Task):
         examples = self.select(table, np.ones(table.rows, bool), None, {})
         if table.rows and not examples:
             raise EdgeflError(
-                f"{table.place(0)}: the model needs {self.blueprint.data.window} readings in a "
+                f"{table.place(0)}: the model needs {self.spec.data.window} readings in a "
                 "row from one recording, and no recording is that long. Give it more readings."
             )
         return examples
@@ -61,7 +61,7 @@ class PooledTask(Task):
         skipped: dict[str, int],
     ) -> Examples:
         """Makes examples of the usable rows. `targets` looks up the targets of a table's rows."""
-        data, inputs = self.blueprint.data, self.blueprint.inputs
+        data, inputs = self.spec.data, self.spec.inputs
 
         def numbers(rows: Indexes) -> Batch:
             return {"values": np.stack([table.numbers[name][rows] for name in inputs], axis=-1)}
@@ -83,7 +83,7 @@ class PooledTask(Task):
 
         def take_rows(indexes: Indexes, _: object) -> Batch:
             rows = kept[indexes]
-            if self.blueprint.input_kind == "rows":
+            if self.spec.input_kind == "rows":
                 return with_targets(numbers(rows), rows)
             texts = [[table.text[name][row] for row in rows.tolist()] for name in inputs]
             return with_targets(self.encoder.batch(*texts), rows)

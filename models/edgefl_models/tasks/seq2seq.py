@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.blueprint import DECODER_FILE, GRAPH_FILE
 from edgefl_models.data import Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, Task, filled
 from edgefl_models.text.encoding import padded
 from edgefl_models.text.generation import generate
@@ -21,7 +21,7 @@ class SequenceToSequence(Task):
     default_target = "target"
 
     def columns(self) -> Columns:
-        return Columns(text=(*self.blueprint.inputs, self.target))
+        return Columns(text=(*self.spec.inputs, self.target))
 
     def texts(self, sample: Table) -> list[str]:
         return super().texts(sample) + sample.text[self.target].values
@@ -29,13 +29,13 @@ class SequenceToSequence(Task):
     def examples(self, table: Table) -> Examples:
         sources, references = (table.text[name] for name in self.columns().text)
         kept = np.flatnonzero(filled(table, self.columns().text))
-        tokens, most = self.blueprint.tokens, self.blueprint.max_tokens
+        tokens, limit = self.spec.tokens, self.spec.max_tokens
         start, end = tokens.start, tokens.end
         assert start is not None and end is not None
 
         def take(indexes: Indexes, _: object) -> Batch:
             rows = kept[indexes].tolist()
-            targets = [[*self.encoder.ids(references[row], most), end][:most] for row in rows]
+            targets = [[*self.encoder.ids(references[row], limit), end][:limit] for row in rows]
             return {
                 **self.encoder.batch([sources[row] for row in rows]),
                 "written": padded([[start, *target[:-1]] for target in targets], tokens.pad),
@@ -46,7 +46,7 @@ class SequenceToSequence(Task):
         return Examples(len(kept), take, {EMPTY_CELL: table.rows - len(kept)})
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        for source in table.text[self.blueprint.inputs[0]]:
+        for source in table.text[self.spec.inputs[0]]:
             yield {"prediction": self.write(engine, self.encoder.batch([source]))[0]}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
@@ -62,11 +62,9 @@ class SequenceToSequence(Task):
 
     def write(self, engine: Engine, sources: Batch) -> list[str]:
         """Sees only the source and what it has written so far."""
-        tokens, mask = self.blueprint.tokens, sources["mask"]
+        tokens, mask = self.spec.tokens, sources["mask"]
         memory = engine.run(GRAPH_FILE, {"ids": sources["ids"], "mask": mask})
         inputs = {f"memory_{place}": tensor for place, tensor in enumerate(memory)}
         inputs |= {"memory_mask": mask, "ids": np.full((len(mask), 1), tokens.start, np.int64)}
-        rows = generate(
-            engine, DECODER_FILE, inputs, most=self.blueprint.max_tokens, end=tokens.end
-        )
+        rows = generate(engine, DECODER_FILE, inputs, limit=self.spec.max_tokens, end=tokens.end)
         return [self.encoder.decode(ids).strip() for ids in rows]

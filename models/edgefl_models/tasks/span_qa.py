@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.blueprint import GRAPH_FILE
 from edgefl_models.data import Table
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
+from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, Task, filled
 from edgefl_models.text.encoding import Framed
 
@@ -28,7 +28,7 @@ class SpanAnswers(Task):
 
     def input_columns(self) -> Columns:
         """The question, then the context."""
-        first, second = self.blueprint.inputs
+        first, second = self.spec.inputs
         swapped = "context" in first.casefold() or "question" in second.casefold()
         return Columns(text=(second, first) if swapped else (first, second))
 
@@ -92,7 +92,7 @@ class SpanAnswers(Task):
         start = int(
             random.integers(max(0, last - room + 1), min(first, max(0, len(offsets) - room)) + 1)
         )
-        stretch = pieces.ids[start : start + room] or [self.blueprint.tokens.pad]
+        stretch = pieces.ids[start : start + room] or [self.spec.tokens.pad]
         return self.encoder.frame(asked, stretch), (first - start, last - start)
 
     def _answer(self, engine: Engine, question: str, context: str) -> str:

@@ -1,4 +1,4 @@
-"""Turns texts into padded batches with a kit's tokenizer."""
+"""Turns texts into padded batches with a package's tokenizer."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
-from edgefl_models.blueprint import TOKENIZER_FILE, Blueprint
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
+from edgefl_models.spec import TOKENIZER_FILE, ModelSpec
 
 # Text past this many characters for each token that fits is cut before it is tokenized.
 CHARACTERS_PER_TOKEN = 64
@@ -36,7 +36,7 @@ class _Slot(NamedTuple):
 
 
 class TextEncoder:
-    def __init__(self, folder: Path, blueprint: Blueprint) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
         path = folder / TOKENIZER_FILE
         try:
             self.tokenizer = Tokenizer.from_file(str(path))
@@ -45,7 +45,7 @@ class TextEncoder:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # users' text stays text
-        self.max_tokens, self.vocabulary = blueprint.max_tokens, blueprint.tokens
+        self.max_tokens, self.vocabulary = spec.max_tokens, spec.tokens
         self._templates = {
             1: _template(self.tokenizer.encode("a")),
             2: _template(self.tokenizer.encode("a", "a")),
@@ -65,8 +65,8 @@ class TextEncoder:
             yield from self.pieces(text[start:end]).ids
             start = end
 
-    def ids(self, text: str, most: int) -> list[int]:
-        return self.pieces(text[: most * CHARACTERS_PER_TOKEN]).ids[:most]
+    def ids(self, text: str, limit: int) -> list[int]:
+        return self.pieces(text[: limit * CHARACTERS_PER_TOKEN]).ids[:limit]
 
     def room(self, texts: int) -> int:
         """The tokens that fit beside the special ones."""

@@ -13,13 +13,13 @@ def empty_past(engine: Engine, rows: int) -> Batch:
 
 
 def generate(
-    engine: Engine, graph: str, inputs: Batch, *, most: int, end: int | None
+    engine: Engine, graph: str, inputs: Batch, *, limit: int, end: int | None
 ) -> list[list[int]]:
     """Continues `inputs["ids"]`, which has no padding. The other inputs go into every step."""
     written: list[list[int]] = [[] for _ in inputs["ids"]]
     writing = np.arange(len(written))
     inputs = {**inputs, **empty_past(engine, len(written))}
-    for _ in range(most):
+    for _ in range(limit):
         logits, *present = engine.run(graph, inputs)
         tokens = logits[:, -1].argmax(-1)
         inputs["ids"] = tokens[:, None]

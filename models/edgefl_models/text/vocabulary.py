@@ -5,11 +5,11 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 
-from edgefl_models.blueprint import TOKENIZER_FILE, Role, Vocabulary
+from edgefl_models.spec import TOKENIZER_FILE, Role, Vocabulary
 
 SPECIAL_TOKENS = ["[PAD]", "[START]", "[END]", "[MASK]"]
 PAD, START, END, MASK = range(4)
-MOST_TOKENS = 8192
+MAX_TOKENS = 8192
 
 
 def write_tokenizer(folder: Path, texts: list[str], role: Role, size: int) -> Vocabulary:
@@ -27,7 +27,7 @@ def write_tokenizer(folder: Path, texts: list[str], role: Role, size: int) -> Vo
         single="$A [END]", pair="$A [END] $B:1 [END]:1", special_tokens=[("[END]", END)]
     )
     trainer = BpeTrainer(
-        vocab_size=min(size, MOST_TOKENS),
+        vocab_size=min(size, MAX_TOKENS),
         min_frequency=2,
         special_tokens=SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.weights import Weights
 
 
 @dataclass(frozen=True)
-class BlurLus(Descent):
+class BlurLus(LocalUpdate):
     bound: float
     penalty: float = 0.4
     keep: float = 0.3
@@ -39,7 +39,7 @@ class BlurLus(Descent):
             first, slope = local.first[name], weight.grad
             worth = np.abs((trained[name] - first) * (0 if slope is None else slope.cpu().numpy()))
             dropped = worth.size - math.ceil(self.keep * worth.size)
-            least = np.argpartition(worth, dropped, axis=None)[:dropped]
-            trained[name].flat[least] = first.flat[least]
+            minimum = np.argpartition(worth, dropped, axis=None)[:dropped]
+            trained[name].flat[minimum] = first.flat[minimum]
             weight.grad = None
         return trained

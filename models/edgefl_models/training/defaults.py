@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from edgefl_models.blueprint import Blueprint
+from edgefl_models.spec import ModelSpec
 
 GRADIENT_NORM_LIMIT = 1.0
 EPSILON_BY_WIDTH = 0.064  # a clipped gradient's values shrink as the width grows
@@ -52,17 +52,17 @@ class Tuning:
         return 1 - (1 - self.final_lr_share) * (1 - math.cos(math.pi * late)) / 2
 
 
-def tuning(blueprint: Blueprint) -> Tuning:
-    if blueprint.input_kind != "text":
-        noisy = blueprint.input_kind == "windows"
+def tuning(spec: ModelSpec) -> Tuning:
+    if spec.input_kind != "text":
+        noisy = spec.input_kind == "windows"
         return Tuning(label_smoothing=0.05, input_noise=0.2 * noisy, dropout=0.1 * noisy)
     # The softmax gives each absent token a tiny, steady gradient. A fresh Adam has never seen that
     # token's large ones, and would follow it at the full rate, but for a large epsilon.
-    adam = AdamSettings((0.7, 0.99), EPSILON_BY_WIDTH / blueprint.model.width, warmup_steps=3)
+    adam = AdamSettings((0.7, 0.99), EPSILON_BY_WIDTH / spec.model.width, warmup_steps=3)
     language = Tuning(adam=adam, lr=1e-3, embedding_lr_scale=6.0, head_lr_scale=10.0)
-    if blueprint.task == "seq2seq":
+    if spec.task == "seq2seq":
         return replace(language, vocabulary=4096, label_smoothing=0.1)
-    if blueprint.task in ("causal-lm", "masked-lm"):
+    if spec.task in ("causal-lm", "masked-lm"):
         return replace(language, vocabulary=2048)
     return Tuning(
         lr=1.5e-3,

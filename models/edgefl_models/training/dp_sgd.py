@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefl_models.examples import Indexes
-from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.records import take_record
 from edgefl_models.training.system_random import noised, poisson_sample
 
@@ -20,7 +20,7 @@ ROUNDING_ROOM = 1.0001  # for a norm that is summed in float32
 
 
 @dataclass(frozen=True)
-class DpSgd(Descent):
+class DpSgd(LocalUpdate):
     """`noise` is in units of `clip`. The loss is withheld: it reads as 0."""
 
     rate: float
@@ -30,7 +30,7 @@ class DpSgd(Descent):
     def gradient(self, local: LocalRound) -> float:
         sums = clipped_sum(local, poisson_sample(len(local.examples), self.rate), self.clip)
         # Not the sample's size, which is private. Adam is blind to a constant factor.
-        divisor = self.clip * local.network.blueprint.train.batch
+        divisor = self.clip * local.network.spec.train.batch
         for weight, total in zip(local.network.trainable().values(), sums, strict=True):
             total.copy_(torch.from_numpy(noised(total.cpu().numpy(), self.noise * self.clip)))
             weight.grad = total.div_(divisor)
@@ -46,7 +46,7 @@ def clipped_sum(local: LocalRound, sample: Indexes, clip: float) -> list[Tensor]
         random = np.random.default_rng([seed, index])
         for generator in (network.runtime.generator, torch.default_generator):
             generator.manual_seed(int(random.integers(2**62)))
-        if not (row := take_record(network.blueprint, local.examples, index, random)):
+        if not (row := take_record(network.spec, local.examples, index, random)):
             continue
         loss = network.loss(local.features.added_to(network.tensors(row)))
         found = torch.autograd.grad(loss + network.backbone.penalty(), weights, allow_unused=True)

@@ -11,11 +11,11 @@ ENTRY_OVERHEAD_BYTES = 150
 
 
 class FrozenFeatures:
-    def __init__(self, network: Network, most_bytes: int) -> None:
-        blueprint = network.blueprint
-        frozen = blueprint.model.pretrained and blueprint.train.only == "head"
+    def __init__(self, network: Network, max_bytes: int) -> None:
+        spec = network.spec
+        frozen = spec.model.pretrained and spec.train.only == "head"
         self._network = network if frozen and isinstance(network, Pooled) else None
-        self._most = most_bytes // (4 * network.backbone.width + ENTRY_OVERHEAD_BYTES)
+        self._limit = max_bytes // (4 * network.backbone.width + ENTRY_OVERHEAD_BYTES)
         self._known: dict[bytes, bytes] = {}
 
     def added_to(self, row: Tensors) -> Tensors:
@@ -26,7 +26,7 @@ class FrozenFeatures:
         key = hashlib.blake2b(inputs.cpu().numpy().tobytes(), digest_size=16).digest()
         if (values := self._known.get(key)) is None:
             values = self._network.features(row).cpu().numpy().tobytes()
-            if len(self._known) < self._most:  # draws are even, so evicting would gain nothing
+            if len(self._known) < self._limit:  # draws are even, so evicting would gain nothing
                 self._known[key] = values
         features = torch.frombuffer(bytearray(values), dtype=torch.float32)
         return {**row, "features": features.to(inputs.device).unsqueeze(0)}

@@ -32,7 +32,7 @@ def fit_memory(network: Network, limit_mb: int) -> Plan:
         plan = _plan(network, limit_mb)
         return f"{plan.micro_batch} {'checkpointing' if plan.checkpointing else 'plain'}"
 
-    train = network.blueprint.train
+    train = network.spec.train
     key = f"rows of {train.batch} in {limit_mb} MB"
     rows, manner = network.runtime.choices.remember(key, choose).split()
     return Plan(int(rows), manner == "checkpointing")
@@ -54,7 +54,7 @@ def _plan(network: Network, limit_mb: int) -> Plan:
             f"Training this model needs about {math.ceil(needed * 1.05 / MB)} MB, and the limit is "
             f"{limit_mb} MB. Raise the limit, or give the job a smaller model or data.max_tokens."
         )
-    fitting, batch = int((limit_mb * MB - needed) / per_row), network.blueprint.train.batch
+    fitting, batch = int((limit_mb * MB - needed) / per_row), network.spec.train.batch
     if fitting == 0:
         return Plan(1, checkpointing=True)
     return Plan(math.ceil(batch / math.ceil(batch / fitting)), checkpointing=False)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from edgefl_models.backbones.base import recipe_of
-from edgefl_models.blueprint import Blueprint
+from edgefl_models.architectures.base import recipe_of
 from edgefl_models.heads.base import Network
+from edgefl_models.spec import ModelSpec
 from edgefl_models.training import defaults
 from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import SMALLEST_SCALE, top_level
 
 
-def load_weights(network: Network, blueprint: Blueprint, weights: Weights) -> None:
+def load_weights(network: Network, spec: ModelSpec, weights: Weights) -> None:
     tensors = network.trainable()
-    for stored in blueprint.parameters:
+    for stored in spec.parameters:
         held = tensors[stored.name]
         _round_into(held, torch.tensor(weights[stored.name], device=held.device), stored.bits)
 
@@ -47,12 +47,12 @@ class _Slot:
 class QuantizedAdam:
     """Starts afresh, unless `weights` is an earlier one's `state`, whose moments it takes over."""
 
-    def __init__(self, network: Network, blueprint: Blueprint, weights: Weights) -> None:
+    def __init__(self, network: Network, spec: ModelSpec, weights: Weights) -> None:
         tensors = network.trainable()
         self._settings = network.backbone.adam
         self._slots: dict[str, _Slot] = {}
         self._groups: dict[tuple[float, float], list[_Slot]] = {}
-        for stored in blueprint.parameters:
+        for stored in spec.parameters:
             held = tensors[stored.name]
             held.grad = None
             exact = torch.tensor(weights[stored.name], device=held.device)

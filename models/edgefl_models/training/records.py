@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from edgefl_models.blueprint import Blueprint
 from edgefl_models.data import Table, TextColumn
 from edgefl_models.data.table import Places
 from edgefl_models.examples import Batch, Examples, Indexes, load_examples
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks.base import filled
 
 # Their usual examples cut a row in several, or run on from one row into the next.
@@ -22,16 +22,16 @@ class _Lines(Examples):
     """`take` gives one line at a time: a stretch of it, or nothing if it is too short."""
 
 
-def load_records(kit: Kit, path: Path) -> Examples:
+def load_records(package: ModelPackage, path: Path) -> Examples:
     """The file may be growing."""
-    if kit.blueprint.task not in _RUNNING_TEXT:
-        return load_examples(kit, path, growing=True)
-    table, (name,) = kit.task.read(path, growing=True), kit.blueprint.inputs
+    if package.spec.task not in _RUNNING_TEXT:
+        return load_examples(package, path, growing=True)
+    table, (name,) = package.task.read(path, growing=True), package.spec.inputs
     lines, kept = table.text[name], np.flatnonzero(filled(table, [name]))
 
     def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
         alone = TextColumn(np.zeros(1, np.uint8), [lines[kept[indexes.item()]]])
-        stretches = kit.task.examples(Table(1, {name: alone}, {}, {}, Places()))
+        stretches = package.task.examples(Table(1, {name: alone}, {}, {}, Places()))
         if not stretches:
             return {}
         place = random.integers(len(stretches)) if random else 0
@@ -41,10 +41,10 @@ def load_records(kit: Kit, path: Path) -> Examples:
 
 
 def take_record(
-    blueprint: Blueprint, records: Examples, index: int, random: np.random.Generator
+    spec: ModelSpec, records: Examples, index: int, random: np.random.Generator
 ) -> Batch:
     """A batch of one, which holds nothing of another record. It may be empty."""
-    if blueprint.task in _RUNNING_TEXT and not isinstance(records, _Lines):
-        raise TypeError(f"the examples of {blueprint.task} are not records: use load_records")
+    if spec.task in _RUNNING_TEXT and not isinstance(records, _Lines):
+        raise TypeError(f"the examples of {spec.task} are not records: use load_records")
     # Given a generator, a window would slide into its neighbour.
-    return records.take(np.array([index]), None if blueprint.input_kind == "windows" else random)
+    return records.take(np.array([index]), None if spec.input_kind == "windows" else random)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from edgefl_models.training.descent import Descent, LocalRound
+from edgefl_models.training.local_update import LocalRound, LocalUpdate
 
 
 @dataclass(frozen=True)
-class SharpnessAware(Descent):
+class SharpnessAware(LocalUpdate):
     """Takes each gradient `radius` uphill of the weights, which doubles a step's work."""
 
     radius: float = 0.5

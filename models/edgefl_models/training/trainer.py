@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from edgefl_models.backbones.base import Runtime
-from edgefl_models.blueprint import Blueprint
+from edgefl_models.architectures.base import Runtime
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.heads.base import Network, Tensors, load_network
-from edgefl_models.kit import Kit
+from edgefl_models.package import ModelPackage
 from edgefl_models.scores import Score
+from edgefl_models.spec import ModelSpec
 from edgefl_models.training.choices import Choices
-from edgefl_models.training.descent import Descent, LocalRound
 from edgefl_models.training.frozen_features import FrozenFeatures
+from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.memory import SPARE_BYTES, fit_memory
 from edgefl_models.training.optimizer import QuantizedAdam, load_weights
 from edgefl_models.weights import Weights
@@ -33,24 +33,24 @@ class Trainer:
 
     def __init__(
         self,
-        kit: Kit,
+        package: ModelPackage,
         *,
         threads: int = 1,
         memory_limit_mb: int | None = None,
         choices: Choices | None = None,
         code: Path | None = None,
-        load: Callable[[Path, Blueprint, Runtime], Network] = load_network,
+        load: Callable[[Path, ModelSpec, Runtime], Network] = load_network,
     ) -> None:
         torch.set_num_threads(threads)
-        self.kit = kit
+        self.package = package
         self.runtime = Runtime(
             threads=threads,
             device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
             choices=choices or Choices(),
             code=code,
         )
-        self.network = load(kit.folder, kit.blueprint, self.runtime)
-        self.micro_batch = kit.blueprint.train.batch
+        self.network = load(package.folder, package.spec, self.runtime)
+        self.micro_batch = package.spec.train.batch
         if memory_limit_mb is not None:
             self.micro_batch, self.runtime.checkpointing = fit_memory(self.network, memory_limit_mb)
         self._features = FrozenFeatures(self.network, SPARE_BYTES // (4 if memory_limit_mb else 1))
@@ -63,10 +63,10 @@ class Trainer:
         seed: int,
         progress: float,
         steps: int | None = None,
-        descent: Descent | None = None,
+        local_update: LocalUpdate | None = None,
     ) -> Trained:
         """The same arguments give the same bits. `progress` is the share of the rounds done."""
-        settings, descent = self.kit.blueprint.train, descent or Descent()
+        settings, local_update = self.package.spec.train, local_update or LocalUpdate()
         assert settings.lr is not None
         lr, steps = settings.lr * self.network.backbone.lr_factor(progress), steps or settings.steps
         local, total = self.begin_round(weights, examples, seed), 0.0
@@ -74,21 +74,21 @@ class Trainer:
             # A user's own model draws from torch's global generator.
             torch.manual_seed(int(local.random.integers(2**62)))
             for _ in range(steps):
-                total += descent.gradient(local)
+                total += local_update.gradient(local)
                 local.optimizer.step(lr)
-            trained = descent.result(local)
+            trained = local_update.result(local)
         if not math.isfinite(total):
             raise EdgeflError("Training diverged: the loss is not a number. Lower train.lr.")
         return Trained(trained, total / steps)
 
     def begin_round(self, weights: Weights, examples: Examples, seed: int) -> LocalRound:
         self._begin(examples, training=True)
-        blueprint, random = self.network.blueprint, np.random.default_rng(seed % 2**128)
+        spec, random = self.network.spec, np.random.default_rng(seed % 2**128)
         self.runtime.generator.manual_seed(int(random.integers(2**62)))
-        draws = _draw_rows(len(examples), blueprint.train.batch, random)
+        draws = _draw_rows(len(examples), spec.train.batch, random)
         return LocalRound(
             self.network,
-            QuantizedAdam(self.network, blueprint, weights),
+            QuantizedAdam(self.network, spec, weights),
             weights,
             examples,
             (examples.take(rows, random) for rows in draws),
@@ -97,13 +97,13 @@ class Trainer:
             self._features,
         )
 
-    def evaluate(self, weights: Weights, examples: Examples, *, most: int | None = None) -> Score:
+    def evaluate(self, weights: Weights, examples: Examples, *, limit: int | None = None) -> Score:
         self._begin(examples, training=False)
-        load_weights(self.network, self.kit.blueprint, weights)
-        task = self.kit.task
-        split = self.micro_batch < self.kit.blueprint.train.batch
+        load_weights(self.network, self.package.spec, weights)
+        task = self.package.task
+        split = self.micro_batch < self.package.spec.train.batch
         size = min(self.micro_batch, task.scoring_batch) if split else task.scoring_batch
-        score = task.score(self.network, examples.batches(size, most))
+        score = task.score(self.network, examples.batches(size, limit))
         counts = self.network.backbone.take_expert_counts()
         score.expert_shares = [[count / max(1, sum(layer)) for count in layer] for layer in counts]
         return score

@@ -4,7 +4,7 @@ import pytest
 from edgefl.codecs import PayloadError, for_means
 from edgefl.codecs.budgeted import BudgetedCodec, within_budget
 from edgefl.codecs.factor_streams import read_factors, write_factors
-from edgefl.codecs.factors import MOST_GAIN, MOST_LEVEL, MOST_RANK, Factors
+from edgefl.codecs.factors import MAX_GAIN, MAX_LEVEL, MAX_RANK, Factors
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.payload import Reader
 from edgefl_models.weights import norm, scale, shapes_of, subtract, zeros
@@ -42,7 +42,7 @@ def test_a_larger_budget_is_filled_and_loses_less():
     update, errors = drawn(noise=0.5), []
     for kilobytes in (1, 2, 4, 8, 20):
         codec = within_budget(SHAPES, kilobytes, None)
-        assert 0.6 < len(codec.encode(update, b"")) / codec.most_bytes <= 1
+        assert 0.6 < len(codec.encode(update, b"")) / codec.max_bytes <= 1
         errors.append(error(codec, update))
     assert errors == sorted(errors, reverse=True)
 
@@ -58,7 +58,7 @@ def test_any_update_stays_within_its_budget_and_comes_closer(seed):
         update[name] = tensor
     codec = within_budget(shapes, rng.choice([1, 1.5, 4, 1000]), None)
     payload = codec.encode(update, b"")
-    assert len(payload) <= codec.most_bytes and payload == codec.encode(update, b"")
+    assert len(payload) <= codec.max_bytes and payload == codec.encode(update, b"")
     assert shapes_of(codec.decode(payload)) == shapes and error(codec, update) < 1
 
 
@@ -119,14 +119,14 @@ def test_a_region_sends_more_than_a_device_and_the_root_reads_it(device, down):
     assert norm(subtract(device.decode(payload), update)) < error(device, update) * norm(update)
 
 
-def drawn_factors(rng, height, width, rank, least=-MOST_LEVEL):
+def drawn_factors(rng, height, width, rank, minimum=-MAX_LEVEL):
     def levels(length):
-        density = rng.choice([0, 0.05, 1], (rank, 1)) if least < 0 else 1
-        values = rng.integers(least, MOST_LEVEL + 1, (rank, length))
+        density = rng.choice([0, 0.05, 1], (rank, 1)) if minimum < 0 else 1
+        values = rng.integers(minimum, MAX_LEVEL + 1, (rank, length))
         return (values * (rng.random((rank, length)) < density)).astype(np.int8)
 
     rows = rng.random(height) < 0.7
-    gains = rng.integers(MOST_GAIN - 9, MOST_GAIN + 1, rank).astype(np.uint8)
+    gains = rng.integers(MAX_GAIN - 9, MAX_GAIN + 1, rank).astype(np.uint8)
     return Factors(np.float32(1), gains, rows, levels(rows.sum()), levels(width))
 
 
@@ -144,6 +144,6 @@ def test_factors_come_back_as_they_were_written(seed):
 
 
 def test_the_largest_product_is_exact_so_every_cpu_gets_the_same_bits():
-    factors = drawn_factors(np.random.default_rng(0), 90, 70, MOST_RANK, least=MOST_LEVEL - 1)
+    factors = drawn_factors(np.random.default_rng(0), 90, 70, MAX_RANK, minimum=MAX_LEVEL - 1)
     exact = factors.left.T.astype(int) @ (factors.right * factors.gains[:, None].astype(int))
     np.testing.assert_array_equal(factors.product()[factors.rows].astype(int), exact)

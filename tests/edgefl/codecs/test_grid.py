@@ -3,8 +3,8 @@ import pytest
 
 from edgefl.codecs import PayloadError
 from edgefl.codecs.grid import LEVELS, GridCodec
+from edgefl.codecs.rotating_subset import RotatingSubset
 from edgefl.codecs.rows import RowsCodec
-from edgefl.codecs.turns import Turns
 
 SHAPES = {"weight": (16, 4), "bias": (4,)}
 
@@ -37,7 +37,7 @@ def test_values_past_the_grid_stop_at_its_edge():
 
 
 def test_in_three_turns_each_value_is_left_out_once():
-    codec, values = GridCodec(SHAPES, Turns(SHAPES, 3)), update(1)
+    codec, values = GridCodec(SHAPES, RotatingSubset(SHAPES, 3)), update(1)
     rounds = [codec.decode(codec.encode(values, codec.plan({}, number))) for number in range(3)]
     for name, tensor in values.items():
         np.testing.assert_allclose(sum(each[name] for each in rounds), 2 * tensor, atol=0.03)

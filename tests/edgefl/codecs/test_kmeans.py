@@ -35,9 +35,9 @@ def test_the_largest_values_arrive_as_their_nearest_centroids(keep, centroids):
     assert np.abs(sent[kept]).min() >= np.abs(sent[~kept]).max(initial=0)
     table = np.unique(received[kept])
     assert len(table) <= centroids
-    least = np.abs(sent[kept][:, None] - table).min(axis=1)
+    minimum = np.abs(sent[kept][:, None] - table).min(axis=1)
     rounding = np.abs(table).max() / 64  # centroids travel with 8 significant bits
-    assert (np.abs(sent - received)[kept] <= least + rounding).all()
+    assert (np.abs(sent - received)[kept] <= minimum + rounding).all()
 
 
 def test_each_tensor_has_centroids_of_its_own():

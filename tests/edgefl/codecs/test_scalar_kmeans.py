@@ -50,8 +50,8 @@ def test_small_values_keep_their_centroid_beside_a_huge_one():
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(FLOATS, st.integers(2, 9))
-def test_centroids_rise_within_the_range_of_any_values(values, most):
-    centroids = fit_centroids(values, most)
-    assert 1 <= len(centroids) <= most
+def test_centroids_rise_within_the_range_of_any_values(values, limit):
+    centroids = fit_centroids(values, limit)
+    assert 1 <= len(centroids) <= limit
     assert (centroids[:-1] <= centroids[1:]).all()
     assert values.min() <= centroids[0] and centroids[-1] <= values.max()

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from typer.testing import CliRunner
 
-from edgefl.commands.broker import app
+from edgefl.cli.broker import app
 from edgefl.harness.broker_check import CHECKS, check_broker, describe
 from edgefl.harness.brokers import KINDS, Broker, free_port, installed
 from edgefl.harness.faults import Faults

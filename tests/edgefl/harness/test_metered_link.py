@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from edgefl.harness.brokers import LOOPBACK, free_port
-from edgefl.harness.metered_link import Line, MeteredLink
+from edgefl.harness.metered_link import LinkSpeed, MeteredLink
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def received(receiver):
 
 def test_any_bytes_cross_unchanged_and_are_counted_by_direction_and_moment():
     up, down = random.Random(0).randbytes(3_000_000), b"answer"
-    with linked(Line()) as (link, server), ends(link, server) as (client, served):
+    with linked(LinkSpeed()) as (link, server), ends(link, server) as (client, served):
         before = time.time()
         with ThreadPoolExecutor() as pool:
             pool.submit(send, client, up)
@@ -50,7 +50,7 @@ def test_any_bytes_cross_unchanged_and_are_counted_by_direction_and_moment():
 
 def test_a_second_connection_gains_no_rate():
     with (
-        linked(Line(bytes_per_s=100_000, delay_s=0.1)) as (link, server),
+        linked(LinkSpeed(bytes_per_s=100_000, delay_s=0.1)) as (link, server),
         ends(link, server) as first,
         ends(link, server) as second,
     ):
@@ -63,15 +63,15 @@ def test_a_second_connection_gains_no_rate():
 
 def test_a_missing_server_closes_the_connection():
     with (
-        MeteredLink(free_port(), Line()) as link,
+        MeteredLink(free_port(), LinkSpeed()) as link,
         socket.create_connection((LOOPBACK, link.port)) as client,
     ):
         assert received(client) == b""
 
 
 def test_a_line_can_turn_fast_under_an_open_connection():
-    with linked(Line(bytes_per_s=1)) as (link, server), ends(link, server) as (client, served):
-        link.up.line = Line()
+    with linked(LinkSpeed(bytes_per_s=1)) as (link, server), ends(link, server) as (client, served):
+        link.up.line = LinkSpeed()
         send(client, bytes(10_000))
         served.settimeout(60)
         assert len(received(served)) == 10_000

@@ -2,15 +2,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from edgefl.audit.defences import summed
 from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
-from edgefl.features import BUDGETS, needs_of
-from edgefl.job_file import load_job
-from edgefl.methods import make_method
+from edgefl.job.file import load_job
+from edgefl.job.needs import BUDGETS, needs_of
+from edgefl.methods import make_strategy
 from edgefl.methods.federated.budgets import with_budgets
-from edgefl.privacy.audit.defences import summed
 
-BLUEPRINT = SimpleNamespace(format=1, task="seq2seq")
+SPEC = SimpleNamespace(format=1, task="seq2seq")
 
 
 def model(rows=8000, adapters=False, language=True):
@@ -18,7 +18,7 @@ def model(rows=8000, adapters=False, language=True):
 
 
 @pytest.mark.parametrize(
-    ("kit", "settings", "budgets"),
+    ("package", "settings", "budgets"),
     [
         (model(), "", (127, 300)),
         (model(), "exchange.kb_up=7.5", (7.5, 300)),
@@ -33,19 +33,19 @@ def model(rows=8000, adapters=False, language=True):
     ],
 )
 def test_a_new_job_gets_budgets_where_they_suit_and_then_needs_them_of_devices(
-    kit, settings, budgets
+    package, settings, budgets
 ):
-    job = with_budgets(load_job(None, settings.split()), kit)
+    job = with_budgets(load_job(None, settings.split()), package)
     assert (job.exchange.kb_up, job.exchange.kb_down) == budgets
-    assert (BUDGETS in needs_of(job, BLUEPRINT)) == any(budgets)
+    assert (BUDGETS in needs_of(job, SPEC)) == any(budgets)
 
 
 @pytest.mark.parametrize("codec", ["kmeans", "auto"])
 def test_the_audit_sums_a_budgeted_job_on_a_grid_as_a_secure_sum_would(codec):
     job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
-    assert isinstance(make_method(with_budgets(job, model()), model()).up, GridCodec)
+    assert isinstance(make_strategy(with_budgets(job, model()), model()).up, GridCodec)
 
 
 def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():
-    method = make_method(load_job(None), model())
+    method = make_strategy(load_job(None), model())
     assert isinstance(method.up, KMeansCodec) and isinstance(method.down, KMeansCodec)

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from edgefl.aggregation.running_sum import RunningSum, mean_of
 from edgefl.codecs import PayloadError
 from edgefl.codecs.sparse import decode_sparse, every_value
-from edgefl.job_file import load_job
-from edgefl.methods import make_method
-from edgefl.methods.running_sum import RunningSum, mean_of
+from edgefl.job.file import load_job
+from edgefl.methods import make_strategy
 from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
 
 SHAPES = {"matrix": (12, 4), "bias": (4,)}
@@ -22,7 +22,7 @@ def drawn(seed, shapes=SHAPES):
 
 def method_of(*settings, shapes=SHAPES, adapters=False):
     model = SimpleNamespace(shapes=shapes, adapters=adapters, language=False, initial_weights=drawn)
-    return make_method(load_job(None, settings), model)
+    return make_strategy(load_job(None, settings), model)
 
 
 def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():

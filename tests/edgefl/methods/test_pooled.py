@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.pooled.exactness import differences
 from deployment import write_rows
-from edgefl.calls.caller import Failure
-from edgefl.harness.benchmarks.pooled.exactness import differences
-from edgefl.harness.table_pool import TablePool
-from edgefl.job_file import load_job
-from edgefl.kits import build_job_kit
-from edgefl.methods.pooled import records
-from edgefl.methods.pooled.asking import Unanswered, ask, borrow_backbone
-from edgefl.methods.pooled.collecting import fetch_experts
-from edgefl.methods.pooled.dealing import MB, Footprint, deal
-from edgefl.methods.pooled.turn import Overtaken, Turn
+from edgefl.job.file import load_job
+from edgefl.methods.pooled_experts import records
+from edgefl.methods.pooled_experts.asking import Unanswered, ask, borrow_backbone
+from edgefl.methods.pooled_experts.collecting import fetch_experts
+from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.model.assembly import assemble_bundle
+from edgefl.methods.pooled_experts.model.layout import BackbonePackage
+from edgefl.methods.pooled_experts.placement import MB, Footprint, place_experts
+from edgefl.methods.pooled_experts.turn import Overtaken, Turn
+from edgefl.training.packages import build_job_package
+from edgefl.transport.calls.caller import Failure
 from edgefl.wire.tensors import encode_matrix
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
-from edgefl_models.pooling.assembly import assemble_bundle
-from edgefl_models.pooling.layout import BackboneKit
 from edgefl_models.sessions import Sessions
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.weights import weights_sha256
@@ -41,8 +41,8 @@ def job_with(settings=""):
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pooled")
     rows = write_rows(folder / "rows.csv", 60, seed=1)
-    kit = build_job_kit(folder / "kit", job_with("data.target=side"), rows)
-    return kit, load_examples(kit, rows)
+    package = build_job_package(folder / "kit", job_with("data.target=side"), rows)
+    return package, load_examples(package, rows)
 
 
 def pool_of(model, settings=""):
@@ -54,7 +54,7 @@ def take_turn(pool, model, overdue=False, short_of_memory=False):
     if short_of_memory:
         trainer.runtime.checkpointing = True
     turn = Turn("a", 1, experts, lambda: pool.pool, lambda: overdue)
-    return turn, turn.take(trainer, pool.kit.initial_weights(0), model[1], 0, 0).weights
+    return turn, turn.take(trainer, pool.package.initial_weights(0), model[1], 0, 0).weights
 
 
 def fail_once(pool, host, kind, outcome):
@@ -78,7 +78,7 @@ def test_a_step_in_float32_has_the_loss_and_gradients_of_one_process(model):
 def test_a_device_builds_only_its_own_experts(model):
     take_turn(pool := pool_of(model), model)
     built = sum(each.numel() for each in pool.device("a")[1].network.parameters())
-    assert built + 12 * pool.kit.expert_parameters == model[0].trainable_parameters
+    assert built + 12 * pool.package.expert_parameters == model[0].trainable_parameters
     assert [len(host.share.experts) for host in pool.hosts.values()] == [4, 4, 4]
 
 
@@ -114,7 +114,7 @@ def test_routing_goes_on_without_a_host_that_falls_silent_mid_step(model):
     first, now = model[0].initial_weights(0), pool.stacked()
     moved = {
         pool.pool.deal[layer][number]
-        for layer, stack in enumerate(each["up"].name for each in pool.kit.stacks)
+        for layer, stack in enumerate(each["up"].name for each in pool.package.stacks)
         for number in np.flatnonzero((now[stack] != first[stack]).any(axis=(1, 2)))
     }
     assert (len(turn.losses), turn.silent, moved) == (3, {"b"}, {"a", "c"})
@@ -156,7 +156,9 @@ def test_a_relay_borrows_the_most_trained_backbone_that_is_present(model):
     table = pool_of(model, "pooled.backbone=relay")
     peers, table.shelves["b"].trained = table.pool.peers, take_turn(table, model)[1]
     peers |= {"b": replace(peers["b"], turns=4), "c": replace(peers["c"], turns=5, present=False)}
-    borrow = partial(borrow_backbone, partial(table.exchange, "a"), table.pool, table.kit.shapes)
+    borrow = partial(
+        borrow_backbone, partial(table.exchange, "a"), table.pool, table.package.shapes
+    )
     weights, turns = borrow(3)
     assert (weights_sha256(weights), turns) == (weights_sha256(table.shelves["b"].trained), 4)
     assert borrow(4) is None
@@ -164,25 +166,25 @@ def test_a_relay_borrows_the_most_trained_backbone_that_is_present(model):
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
 def test_a_bundle_written_expert_by_expert_is_the_whole_models(model, tmp_path, bits):
-    table, kit = pool_of(model), BackboneKit(model[0].folder)
-    held = (replace(p, bits=bits if p.std else 32) for p in kit.whole.blueprint.parameters)
-    kit.whole.blueprint = replace(kit.whole.blueprint, parameters=lay_out(held))
+    table, package = pool_of(model), BackbonePackage(model[0].folder)
+    held = (replace(p, bits=bits if p.std else 32) for p in package.whole.spec.parameters)
+    package.whole.spec = replace(package.whole.spec, parameters=lay_out(held))
     (whole := tmp_path / "whole").mkdir(), (pieced := tmp_path / "pieced").mkdir()
-    write_bundle(kit.whole, kit.whole.initial_weights(0), whole)
-    (whole / "blueprint.json").write_bytes(msgspec.json.encode(kit.whole.blueprint))
-    experts = fetch_experts(partial(table.exchange, "a"), table.pool, kit, set(NAMES))
-    assert not assemble_bundle(BackboneKit(whole), kit.initial_weights(0), experts, pieced)
+    write_bundle(package.whole, package.whole.initial_weights(0), whole)
+    (whole / "blueprint.json").write_bytes(msgspec.json.encode(package.whole.spec))
+    experts = fetch_experts(partial(table.exchange, "a"), table.pool, package, set(NAMES))
+    assert not assemble_bundle(BackbonePackage(whole), package.initial_weights(0), experts, pieced)
     assert (pieced / "weights.bin").read_bytes() == (whole / "weights.bin").read_bytes()
 
 
 @pytest.mark.parametrize("hosts", [{"a", "b", "c"}, {"a", "c"}, {"a"}])
 def test_a_bundle_answers_as_the_pool_does_with_the_same_hosts(model, tmp_path, hosts):
     _, backbone = take_turn(table := pool_of(model), model)
-    fetched = fetch_experts(partial(table.exchange, "a"), table.pool, table.kit, hosts)
-    assert len(assemble_bundle(table.kit, backbone, fetched, tmp_path)) == 12 - 4 * len(hosts)
+    fetched = fetch_experts(partial(table.exchange, "a"), table.pool, table.package, hosts)
+    assert len(assemble_bundle(table.package, backbone, fetched, tmp_path)) == 12 - 4 * len(hosts)
     experts, trainer = table.device("a")
     experts.begin(1, hosts)
-    load_weights(trainer.network.eval(), table.kit.blueprint, backbone)
+    load_weights(trainer.network.eval(), table.package.spec, backbone)
     inputs = {"values": next(model[1].batches(8))["values"]}
     pooled, served = (e.run("model.onnx", inputs) for e in (trainer.network, Sessions(tmp_path, 1)))
     np.testing.assert_allclose(served[0], pooled[0], atol=1e-5)
@@ -191,10 +193,10 @@ def test_a_bundle_answers_as_the_pool_does_with_the_same_hosts(model, tmp_path, 
 def test_experts_are_dealt_by_memory_in_every_layer_and_never_beyond_it():
     footprint = Footprint(2, 12, 100 * MB, 8 * MB, 2 * MB)
     rooms = {name: footprint.room(mb) for name, mb in {"a": 700, "b": 300, "c": 90}.items()}
-    assert [Counter(layer) for layer in deal(footprint, rooms)] == [{"a": 9, "b": 3}] * 2
+    assert [Counter(layer) for layer in place_experts(footprint, rooms)] == [{"a": 9, "b": 3}] * 2
     for tight in ({"a": 23, "b": 1}, {"a": 7, "b": 8, "c": 9}):
-        assert Counter(host for layer in deal(footprint, tight) for host in layer) == tight
-    assert deal(footprint, {"a": 22, "b": 1}) is None
+        assert Counter(host for layer in place_experts(footprint, tight) for host in layer) == tight
+    assert place_experts(footprint, {"a": 22, "b": 1}) is None
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from edgefl.harness.benchmarks.privacy.differential import second_opinion
-from edgefl.job_file import load_job
-from edgefl.methods import make_method
+from benchmarks.privacy.differential import second_opinion
+from edgefl.job.file import load_job
+from edgefl.methods import make_strategy
 from edgefl.privacy.fleet_budget import EPSILON, next_noise, small_fleet_warning
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.opening import open_round
@@ -23,7 +23,7 @@ def job_with(*changes):
 
 
 def round_of(job, values, notes=None, done=0):
-    method = make_method(job, SimpleNamespace(shapes=SHAPES, adapters=False, language=False))
+    method = make_strategy(job, SimpleNamespace(shapes=SHAPES, adapters=False, language=False))
     base = Version(done, bytes(32))
     roster = Roster({}, 0.0, Random(0))
     current = open_round(Opening(job, method, Call(base, b""), notes or {}, roster, 0.0))

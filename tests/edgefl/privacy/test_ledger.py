@@ -2,8 +2,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from edgefl.harness.benchmarks.privacy.differential import second_opinion
-from edgefl.job_file import load_job
+from benchmarks.privacy.differential import second_opinion
+from edgefl.job.file import load_job
 from edgefl.privacy.accounting import budget_of
 from edgefl.privacy.ledger import Guarantee, Ledger, Spent, open_account
 from edgefl_models.errors import EdgeflError

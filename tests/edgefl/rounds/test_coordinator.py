@@ -8,11 +8,11 @@ import pytest
 from edgefl.harness.rehearsal.gateway import Disk, unsigned
 from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE, SUMMABLE_METHOD, identity_of
 from edgefl.job import Job, RoundSettings
-from edgefl.privacy.secure_sum import records
-from edgefl.privacy.secure_sum.summand import Summand
+from edgefl.privacy.secure_aggregation import records
+from edgefl.privacy.secure_aggregation.client import MaskingClient
 from edgefl.privacy.settings import PrivacySettings
 from edgefl.rounds.coordinator import Coordinator
-from edgefl.rounds.gateway_state import Commit, GatewayState, Progress, Send
+from edgefl.rounds.gateway_state import Commit, GatewayState, JobProgress, Send
 from edgefl.rounds.rollout import Rollout
 from edgefl.wire.messages import Answer, Notice, Snapshot, Status, Update, Version, Want
 from edgefl_models.weights import weights_sha256
@@ -24,7 +24,7 @@ class Table:
     def __init__(self, names, secure_sum=False, **settings):
         weights = METHOD.first_weights()
         self.first = Version(0, weights_sha256(weights))
-        self.disk = Disk(GatewayState(Progress(self.first), weights, {}))
+        self.disk = Disk(GatewayState(JobProgress(self.first), weights, {}))
         settings = RoundSettings(**{"min_devices": len(names), "release_every": 99} | settings)
         self.job = Job(round=settings, privacy=PrivacySettings(secure_sum=secure_sum))
         self.method = SUMMABLE_METHOD if secure_sum else METHOD
@@ -206,7 +206,7 @@ def test_a_nudge_does_not_repeat_a_long_request_until_it_is_known_to_be_lost():
     for name in "abc":
         table.rules.on_hello(name, identity_of(name).public.signing, True, 0)
         request = records.read(table.notices[name].request)
-        reply = Summand(request.attempt, identity_of(name), 3).answer(request)
+        reply = MaskingClient(request.attempt, identity_of(name), 3).answer(request)
         table.hear(name, Answer(records.pack(reply)))
     request = table.notices["a"].request
     assert isinstance(records.read(request), records.AskShares)

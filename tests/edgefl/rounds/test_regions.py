@@ -15,9 +15,16 @@ from edgefl.harness.rehearsal.promise import Promise
 from edgefl.harness.rehearsal.schedule import Board, Schedule, Storm, draw_schedule
 from edgefl.harness.rehearsal.toy import METHOD
 from edgefl.job import Job, RoundSettings
-from edgefl.rounds.gateway_state import Candidate, Commit, SaveStanding, SkipTo, Standing, TellRoot
-from edgefl.rounds.regional_coordinator import RegionalCoordinator
-from edgefl.rounds.regional_rollout import RegionalRollout
+from edgefl.regions.coordinator import RegionalCoordinator
+from edgefl.regions.rollout import RegionalRollout
+from edgefl.rounds.gateway_state import (
+    Candidate,
+    Commit,
+    SaveStanding,
+    SkipTo,
+    TellRoot,
+    UplinkState,
+)
 from edgefl.wire.messages import read_release
 from edgefl_models.weights import weights_sha256
 
@@ -51,7 +58,7 @@ class Region(Gateway):
     def __init__(self, name, job, root):
         super().__init__(job, root.world, Promise(job))
         self.promise.versions = root.promise.versions
-        self.uplink, self.standing, self.root = Uplink(name, root, self), Standing(), root
+        self.uplink, self.standing, self.root = Uplink(name, root, self), UplinkState(), root
         self.sums = []
 
     def kill(self, down_s):

@@ -8,7 +8,7 @@ from edgefl.wire.envelope import MAX_BODY_BYTES
 from edgefl.wire.messages import Manifest, Piece, Receipt, Update, Version
 from edgefl.wire.topics import EVERYONE, GATEWAY
 from edgefl_models.errors import EdgeflError
-from wire_pair import MOST_BYTES, NAME, Pair
+from wire_pair import MAX_BYTES, NAME, Pair
 
 
 def update_of(size):
@@ -72,7 +72,7 @@ def test_an_altered_chunk_of_a_broadcast_costs_only_itself(pair):
 
 def test_an_oversized_message_is_refused_before_any_of_it_travels(pair):
     seen = []
-    pair.device.send(GATEWAY, update_of(MOST_BYTES))
+    pair.device.send(GATEWAY, update_of(MAX_BYTES))
     assert pair.pump(lambda packet: not seen.append(packet)) == []
     assert len(seen) == 1 and pair.gateway.dropped == {"oversized": 1}
 
@@ -80,8 +80,8 @@ def test_an_oversized_message_is_refused_before_any_of_it_travels(pair):
 def test_made_up_manifests_receipts_and_chunks_from_a_member_change_nothing(pair):
     draw = random.Random(0)
     for _ in range(500):
-        size = draw.choice([0, 1, 70_000, MOST_BYTES, 2**62])
-        hashes = draw.randbytes(draw.choice([0, 16, 32, 16 * chunks.chunk_count(MOST_BYTES)]))
+        size = draw.choice([0, 1, 70_000, MAX_BYTES, 2**62])
+        hashes = draw.randbytes(draw.choice([0, 16, 32, 16 * chunks.chunk_count(MAX_BYTES)]))
         kind = draw.choice(["update", "steps", "hello", "../x"])
         manifest = Manifest(kind, size, draw.randbytes(32), hashes, draw.random() < 0.5)
         pair.device.send(GATEWAY, manifest)

@@ -1,6 +1,6 @@
 import pytest
 
-from edgefl.calls.frames import FRAMES, SLICE_BYTES, Request
+from edgefl.transport.calls.frames import FRAMES, SLICE_BYTES, Request
 from edgefl.wire.envelope import MAX_PACKET_BYTES, parse
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity

@@ -8,11 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from edgefl_models.backbones.base import Runtime
-from edgefl_models.blueprint import Blueprint
-from edgefl_models.kit_building import build_kit
-from edgefl_models.pretrained import architecture
+from edgefl_models.architectures.base import Runtime
+from edgefl_models.architectures.pretrained import architecture
+from edgefl_models.package_building import build_package
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+from edgefl_models.spec import ModelSpec
 
 SPECIAL = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk", "mask")}
 WORDS = [*SPECIAL.values(), *(f"w{index}" for index in range(43))]
@@ -76,17 +76,17 @@ def published(tmp_path_factory):
 
 @pytest.fixture
 def prepare(tmp_path_factory):
-    """Prepares the model in a folder for a role. Returns the kit's folder and the blueprint."""
+    """Prepares the model in a folder for a role. Returns the package's folder and the spec."""
 
     def run(source, role="encoder", **train):
-        blueprint = Blueprint(
+        spec = ModelSpec(
             data=DataSettings(task="this task", max_tokens=16),
             model=ModelSettings(name=f"hf:{source}"),
             train=TrainSettings(**train),
             input_kind="text",
         )
         folder = tmp_path_factory.mktemp("kit")
-        return folder, architecture.prepare(folder, blueprint, role, list)
+        return folder, architecture.prepare(folder, spec, role, list)
 
     return run
 
@@ -134,13 +134,13 @@ def data_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def kit_of(published, data_of, tmp_path_factory):
+def package_of(published, data_of, tmp_path_factory):
     @functools.cache
     def build(name, task, **train):
         data, sample = data_of(task)
         model = ModelSettings(name=f"hf:{published(name)[1]}")
         folder = tmp_path_factory.mktemp("kit")
-        return build_kit(
+        return build_package(
             folder, data, model, TrainSettings(batch=8, **train), sample=sample, seed=0
         )
 

@@ -16,9 +16,11 @@ from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256
 
 
-def train(kit, path, steps=20):
-    trainer, examples = Trainer(kit), load_examples(kit, path)
-    weights, _ = trainer.train(kit.initial_weights(0), examples, seed=0, progress=0, steps=steps)
+def train(package, path, steps=20):
+    trainer, examples = Trainer(package), load_examples(package, path)
+    weights, _ = trainer.train(
+        package.initial_weights(0), examples, seed=0, progress=0, steps=steps
+    )
     return trainer, examples, weights
 
 
@@ -47,58 +49,62 @@ def loss_of(score):
     ],
     ids=str,
 )
-def test_it_learns_and_its_bundle_scores_alike(name, task, settings, kit_of, data_of, tmp_path):
-    kit, (_, path) = kit_of(name, task, lr=3e-3, **settings), data_of(task)
-    trainer, examples, weights = train(kit, path)
-    before, after = (trainer.evaluate(each, examples) for each in (kit.initial_weights(0), weights))
+def test_it_learns_and_its_bundle_scores_alike(name, task, settings, package_of, data_of, tmp_path):
+    package, (_, path) = package_of(name, task, lr=3e-3, **settings), data_of(task)
+    trainer, examples, weights = train(package, path)
+    before, after = (
+        trainer.evaluate(each, examples) for each in (package.initial_weights(0), weights)
+    )
     assert loss_of(after) < 0.9 * loss_of(before)
 
-    write_bundle(kit, weights, tmp_path)
+    write_bundle(package, weights, tmp_path)
     predictor = Predictor(tmp_path, threads=1)
     assert loss_of(predictor.score_file(path)) == pytest.approx(loss_of(after), rel=0.03, abs=0.01)
     rows = [{"text": text, "other": "w40"} for text in ("w0 w1 w2", "w20", "")]
     assert predictor.predict(rows)[1] == predictor.predict(rows[1:2])[0]
 
 
-def test_a_device_trains_to_the_same_bits_without_transformers(kit_of, data_of):
-    kit, (_, path) = kit_of("bare-bert", "classify", lr=3e-3), data_of("classify")
+def test_a_device_trains_to_the_same_bits_without_transformers(package_of, data_of):
+    package, (_, path) = package_of("bare-bert", "classify", lr=3e-3), data_of("classify")
     script = """
 import pathlib, sys
 sys.modules["transformers"] = sys.modules["huggingface_hub"] = None
-from edgefl_models import examples, kit, weights
+from edgefl_models import examples, package, weights
 from edgefl_models.training import choices, trainer
-held, made = kit.Kit(pathlib.Path(sys.argv[1])), choices.Choices()
+held, made = package.ModelPackage(pathlib.Path(sys.argv[1])), choices.Choices()
 made.remember("integer kernel", lambda: "onnxruntime")
 rows = examples.load_examples(held, pathlib.Path(sys.argv[2]))
 learner = trainer.Trainer(held, choices=made)
 trained = learner.train(held.initial_weights(0), rows, seed=0, progress=0, steps=3)
 print(weights.weights_sha256(trained.weights).hex())
 """
-    printed = subprocess.check_output([sys.executable, "-c", script, kit.folder, path], text=True)
-    assert printed.strip() == weights_sha256(train(kit, path, steps=3)[2]).hex()
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, package.folder, path], text=True
+    )
+    assert printed.strip() == weights_sha256(train(package, path, steps=3)[2]).hex()
 
 
 @pytest.mark.parametrize(("only", "part"), [("head", "head."), ("adapters", ".lora_")])
-def test_one_part_can_be_trained_alone(only, part, kit_of, data_of):
-    kit = kit_of("bert", "classify", only=only)
-    first, weights = kit.initial_weights(0), train(kit, data_of("classify")[1], steps=3)[2]
+def test_one_part_can_be_trained_alone(only, part, package_of, data_of):
+    package = package_of("bert", "classify", only=only)
+    first, weights = package.initial_weights(0), train(package, data_of("classify")[1], steps=3)[2]
     changed = [name for name in weights if not np.array_equal(weights[name], first[name])]
     assert changed and changed == [name for name in weights if part in name]
 
 
-def test_training_every_weight_starts_from_the_published_ones(kit_of, published):
-    weights = kit_of("bert", "classify", lr=3e-3, lora_rank=0).initial_weights(0)
+def test_training_every_weight_starts_from_the_published_ones(package_of, published):
+    weights = package_of("bert", "classify", lr=3e-3, lora_rank=0).initial_weights(0)
     theirs = published("bert")[0].bert.encoder.layer[1].output.dense.weight
     assert np.array_equal(weights["backbone.encoder.layers.1.feed.down.weight"], theirs.detach())
 
 
-def test_too_little_memory_is_refused_and_enough_changes_nothing(kit_of, data_of):
-    kit, (_, path) = kit_of("llama", "causal-lm", lr=3e-3), data_of("causal-lm")
+def test_too_little_memory_is_refused_and_enough_changes_nothing(package_of, data_of):
+    package, (_, path) = package_of("llama", "causal-lm", lr=3e-3), data_of("causal-lm")
     with pytest.raises(EdgeflError, match=r"needs about \d+ MB"):
-        Trainer(kit, memory_limit_mb=50)
-    limited, examples = Trainer(kit, memory_limit_mb=1_000_000), load_examples(kit, path)
-    weights, _ = limited.train(kit.initial_weights(0), examples, seed=0, progress=0, steps=2)
-    assert weights_sha256(weights) == weights_sha256(train(kit, path, steps=2)[2])
+        Trainer(package, memory_limit_mb=50)
+    limited, examples = Trainer(package, memory_limit_mb=1_000_000), load_examples(package, path)
+    weights, _ = limited.train(package.initial_weights(0), examples, seed=0, progress=0, steps=2)
+    assert weights_sha256(weights) == weights_sha256(train(package, path, steps=2)[2])
 
 
 def configured(**changes):

@@ -130,12 +130,14 @@ def test_the_base_is_held_in_that_many_bits(bits, share, backbone):
 
 
 @pytest.mark.parametrize(("name", "train"), [("bert", {}), ("bert", {"only": "head"})])
-def test_removing_a_record_moves_a_clipped_sum_by_the_bound_at_most(kit_of, data_of, name, train):
-    kit = kit_of(name, "classify", **train)
-    trainer, records = Trainer(kit), load_examples(kit, data_of("classify")[1])
+def test_removing_a_record_moves_a_clipped_sum_by_the_bound_at_most(
+    package_of, data_of, name, train
+):
+    package = package_of(name, "classify", **train)
+    trainer, records = Trainer(package), load_examples(package, data_of("classify")[1])
 
     def summed(sample):
-        local = trainer.begin_round(kit.initial_weights(0), records, seed=0)
+        local = trainer.begin_round(package.initial_weights(0), records, seed=0)
         return torch.cat([each.flatten() for each in clipped_sum(local, np.array(sample), 0.01)])
 
     assert 0.0099 < float((summed([0, 1, 2, 3]) - summed([0, 2, 3])).norm()) <= 0.01

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from edgefl_models.backbones.base import Runtime
-from edgefl_models.pretrained import kernels
-from edgefl_models.pretrained.quantization import LARGEST, quantize, unpack
+from edgefl_models.architectures.base import Runtime
+from edgefl_models.architectures.pretrained import kernels
+from edgefl_models.architectures.pretrained.quantization import LARGEST, quantize, unpack
 from edgefl_models.training.choices import Choices
 
 

@@ -5,8 +5,8 @@ import transformers
 from safetensors.numpy import load_file
 from torch.testing import assert_close
 
+from edgefl_models.architectures.pretrained.peft_export import export_adapters
 from edgefl_models.errors import EdgeflError
-from edgefl_models.pretrained.peft_export import export_adapters
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 
@@ -22,19 +22,21 @@ from edgefl_models.training.trainer import Trainer
     ],
 )
 def test_peft_loads_the_adapters_and_gives_the_same_outputs(
-    name, task, kind, kit_of, published, batch, tmp_path
+    name, task, kind, package_of, published, batch, tmp_path
 ):
-    kit, (ids, mask) = kit_of(name, task, bits=32, lora_rank=3), batch
+    package, (ids, mask) = package_of(name, task, bits=32, lora_rank=3), batch
     random = np.random.default_rng(0)
-    weights = {key: random.normal(0, 0.1, shape).astype("f") for key, shape in kit.shapes.items()}
-    export_adapters(kit, weights, tmp_path)
+    weights = {
+        key: random.normal(0, 0.1, shape).astype("f") for key, shape in package.shapes.items()
+    }
+    export_adapters(package, weights, tmp_path)
 
     base = getattr(transformers, kind).from_pretrained(published(name)[1])
     targets = {"decoder_input_ids": ids} if task == "seq2seq" else {}
     theirs = peft.PeftModel.from_pretrained(base, tmp_path)(ids, mask.long(), **targets)[0]
 
-    network = Trainer(kit).network
-    load_weights(network, kit.blueprint, weights)
+    network = Trainer(package).network
+    load_weights(network, package.spec, weights)
     model = network.backbone
     ours = model.encode(ids, mask)
     if task == "seq2seq":
@@ -47,7 +49,7 @@ def test_peft_loads_the_adapters_and_gives_the_same_outputs(
     assert_close(ours[mask], theirs[mask], atol=2e-4, rtol=1e-4)
 
 
-def test_a_job_without_adapters_has_none_to_export(kit_of, tmp_path):
-    kit = kit_of("bert", "classify", only="head")
+def test_a_job_without_adapters_has_none_to_export(package_of, tmp_path):
+    package = package_of("bert", "classify", only="head")
     with pytest.raises(EdgeflError, match="without adapters"):
-        export_adapters(kit, kit.initial_weights(0), tmp_path)
+        export_adapters(package, package.initial_weights(0), tmp_path)

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from edgefl.job_file import load_job
+from edgefl.job.file import load_job
+from edgefl.methods.split.model.cut import Cut, Placement
+from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.relay import LocalStage, Relay
+from edgefl.methods.split.model.side_package import write_side_package
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.serving import Predictor
 from edgefl_models.sessions import Sessions
 from edgefl_models.settings import DataSettings, TrainSettings
-from edgefl_models.split.cut import Cut, Placement
-from edgefl_models.split.joined import Joined
-from edgefl_models.split.relay import LocalStage, Relay
-from edgefl_models.split.side_kit import write_side_kit
 from edgefl_models.training.trainer import Trainer
 from split_scene import SplitScene
 
@@ -38,23 +38,25 @@ MODELS = [
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=lambda model: "-".join(map(str, model)))
-def model(request, kit_of, data_of, make_kit, toy):
-    """A kit in float32, weights of which none is zero, and examples."""
+def model(request, package_of, data_of, make_package, toy):
+    """A package in float32, weights of which none is zero, and examples."""
     name, task, rank = request.param
     if task == "numbers":
         data, file = DataSettings(), toy("rows").train_file
     else:
         data, file = data_of(task)
     if name in ("transformer", "moe"):
-        kit = make_kit(file, data, train=TrainSettings(bits=32, batch=8), name=name, layers=2)
+        package = make_package(
+            file, data, train=TrainSettings(bits=32, batch=8), name=name, layers=2
+        )
     else:
-        kit = kit_of(name, task, bits=32, lora_rank=rank)
+        package = package_of(name, task, bits=32, lora_rank=rank)
     random = np.random.default_rng(0)
     weights = {
         name: tensor + random.normal(0, 0.02, tensor.shape).astype(np.float32)
-        for name, tensor in kit.initial_weights(0).items()
+        for name, tensor in package.initial_weights(0).items()
     }
-    return kit, weights, load_examples(kit, file)
+    return package, weights, load_examples(package, file)
 
 
 def gradients(*networks):
@@ -68,8 +70,8 @@ def gradients(*networks):
 
 @pytest.mark.parametrize("cut", CUTS, ids=str)
 def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
-    kit, weights, examples = model
-    whole, joined = Trainer(kit), Joined(kit, cut)
+    package, weights, examples = model
+    whole, joined = Trainer(package), Joined(package, cut)
     whole.micro_batch = joined.trainer.micro_batch = 5
     joined.gateway.begin(weights, seed=0, progress=0)
     rounds = [each.begin_round(weights, examples, 0) for each in (whole, joined.trainer)]
@@ -80,12 +82,14 @@ def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
     assert found.keys() == expected.keys()
     for name, gradient in expected.items():
         torch.testing.assert_close(found[name], gradient, atol=1e-5, rtol=0)
-    scores = [each.evaluate(weights, examples, most=8).value for each in (whole, joined)]
+    scores = [each.evaluate(weights, examples, limit=8).value for each in (whole, joined)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-5)
 
 
-def test_each_side_builds_only_its_own_layers(kit_of):
-    joined = Joined(kit_of("llama", "causal-lm", bits=32, lora_rank=2), Cut("head-body-tail", 1, 0))
+def test_each_side_builds_only_its_own_layers(package_of):
+    joined = Joined(
+        package_of("llama", "causal-lm", bits=32, lora_rank=2), Cut("head-body-tail", 1, 0)
+    )
     on_device, on_gateway = (
         set(p.network.state_dict()) for p in (joined.device, joined.gateway.parts)
     )
@@ -94,12 +98,12 @@ def test_each_side_builds_only_its_own_layers(kit_of):
     assert on_gateway and all(".layers.1." in name for name in on_gateway)
 
 
-def test_tuning_the_device_leaves_the_body_as_it_was(kit_of, data_of):
-    kit = kit_of("bert", "regress", bits=32, lora_rank=2)
-    first, examples = kit.initial_weights(0), load_examples(kit, data_of("regress")[1])
+def test_tuning_the_device_leaves_the_body_as_it_was(package_of, data_of):
+    package = package_of("bert", "regress", bits=32, lora_rank=2)
+    first, examples = package.initial_weights(0), load_examples(package, data_of("regress")[1])
 
     def moved(tune):
-        joined = Joined(kit, Cut("head-body-tail", 1, 0, tune))
+        joined = Joined(package, Cut("head-body-tail", 1, 0, tune))
         trained = joined.train(first, examples, seed=0, progress=0, steps=2).weights
         return {name for name in first if (trained[name] != first[name]).any()}
 
@@ -107,34 +111,37 @@ def test_tuning_the_device_leaves_the_body_as_it_was(kit_of, data_of):
     assert moved("device") == {name for name in first if ".layers.1." not in name}
 
 
-def test_a_cut_that_leaves_the_gateway_nothing_is_refused(kit_of):
+def test_a_cut_that_leaves_the_gateway_nothing_is_refused(package_of):
     with pytest.raises(EdgeflError, match="only 2 layer"):
-        Placement(kit_of("bert", "regress", bits=32, lora_rank=2), Cut("head-body-tail", 1, 1))
+        Placement(package_of("bert", "regress", bits=32, lora_rank=2), Cut("head-body-tail", 1, 1))
 
 
 @pytest.mark.parametrize("cut", [Cut("head-body-tail", 1, 0), Cut("head-tail", 0)], ids=str)
 def test_the_exported_parts_score_as_the_whole_model_does(model, cut, tmp_path):
-    kit, weights, examples = model
-    placement, stages = Placement(kit, cut), {}
+    package, weights, examples = model
+    placement, stages = Placement(package, cut), {}
     for side in ("device", "gateway"):
-        own, bundle = write_side_kit(placement, side, tmp_path / side), tmp_path / f"{side}-bundle"
+        own, bundle = (
+            write_side_package(placement, side, tmp_path / side),
+            tmp_path / f"{side}-bundle",
+        )
         bundle.mkdir()
         write_bundle(own, {name: weights[name] for name in own.shapes}, bundle)
         sessions = Sessions(bundle, 1)
         stages |= {part: LocalStage(sessions, placement, part) for part in placement.parts(side)}
         assert np.isfinite(Predictor(bundle).probe()).all()
 
-    score = kit.task.score(Relay(placement, stages), examples.batches(3, 6))
-    whole = Trainer(kit).evaluate(weights, examples, most=6)
+    score = package.task.score(Relay(placement, stages), examples.batches(3, 6))
+    whole = Trainer(package).evaluate(weights, examples, limit=6)
     assert score.value == pytest.approx(whole.value, abs=1e-4)
     with pytest.raises(EdgeflError, match="only a part"):
-        Predictor(bundle).predict([dict.fromkeys(kit.blueprint.inputs, "1")])
+        Predictor(bundle).predict([dict.fromkeys(package.spec.inputs, "1")])
 
 
-def test_a_device_is_sent_nothing_of_the_gateways_layers(kit_of, tmp_path):
-    kit = kit_of("llama", "causal-lm", bits=8, lora_rank=2)
-    own = write_side_kit(Placement(kit, Cut()), "device", tmp_path / "kit")
-    assert any(b"layers.1." in file.read_bytes() for file in kit.folder.iterdir())
+def test_a_device_is_sent_nothing_of_the_gateways_layers(package_of, tmp_path):
+    package = package_of("llama", "causal-lm", bits=8, lora_rank=2)
+    own = write_side_package(Placement(package, Cut()), "device", tmp_path / "kit")
+    assert any(b"layers.1." in file.read_bytes() for file in package.folder.iterdir())
     assert not any(b"layers.1." in file.read_bytes() for file in own.folder.iterdir())
 
 
@@ -147,10 +154,12 @@ def test_a_device_is_sent_nothing_of_the_gateways_layers(kit_of, tmp_path):
         ("aggregate.rule=median", {}),
     ],
 )
-def test_a_round_moves_every_weight_even_if_one_side_has_none(kit_of, data_of, settings, train):
-    kit = kit_of("bert", "regress", bits=8, lora_rank=2, steps=2, **train)
+def test_a_round_moves_every_weight_even_if_one_side_has_none(package_of, data_of, settings, train):
+    package = package_of("bert", "regress", bits=8, lora_rank=2, steps=2, **train)
     job = load_job(None, ["method=split", "round.min_devices=2", *settings.split()])
-    scene = SplitScene(job, kit, dict.fromkeys("ab", load_examples(kit, data_of("regress")[1])))
+    scene = SplitScene(
+        job, package, dict.fromkeys("ab", load_examples(package, data_of("regress")[1]))
+    )
     first = scene.weights
     scene.play(1)
-    assert all((scene.weights[name] != first[name]).any() for name in kit.shapes)
+    assert all((scene.weights[name] != first[name]).any() for name in package.shapes)

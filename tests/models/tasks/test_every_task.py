@@ -20,7 +20,7 @@ def test_model_learns_its_task(each_toy):
 
 
 def test_bundle_scores_as_torch_does(each_toy):
-    examples = load_examples(each_toy.kit, each_toy.test_file)
+    examples = load_examples(each_toy.package, each_toy.test_file)
     ours = each_toy.trainer.evaluate(each_toy.weights, examples)
     served = each_toy.predictor.score_file(each_toy.test_file)
     assert served.value == pytest.approx(ours.value, rel=1e-3)
@@ -30,7 +30,7 @@ def test_bundle_scores_as_torch_does(each_toy):
 def test_answer_does_not_depend_on_other_rows(each_toy):
     together = list(each_toy.predictor.predict_file(each_toy.test_file))
     last = (
-        each_toy.test_rows[-23:] if each_toy.kit.blueprint.data.window else each_toy.test_rows[-1:]
+        each_toy.test_rows[-23:] if each_toy.package.spec.data.window else each_toy.test_rows[-1:]
     )
     assert each_toy.predictor.predict(last)[-1] == together[-1]
     assert json.loads(json.dumps(together)) == together
@@ -41,10 +41,10 @@ def test_no_rows_give_no_answers(each_toy):
 
 
 def test_empty_and_long_cells_still_get_an_answer(each_toy):
-    blueprint = each_toy.kit.blueprint
-    long = "the lamp 灯 [END] " * 300 if blueprint.input_kind == "text" else 1e30
-    rows = [{**each_toy.test_rows[0], **dict.fromkeys(blueprint.inputs, c)} for c in (None, long)]
-    answers = each_toy.predictor.predict(rows * (blueprint.data.window or 1))
+    spec = each_toy.package.spec
+    long = "the lamp 灯 [END] " * 300 if spec.input_kind == "text" else 1e30
+    rows = [{**each_toy.test_rows[0], **dict.fromkeys(spec.inputs, c)} for c in (None, long)]
+    answers = each_toy.predictor.predict(rows * (spec.data.window or 1))
     assert len(answers) == 2
     json.dumps(answers, allow_nan=False)
 
@@ -63,7 +63,7 @@ def test_repeating_a_round_gives_the_same_bits(each_toy):
 
 
 def test_probe_tells_other_weights_apart(each_toy, make_bundle):
-    untrained = Predictor(make_bundle(each_toy.kit, each_toy.kit.initial_weights(1)))
+    untrained = Predictor(make_bundle(each_toy.package, each_toy.package.initial_weights(1)))
     probe = each_toy.predictor.probe()
     assert 0 < len(probe) <= 64
     assert each_toy.predictor.matches([value * 1.0001 for value in probe])
@@ -81,7 +81,7 @@ def test_graphs_are_valid_onnx(each_toy):
 def test_plain_onnxruntime_gives_nearly_the_same_outputs(each_toy):
     ours = Sessions(each_toy.bundle, threads=1)
     for graph, names in ours.inputs.items():
-        inputs = {name: made_up_input(name, each_toy.kit.blueprint, ours) for name in names}
+        inputs = {name: made_up_input(name, each_toy.package.spec, ours) for name in names}
         plain = onnxruntime.InferenceSession(each_toy.bundle / graph).run(None, inputs)[0]
         error = plain - ours.run(graph, inputs)[0]
         assert np.linalg.norm(error) < 0.05 * np.linalg.norm(plain)

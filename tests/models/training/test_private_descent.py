@@ -18,8 +18,8 @@ def flat(tensors):
 
 def test_removing_a_record_moves_the_clipped_sum_by_the_bound_at_most(each_toy):
     records, first = (
-        load_records(each_toy.kit, each_toy.train_file),
-        each_toy.kit.initial_weights(0),
+        load_records(each_toy.package, each_toy.train_file),
+        each_toy.package.initial_weights(0),
     )
 
     def summed(sample):
@@ -38,7 +38,7 @@ def test_a_step_without_records_is_noise_of_the_stated_size_that_no_seed_repeats
         assert DpSgd(rate=0.0, noise=3.0, clip=CLIP).gradient(local) == 0
         found.append(flat(weight.grad for weight in local.network.trainable().values()))
         local.network.zero_grad()
-    assert float(found[0].std()) == pytest.approx(3.0 / text.kit.blueprint.train.batch, rel=0.05)
+    assert float(found[0].std()) == pytest.approx(3.0 / text.package.spec.train.batch, rel=0.05)
     assert not torch.equal(*found)
 
 
@@ -50,24 +50,24 @@ def test_the_systems_draws_have_their_distributions():
 
 
 @pytest.mark.parametrize(
-    "descent", [DpSgd(0.1, 0.3, 1.0), SharpnessAware(), BlurLus(bound=1.0)], ids=type
+    "local_update", [DpSgd(0.1, 0.3, 1.0), SharpnessAware(), BlurLus(bound=1.0)], ids=type
 )
-def test_each_descent_learns(toy, descent):
+def test_each_descent_learns(toy, local_update):
     rows = toy("rows")
-    first = rows.kit.initial_weights(0)
+    first = rows.package.initial_weights(0)
     trained = rows.trainer.train(
-        first, rows.examples, seed=0, progress=0, steps=20, descent=descent
+        first, rows.examples, seed=0, progress=0, steps=20, local_update=local_update
     )
     assert rows.trainer.evaluate(trained.weights, rows.examples).value > 0.8
 
 
 def test_blur_shortens_an_update_and_lus_thins_it(toy):
     rows = toy("rows")
-    first = rows.kit.initial_weights(0)
+    first = rows.package.initial_weights(0)
 
-    def update(descent):
+    def update(local_update):
         done = rows.trainer.train(
-            first, rows.examples, seed=0, progress=0, steps=12, descent=descent
+            first, rows.examples, seed=0, progress=0, steps=12, local_update=local_update
         )
         return subtract(done.weights, first)
 

@@ -18,7 +18,7 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-5}
 
 
 def gradient(toy, trainer, *, training=False):
-    load_weights(trainer.network, toy.kit.blueprint, toy.kit.initial_weights(0))
+    load_weights(trainer.network, toy.package.spec, toy.package.initial_weights(0))
     trainer.network.train(training)
     trainer.runtime.generator.manual_seed(0)
     loss = trainer.backward(toy.examples.take(np.arange(16), np.random.default_rng(0)))
@@ -34,28 +34,28 @@ def test_training_sees_only_the_levels_that_the_bundle_holds(toy):
 
 
 def test_micro_batches_add_up_to_the_whole_batch(each_toy):
-    whole, split = Trainer(each_toy.kit), Trainer(each_toy.kit)
+    whole, split = Trainer(each_toy.package), Trainer(each_toy.package)
     split.micro_batch = 5
     torch.testing.assert_close(*(gradient(each_toy, each) for each in (split, whole)), **CLOSE)
 
 
 def test_checkpointing_keeps_the_gradient(toy):
     lm = toy("causal-lm")
-    plain, short = Trainer(lm.kit), Trainer(lm.kit)
+    plain, short = Trainer(lm.package), Trainer(lm.package)
     short.runtime.checkpointing = True
     torch.testing.assert_close(*(gradient(lm, t, training=True) for t in (short, plain)), **CLOSE)
 
 
 def test_loss_in_slices_keeps_the_gradient(toy, monkeypatch):
     lm = toy("causal-lm")
-    whole = gradient(lm, Trainer(lm.kit))
+    whole = gradient(lm, Trainer(lm.package))
     monkeypatch.setattr(language, "LOGITS_AT_ONCE", 1)
-    torch.testing.assert_close(gradient(lm, Trainer(lm.kit)), whole, **CLOSE)
+    torch.testing.assert_close(gradient(lm, Trainer(lm.package)), whole, **CLOSE)
 
 
 def test_device_with_one_row_can_train(toy, write_csv, tmp_path):
     text = toy("text")
-    examples = load_examples(text.kit, write_csv(tmp_path / "one.csv", text.test_rows[:1]))
+    examples = load_examples(text.package, write_csv(tmp_path / "one.csv", text.test_rows[:1]))
     trained = text.trainer.train(text.weights, examples, seed=0, progress=0, steps=2)
     assert weights_sha256(trained.weights) != weights_sha256(text.weights)
 
@@ -69,18 +69,22 @@ def test_divergence_is_reported_and_not_returned(toy):
 
 def test_too_little_memory_is_refused_with_an_amount_that_is_enough(each_toy):
     with pytest.raises(EdgeflError, match="needs about") as refusal:
-        Trainer(each_toy.kit, memory_limit_mb=10)
+        Trainer(each_toy.package, memory_limit_mb=10)
     needed = int(re.findall(r"(\d+) MB", str(refusal.value))[0])
-    assert Trainer(each_toy.kit, memory_limit_mb=needed).micro_batch >= 1
+    assert Trainer(each_toy.package, memory_limit_mb=needed).micro_batch >= 1
 
 
-def test_memory_limit_splits_the_batch_once_and_for_all(toy, make_kit, tmp_path, monkeypatch):
+def test_memory_limit_splits_the_batch_once_and_for_all(toy, make_package, tmp_path, monkeypatch):
     data = DataSettings(max_tokens=512)
-    kit = make_kit(toy("text").train_file, data, train=TrainSettings(batch=64), layers=4, width=64)
+    package = make_package(
+        toy("text").train_file, data, train=TrainSettings(batch=64), layers=4, width=64
+    )
 
     def plan(limit, resident_mb):
         monkeypatch.setattr(memory, "resident_bytes", lambda: resident_mb * memory.MB)
-        trainer = Trainer(kit, memory_limit_mb=limit, choices=Choices(tmp_path / "choices.json"))
+        trainer = Trainer(
+            package, memory_limit_mb=limit, choices=Choices(tmp_path / "choices.json")
+        )
         return trainer.micro_batch, trainer.runtime.checkpointing
 
     assert plan(10_000, resident_mb=300) == (64, False)

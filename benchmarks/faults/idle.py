@@ -1,0 +1,105 @@
+"""What a device writes in a round, what it costs while idle, and how soon its death shows."""
+
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.faults import hurried
+from benchmarks.faults.site import GATEWAY, Site, open_site, require_program
+from benchmarks.faults.tls import tls_listener
+from edgefl.harness.brokers import LOOPBACK, free_port
+from edgefl.storage import live
+from edgefl_models.package import ModelPackage
+
+ROUNDS = 41
+IDLE_HOURS = 6
+IPV4_AND_TCP_HEADER_BYTES = 52
+MAX_BYTES_A_DAY = 200_000
+MAX_MINUTES_TO_ABSENT = 30
+
+
+def measure_idle() -> dict[str, Any]:
+    """A day's figures are extrapolated from IDLE_HOURS on a clock that is sped up."""
+    require_program("ss", "iproute2")
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as keys:
+        port = free_port()
+        settings, authority = tls_listener(Path(keys), port)
+        with open_site(1, settings) as site:
+            site.found(
+                *(f"rounds={ROUNDS}", "model.width=128", "model.layers=2", "train.steps=1"),
+                options=("--ca", authority),
+                route=f"mqtts://{LOOPBACK}:{port}",
+            )
+            site.start_all([sys.executable, "-m", hurried.__name__])
+            found = _while_training(site) | _while_idle(site, port)
+    cheap = found["link_bytes_per_idle_day"] <= MAX_BYTES_A_DAY
+    return {
+        "met": cheap
+        and found["stayed_present"]
+        and found["minutes_to_absent"] <= MAX_MINUTES_TO_ABSENT,
+        **found,
+    }
+
+
+def _while_training(site: Site) -> dict[str, Any]:
+    site.wait(lambda: site.round >= 1)
+    first, before = site.round, _written(site)
+    site.wait(lambda: site.round >= ROUNDS)
+    after = _written(site)
+    return {
+        "float32_bytes": 4
+        * ModelPackage(site.folder / GATEWAY / "job-1" / "kit").trainable_parameters,
+        "written_bytes_per_round": {n: (after[n] - before[n]) // (ROUNDS - first) for n in after},
+    }
+
+
+def _while_idle(site: Site, port: int) -> dict[str, Any]:
+    (name,) = site.data
+    site.wait_until_served()
+    for child in site.running.values():
+        child.process.send_signal(signal.SIGUSR1)
+    time.sleep(1)
+    started, carried, written = time.monotonic(), _link_bytes(port), _written(site)
+    stayed = True
+    while (days := (time.monotonic() - started) * hurried.SPEED / 86_400) < IDLE_HOURS / 24:
+        stayed &= not _shows_absent(site)
+        time.sleep(0.1)
+    carried, after = _link_bytes(port) - carried, _written(site)
+    # The worst moment to die is just after a heartbeat.
+    quiet = _link_bytes(port)
+    site.wait(lambda: _link_bytes(port) > quiet)
+    site.running[name].process.send_signal(signal.SIGSTOP)
+    died = time.monotonic()
+    site.wait(lambda: _shows_absent(site))
+    return {
+        "idle_hours_measured": IDLE_HOURS,
+        "clock_speed": hurried.SPEED,
+        "stayed_present": stayed,
+        "link_bytes_per_idle_day": round(carried / days),
+        "written_bytes_per_idle_day": {n: round((after[n] - written[n]) / days) for n in after},
+        "minutes_to_absent": round((time.monotonic() - died) * hurried.SPEED / 60, 1),
+    }
+
+
+def _shows_absent(site: Site) -> bool:
+    return b'"absent"' in (site.folder / GATEWAY / live.FILE).read_bytes()
+
+
+def _written(site: Site) -> dict[str, int]:
+    """What each process gave the kernel for the disk, its log included."""
+    counters = {n: Path(f"/proc/{c.process.pid}/io").read_text() for n, c in site.running.items()}
+    return {n: int(re.findall(r"\nwrite_bytes: (\d+)", text)[0]) for n, text in counters.items()}
+
+
+def _link_bytes(port: int) -> int:
+    """Both directions of the one connection to the TLS port, by the kernel's counters."""
+    command = ["ss", "-Htin", "state", "established", "dst", f"{LOOPBACK}:{port}"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    count = {key: int(value) for key, value in re.findall(r"\b(\w+):(\d+)\b", shown)}
+    headers = IPV4_AND_TCP_HEADER_BYTES * (count["segs_out"] + count["segs_in"])
+    return count["bytes_sent"] + count["bytes_received"] + headers

@@ -1,0 +1,44 @@
+"""One step's loss and gradients in a pool, beside those of the model in one process."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.gradients import TOLERANCE, first_step, gaps_between
+from benchmarks.pooled.site import LANGUAGE_JOB, TEXT
+from edgefl.bench.reference_jobs import Figures
+from edgefl.bench.workloads import copy_data
+from edgefl.job import Job
+from edgefl.job.file import load_job
+from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.training.packages import build_job_package
+from edgefl_models.examples import Examples, load_examples
+from edgefl_models.package import ModelPackage
+from edgefl_models.training.trainer import Trainer
+
+MODEL = "model.width=128 model.layers=2 model.experts=16 train.bits=32"
+
+
+def measure_exactness(data_dir: Path | None) -> Figures:
+    exact, rounded = (
+        load_job(None, f"{LANGUAGE_JOB} {MODEL} pooled.bits={bits}".split()) for bits in (32, 8)
+    )
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
+        source, text = copy_data(data_dir, TEXT, Path(name)), Path(name, "text.txt")
+        package = build_job_package(Path(name, "kit"), exact, text)
+        examples = load_examples(package, text)
+        found, in_8_bits = (
+            differences(job, package, examples, hosts=4) for job in (exact, rounded)
+        )
+    return {"met": max(found.values()) <= TOLERANCE, **found, "8_bits": in_8_bits, "data": source}
+
+
+def differences(job: Job, package: ModelPackage, examples: Examples, hosts: int) -> Figures:
+    names = [f"host-{number}" for number in range(hosts)]
+    pool = TablePool(job, package.folder, names)
+    experts, trainer = pool.device(names[0])
+    experts.begin(1, set(names))
+    weights = trainer.package.initial_weights(job.seed)
+    loss, ours = first_step(trainer, weights, examples, job.seed)
+    ours |= pool.stacked(gradients=True)
+    whole = first_step(Trainer(package), package.initial_weights(job.seed), examples, job.seed)
+    return gaps_between((loss, ours), whole)

@@ -1,0 +1,77 @@
+"""What differential privacy costs in accuracy, at the record level and at the device level."""
+
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from edgefl.bench.reference_jobs import Figures, reference_job, reported
+from edgefl.simulation.simulator import simulation_job
+from edgefl_models.errors import EdgeflError
+
+RUNS = 3
+MIN_ACCURACY = 0.93
+METHODS = ("dp-fedavg", "dp-fedsam", "dp-blur-lus")
+LARGE_FLEET = (
+    "rounds=12 model.name=transformer model.width=16 model.layers=1 model.heads=2 "
+    "train.steps=4 train.lr=0.02 simulate.devices=300 simulate.partition=iid"
+)
+DEVICE_LEVEL = "privacy.unit=device privacy.epsilon=8"
+GUESSING = 0.1
+
+
+def second_opinion(charges: list[Figures], delta: float) -> float:
+    """The epsilon of a device's charges, by Google's accountant of privacy loss distributions."""
+    try:
+        import dp_accounting as google
+    except ImportError:
+        raise EdgeflError("This benchmark needs `pip install dp-accounting`.") from None
+    accountant = google.pld.PLDAccountant(value_discretization_interval=2e-4)
+    for charge in charges:
+        event = google.GaussianDpEvent(charge["noise"])
+        if charge["rate"] < 1:
+            event = google.PoissonSampledDpEvent(charge["rate"], event)
+        accountant.compose(event, charge["steps"])
+    return float(accountant.get_epsilon(delta))
+
+
+def measure_records(data_dir: Path | None) -> Figures:
+    runs = [_private_run(data_dir, seed) for seed in range(RUNS)]
+    score = fmean(run["score"] for run in runs)
+    spent = {key: max(run[key] for run in runs) for key in ("epsilon", "second_epsilon")}
+    met = score >= MIN_ACCURACY and max(spent.values()) <= 1
+    return {"met": met, "score": score, **spent, "runs": runs}
+
+
+def _private_run(data_dir: Path | None, seed: int) -> Figures:
+    job = reference_job("intents-private", data_dir, f"seed={seed}")
+    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
+        report = reported(job, Path(out))
+    found = {
+        key: report[key]
+        for key in ("score", "onnx_score", "epsilon", "trainable_parameters", "up_bytes", "seconds")
+    }
+    found["second_epsilon"] = max(
+        second_opinion(device["charges"], job.privacy.delta) for device in report["devices"]
+    )
+    print(f"intents-private seed={seed}: {found}", file=sys.stderr, flush=True)
+    return found
+
+
+def measure_devices() -> Figures:
+    """The demo's digits, dealt to 300 devices. Each method has the product's defaults."""
+    methods = {name: _large_fleet(f"{DEVICE_LEVEL} privacy.method={name}") for name in METHODS}
+    return {
+        "met": all(run["score"] > 5 * GUESSING for run in methods.values()),
+        "methods": methods,
+        "no_privacy": _large_fleet(""),
+    }
+
+
+def _large_fleet(privacy: str) -> Figures:
+    job = simulation_job(None, None, None, f"{LARGE_FLEET} {privacy}".split())
+    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
+        report = reported(job, Path(out))
+    found = {key: report[key] for key in ("score", "epsilon", "trainable_parameters", "seconds")}
+    print(f"{privacy or 'no privacy'}: {found}", file=sys.stderr, flush=True)
+    return found

@@ -1,0 +1,88 @@
+"""Whether a secure sum is exact, what it costs a job, and how that grows with the fleet."""
+
+import math
+import random
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.faults.schedules import measure_schedules
+from benchmarks.privacy.table_sum import PHASES, TableSum
+from edgefl.bench.reference_jobs import Figures, figures_of, simulated
+from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
+from edgefl.privacy.secure_aggregation.records import Phase
+from edgefl.simulation.simulator import simulation_job
+
+LOST_SHARE = 0.3
+SIZES = (100, 300)
+VALUES = 30_000
+
+
+def _is_exact(table: TableSum, phase: Phase, seed: int) -> bool:
+    lost = random.Random(seed).sample(table.present, int(LOST_SHARE * len(table.present)))
+    total = table.run({phase: lost})
+    return total is not None and np.array_equal(total, table.plain_sum)
+
+
+def measure_dropouts() -> Figures:
+    """Each phase loses 30% of the devices. Then it loses all but two, with a threshold of 3."""
+    trials = [(size, phase, seed) for size in (4, 10, 30) for phase in PHASES for seed in range(3)]
+    trials += [(100, phase, 0) for phase in PHASES]  # not all neighbours
+    exact = [
+        _is_exact(TableSum(size, 1000, seed=seed), phase, seed) for size, phase, seed in trials
+    ]
+    too_few = [(TableSum(size, 1000), phase) for size in (3, 10) for phase in PHASES[:3]]
+    sums = sum(table.run({phase: table.present[2:]}) is not None for table, phase in too_few)
+    schedules = measure_schedules(500, FIRST_SECURE_SEED)
+    return {
+        "met": all(exact) and not sums and schedules["met"],
+        "trials": len(exact),
+        "exact": sum(exact),
+        "trials_below_threshold": len(too_few),
+        "sums_below_threshold": sums,
+        "fault_schedules": schedules,
+    }
+
+
+def measure_learning(data_dir: Path | None) -> Figures:
+    masked, unmasked, none = (
+        figures_of("intents-scratch", data_dir, change)
+        for change in ("privacy.secure_sum=true", "exchange.codec=coarse", "exchange.codec=none")
+    )
+    points, time_ratio = (
+        100 * (none["score"] - masked["score"]),
+        masked["seconds"] / unmasked["seconds"],
+    )
+    return {
+        "met": points <= 2 and masked["up_bytes"] <= 600_000 and time_ratio <= 1.5,
+        "points_lost": points,
+        "time_ratio": time_ratio,
+        "masked": masked,
+        "unmasked": unmasked,
+        "none": none,
+    }
+
+
+def measure_growth() -> Figures:
+    """Bytes are from a real fleet's round of the demo. Time is one device's CPU, in memory."""
+    small, large = found = [_at_size(size) for size in SIZES]
+    ratios = {f"{key}_ratio": large[key] / small[key] for key in ("bytes", "device_s")}
+    limit = math.log(SIZES[1]) / math.log(SIZES[0])
+    met = max(ratios.values()) <= limit and all(each["exact_with_30%_lost"] for each in found)
+    return {"met": met, **ratios, "logarithm_ratio": limit, "fleets": found}
+
+
+def _at_size(size: int) -> Figures:
+    settings = f"rounds=1 privacy.secure_sum=true simulate.devices={size} simulate.partition=iid"
+    job = simulation_job(None, None, None, [*settings.split(), "train.steps=1"])
+    with simulated(job, f"secure sum of {size}") as (figures, _):
+        sent = figures["up_bytes"] + figures["down_bytes"]
+    table = TableSum(size, VALUES)
+    exact = _is_exact(table, "update", seed=0)
+    return {
+        "devices": size,
+        "bytes": sent,
+        "device_s": median(table.seconds[name] for name in table.present),
+        "exact_with_30%_lost": exact,
+    }

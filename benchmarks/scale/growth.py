@@ -1,0 +1,130 @@
+"""How a round's time and the gateway's memory grow from 100 to 1,000 devices on Mosquitto."""
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+from msgspec.structs import replace
+
+from benchmarks.scale.replayed_fleet import ReplayedFleet
+from edgefl.bench.memory import peak_mb
+from edgefl.bench.reference_jobs import JOBS, Figures
+from edgefl.bench.workloads import copy_data
+from edgefl.harness.brokers import Broker
+from edgefl.job import Job
+from edgefl.job.file import load_job
+from edgefl.methods import make_strategy
+from edgefl.simulation.fleet import Fleet
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.package import ModelPackage
+from edgefl_models.weights import Weights, add
+
+SIZES = (100, 1000)
+ROUNDS = 7
+MAX_TIME_RATIO = 12
+MAX_MEMORY_RATIO = 1.3
+RECORDINGS = 4
+QUEUE = "max_queued_messages 20000"  # as `gateway init --mosquitto` writes
+OPEN_FILES = 2048
+PATIENCE_S = 600.0
+
+EMULATED = (
+    "The devices send recorded updates in place of training, and open each step without applying "
+    "it. Keys, enrolment, sealing, connections, the broker and all of the gateway are real."
+)
+
+
+def measure_growth(data_dir: Path | None) -> Figures:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, OPEN_FILES), hard), hard))
+    job = load_job(None, JOBS["intents-scratch"][1].split())
+    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
+        folder = Path(name)
+        data = copy_data(data_dir, {"train.csv": "clinc150/train.csv"}, folder)
+        small, large = (time_fleet(job, folder / "train.csv", size, ROUNDS) for size in SIZES)
+    time_ratio = large["round_s"] / small["round_s"]
+    memory_ratio = large["gateway_peak_mb"] / small["gateway_peak_mb"]
+    return {
+        "met": time_ratio <= MAX_TIME_RATIO and memory_ratio <= MAX_MEMORY_RATIO,
+        "round_time_growth": time_ratio,
+        "gateway_memory_growth": memory_ratio,
+        "emulated": EMULATED,
+        "data": data,
+        "fleets": [small, large],
+    }
+
+
+def time_fleet(job: Job, sample: Path, size: int, rounds: int) -> Figures:
+    """The first round holds the devices' start, and is not timed. Nor is the last, released one."""
+    job, folder = replace(job, rounds=rounds + 1), sample.parent / f"fleet-{size}"
+    recordings = [sample.parent / f"update-{number % RECORDINGS}" for number in range(size)]
+    with Broker("mosquitto", QUEUE) as broker:
+        fleet = ReplayedFleet(folder, job, broker.url, recordings, sample)
+        try:
+            fleet.found()
+            if not recordings[0].exists():
+                _record(job, fleet.package, sample, recordings[:RECORDINGS])
+            fleet.start_gateway()
+            fleet.start_replaying()
+            figures = _follow(fleet, rounds)
+        finally:
+            fleet.__exit__()
+    print(figures, file=sys.stderr, flush=True)
+    return figures
+
+
+def _record(job: Job, package: ModelPackage, sample: Path, files: Sequence[Path]) -> None:
+    """One device's updates in successive rounds."""
+    from edgefl_models.training.trainer import Trainer
+
+    method, trainer, examples = (
+        make_strategy(job, package),
+        Trainer(package),
+        load_examples(package, sample),
+    )
+    weights = method.first_weights()
+    residual: Weights = {}
+    for seed, file in enumerate(files):
+        first = method.device.model(weights, residual)
+        trained, _ = trainer.train(first, examples, seed=seed, progress=0.0)
+        payload, residual = method.device.update(weights, residual, trained, b"")
+        weights = add(weights, method.up.decode(payload))
+        file.write_bytes(payload)
+
+
+def _follow(fleet: Fleet, rounds: int) -> Figures:
+    assert fleet.gateway
+    pid, size, started = fleet.gateway.process.pid, len(fleet.names), time.monotonic()
+    commits: dict[int, tuple[float, float]] = {}
+    while rounds not in commits:
+        for record in fleet.poll():
+            if record["devices"]:
+                commits.setdefault(record["round"], (time.monotonic(), _cpu_seconds(pid)))
+        if time.monotonic() > started + PATIENCE_S:
+            raise EdgeflError(f"The fleet is stuck:\n{fleet.gateway.last_words()}")
+    marks = [commits[number] for number in range(1, rounds + 1)]
+    each = [round(later[0] - earlier[0], 3) for earlier, later in pairwise(marks)]
+    whole = [fleet.records[number] for number in range(1, rounds)]
+    return {
+        "devices": size,
+        "trainable_parameters": fleet.package.trainable_parameters,
+        "updates_counted": [fleet.records[number]["devices"] for number in range(1, rounds + 1)],
+        "enrolment_and_first_round_s": round(marks[0][0] - started, 1),
+        "round_s": median(each),
+        "each_round_s": each,
+        "gateway_cpu_ms_per_update": 1000 * (marks[-1][1] - marks[0][1]) / len(each) / size,
+        "gateway_peak_mb": peak_mb(pid),
+        **{key: median(r[key] for r in whole) / size for key in ("up_bytes", "down_bytes")},
+    }
+
+
+def _cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,35 @@
+"""A real gateway, and devices that send it recorded updates."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.simulation.fleet import Fleet
+
+DEVICES_TO_A_PROCESS = 250  # paho's `select` fails at about 336
+
+
+class ReplayedFleet(Fleet):
+    """Every round needs every device. The recordings must exist before the workers start."""
+
+    def __init__(
+        self, folder: Path, job: Job, broker: str, recordings: Sequence[Path], sample: Path
+    ) -> None:
+        size = len(recordings)
+        workers = job.simulate.workers or -(-size // DEVICES_TO_A_PROCESS)
+        job = replace(
+            job,
+            round=replace(job.round, quorum=size, release_every=job.rounds),
+            release=replace(job.release, canaries=0),
+            simulate=replace(job.simulate, workers=workers),
+        )
+        data = {f"device-{number}": file for number, file in enumerate(recordings)}
+        super().__init__(folder, job, broker, data, sample=sample)
+
+    def start_replaying(self) -> None:
+        replayer = [sys.executable, "-m", f"{__package__}.replay", str(self.folder / "job.toml")]
+        for worker in range(self.worker_count):
+            self.start_worker(worker, [*replayer, str(self.package.folder)])

@@ -1,0 +1,82 @@
+"""One step's loss and gradients across a cut, by way of the wire's bytes, beside the whole's."""
+
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from benchmarks.gradients import TOLERANCE, first_step, gaps_between
+from edgefl.bench.reference_jobs import Figures
+from edgefl.bench.workloads import MINILM, copy_data
+from edgefl.job import Job
+from edgefl.job.file import load_job
+from edgefl.methods import make_strategy
+from edgefl.methods.split.answering import answer
+from edgefl.methods.split.copies import Copies, Start
+from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.model.remote_part import RemotePart
+from edgefl.methods.split.model.trainer import EndsTrainer
+from edgefl.methods.split.records import Infer, Question, Response
+from edgefl.methods.split.turn import CalledPart
+from edgefl.rounds.device_state import Train
+from edgefl.training.packages import build_job_package
+from edgefl.wire.messages import Call, Version
+from edgefl_models.examples import Examples, load_examples
+from edgefl_models.package import ModelPackage
+from edgefl_models.training.trainer import Trainer
+
+SHAPES = ("head-body-tail", "head-tail")
+_SMALL = "data.inputs=text model.width=128 model.layers=4"
+MODELS = {
+    "encoder": f"data.task=masked-lm {_SMALL}",
+    "decoder": f"data.task=causal-lm model.name=moe {_SMALL}",
+    "minilm": f"data.task=classify data.inputs=text data.target=label model.name={MINILM}",
+}
+
+
+def measure_exactness(data_dir: Path | None) -> Figures:
+    found = {}
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
+        rows = Path(name, "rows.csv")
+        source = copy_data(data_dir, {rows.name: "clinc150/train.csv"}, Path(name))
+        for model, settings in MODELS.items():
+            job = load_job(
+                None, f"method=split train.bits=32 data.max_tokens=32 {settings}".split()
+            )
+            package = build_job_package(Path(name, model), job, rows)
+            examples = load_examples(package, rows)
+            for shape in SHAPES:
+                cut = replace(job, split=replace(job.split, shape=shape))
+                found[f"{model}, {shape}"] = differences(cut, package, examples)
+        rounded = replace(job, split=replace(job.split, traffic="8-bit"))
+        in_8_bits = differences(rounded, package, examples)
+    worst = {key: max(each[key] for each in found.values()) for key in ("loss", "gradients")}
+    return {
+        "met": max(worst.values()) <= TOLERANCE,
+        **worst,
+        "models": found,
+        "minilm_in_8_bits": in_8_bits,
+        "data": source,
+    }
+
+
+def differences(job: Job, package: ModelPackage, examples: Examples) -> Figures:
+    """Adapters start at zero, which hides half their gradients, so a few steps come first."""
+    whole, crossing, base = Trainer(package), Crossing(job, package), Version(0, bytes(32))
+    weights, _ = whole.train(package.initial_weights(0), examples, seed=0, progress=0, steps=2)
+    copy = RemotePart(crossing.placement)
+    copies = Copies(job, crossing, lambda: copy)
+    copies.admit("device", Start(base, weights))
+
+    def serve(question: Question) -> Response:
+        assert not isinstance(question, Infer)
+        return copies.serve("device", question)
+
+    ends = EndsTrainer(package, job.split.cut)
+    ends.remote = remote = CalledPart(crossing, lambda request: answer(request, serve))
+    remote.begin(Train(Call(base, b""), weights, {}), make_strategy(job, package))
+    loss, ours = first_step(ends, weights, examples, job.seed)
+    for name, tensor in copy.parts.trainable().items():
+        if tensor.grad is not None:  # a tied tensor has a gradient on both sides
+            ours[name] = ours.get(name, 0) + tensor.grad.numpy()
+    return gaps_between((loss, ours), first_step(whole, weights, examples, job.seed))

@@ -1,0 +1,59 @@
+"""`device collect`: writes out the device's whole model, fetching the experts if it has to."""
+
+import shutil
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from edgefl.job import Job
+from edgefl.storage.exporting import check_replaceable
+from edgefl.storage.lock import locked
+from edgefl_device.agent import Agent
+from edgefl_device.member import Duties
+from edgefl_device.store import DeviceStore, StoredBundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import new_folder
+
+GATEWAY_PATIENCE_S = 30.0
+
+
+def collect(
+    store: DeviceStore, path: Path, without: Sequence[str], stop: threading.Event
+) -> StoredBundle:
+    check_replaceable(path)
+    offer, version = store.membership().offer, store.standing().version
+    job = msgspec.json.decode(offer.job, type=Job) if offer else None
+    if job is None or not job.pools_experts:
+        raise EdgeflError(
+            f"{store.folder} is not in a job of pooled experts. Use `edgefl gateway export`."
+        )
+    if version is None or not job.ends_with(version.round):
+        raise EdgeflError(f"{store.folder}: the job has not ended. Keep `edgefl device run` going.")
+    if version not in store.bundled():
+        with locked(store.folder):
+            _fetch(store, without, stop)
+    standing = store.standing()
+    if standing.served is None or standing.served.version != version:
+        cause = standing.release.refusal or "nothing was collected. Is the gateway running?"
+        raise EdgeflError(f"{store.folder}: {cause}")
+    with new_folder(path) as folder:
+        for file in store.path_of(standing.served).iterdir():
+            shutil.copyfile(file, folder / file.name)
+    return standing.served
+
+
+def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) -> None:
+    """The gateway offers its release again, and names the peers as they are today."""
+    store.forget_refusal()
+    agent = Agent(store, Duties(without=tuple(without)))
+
+    def give_up_unless_in_touch() -> None:
+        if not (agent.member and agent.member.rules.in_touch):
+            stop.set()
+
+    timer = threading.Timer(GATEWAY_PATIENCE_S, give_up_unless_in_touch)
+    timer.daemon = True
+    timer.start()
+    agent.run(stop, until_done=True)

@@ -1,0 +1,109 @@
+"""What audit.json holds for a split job, or for pooled experts."""
+
+from msgspec import Struct
+
+from edgefl.audit.findings import FORMAT, Gap
+from edgefl.methods.split.defences.catalogue import NONE
+
+VANILLA, RELAXED, BISR = INVERSIONS = ("vanilla-inversion", "relaxed-inversion", "bisr")
+BATCH_LABELS, NORM_SCORING = "batch-labels", "norm-scoring"
+MEASURES = (*INVERSIONS, BATCH_LABELS, NORM_SCORING)
+
+
+class Setting(Struct, frozen=True):
+    defence: str = NONE
+    strength: float | None = None
+
+    def __str__(self) -> str:
+        return self.defence if self.strength is None else f"{self.defence} {self.strength:g}"
+
+
+class Excerpt(Struct, frozen=True):
+    original: str
+    recovered: str
+
+
+class Leak(Struct, kw_only=True):
+    """`recovery` is of the inputs, by the strongest measure. `controls` are from shuffled rows."""
+
+    recovery: float
+    measures: dict[str, float]
+    controls: dict[str, float] = {}
+    excerpts: list[Excerpt] = []
+
+
+class DefenceTrial(Struct, kw_only=True):
+    """`score` is with the defence at work; `bundle_score` is the whole model's, without it."""
+
+    setting: Setting
+    score: float
+    bundle_score: float
+    leak: Leak
+    cost: float = 0.0
+    dcs: float = 0.0
+
+
+class AttackResult(Struct, frozen=True, omit_defaults=True):
+    measure: str
+    defence: str
+    recovery: float
+    score: float
+    strength: float | None = None
+    control: float | None = None
+    layer: int | None = None
+    round: int | None = None
+
+
+class Effort(Struct, frozen=True):
+    """The work of one trial. `attacked` counts tokens."""
+
+    steps: int
+    scored_rows: int
+    attacked: int
+
+
+class ActivationFindings(Struct, kw_only=True):
+    format: int = FORMAT
+    method: str
+    model: str
+    task: str
+    metric: str
+    results: list[AttackResult]
+    not_measured: list[Gap]
+    notes: list[str]
+
+
+class SplitFindings(ActivationFindings, kw_only=True):
+    """`ranking` has the best first. `confirmed` repeats a few trials, longer and on other rows."""
+
+    cut: str
+    effort: Effort
+    ranking: list[DefenceTrial]
+    confirming_effort: Effort
+    confirmed: list[DefenceTrial]
+    halving: Setting | None
+    verdict: list[str]
+    job_lines: list[str]
+
+
+class HostView(Struct, frozen=True):
+    """Layers count from 1. `round` counts those that are done."""
+
+    layer: int
+    round: int
+    score: float
+    leak: Leak
+
+
+class PooledFindings(ActivationFindings, kw_only=True):
+    views: list[HostView]
+    verdict: list[str]
+
+
+def results_of(leak: Leak, setting: Setting, score: float, **place: int) -> list[AttackResult]:
+    return [
+        AttackResult(
+            name, setting.defence, found, score, setting.strength, leak.controls.get(name), **place
+        )
+        for name, found in leak.measures.items()
+    ]

@@ -1,0 +1,128 @@
+"""Trains a job under each defence, and takes every measure of each run and of a control."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from edgefl.audit import defences
+from edgefl.audit.findings import DefenceResult, Findings, Gap, Result
+from edgefl.audit.labels import measure_labels
+from edgefl.audit.membership import measure_membership
+from edgefl.audit.ranking import NotMeasured, Ranking
+from edgefl.audit.rows import Rows, divide
+from edgefl.audit.tokens import measure_tokens
+from edgefl.audit.training import AuditedRun, LocalFleet
+from edgefl.job import Job
+from edgefl.methods import CODEC_METHODS, check_choices
+from edgefl.simulation.fleet import code_of
+from edgefl.simulation.progress import Progress
+from edgefl.training.packages import build_job_package
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import load_examples
+from edgefl_models.training.trainer import Trainer
+
+MEASURES: dict[str, Callable[[AuditedRun, Rows], Ranking]] = {
+    "membership": measure_membership,
+    "tokens": measure_tokens,
+    "labels": measure_labels,
+}
+
+
+def run_audit(job: Job, progress: Progress) -> Findings:
+    check_choices(job, simulated=True)
+    if job.method != "federated" or job.exchange.codec in CODEC_METHODS:
+        raise EdgeflError(
+            'The audit needs one shared model and its updates. Set method to "federated", with '
+            f"an exchange.codec other than {', '.join(CODEC_METHODS)}, or audit the activations "
+            'of "split" or "pooled-experts".'
+        )
+    with tempfile.TemporaryDirectory(prefix="edgefl-audit-") as name:
+        job, rows = divide(job, Path(name), progress.note)
+        return _Audit(job, rows, Path(name), progress).run()
+
+
+class _Audit:
+    def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
+        self._job, self._rows, self._folder, self._progress = job, rows, folder, progress
+        self._findings = Findings(
+            model=Path(job.model.name).name if code_of(job) else job.model.name,
+            task=str(job.data.task),
+            devices=len(rows.shares),
+            rounds=job.rounds,
+            notes=progress.notes,
+        )
+
+    def run(self) -> Findings:
+        job, files = self._job, {share.name: share.path for share in self._rows.shares}
+        sealed, summed, private = defences.sealed(job), defences.summed(job), defences.private(job)
+        self._note_differences(private)
+        trainer = self._trainer(sealed, "kit")
+        control = self._train("control", sealed, trainer, {"control": self._rows.test})
+        self._measure("none", sealed, self._train("none", sealed, trainer, files), control)
+        in_a_round = min(len(files), job.round.sample or len(files))
+        if in_a_round < job.privacy.threshold:
+            reason = f"It needs {job.privacy.threshold} devices, and a round has {in_a_round}."
+            self._findings.not_measured.append(Gap(None, "secure-sum", reason))
+        else:
+            outcome = self._train("secure-sum", summed, trainer, files)
+            self._measure("secure-sum", summed, outcome, control)
+        # Under noise, a job may train other weights.
+        name, trainer = "differential-privacy", self._trainer(private, "private-kit")
+        self._measure(name, private, self._train(name, private, trainer, files), control)
+        return self._findings
+
+    def _note_differences(self, private: Job) -> None:
+        given, note = self._job.privacy, self._progress.note
+        note("Some training rows were kept from the fleet, so scores can differ from `simulate`.")
+        if given.epsilon is None:
+            note(f"The job sets no privacy.epsilon, so the audit uses {private.privacy.epsilon:g}.")
+        if given.protects_devices:
+            note("The job protects devices. The audit spends its epsilon on each record instead.")
+
+    def _trainer(self, job: Job, name: str) -> Trainer:
+        package = build_job_package(self._folder / name, job, self._rows.sample)
+        load_examples(package, self._rows.test)  # a bad file must not cost a whole run
+        return Trainer(package, code=code_of(job))
+
+    def _train(self, name: str, job: Job, trainer: Trainer, files: dict[str, Path]) -> AuditedRun:
+        fleet = LocalFleet(job, trainer, files)
+        return fleet.run(lambda done: self._progress.say(f"{name}: round {done}/{job.rounds}"))
+
+    def _measure(self, defence: str, job: Job, outcome: AuditedRun, control: AuditedRun) -> None:
+        findings, rows, package = self._findings, self._rows, outcome.trainer.package
+        score = outcome.trainer.evaluate(outcome.released, load_examples(package, rows.test))
+        findings.metric, epsilon = score.metric, job.privacy.epsilon
+        delta = job.privacy.delta if epsilon else None
+        findings.defences.append(
+            DefenceResult(
+                defence,
+                score.value,
+                job.exchange.codec,
+                epsilon,
+                delta,
+                package.trainable_parameters,
+            )
+        )
+        # The same questions about the same devices, put to a model and an update from other rows.
+        unrelated = control.watched[0].view
+        control = control._replace(watched=[d._replace(view=unrelated) for d in outcome.watched])
+        for name, measure in MEASURES.items():
+            try:
+                found, blind = measure(outcome, rows), measure(control, rows).recovery
+            except NotMeasured as reason:
+                findings.not_measured.append(Gap(name, defence, str(reason)))
+                continue
+            # A control above chance means that true and false items differ in more than that.
+            leaks = found.recovery > found.chance + (blind if blind > found.chance else 0)
+            findings.results.append(
+                Result(
+                    name,
+                    defence,
+                    found.recovery,
+                    score.value,
+                    found.auc,
+                    found.chance,
+                    blind,
+                    leaks,
+                )
+            )

@@ -1,0 +1,127 @@
+"""A federated job's findings as one page, and as plain text."""
+
+from collections.abc import Sequence
+
+from edgefl.audit.findings import DefenceResult, Findings, Result
+from edgefl.audit.layout import LEAK_COLOUR, card, document, paragraphs
+from edgefl.reports.charts import gauge
+from edgefl.reports.pages import section, table
+
+NO_PROOF = (
+    "A high figure shows a leak. A low one is no proof of privacy: these attacks are simple, and "
+    "stronger ones exist. Only differential privacy bounds every attack on a row."
+)
+DEFENCES = {
+    "none": "Sealing alone",
+    "secure-sum": "Secure sum",
+    "differential-privacy": "Differential privacy",
+}
+QUESTIONS = {
+    "membership": (
+        "Was this row in the training data?",
+        "Asked of the released model, which every device holds. Rows that the fleet trained on "
+        "are set against like rows that were kept from it.",
+    ),
+    "tokens": (
+        "Which tokens did this device train on?",
+        "Asked of its first update as the gateway sees it, or under secure sum of the round's "
+        "total. Its tokens are set against equally frequent ones that only others hold. A total "
+        "can still show that someone in the fleet holds a token.",
+    ),
+    "labels": (
+        "Which labels does this device have more of than the fleet?",
+        "Asked of its first update as the gateway sees it, or under secure sum of the round's "
+        "total.",
+    ),
+}
+_SCALE = (
+    "Recovery is 0 for a guess, and 1 if the attack is always right. Guessing stays below "
+    "the chance level, marked on each bar, about 99 times in 100. The control is the same attack "
+    "on a model and an update that never saw the rows."
+)
+_STYLE = """
+table { table-layout: fixed; }
+th:first-child { width: 19%; }
+th:nth-child(2) { width: 36%; }
+@media (max-width: 620px) {
+  th:first-child { width: 26%; }
+  th:nth-child(2) { width: 0; }
+  th:nth-child(2), td:nth-child(2) { padding: 0; visibility: hidden; }
+}
+"""
+
+
+def _verdict(result: Result) -> str:
+    if result.leaks:
+        return "Leaks"
+    return "Too few to tell" if result.chance > 0.5 else "None found"
+
+
+def _gaps(findings: Findings, measure: str) -> list[str]:
+    """Each reason once, with the defences that it holds for unless that is all of them."""
+    by_reason: dict[str, list[str]] = {}
+    for gap in findings.not_measured:
+        if gap.measure in (measure, None):
+            by_reason.setdefault(gap.reason, []).append(DEFENCES[gap.defence].lower())
+    return [
+        f"Not measured{'' if len(each) == len(DEFENCES) else ' under ' + ' or '.join(each)}. {why}"
+        for why, each in by_reason.items()
+    ]
+
+
+def _budget(defence: DefenceResult) -> str:
+    return f", epsilon {defence.epsilon:g}, delta {defence.delta:g}" if defence.epsilon else ""
+
+
+def summary(findings: Findings) -> str:
+    lines = [f"{'measure':12}{'defence':22}recovery  chance  control  {findings.metric}"]
+    for measure in QUESTIONS:
+        lines += [
+            f"{measure:12}{r.defence:22}{r.recovery:8.2f}{r.chance:8.2f}{r.control:9.2f}  "
+            f"{r.score:<{max(8, len(findings.metric))}.4g}  {_verdict(r).lower()}"
+            for r in findings.results
+            if r.measure == measure
+        ]
+        lines += [f"{measure:12}{gap}" for gap in _gaps(findings, measure)]
+    return "\n".join([*lines, NO_PROOF])
+
+
+def _table(results: Sequence[Result]) -> str:
+    def row(result: Result) -> Sequence[str]:
+        fill = LEAK_COLOUR if result.leaks else "var(--accent)"
+        figures = (f"{value:.2f}" for value in (result.recovery, result.chance, result.control))
+        verdict = f"<b>{_verdict(result)}</b>" if result.leaks else _verdict(result)
+        bar = gauge(result.recovery, result.chance, fill)
+        return (DEFENCES[result.defence], bar, *figures, verdict)
+
+    return table(("Defence", "", "Recovery", "Chance", "Control", "Finding"), map(row, results))
+
+
+def _measure(findings: Findings, measure: str) -> str:
+    question, how = QUESTIONS[measure]
+    results = [result for result in findings.results if result.measure == measure]
+    measured = [paragraphs([how]), _table(results)] if results else []
+    title = f"{measure.capitalize()}: {question[0].lower()}{question[1:]}"
+    return section(title, *measured, paragraphs(_gaps(findings, measure)))
+
+
+def _card(findings: Findings, defence: DefenceResult) -> str:
+    leaked = [r.measure for r in findings.results if r.defence == defence.name and r.leaks]
+    lines = (
+        f"Leaks {', '.join(leaked)}" if leaked else "No leak found",
+        f"Test {findings.metric} {defence.score:.4g}",
+        f"Codec {defence.codec}, {defence.trainable_parameters:,} trainable parameters",
+    )
+    return card(f"{DEFENCES[defence.name]}{_budget(defence)}", lines)
+
+
+def render_audit(findings: Findings) -> str:
+    cards = "".join(_card(findings, defence) for defence in findings.defences)
+    parts = [
+        f'<dl class="headline">{cards}</dl>',
+        section("How to read this", paragraphs([NO_PROOF, _SCALE])),
+        *(_measure(findings, measure) for measure in QUESTIONS),
+    ]
+    title = f"edgefl audit: {findings.model}, {findings.task}"
+    subtitle = f"Devices: {findings.devices:,} · Rounds: {findings.rounds:,}"
+    return document(title, subtitle, parts, findings.notes, _STYLE)

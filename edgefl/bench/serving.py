@@ -1,0 +1,59 @@
+"""Answering one query at a time from MiniLM's bundle, beside transformers on torch in float32."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from edgefl.bench import workloads
+from edgefl.bench.sides import THREADS, Figures, compare, run_side, time_passes
+from edgefl_models.data import read_table
+
+TRAINING_STEPS = 200
+QUERIES = 200
+PASSES = 5
+
+
+def measure_serving(data_dir: Path | None) -> Figures:
+    """Both sides go from a text to its label, with the same trained adapters and head."""
+    files = {"train.csv": "clinc150/train.csv", "test.csv": "clinc150/test.csv"}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data = workloads.copy_data(data_dir, files, folder)
+        work = run_side(f"{__name__}:prepare", folder)
+        ours = run_side(f"{__name__}:serve_ours", folder)
+        theirs = run_side(f"{__package__}.peers:serve_torch", folder)
+    change = ours["accuracy"] - theirs["accuracy"]
+    return {**compare(ours, theirs), "accuracy_change": change, "data": data, **work}
+
+
+def prepare(folder: Path) -> Figures:
+    from edgefl_models.architectures.pretrained.peft_export import export_adapters
+    from edgefl_models.bundle import write_bundle
+    from edgefl_models.examples import load_examples
+    from edgefl_models.training.trainer import Trainer
+
+    package = workloads.intents_package(folder)
+    examples = load_examples(package, folder / "train.csv")
+    weights, _ = Trainer(package, threads=THREADS).train(
+        package.initial_weights(0), examples, seed=0, progress=0.0, steps=TRAINING_STEPS
+    )
+    (folder / "bundle").mkdir()
+    write_bundle(package, weights, folder / "bundle")
+    export_adapters(package, weights, folder / "adapters")
+    return {"model": package.spec.model.name, "threads": THREADS}
+
+
+def time_and_score(answer: Callable[[str], object], folder: Path) -> Figures:
+    table = read_table(folder / "test.csv", text=("text", "label"))
+    texts, labels = list(table.text["text"]), list(table.text["label"])
+    queries = texts[:: max(1, len(texts) // QUERIES)]
+    figures = time_passes(lambda: list(map(answer, queries)), len(queries), PASSES)
+    right = sum(answer(text) == label for text, label in zip(texts, labels, strict=True))
+    return {**figures, "query_ms": 1000 / figures["per_second"], "accuracy": right / len(texts)}
+
+
+def serve_ours(folder: Path) -> Figures:
+    from edgefl_models.serving import Predictor
+
+    predictor = Predictor(folder / "bundle", threads=THREADS)
+    return time_and_score(lambda text: predictor.predict([{"text": text}])[0]["prediction"], folder)

@@ -1,0 +1,54 @@
+"""`edgefl broker`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edgefl.console import ClientCertificate, ClientKey
+
+app = typer.Typer(help="Run or check an MQTT broker.", no_args_is_help=True)
+
+
+@app.command()
+def run(
+    port: Annotated[int, typer.Option(min=1, max=65_535, help="Port to listen on.")] = 1883,
+    host: Annotated[
+        str, typer.Option(help="Address to listen on; 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+) -> None:
+    """Run the embedded broker until Ctrl-C. It has no TLS and asks for no password."""
+    from edgefl.harness.brokers import serve_embedded
+    from edgefl.transport.address import Address
+
+    serve_embedded(port, host, lambda: typer.echo(f"Listening on {Address(host, port)}", err=True))
+
+
+@app.command()
+def check(
+    url: Annotated[str, typer.Argument(help="mqtt://HOST:PORT or mqtts://USER:PASSWORD@HOST:PORT")],
+    ca: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Certificate authority to trust, as PEM."),
+    ] = None,
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="Seconds to wait for a small message.")
+    ] = 10.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Tell whether a broker will carry a fleet. Exits with 1 if not."""
+    import msgspec
+
+    from edgefl.harness.broker_check import check_broker, describe
+    from edgefl.transport.address import check_client_files, read_authority
+
+    report = check_broker(
+        url,
+        authority=read_authority(ca) if ca else "",
+        client_files=check_client_files(cert, key),
+        timeout_s=timeout,
+    )
+    typer.echo(msgspec.json.encode(report).decode() if as_json else describe(report))
+    raise typer.Exit(0 if report.ok else 1)

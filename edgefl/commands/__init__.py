@@ -1,1 +1,0 @@
-"""The commands that belong to neither program, and what all commands share."""

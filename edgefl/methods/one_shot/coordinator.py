@@ -1,0 +1,216 @@
+"""The gateway's rules when each device uploads once.
+
+Round 1 makes the first mixture. A further round follows whenever an expert comes or goes, and
+calls nobody who has uploaded.
+"""
+
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import Any, NamedTuple, cast
+
+from msgspec.structs import replace
+
+from edgefl.codecs import PayloadError
+from edgefl.methods.one_shot import OneShot
+from edgefl.methods.one_shot.expert_set import EXPERT
+from edgefl.methods.one_shot.intake import with_upload, without_revoked
+from edgefl.rounds.catch_up import steps_message
+from edgefl.rounds.coordinator import GATHER_S, Actions, Coordinator
+from edgefl.rounds.gateway_state import (
+    LAST_REMOVAL,
+    Commit,
+    GatewayState,
+    Keep,
+    Opened,
+    Reject,
+    Send,
+    WorkOut,
+)
+from edgefl.rounds.roster import RosterEntry
+from edgefl.wire.errors import Dropped
+from edgefl.wire.messages import Call, Notice, Step, Update, Verdict, Version
+from edgefl.wire.topics import EVERYONE
+from edgefl_models.mixture_layout import part
+from edgefl_models.weights import weights_sha256
+
+
+class _Change(NamedTuple):
+    added: tuple[str, ...]
+    removed: set[str]
+
+
+class OneShotCoordinator(Coordinator):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._building: _Change | None = None
+        self._called: set[str] = set()
+        self._refused: set[str] = set()
+        self._opened_at: float | None = None
+        self._uploaded_at = self._gathered_at
+        # After a restart, a late device gets a moment to speak before the job counts as done.
+        self._listens_until = self._gathered_at + (GATHER_S if self.version.round else 0)
+        self._busy = True
+        self._told_finished = False
+        self.rollout.needs_a_report = False  # its devices may all have gone for good
+
+    @property
+    def finished(self) -> bool:
+        return super().finished and not self._busy
+
+    @property
+    def needed(self) -> int:
+        settings = self._job.round
+        return 1 if self.version.round else max(settings.min_devices or 1, settings.quorum or 1)
+
+    @property
+    def ready(self) -> set[str]:
+        return self.roster.available() | self.state.progress.experts.keys() | self._refused
+
+    @property
+    def waiting_for(self) -> str:
+        if self._building:
+            return "Building the gate."
+        if expected := len(self._expected()):
+            return f"Waiting for {expected} upload(s); {len(self.state.progress.experts)} are in."
+        return "Listening for late devices." if self.version.round else ""
+
+    def expect(self, enrolled: Mapping[str, bytes], now: float) -> None:
+        super().expect(enrolled, now)
+        self.state = without_revoked(self.state, enrolled)
+
+    def on_hello(self, device: str, signing_key: bytes, compatible: bool, now: float) -> None:
+        super().on_hello(device, signing_key, compatible, now)
+        self._refused.discard(device)
+
+    def on_worked_out(self, payload: bytes, now: float) -> Actions:
+        assert self._building and self._opened_at is not None
+        (added, removed), seconds = self._building, now - self._opened_at
+        self._building = self._opened_at = None
+        progress, weights, memory = self.state
+        weights = self._method.apply(weights, payload)
+        version = Version(self.version.round + 1, weights_sha256(weights))
+        step = Step(progress.version.sha256, version, payload)
+        progress = replace(
+            progress,
+            version=version,
+            experts=progress.experts | {n: replace(progress.experts[n], mixed=True) for n in added},
+            notes=progress.notes | ({LAST_REMOVAL: version.round} if removed else {}),
+        )
+        waiting = {name: upload for name, upload in memory.items() if name not in added}
+        self.state = GatewayState(progress, weights, waiting)
+        losses = [loss for name in added if (loss := progress.experts[name].loss) is not None]
+        return [
+            Commit(self.state, step, added, fmean(losses) if losses else None, seconds),
+            Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
+            *self._advance(now),
+        ]
+
+    def _expected(self) -> set[str]:
+        """Who may yet upload. A device is `joining` until it knows whether it has data."""
+        settled = self.state.progress.experts.keys() | self._refused
+        return {
+            name
+            for name, member in self.roster.members.items()
+            if name not in settled and (member.available or member.state == "joining")
+        }
+
+    def _removed(self) -> set[str]:
+        staying = {name for name, each in self.state.progress.experts.items() if each.mixed}
+        return part(self.state.weights, EXPERT).keys() - staying
+
+    def _waits_for(self, device: str, member: RosterEntry) -> bool:
+        owes = device in self._called or member.state == "joining"
+        return owes or super()._waits_for(device, member)
+
+    def _has_news(self, device: str, member: RosterEntry) -> bool:
+        return device in self._called or super()._has_news(device, member)
+
+    def _on_update(self, device: str, member: RosterEntry, update: Update, now: float) -> Actions:
+        member.status = replace(member.status, activity="idle", rows=update.rows, pending=update.id)
+        member.count_rows(update.rows)
+        self._to_notify.add(device)
+        if counted := self.state.progress.counted.get(device):
+            if counted.id != update.id:
+                member.verdict = Verdict(update.id, "refused")
+            return []
+        try:
+            self.state = with_upload(self.state, self._method, device, member.signing_key, update)
+        except PayloadError as error:
+            self._refused.add(device)
+            member.verdict = Verdict(update.id, "refused")
+            return [Reject(device, Dropped("refused", f"its update is unusable: {error}"))]
+        self._uploaded_at = now
+        return [Keep(self.state, device)]
+
+    def _verdict(self, device: str) -> Verdict | None:
+        member = self.roster.members[device]
+        if (pending := member.status.pending) is None:
+            return None
+        if counted := self.state.progress.counted.get(device):
+            return Verdict(pending, "counted" if counted.id == pending else "refused")
+        if member.verdict and member.verdict.update == pending:
+            return member.verdict
+        return Verdict(pending, "missing")
+
+    def _notice(self, device: str, ask: bool) -> Notice:
+        call = Call(self.version, b"") if device in self._called else None
+        return replace(super()._notice(device, ask), call=call)
+
+    def _advance(self, now: float) -> Actions:
+        unsettled = self.state.memory or self._building or self._removed() or self._expected()
+        self._busy = bool(unsettled) or now < self._listens_until
+        actions = self._call_newcomers(now)
+        if self.rollout.is_due(self.version.round):
+            # No score may keep a revoked device's expert in service.
+            served = self.rollout.current.version.round if self.rollout.current else 0
+            forced = served < self.state.progress.notes.get(LAST_REMOVAL, 0)
+            self.rollout.margin = 1.0 if forced else self._job.release.margin
+            actions += self._roll_out(now)
+        if not (self._building or self.rollout.is_due(self.version.round)):
+            actions += self._build(now)
+        if self.finished != self._told_finished:
+            self._told_finished = self.finished
+            self._notify_those_who_lag()
+        actions += [Send(name, self._notice(name, ask=False)) for name in sorted(self._to_notify)]
+        self._to_notify.clear()
+        return actions
+
+    def _call_newcomers(self, now: float) -> Actions:
+        begun = self.version.round or self._opened_at is not None
+        enough = begun or len(self.ready) >= (self._job.round.min_devices or 0)
+        called = self._expected() & self.roster.available() if enough and not self.paused else set()
+        self._call(called - self._called, now)
+        self._called = called
+        return self._open(now) if called and not self._building else []
+
+    def _open(self, now: float) -> Actions:
+        if self._opened_at is not None:
+            return []
+        self._opened_at = now
+        return [Opened(self.version.round + 1)]
+
+    def _may_add(self, now: float) -> bool:
+        settings, uploads, expected = self._job.round, len(self.state.memory), self._expected()
+        if self.paused or (expected and now < self._uploaded_at + settings.deadline_s):
+            return False
+        if self.version.round:
+            return True
+        gathered = settings.min_devices is not None or now >= self._gathered_at
+        enough = self._opened_at is not None or len(self.ready) >= (settings.min_devices or 0)
+        quorum = settings.quorum or (uploads + len(expected)) // 2 + 1
+        return gathered and enough and uploads >= quorum
+
+    def _build(self, now: float) -> Actions:
+        _, shelf, waiting = self.state
+        change = _Change(tuple(sorted(waiting)) if self._may_add(now) else (), self._removed())
+        if not any(change):
+            return []
+        experts = {n: t for n, t in part(shelf, EXPERT).items() if n not in change.removed}
+        experts |= {name: waiting[name] for name in change.added}
+        wanted = {EXPERT + name: upload for name, upload in experts.items()}
+        gateway, self._building = cast(OneShot, self._method).gateway, change
+
+        def work(stopped: Callable[[], bool]) -> bytes:
+            return gateway.step(wanted, shelf, b"", stopped).payload
+
+        return [*self._open(now), WorkOut(work)]

@@ -1,0 +1,47 @@
+"""What the parties of a one-shot job hold in common: each expert's upload, and the gate.
+
+They stay compressed, as tensors of bytes, so that they are hashed, stored and sent as any other
+method's weights are. The shelf starts empty.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors.numpy
+
+from edgefl.codecs import PayloadError
+from edgefl_models.weights import Weights
+
+FORMAT = b"\x01"
+EXPERT = "expert/"
+
+
+def as_tensors(contents: Mapping[str, bytes]) -> Weights:
+    return {name: np.frombuffer(content, np.uint8) for name, content in contents.items()}
+
+
+class ExpertSetCodec:
+    """A step holds the entries that change. An empty one is taken off the shelf."""
+
+    def plan(self, weights: Weights, round_number: int) -> bytes:
+        return b""
+
+    def encode(self, update: Weights, plan: bytes) -> bytes:
+        return FORMAT + safetensors.numpy.save(update)
+
+    def decode(self, payload: bytes) -> Weights:
+        if not payload.startswith(FORMAT):
+            raise PayloadError(f"the step is not of format {FORMAT[0]}")
+        try:
+            return safetensors.numpy.load(payload[len(FORMAT) :])
+        except safetensors.SafetensorError as error:
+            raise PayloadError(f"the step is damaged: {error}") from error
+
+
+def changes(old: Weights, new: Weights) -> Weights:
+    gone = as_tensors(dict.fromkeys(old.keys() - new.keys(), b""))
+    return gone | {n: t for n, t in new.items() if n not in old or not np.array_equal(old[n], t)}
+
+
+def changed(old: Weights, step: Weights) -> Weights:
+    return {name: tensor for name, tensor in (old | step).items() if tensor.size}

@@ -1,0 +1,54 @@
+"""How a one-shot job's uploads enter the gateway's state, whether by message or by file.
+
+An upload is committed as it arrives, as its device may never connect again. It waits in the
+gateway's memory until a round puts it into the mixture.
+"""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from edgefl.aggregation.running_sum import check_values
+from edgefl.codecs import PayloadError
+from edgefl.codecs.payload import value_count
+from edgefl.methods.one_shot.expert_set import as_tensors
+from edgefl.rounds.gateway_state import GatewayState, KeptUpload
+from edgefl.rounds.open_round import Counted
+from edgefl.rounds.strategy import Strategy
+from edgefl.wire.chunks import MAX_MESSAGE_BYTES
+from edgefl.wire.messages import Update
+
+MAX_EXPERTS = 256
+MAX_VALUES = 400_000_000  # every party unpacks all experts at once, as float32
+# The mixture travels as one message, with room for its gate.
+MAX_UPLOAD_BYTES = MAX_MESSAGE_BYTES * 9 // 10
+
+
+def with_upload(
+    state: GatewayState, method: Strategy, device: str, key: bytes, update: Update
+) -> GatewayState:
+    """Raises PayloadError if it is unusable. `key` is the device's signing key."""
+    progress, weights, memory = state
+    held = sum(tensor.nbytes for tensor in (*weights.values(), *memory.values()))
+    room = min(MAX_EXPERTS, MAX_VALUES // value_count(method.shapes))
+    if len(progress.experts) >= room or held + len(update.payload) > MAX_UPLOAD_BYTES:
+        raise PayloadError(f"the mixture is full, with {len(progress.experts)} experts")
+    if not math.isfinite(update.loss or 0):
+        raise PayloadError("its loss is not finite")
+    check_values(method.up.decode(update.payload))
+    progress = replace(
+        progress,
+        counted=progress.counted | {device: Counted(update.id, update.base.round)},
+        experts=progress.experts | {device: KeptUpload(key, update.loss)},
+    )
+    return GatewayState(progress, weights, memory | as_tensors({device: update.payload}))
+
+
+def without_revoked(state: GatewayState, enrolled: Mapping[str, bytes]) -> GatewayState:
+    """A name that has passed to other keys counts as revoked. The shelf changes in a round."""
+    progress, weights, memory = state
+    experts = {n: each for n, each in progress.experts.items() if enrolled.get(n) == each.key}
+    counted = {name: progress.counted[name] for name in experts}
+    waiting = {name: upload for name, upload in memory.items() if name in experts}
+    return GatewayState(replace(progress, counted=counted, experts=experts), weights, waiting)

@@ -1,0 +1,49 @@
+"""Writes a package with only what one side holds, and that side's graphs."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from edgefl.methods.split.model.cut import Placement, Side, SideRecord
+from edgefl.methods.split.model.parts import Parts
+from edgefl_models.architectures.base import Runtime
+from edgefl_models.export.tracing import write_graphs
+from edgefl_models.package import ModelPackage
+from edgefl_models.spec import (
+    BASE_FILE,
+    INITIAL_FILE,
+    LAYOUT_FILE,
+    SIDE_FILE,
+    SPEC_FILE,
+    TOKENIZER_FILE,
+)
+
+
+def write_side_package(placement: Placement, side: Side, folder: Path) -> ModelPackage:
+    whole = placement.package.folder
+    folder.mkdir()
+    (folder / SPEC_FILE).write_bytes(msgspec.json.encode(placement.spec(side)))
+    (folder / SIDE_FILE).write_bytes(msgspec.json.encode(SideRecord(1, side, placement.cut)))
+    for name in (TOKENIZER_FILE, LAYOUT_FILE):
+        if (whole / name).exists():
+            shutil.copyfile(whole / name, folder / name)
+    _copy_tensors(whole, folder, BASE_FILE, lambda name: placement.holds(side, f"backbone.{name}"))
+    if side == "device":  # the gateway takes its first weights from the whole package
+        _copy_tensors(whole, folder, INITIAL_FILE, lambda name: placement.holds(side, name))
+    package = ModelPackage(folder)
+    parts = Parts(Placement(package, placement.cut), side, Runtime(exporting=True))
+    write_graphs(folder, parts.network, package.spec, graphs=parts.graphs())
+    return package
+
+
+def _copy_tensors(source: Path, target: Path, file: str, wanted: Callable[[str], bool]) -> None:
+    if not (source / file).exists():
+        return
+    with safe_open(source / file, "pt") as tensors:
+        names = filter(wanted, tensors.keys())
+        save_file({name: tensors.get_tensor(name) for name in names}, target / file)
+    shutil.copymode(source / file, target / file)

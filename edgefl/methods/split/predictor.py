@@ -1,0 +1,136 @@
+"""Predicts with a release that holds only a model's ends, while the gateway runs the rest."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from edgefl.job import Job
+from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.defences.catalogue import NONE
+from edgefl.methods.split.gateway_client import GatewayClient
+from edgefl.methods.split.inference import CalledStage
+from edgefl.methods.split.model.cut import Part, Placement
+from edgefl.methods.split.model.relay import LocalStage, Relay, Stage
+from edgefl.transport.link import Connected, Link, Packet
+from edgefl.uplink.membership import Membership
+from edgefl.uplink.offers import job_in
+from edgefl.uplink.routes import Routes
+from edgefl.wire import topics
+from edgefl.wire.errors import Dropped
+from edgefl_device.accounts import has_ceiling
+from edgefl_device.store import DeviceStore
+from edgefl_models.errors import EdgeflError, Unavailable
+from edgefl_models.graphs import Engine
+from edgefl_models.serving import Predictor
+from edgefl_models.spec import WEIGHTS_FILE
+from edgefl_models.weights_file import read_weights
+
+
+class SplitPredictor(Predictor):
+    """For a bundle in a device's folder. It connects when first asked, and anew after a failure."""
+
+    def __init__(self, bundle: Path, *, threads: int | None = None) -> None:
+        super().__init__(bundle, threads=threads)
+        self._threads = threads
+        self._one_at_a_time = threading.Lock()
+        self._relay: Relay | None = None
+
+    def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
+        with self._turn():
+            return super().predict(rows)
+
+    def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
+        with self._turn():
+            yield from super().predict_file(path)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._one_at_a_time:
+            try:
+                yield
+            except Unavailable:
+                self._relay = None
+                raise
+
+    def _engine(self) -> Engine:
+        store = DeviceStore(self._package.folder.parents[1])
+        with closing(store.database):
+            if has_ceiling(store.database):
+                raise Unavailable(
+                    "A split model shows the gateway each row that it answers, which this device's "
+                    "privacy ceiling rules out. `edgefl device run --max-epsilon inf` lifts it."
+                )
+            self._relay = self._relay or self._connect(store)
+        return self._relay
+
+    def _connect(self, store: DeviceStore) -> Relay:
+        bundle, membership, standing = self._package.folder, store.membership(), store.standing()
+        offer = membership.offer
+        kept = [each for each in (standing.served, standing.previous) if each]
+        release = next((each for each in kept if each.name == bundle.name), None)
+        if not (offer and release and release.package == offer.package):
+            raise Unavailable(
+                "The fleet has a new job, so the gateway no longer has its part of this model. "
+                "Wait for the new job's first release."
+            )
+        job = job_in(offer)
+        crossing = Crossing(job, self._package)
+        placement, engine = crossing.placement, self._ends(job, crossing.placement)
+        stages: dict[Part, Stage] = {
+            part: LocalStage(engine, placement, part) for part in placement.parts("device")
+        }
+        line, link = _dial(store, membership, job)
+        stages[placement.remote] = CalledStage(crossing, line.call, release.version)
+        relay = Relay(placement, stages)
+        weakref.finalize(relay, link.__exit__)
+        return relay
+
+    def _ends(self, job: Job, placement: Placement) -> Engine:
+        """A defence works inside the torch model, which then takes the place of the graphs."""
+        if job.split.defence == NONE:
+            return self._sessions
+        try:
+            import torch
+        except ImportError as error:
+            raise EdgeflError(
+                f'This job\'s split.defence "{job.split.defence}" needs torch to predict. '
+                "Install edgefl as for a device that trains."
+            ) from error
+        from edgefl.methods.split.model.parts import Parts
+        from edgefl_models.architectures.base import Runtime
+        from edgefl_models.training.optimizer import load_weights
+
+        threads = self._threads or torch.get_num_threads()
+        torch.set_num_threads(threads)
+        parts = Parts(placement, "device", Runtime(threads=threads)).eval()
+        weights = read_weights(self._package.folder / WEIGHTS_FILE, self._package.spec.parameters)
+        load_weights(parts, parts.spec, weights)
+        parts.guard = make_defence(job.split.defence, job.split.strength, parts)
+        return parts
+
+
+def _dial(store: DeviceStore, membership: Membership, job: Job) -> tuple[GatewayClient, Link]:
+    """On a connection and a lane of its own, as `device run` may be on the broker too."""
+    suffix, connected = secrets.token_hex(4), threading.Event()
+
+    def post(event: Packet | Connected) -> None:
+        if isinstance(event, Connected):
+            connected.set()
+        else:
+            with suppress(Dropped):
+                line.receive(event.payload)
+
+    client_id = membership.identity.client_id[: -len(suffix)] + suffix
+    link = Link(lambda failed: route, client_id, post)
+    line = GatewayClient(membership, f"{topics.CALLS}-{suffix}", job.split.patience_s, link.publish)
+    route = Routes(store, membership).main._replace(subscriptions=[line.topic])
+    link.__enter__()
+    if not connected.wait(job.split.patience_s):
+        link.__exit__()
+        cause = link.problem or "The broker does not answer."
+        raise Unavailable(f"The gateway runs a part of this model. {cause}")
+    return line, link

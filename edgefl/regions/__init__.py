@@ -1,0 +1,1 @@
+"""A regional gateway's rules. To its root it is one device."""

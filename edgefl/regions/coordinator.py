@@ -1,0 +1,212 @@
+"""A regional gateway's rules. To its root it is one device, whose training is a round of its own.
+
+It makes no step: it passes on the root's, so every party holds the same weights. Its devices'
+verdicts are committed with the one update that it makes of theirs, so none counts twice.
+"""
+
+from collections.abc import Iterable
+from random import Random
+
+from msgspec.structs import replace
+
+from edgefl.codecs import for_means
+from edgefl.job import Job
+from edgefl.methods.federated.device import FederatedDevice
+from edgefl.regions.rollout import RegionalRollout
+from edgefl.rounds.catch_up import History, steps_message
+from edgefl.rounds.coordinator import Actions, Coordinator
+from edgefl.rounds.device_state import (
+    DeviceAction,
+    DeviceState,
+    Install,
+    LastRelease,
+    SaveEnding,
+    SavePending,
+    SaveSnapshot,
+    SaveStep,
+    Tell,
+    Train,
+)
+from edgefl.rounds.gateway_state import (
+    Commit,
+    GatewayState,
+    Opened,
+    SaveStanding,
+    Send,
+    SkipTo,
+    TellRoot,
+    UplinkState,
+)
+from edgefl.rounds.open_round import OpenRound
+from edgefl.rounds.participant import Participant
+from edgefl.rounds.strategy import Strategy
+from edgefl.wire.messages import Message, Step, Version, read_release
+from edgefl.wire.topics import EVERYONE
+from edgefl_models.weights import Weights, add
+
+MAX_ROWS = 2**62
+
+
+class RegionalCoordinator(Coordinator):
+    """Its memory is the residual of what it sends up. `uplink` is its half as a device."""
+
+    rollout: RegionalRollout
+
+    def __init__(
+        self,
+        job: Job,
+        method: Strategy,
+        state: GatewayState,
+        rollout: RegionalRollout,
+        history: History,
+        now: float,
+        random: Random,
+        *,
+        paused: bool = False,
+        standing: UplinkState,
+    ) -> None:
+        super().__init__(job, method, state, rollout, history, now, random, paused=paused)
+        self._upward = method._replace(device=FederatedDevice(for_means(method.up, method.down)))
+        pending, release, ending = standing.pending, standing.release, standing.ending
+        own = DeviceState(self.version, state.weights, state.memory, pending, release, ending)
+        self.uplink = Participant(self._upward, own, random)
+        self._order: Train | None = None
+        self._told_rows = 0
+        self._trying = 0  # the root's number for the release on trial here
+        self._summed: tuple[tuple[str, ...], float | None, float] = (), None, 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.uplink.done and super().finished
+
+    @property
+    def waiting_for(self) -> str:
+        return "Waiting for the root." if self._told_rows and self.round is None else ""
+
+    def on_root_contact(self, first_serial: int, fresh: bool, now: float) -> Actions:
+        if fresh:
+            return self._follow(self.uplink.on_session(first_serial, now), now)
+        return self._follow(self.uplink.on_contact(now, first_serial), now)
+
+    def on_root_message(self, message: Message, now: float) -> Actions:
+        return self._follow(self.uplink.on_message(message, now), now) + self._advance(now)
+
+    def on_tick(self, now: float) -> Actions:
+        actions = super().on_tick(now)
+        # Only a large change is told, or the root's traffic would follow devices coming and going.
+        if not self._told_rows / 2 <= (rows := self._rows(now)) <= 2 * self._told_rows:
+            self._told_rows = rows
+            actions += self._follow(self.uplink.on_capacity(rows, "", None, now), now)
+        return actions + self._follow(self.uplink.on_tick(now), now)
+
+    def _rows(self, now: float) -> int:
+        """None while it could not hold a round, so that the root does not wait for it."""
+        able = self.roster.available() | (self.round.held.keys() if self.round else set())
+        gathers = not self._told_rows and self._is_gathering(now)
+        if self.paused or gathers or len(able) < self.needed:
+            return 0
+        members, limit = self.roster.members, self._job.aggregate.weight_cap
+        cap = int(limit * self.roster.median_rows())
+        return min(MAX_ROWS, sum(min(members[name].rows, cap) for name in able))
+
+    def _follow(self, wishes: Iterable[DeviceAction], now: float) -> Actions:
+        actions: Actions = []
+        for wish in wishes:
+            match wish:
+                case Tell(message):
+                    actions.append(TellRoot(message))
+                case Train():
+                    actions += self._end_trial(now) + self._on_call(wish, now)
+                case SaveStep(step, weights):
+                    actions += self._end_trial(now) + self._on_step(step, weights)
+                    actions += self._give_up_round(now)
+                case SaveSnapshot(version, weights):
+                    actions += self._end_trial(now) + self._on_snapshot(version, weights)
+                    actions += self._give_up_round(now)
+                case SavePending(_, memory):
+                    actions.append(self._save(memory))
+                case Install():
+                    actions += self._on_release(wish, now)
+                case SaveEnding(ending):
+                    actions += self.rollout.end(ending, self.roster) if ending else []
+                    actions += [*self._report_trial(now), self._save()]
+        return actions
+
+    def _on_call(self, order: Train, now: float) -> Actions:
+        counted = self.state.progress.counted.values()
+        if any(each.base >= order.call.base.round for each in counted):
+            # The root refused what the devices made from these weights, and they train only once.
+            nothing = order.contribution(self._upward, order.weights, 1, None)
+            return self._follow(self.uplink.on_trained(nothing, now), now)
+        self._order = order
+        return []
+
+    def _begin_next(self, now: float) -> Actions:
+        return self._open_with(self._order.call, now) if self._order else []
+
+    def _close(self, closing: OpenRound, now: float) -> Actions:
+        assert self._order
+        order, self._order = self._order, None
+        trained, rows = add(order.weights, closing.mean()), min(MAX_ROWS, closing.rows)
+        contribution = order.contribution(self._upward, trained, rows, closing.loss)
+        self._count(closing)
+        self._summed = tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
+        return self._follow(self.uplink.on_trained(contribution, now), now)
+
+    def _give_up_round(self, now: float) -> Actions:
+        """The root has gone on. The devices send their updates again, as late ones."""
+        if self._order is None:
+            return []
+        self._order = self.round = None
+        return self._follow(self.uplink.on_trained(None, now), now)
+
+    def _on_step(self, step: Step, weights: Weights) -> Actions:
+        self._move_to(step.version, weights, self.state.memory)
+        summed, self._summed = self._summed, ((), None, 0.0)
+        return [
+            *([] if summed[0] else [Opened(step.version.round)]),
+            Commit(self.state, step, *summed),
+            Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
+        ]
+
+    def _on_snapshot(self, version: Version, weights: Weights) -> Actions:
+        progress = replace(self.state.progress, version=version, earlier=())
+        self.state = GatewayState(progress, weights, self.state.memory)
+        self._summed = (), None, 0.0
+        self._to_notify |= {name for name, each in self.roster.members.items() if each.present}
+        return [SkipTo(self.state)]
+
+    def _on_release(self, order: Install, now: float) -> Actions:
+        assert order.model is not None
+        release = read_release(order.release)
+        if order.on_trial and release.version == self.version:
+            self._trying = release.number
+            return self.rollout.try_out(release, now)
+        self._trying = 0
+        self.uplink.on_installed(LastRelease(release.number), (), now)
+        actions = [*self.rollout.take(release, order.model), self._save()]
+        self._notify_those_who_lag()
+        return actions
+
+    def _roll_out(self, now: float) -> Actions:
+        actions = super()._roll_out(now)
+        return actions + self._report_trial(now) if actions else []
+
+    def _end_trial(self, now: float) -> Actions:
+        actions = self.rollout.end_trial(self.roster)
+        return actions + self._report_trial(now) if actions else []
+
+    def _report_trial(self, now: float) -> Actions:
+        self._notify_those_who_lag()
+        if not self._trying or self.rollout.trial:
+            return []
+        outcome, self._trying = LastRelease(self._trying, self.rollout.releases.refusal), 0
+        self.uplink.on_installed(outcome, (), now)
+        return [self._save()]
+
+    def _save(self, memory: Weights | None = None) -> SaveStanding:
+        if memory is not None:
+            self.state = self.state._replace(memory=memory)
+        own = self.uplink.state
+        standing = UplinkState(own.pending, own.release, own.ending)
+        return SaveStanding(standing, self.state.progress, memory)

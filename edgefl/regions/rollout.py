@@ -1,0 +1,48 @@
+"""A region releases what its root does, under its own key and numbers."""
+
+from msgspec.structs import replace
+
+from edgefl.rounds.gateway_state import Candidate, GatewayAction, SaveReleases
+from edgefl.rounds.rollout import Rollout, reissued
+from edgefl.rounds.roster import Roster
+from edgefl.wire.messages import Ending, Release, Version
+from edgefl_models.weights import Weights
+
+
+class RegionalRollout(Rollout):
+    def is_due(self, done: int) -> bool:
+        awaits_the_last = self._job.ends_with(done) and done > self.releases.settled
+        return self.trial is not None or awaits_the_last
+
+    def advance(
+        self, version: Version, weights: Weights, roster: Roster, now: float
+    ) -> list[GatewayAction]:
+        return self._follow_trial(self.trial, roster, now) if self.trial else []
+
+    def try_out(self, release: Release, now: float) -> list[GatewayAction]:
+        """The root has chosen this region for its trial, which a few of its devices now hold."""
+        if self.trial:
+            return []
+        self._evaluating = release.version
+        return self.on_candidate(Candidate(release.probe), now)
+
+    def take(self, release: Release, weights: Weights) -> list[GatewayAction]:
+        """For every device at once."""
+        done, self.canaries = release.version.round, set()
+        releases = reissued(self.releases, release, self._sign)
+        self._adopt(replace(releases, trial=None, settled=max(done, releases.settled), refusal=""))
+        return [SaveReleases(self.releases, "current", done, releases.last_number, None, weights)]
+
+    def end_trial(self, roster: Roster, refusal: str = "") -> list[GatewayAction]:
+        """The root has decided without waiting for this region."""
+        if self.trial is None:
+            return []
+        objection = refusal or self._objection(self._reports(self.trial, roster))
+        return [self._conclude(self.trial, objection)]
+
+    def end(self, ending: Ending, roster: Roster) -> list[GatewayAction]:
+        actions = self.end_trial(roster, ending.refusal)
+        if ending.refusal not in ("", self.releases.refusal) or self.is_due(ending.round):
+            self._adopt(replace(self.releases, settled=ending.round, refusal=ending.refusal))
+            actions.append(SaveReleases(self.releases, "refused", ending.round, None, None))
+        return actions

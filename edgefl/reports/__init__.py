@@ -1,0 +1,1 @@
+"""Pages that show a run or an audit. Each is one file, which loads nothing."""

@@ -1,0 +1,1 @@
+"""`edgefl simulate`: a whole fleet on one machine, from a job to a bundle and a report."""

@@ -1,0 +1,127 @@
+"""Turns a job's files into each device's share, and the data to score on."""
+
+import csv
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from edgefl.job import Job, RoundSettings
+from edgefl.methods import BASELINES
+from edgefl.simulation.byzantine import flip_labels
+from edgefl_models.data import Share, guess_data, hold_out, partition
+from edgefl_models.errors import EdgeflError
+
+DEMO_JOB = Path(__file__).with_name("demo.toml")
+AWAY_DEADLINE_S = 10.0
+
+
+class Prepared(NamedTuple):
+    job: Job
+    train: Path
+    validation: Path | None
+    test: Path
+    shares: list[Share]
+
+
+def write_digits(folder: Path) -> tuple[Path, Path]:
+    """scikit-learn's digits, with every fifth row kept for the test."""
+    from sklearn.datasets import load_digits
+
+    pixels, digits = load_digits(return_X_y=True)
+    paths = folder / "digits-train.csv", folder / "digits-test.csv"
+    for is_test, path in enumerate(paths):
+        with path.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow([*(f"pixel_{number}" for number in range(64)), "digit"])
+            rows = (row for row in range(len(digits)) if (row % 5 == 0) == is_test)
+            writer.writerows([*pixels[row].astype(int), digits[row]] for row in rows)
+    return paths
+
+
+def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
+    folder.mkdir(parents=True)
+    validation = Path(job.data.validation) if job.data.validation else None
+    test = Path(job.data.test) if job.data.test else None
+    if job.data.train:
+        train = Path(job.data.train)
+    else:
+        train, digits_test = write_digits(folder)
+        test = test or digits_test
+        note("The data is scikit-learn's handwritten digits.")
+    given = job.data.settings()
+    data = guess_data(train, given)
+    if data != given:
+        inputs = list(data.inputs or ())
+        shown = ", ".join(inputs if len(inputs) <= 8 else [*inputs[:3], "...", inputs[-1]])
+        picked = [f"task {data.task}", f"inputs {shown}"]
+        picked += [
+            f"{key} {getattr(data, key)}"
+            for key in ("target", "window", "group")
+            if getattr(data, key)
+        ]
+        note(f"Picked from {train.name}: {'; '.join(picked)}. The model is {job.model.name}.")
+    whole = train
+    if test is None and validation is None:
+        (folder / "held-out").mkdir()
+        train, test = hold_out(train, data, folder / "held-out", job.seed)
+        note(f"Without a test file, the score is on rows held out from {whole.name}.")
+    elif test is None:
+        test = validation
+        note("Without a test file, the score is on the validation file.")
+    assert test
+    (folder / "shares").mkdir()
+    settings = job.simulate
+    shares = partition(
+        train, data, settings.partition, settings.devices, folder / "shares", job.seed
+    )
+    for key in ("min_devices", "quorum", "buffer"):
+        if (needed := getattr(job.round, key) or 0) > len(shares):
+            raise EdgeflError(
+                f"round.{key} is {needed}, but the simulation has only {len(shares)} devices."
+            )
+    staying = len(shares) - round(settings.faults.away * len(shares))
+    threshold = job.privacy.threshold if job.privacy.secure_sum else 1
+    if threshold > len(shares):
+        raise EdgeflError(
+            f"privacy.threshold is {threshold}, but the simulation has only {len(shares)} devices."
+        )
+    if staying < (needed := max(job.round.quorum or job.round.buffer or 1, threshold)):
+        raise EdgeflError(
+            f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
+        )
+    if settings.faults.away and job.round.deadline_s == RoundSettings().deadline_s:
+        note(f"As devices are away, round.deadline_s is {AWAY_DEADLINE_S:g}.")
+        job = structs.replace(job, round=structs.replace(job.round, deadline_s=AWAY_DEADLINE_S))
+    job = structs.replace(
+        job,
+        data=structs.replace(job.data, **structs.asdict(data)),
+        round=structs.replace(job.round, min_devices=job.round.min_devices or len(shares)),
+    )
+    if job.round.new_rows:
+        raise EdgeflError("With round.new_rows a job never ends. Leave it out to simulate.")
+    if validation is None:
+        # The test data is only plotted. It must not decide what is released.
+        job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
+    prepared = Prepared(job, train, validation, test, shares)
+    _prepare_bad_devices(prepared, note)
+    return prepared
+
+
+def _prepare_bad_devices(prepared: Prepared, note: Callable[[str], None]) -> None:
+    job, bad = prepared.job, prepared.job.simulate.bad
+    files = {share.name: share.path for share in prepared.shares}
+    if not bad.count:
+        return
+    if bad.count > len(files):
+        raise EdgeflError(
+            f"simulate.bad names {bad.count} devices, but the simulation has only {len(files)}."
+        )
+    if job.method in BASELINES:
+        raise EdgeflError(f'method "{job.method}" sends no updates. Leave simulate.bad out.')
+    faults = bad.among(list(files))
+    for name, fault in faults.items():
+        if fault == "flipped":
+            flip_labels(files[name], job.data.settings(), prepared.train)
+    note(f"Bad devices: {', '.join(f'{name} ({fault})' for name, fault in faults.items())}.")

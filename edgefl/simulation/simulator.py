@@ -1,0 +1,173 @@
+"""`simulate`: from a job to a bundle and a report."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from edgefl.harness.brokers import KINDS
+from edgefl.job import Job
+from edgefl.job.file import load_job
+from edgefl.methods import BASELINES, check_choices
+from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.defences.catalogue import NONE
+from edgefl.reports.report import render_report
+from edgefl.simulation.fleet import Record, code_of
+from edgefl.simulation.preparation import DEMO_JOB, Prepared, prepare
+from edgefl.simulation.progress import Progress
+from edgefl.simulation.runs import Run, run_baseline, run_fleet
+from edgefl.storage.exporting import check_replaceable
+from edgefl.transport.address import parse_address
+from edgefl_models.bundle import write_bundle
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Examples, load_examples
+from edgefl_models.files import new_folder, write_file
+from edgefl_models.scores import Score
+from edgefl_models.serving import Predictor
+
+REPORT_FORMAT = 1
+
+
+def simulation_job(
+    path: Path | None, train: Path | None, test: Path | None, overrides: Sequence[str]
+) -> Job:
+    """Without a job file or training data, the demo."""
+    job = load_job(path, overrides)
+    if not (train or job.data.train):
+        if path:
+            raise EdgeflError(f"{path} names no training data. Set data.train, or give --train.")
+        job = load_job(DEMO_JOB, overrides)
+    given = {key: str(file.absolute()) for key, file in (("train", train), ("test", test)) if file}
+    return structs.replace(job, data=structs.replace(job.data, **given))
+
+
+def run_simulation(job: Job, broker: str, out: Path, progress: Progress) -> dict[str, Any]:
+    """Writes model/, report.json and report.html into `out`, and nothing if the run fails."""
+    started = time.monotonic()
+    check_choices(job, simulated=True)
+    shown_broker = broker if broker in KINDS else str(parse_address(broker))
+    _check_output(out)
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
+        scratch = Path(name)
+        prepared = prepare(job, scratch / "data", progress.note)
+        progress.notes.append(
+            "Labels, vocabulary and scaling come from the training file. A deployment takes "
+            "them from a sample that the operator owns."
+        )
+        if job.privacy.epsilon is not None:
+            progress.note(
+                "Epsilon covers training. It does not cover the labels, vocabulary and scaling "
+                "that a simulation takes from the training file, nor this report's row counts."
+            )
+        if job.method in BASELINES:
+            run = run_baseline(prepared, scratch, progress)
+        else:
+            run = run_fleet(prepared, broker, scratch / "fleet", progress)
+        progress.say("Scoring the final model")
+        scores, onnx_score = _score(run, prepared, scratch / "bundle", progress)
+        with new_folder(out / "model") as bundle:
+            write_bundle(run.package, run.models[0], bundle, link=False)
+    report = _report(prepared, run, scores) | {
+        "onnx_score": onnx_score,
+        "broker": None if job.method in BASELINES else shown_broker,
+        "seconds": round(time.monotonic() - started, 1),
+        "bundle_bytes": sum(file.stat().st_size for file in (out / "model").iterdir()),
+        "notes": progress.notes,
+    }
+    write_file(out / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    write_file(out / "report.html", render_report(report).encode())
+    return report
+
+
+def _check_output(out: Path) -> None:
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise EdgeflError(f"{nearest} is a file. --out must name a folder.")
+    check_replaceable(out / "model")
+    tempfile.TemporaryFile(dir=nearest).close()
+
+
+def _score(
+    run: Run, prepared: Prepared, bundle: Path, progress: Progress
+) -> tuple[list[Score], float]:
+    from edgefl.methods.one_shot.model.reference import evaluate
+    from edgefl_models.training.trainer import Trainer
+
+    trainer = Trainer(run.package, code=code_of(prepared.job))
+    examples = load_examples(run.package, prepared.test)
+    for cause, count in examples.skipped.items():
+        progress.note(f"Left out of the score, {cause}: {count:,}.")
+    if len(run.models) > 1:
+        progress.note("Each device has its own model. Scores are means; the bundle is the first's.")
+    served = []
+    for model in run.models:
+        bundle.mkdir()
+        write_bundle(run.package, model, bundle)
+        served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
+        shutil.rmtree(bundle)
+    if prepared.job.splits_model and prepared.job.split.defence != NONE:
+        progress.note("The score is under the defence. The bundle and the curve are without it.")
+        return [_defended_score(prepared.job, run, examples)], served[0]
+    return [evaluate(trainer, model, examples) for model in run.models], fmean(served)
+
+
+def _defended_score(job: Job, run: Run, examples: Examples) -> Score:
+    from edgefl.methods.split.model.joined import Joined
+
+    joined = Joined(run.package, job.split.cut)
+    joined.device.guard = make_defence(job.split.defence, job.split.strength, joined.device)
+    return joined.evaluate(run.models[0], examples)
+
+
+def _per_device(record: Record, devices: int) -> Record:
+    shared = {key: record[key] / devices for key in ("up_bytes", "down_bytes")}
+    return {
+        key: value
+        for key, value in (record | shared).items()
+        if value is not None and key != "metric"
+    }
+
+
+def _spending(run: Run, device: str) -> Record:
+    if account := run.accounts.get(device):
+        return {"epsilon": account.spent, "charges": msgspec.to_builtins(account.charges)}
+    return {} if run.epsilon is None else {"epsilon": run.epsilon}
+
+
+def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:
+    job, spec, devices = run.job, run.package.spec, len(prepared.shares)
+    records = {number: _per_device(record, devices) for number, record in run.records.items()}
+    setup = records.pop(0, {"up_bytes": 0, "down_bytes": 0})
+    rounds = [records[number] for number in sorted(records)]
+    return {
+        "format": REPORT_FORMAT,
+        "method": job.method,
+        "metric": scores[0].metric,
+        "score": fmean(score.value for score in scores),
+        "device_scores": [score.value for score in scores] if len(scores) > 1 else [],
+        "other_scores": {key: fmean(s.others[key] for s in scores) for key in scores[0].others},
+        "trainable_parameters": run.package.trainable_parameters,
+        "float32_bytes": 4 * run.package.trainable_parameters,
+        "up_bytes": fmean(record["up_bytes"] for record in rounds),
+        "down_bytes": fmean(record["down_bytes"] for record in rounds),
+        "setup_bytes": setup["down_bytes"],
+        "setup_up_bytes": setup["up_bytes"],
+        "weights_sha256": run.weights_sha256,
+        "epsilon": run.epsilon,
+        "curve_data": "validation" if prepared.validation else "test",
+        "rounds": rounds,
+        "mixture": run.mixture,
+        "expert_shares": scores[0].expert_shares,
+        "devices": [
+            {"name": share.name, "rows": share.rows, "labels": share.labels, "weights_sha256": own}
+            | _spending(run, share.name)
+            for share, own in zip(prepared.shares, run.device_hashes, strict=True)
+        ],
+        "job": msgspec.json.decode(msgspec.json.encode(structs.replace(job, train=spec.train))),
+    }

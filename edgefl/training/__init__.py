@@ -1,0 +1,1 @@
+"""What a job trains: its model package, and one device's round."""

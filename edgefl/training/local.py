@@ -1,0 +1,86 @@
+"""One device's round, as the job's privacy settings ask."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from edgefl.job import Job
+from edgefl.privacy.ledger import Ledger, open_account
+from edgefl.privacy.settings import RECORD_CLIP
+from edgefl_models.examples import Examples, load_examples
+from edgefl_models.package import ModelPackage
+from edgefl_models.training.records import load_records
+from edgefl_models.weights import Weights
+
+if TYPE_CHECKING:
+    from edgefl_models.training.local_update import LocalUpdate
+    from edgefl_models.training.trainer import Trainer
+
+
+def training_examples(job: Job, package: ModelPackage, path: Path) -> Examples:
+    """What `train_round` takes. The file may be growing."""
+    if job.privacy.protects_records:
+        return load_records(package, path)
+    return load_examples(package, path, growing=True)
+
+
+def ledger_in_memory(job: Job) -> Ledger | None:
+    """One for each device, kept for all of the job's rounds."""
+    return Ledger(open_account(job)) if job.privacy.protects_records else None
+
+
+def train_round(
+    job: Job,
+    trainer: Trainer,
+    weights: Weights,
+    examples: Examples,
+    ledger: Ledger | None,
+    *,
+    done: int,
+    seed: int,
+    steps: int | None = None,
+) -> tuple[Weights, float | None]:
+    """The trained weights, and the loss unless it is withheld. `done` counts earlier rounds.
+
+    Raises Spent if the ledger cannot pay. At the device level, bound and noise are the gateway's.
+    """
+    from edgefl_models.training.dp_sgd import DpSgd
+
+    train = trainer.package.spec.train
+    train = replace(train, steps=steps or train.steps)
+    if job.privacy.protects_records:
+        assert ledger
+        charge = ledger.charge_round(len(examples), train, job.rounds - done)
+        local_update: LocalUpdate = DpSgd(
+            charge.rate, charge.noise, job.privacy.clip or RECORD_CLIP
+        )
+        seed = secrets.randbits(128)
+    else:
+        local_update = _local_update(job, trainer.package)
+    progress = job.progress(done)
+    trained, loss = trainer.train(
+        weights,
+        examples,
+        seed=seed,
+        progress=progress,
+        steps=train.steps,
+        local_update=local_update,
+    )
+    return trained, loss if job.privacy.epsilon is None else None
+
+
+def _local_update(job: Job, package: ModelPackage) -> LocalUpdate:
+    from edgefl_models.training.blur_lus import BlurLus
+    from edgefl_models.training.local_update import LocalUpdate
+    from edgefl_models.training.sharpness_aware import SharpnessAware
+
+    privacy = job.privacy
+    if privacy.protects_devices and privacy.method == "dp-fedsam":
+        return SharpnessAware()
+    if privacy.protects_devices and privacy.method == "dp-blur-lus":
+        return BlurLus(privacy.update_bound(package.spec.train, package.shapes))
+    return LocalUpdate()

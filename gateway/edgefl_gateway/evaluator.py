@@ -1,0 +1,86 @@
+"""Runs a round's weights as a device will, on a thread of its own, to score and to probe them."""
+
+import logging
+import math
+import queue
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from edgefl.methods.split.packages import is_split, write_side_bundle
+from edgefl.rounds.gateway_state import Candidate
+from edgefl_models.bundle import write_bundle
+from edgefl_models.package import ModelPackage
+from edgefl_models.serving import Predictor
+from edgefl_models.weights import Weights
+
+log = logging.getLogger(__name__)
+
+MAX_SCORED_EXAMPLES = 1000
+
+
+class Evaluated(NamedTuple):
+    """`result` is an error if the gateway, and not the model, is at fault."""
+
+    round: int
+    for_release: bool
+    result: Candidate | Exception
+
+
+def evaluate(
+    package: ModelPackage, weights: Weights, validation: Path | None, scratch: Path
+) -> Candidate:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        write_bundle(package, weights, Path(folder))
+        predictor = Predictor(folder, threads=1)
+        probe = predictor.probe()
+        if not all(map(math.isfinite, probe)):
+            return Candidate(fault="its outputs are not numbers")
+        if is_split(package):  # a device can check only its own parts
+            write_side_bundle(package, "device", weights, Path(folder, "device"))
+            probe = Predictor(Path(folder, "device"), threads=1).probe()
+        if validation is None:
+            return Candidate(probe)
+        return Candidate(probe, predictor.score_file(validation, limit=MAX_SCORED_EXAMPLES))
+
+
+class Evaluator:
+    def __init__(
+        self,
+        package: ModelPackage,
+        validation: Path | None,
+        scratch: Path,
+        post: Callable[[Evaluated], None],
+    ) -> None:
+        self._package, self._validation, self._scratch, self._post = (
+            package,
+            validation,
+            scratch,
+            post,
+        )
+        self._waiting: queue.SimpleQueue[tuple[int, Weights, bool] | None] = queue.SimpleQueue()
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def submit(self, round_number: int, weights: Weights, *, for_release: bool) -> None:
+        """A round that is only to be scored is left out if others are waiting."""
+        if for_release or (self._validation and self._waiting.empty()):
+            self._waiting.put((round_number, weights, for_release))
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        for number, weights, for_release in iter(self._waiting.get, None):
+            result: Candidate | Exception
+            try:
+                result = evaluate(self._package, weights, self._validation, self._scratch)
+            except Exception as error:  # the gateway's loop raises it
+                result = error
+            self._post(Evaluated(number, for_release, result))

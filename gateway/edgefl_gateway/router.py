@@ -1,0 +1,85 @@
+"""The gateway's side of the broker: opens packets, greets devices, and hands on the rest."""
+
+import logging
+import time
+
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.transport.endpoint import Endpoint
+from edgefl.transport.events import Events
+from edgefl.transport.link import Link, Packet, Route
+from edgefl.transport.spool import Spool
+from edgefl.transport.transfers import Inbox, Outbox
+from edgefl.wire import topics
+from edgefl.wire.gateway_channel import GatewayChannel
+from edgefl.wire.messages import Fetch, Hello, Knock, Message, Status
+from edgefl_gateway.admission import Admission
+from edgefl_gateway.mosquitto import gateway_address
+from edgefl_gateway.presence import Presences
+from edgefl_gateway.round_log import RoundLog
+from edgefl_gateway.store import SPOOL, GatewayStore
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(
+        self,
+        store: GatewayStore,
+        rules: Coordinator,
+        ledger: RoundLog,
+        events: Events,
+        max_bytes: int,
+    ) -> None:
+        setup = store.setup()
+        self.presences = Presences()
+        self._fleet, self._rules, self._ledger = setup.fleet, rules, ledger
+        self._store, self._admission = store, Admission(store)
+        self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
+        self._lane = topics.MAIN
+        route = Route(gateway_address(setup.broker, store.folder), self._channel.subscriptions)
+        self.link = Link(lambda failed: route, setup.identity.client_id, events.post)
+        self.endpoint = Endpoint(
+            self._channel,
+            Outbox(setup.identity.chunking),
+            Inbox(Spool(store.folder / SPOOL), max_bytes),
+            self._publish,
+            lambda device: rules.on_progress(device, time.monotonic()),
+        )
+
+    def receive(self, packet: Packet) -> tuple[str, Message] | None:
+        """Returns a message for the round's rules, with its sender."""
+        device = topics.sender_of(packet.topic)
+        self._ledger.count(up=len(packet.payload))
+        enrolling = topics.lane_of(packet.topic) == topics.ENROLMENT
+        self._lane = topics.ENROLMENT if enrolling else topics.MAIN
+        try:
+            message = self.endpoint.receive(device, packet.payload)
+            if message is None:
+                return None
+            self.presences.see(device, message)
+            if isinstance(message, Hello):
+                self._greet(device, message, enrolling)
+                return None
+        finally:
+            self._lane = topics.MAIN
+        if isinstance(message, Fetch):
+            self._rules.on_progress(device, time.monotonic())
+            self.endpoint.send(device, self._admission.piece(message))
+            return None
+        if isinstance(message, Status) and self._admission.needs_renewal(device):
+            self.endpoint.send(device, Knock(greet=True))
+        return device, message
+
+    def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
+        credential = self._admission.credential(device, hello, locked_out=locked_out)
+        log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
+        known, suits = self._store.registration(device), self._admission.suits(hello)
+        assert known and known.keys
+        self._rules.on_hello(device, known.keys.signing, suits, time.monotonic())
+        welcome = self._channel.welcome(device, hello, self._admission.offer, credential)
+        self.endpoint.send(device, welcome)
+
+    def _publish(self, recipient: str, packet: bytes) -> None:
+        if self.link.publish(topics.down(self._fleet, recipient, self._lane), packet):
+            copies = len(self._rules.roster.members) if recipient == topics.EVERYONE else 1
+            self._ledger.count(down=copies * len(packet))

@@ -1,0 +1,197 @@
+"""What a task's head may ask of a backbone, and the tools that backbones share.
+
+Shapes: B rows, L positions, T real tokens in the batch, W width, V vocabulary.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from edgefl_models.training.choices import Choices
+from edgefl_models.training.defaults import AdamSettings
+
+
+@dataclass
+class Runtime:
+    """How this process runs a backbone. The trainer owns it, and reseeds its generator."""
+
+    exporting: bool = False
+    threads: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    choices: Choices = field(default_factory=Choices)
+    checkpointing: bool = False
+    code: Path | None = None
+    building_seed: int = 0  # for what that code draws as it builds its module
+    absent_layers: frozenset[int] = frozenset()  # of a split model: the other side's, never built
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        if rate == 0:
+            return x
+        draws = torch.rand(x.shape, generator=self.generator).to(x.device)
+        return x * draws.ge_(rate).div_(1 - rate)
+
+    def layer(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls one layer. Short of memory, the backward pass calls it again, on the same draws."""
+        if not (self.checkpointing and torch.is_grad_enabled()):
+            return function(*arguments)
+        seed = int(torch.randint(2**62, (), generator=self.generator))
+
+        def repeatable(*arguments: Any) -> Any:
+            outer, self.generator = self.generator, torch.Generator().manual_seed(seed)
+            try:
+                return function(*arguments)
+            finally:
+                self.generator = outer
+
+        # Its wrapper, which is only for torch.compile, imports a compiler of 70 MB.
+        checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
+        return checkpoint(repeatable, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a trainable tensor starts, learns and is stored."""
+
+    std: float = 0.0
+    fill: float = 0.0
+    quantized: bool = False  # held in train.bits, scaled along its last axis
+    lr_scale: float = 1.0
+    as_built: bool = False  # starts from the values that its module gave it
+
+
+def parameter(
+    *shape: int, std: float = 0.0, fill: float = 0.0, quantized: bool = False, lr_scale: float = 1.0
+) -> nn.Parameter:
+    tensor = nn.Parameter(torch.zeros(shape))
+    tensor.recipe = Recipe(std, fill, quantized, lr_scale)  # type: ignore[attr-defined]
+    return tensor
+
+
+def recipe_of(tensor: Tensor) -> Recipe:
+    return getattr(tensor, "recipe", Recipe())
+
+
+class Packing:
+    """Drops a batch's padding for the layers that treat tokens one by one."""
+
+    def __init__(self, rows: int, length: int, mask: Tensor | None) -> None:
+        """Without a mask, as in an export, every position is kept."""
+        self.rows, self.length = rows, length
+        self.real = None if mask is None or mask.all() else mask.flatten().nonzero()[:, 0]
+
+    def pack(self, x: Tensor) -> Tensor:
+        x = x.flatten(0, 1)  # (B, L, ...) -> (T, ...)
+        return x if self.real is None else x.index_select(0, self.real)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self.real is not None:  # (T, ...) -> (B, L, ...)
+            x = x.new_zeros(self.rows * self.length, *x.shape[1:]).index_copy_(0, self.real, x)
+        return x.view(self.rows, self.length, *x.shape[1:])
+
+
+class Stretch(NamedTuple):
+    """Some layers of a stack, with or without what comes before the first and after the last."""
+
+    layers: slice = slice(None)
+    enters: bool = True
+    leaves: bool = True
+
+
+WHOLE = Stretch()
+
+
+class Backbone(nn.Module):
+    """Implements the methods that its role needs. Padding is on the right; masks are boolean.
+
+    Parameters that require a gradient are the job's weights. In an export, every other tensor
+    is looked up in the package's base file by its name within the backbone; those not there stay in
+    the graph.
+    """
+
+    width: int
+    cache_shape: tuple[int, int, int]  # of a decoder: tensors (two a layer), heads, head width
+    head_lr_scale: float = 1.0
+    head_std: float = 0.02
+    quantized_head: bool = False
+    label_smoothing: float = 0.0
+    weight_decay: float = 0.0
+    adam = AdamSettings()
+
+    def lr_factor(self, progress: float) -> float:
+        """Scales the learning rate once `progress`, from 0 to 1, of the job's rounds are done."""
+        return 1.0
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        """(B, L) each -> (B, L, W). `segments` is 1 on the second text of a pair."""
+        raise NotImplementedError
+
+    def encode_numbers(self, values: Tensor) -> Tensor:
+        """Scaled rows (B, columns) or windows (B, window, columns) -> (B, W)."""
+        raise NotImplementedError
+
+    def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """(B, L, W) -> (B, W)."""
+        weights = mask.unsqueeze(-1).to(hidden.dtype)
+        return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
+        """The keys and values that a decoder attends to, each (B, heads, L, head width)."""
+        raise NotImplementedError
+
+    def decode(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Causal: (B, L) -> (B, L, W), and `past` extended by L positions.
+
+        Training gives a mask and no past, and ignores the second result. Generation and export
+        give no mask, and a past whose tensors are (B, heads, P, head width), with P from 0 up.
+        """
+        raise NotImplementedError
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """(T,) -> (T, W): the tokens' rows of the table, before positions are added."""
+        raise NotImplementedError
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A part of `encode` or `decode`: (B, L, W) -> (B, L, W), with its own layers' cache.
+
+        A stretch that enters takes ids, their embeddings, or scaled numbers.
+        """
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., W) -> (..., V), with any transform that a masked language model puts first."""
+        raise NotImplementedError
+
+    def summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy of the logits of (T, W) against the tokens (T,)."""
+        return nn.functional.cross_entropy(
+            self.logits(hidden), target, reduction="sum", label_smoothing=self.label_smoothing
+        )
+
+    def penalty(self) -> Tensor | float:
+        """What the passes since the last call add to the loss, such as a balancing term."""
+        return 0.0
+
+    def take_expert_counts(self) -> list[list[int]]:
+        """Tokens sent to each expert of each layer since the last call."""
+        return []

@@ -1,0 +1,151 @@
+"""A user's own torch model, named as FILE.py:FUNCTION. The job carries only the file's hash."""
+
+import hashlib
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from edgefl_models.architectures import code_file
+from edgefl_models.architectures.base import Backbone, Recipe, Runtime
+from edgefl_models.errors import EdgeflError
+from edgefl_models.spec import ModelSpec, Role
+from edgefl_models.text.vocabulary import write_tokenizer
+from edgefl_models.training.defaults import tuning
+
+SHORTEST_QUANTIZED_ROW = 16  # a scale for fewer values saves little
+
+
+class Sizes(NamedTuple):
+    """What the user's function is given."""
+
+    width: int
+    layers: int
+    heads: int
+    columns: int
+    window: int | None
+    vocabulary: int | None
+    max_tokens: int
+
+
+def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
+    name, train, tuned = spec.model.name, spec.train, tuning(spec)
+    if role != "encoder" or train.lora_rank:
+        raise EdgeflError(
+            f'"{name}" is your own model. It can do classify, regress and span-qa, and takes no '
+            "train.lora_rank. Change the job, or use a built-in or pretrained model."
+        )
+    path = code_file(name)
+    assert path is not None
+    if spec.input_kind == "text":
+        vocabulary = write_tokenizer(folder, texts(), role, tuned.vocabulary)
+        spec = replace(spec, vocabulary=vocabulary)
+    return replace(
+        spec,
+        model=replace(spec.model, name=f"{path.name}:{name.rpartition(':')[2]}"),
+        train=replace(train, lora_rank=0, lr=train.lr or tuned.lr),
+        code_sha256=hashlib.sha256(_read(path)).hexdigest(),
+    )
+
+
+def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
+    model, path = spec.model, runtime.code
+    file, _, function = model.name.rpartition(":")
+    if path is None:
+        raise EdgeflError(
+            f"This job's model is in {file}, and code is never sent to a device. "
+            "Copy the file here, and name it with --code."
+        )
+    source = _read(path)
+    if hashlib.sha256(source).hexdigest() != spec.code_sha256:
+        raise EdgeflError(
+            f"{path} is not the job's {file}, whose SHA-256 is {spec.code_sha256}. "
+            "Copy the file that the gateway was given."
+        )
+    vocabulary = spec.vocabulary.size if spec.vocabulary else None
+    shape = (len(spec.inputs), spec.data.window, vocabulary, spec.max_tokens)
+    torch.backends.mha.set_fastpath_enabled(False)  # its fused operators cannot be exported
+    if (beside := str(path.absolute().parent)) not in sys.path:
+        sys.path.append(beside)
+    module = sys.modules["edgefl_own_model"] = types.ModuleType("edgefl_own_model")
+    module.__file__ = str(path)
+    # Frozen values never travel, so every party has to draw the same ones.
+    with blaming(path), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(runtime.building_seed)
+        # Runs the bytes that were checked, not whatever the file holds by now.
+        exec(compile(source, path, "exec"), vars(module))
+        if not callable(build := getattr(module, function, None)):
+            raise NameError(f"it defines no function {function}")
+        return OwnModel(build(Sizes(model.width, model.layers, model.heads, *shape)), spec)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns a failure of the user's code into an error that names its line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        raise EdgeflError(f"{place}: {cause}. Fix the model.") from error
+
+
+class OwnModel(Backbone):
+    quantized_head = True
+
+    def __init__(self, module: nn.Module, spec: ModelSpec) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"it returns {type(module).__name__}, not a torch.nn.Module")
+        if any(getattr(each, "track_running_stats", False) for each in module.modules()):
+            raise TypeError("running statistics are not shared: use GroupNorm or LayerNorm")
+        self.module, self.tuning = module, tuning(spec)
+        self.label_smoothing, self.head_std = self.tuning.label_smoothing, self.tuning.head_std
+        for name, tensor in module.named_parameters():
+            if tensor.requires_grad and tensor.dtype != torch.float32:
+                raise TypeError(f"its parameter {name} is {tensor.dtype}, not torch.float32")
+            quantized = tensor.ndim > 1 and tensor.shape[-1] >= SHORTEST_QUANTIZED_ROW
+            tensor.recipe = Recipe(quantized=quantized, as_built=True)  # type: ignore[attr-defined]
+        self.width = self._measure_width(spec)
+
+    def lr_factor(self, progress: float) -> float:
+        return self.tuning.lr_factor(progress)
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        return self.module(ids, mask)
+
+    def encode_numbers(self, values: Tensor) -> Tensor:
+        return self.module(values)
+
+    @torch.no_grad()
+    def _measure_width(self, spec: ModelSpec) -> int:
+        if spec.input_kind == "text":
+            ids = torch.zeros(3, spec.max_tokens, dtype=torch.int64)
+            output, leading = self.encode(ids, ids == 0), list(ids.shape)
+        else:
+            window = [spec.data.window] if spec.data.window else []
+            values = torch.zeros(3, *window, len(spec.inputs))
+            output, leading = self.encode_numbers(values), [3]
+        if not isinstance(output, Tensor):
+            raise TypeError(f"its output is a {type(output).__name__}, not a tensor")
+        if output.dtype != torch.float32:
+            raise TypeError(f"its output is {output.dtype}, not torch.float32")
+        if (shape := list(output.shape))[:-1] != leading:
+            raise ValueError(f"its output has the shape {shape}, not {[*leading, 'features']}")
+        return shape[-1]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise EdgeflError(f"{path}: {error.strerror}. Check the model file's path.") from error

@@ -1,0 +1,84 @@
+"""Attention over packed tokens."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edgefl_models.architectures.base import Packing
+from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
+from edgefl_models.architectures.pretrained.positions import Group, Rotation
+
+
+class _Attention(nn.Module):
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__()
+        self.layout, self.runtime = layout, holding.runtime
+        self.scale = layout.head_width**-0.5 if layout.scaled_attention else 1.0
+        self.inner = layout.heads * layout.head_width
+        self.output = Matrix(self.inner, layout.width, holding, bias=layout.biases, adapted=True)
+
+    def heads(self, x: Tensor, packing: Packing, *counts: int) -> list[Tensor]:
+        """(T, all heads * head width) -> for each count, (B, count, L, head width)."""
+        x = packing.unpack(x.view(-1, sum(counts), self.layout.head_width))
+        if self.runtime.exporting:  # where a transposition copies, one is cheaper than three
+            return list(x.transpose(1, 2).split(list(counts), dim=1))
+        return [part.transpose(1, 2) for part in x.split(list(counts), dim=2)]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, packing: Packing
+    ) -> Tensor:
+        sharing = self.layout.heads // self.layout.key_heads
+        if bias is None or not self.runtime.exporting:
+            mixed = functional.scaled_dot_product_attention(
+                q, k, v, bias, is_causal=bias is None, scale=self.scale, enable_gqa=sharing > 1
+            )
+        elif sharing == 1:
+            mixed = (q @ k.transpose(2, 3) * self.scale + bias).softmax(-1) @ v
+        else:
+            q = q.reshape(packing.rows, -1, sharing, packing.length, self.layout.head_width)
+            scores = q @ k.transpose(2, 3).unsqueeze(2) * self.scale + bias
+            mixed = (scores.softmax(-1) @ v.unsqueeze(2)).flatten(1, 2)
+        mixed = mixed.transpose(1, 2).reshape(-1, self.inner)
+        return mixed if packing.real is None else mixed.index_select(0, packing.real)
+
+
+class SelfAttention(_Attention):
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__(layout, holding)
+        outputs = self.inner + 2 * layout.key_heads * layout.head_width
+        self.inputs = Matrix(layout.width, outputs, holding, bias=layout.biases, adapted=True)
+
+    def forward(
+        self, x: Tensor, groups: list[Group], rotation: Rotation | None, past: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        x = self.inputs(x)
+        if rotation is not None:
+            x = rotation.traced(x) if self.runtime.exporting else rotation.in_place(x)
+        if len(groups) == 1:
+            mixed, present = self._mix(x, groups[0], past)
+            return self.output(mixed), present
+        parts = zip(x.split([group.tokens for group in groups]), groups, strict=True)
+        return self.output(torch.cat([self._mix(part, group, [])[0] for part, group in parts])), []
+
+    def _mix(self, x: Tensor, group: Group, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        counts = (self.layout.heads, self.layout.key_heads, self.layout.key_heads)
+        q, k, v = self.heads(x, group.packing, *counts)
+        if past:
+            k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+        return self.attend(q, k, v, group.bias, group.packing), [k, v] if past else []
+
+
+class CrossAttention(_Attention):
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__(layout, holding)
+        self.query = Matrix(layout.width, self.inner, holding, adapted=True)
+        self.memory = Matrix(layout.width, 2 * self.inner, holding, adapted=True)
+
+    def remember(self, encoded: Tensor, packing: Packing) -> list[Tensor]:
+        return self.heads(self.memory(encoded), packing, self.layout.heads, self.layout.heads)
+
+    def forward(self, x: Tensor, group: Group, memory: list[Tensor]) -> Tensor:
+        assert group.memory_bias is not None
+        (q,) = self.heads(self.query(x), group.packing, self.layout.heads)
+        return self.output(self.attend(q, memory[0], memory[1], group.memory_bias, group.packing))

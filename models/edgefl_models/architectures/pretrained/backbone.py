@@ -1,0 +1,136 @@
+"""One backbone for every family, holding only the parts that its role needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Stretch, parameter
+from edgefl_models.architectures.pretrained.attention import CrossAttention
+from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, Mixture
+from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
+from edgefl_models.architectures.pretrained.norms import Norm
+from edgefl_models.architectures.pretrained.scratch import scratch
+from edgefl_models.architectures.pretrained.stack import Stack
+from edgefl_models.spec import Role
+
+
+class Unmask(nn.Module):
+    """The transform and the bias around a masked language model's output layer."""
+
+    bias: Tensor
+
+    def __init__(self, layout: Layout, holding: Holding) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[layout.activation].forward
+        self.dense = Matrix(layout.width, layout.width, holding, bias=True, min_bits=8)
+        self.norm = Norm(layout, holding)
+        holding.add(self, "bias", layout.vocabulary)
+
+    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+        return output(self.norm(self.activation(self.dense(x)))) + self.bias
+
+
+class NewUnmask(nn.Module):
+    """Takes the place of the one that an encoder such as MiniLM was published without."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.change = parameter(layout.width, layout.width)
+        self.prior = parameter(layout.vocabulary, lr_scale=10.0)
+
+    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+        return output(x + x @ self.change) + self.prior
+
+
+class _IntegerLoss(torch.autograd.Function):
+    """Summed cross-entropy. The logits turn into their own gradient, in scratch memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor, output: Matrix) -> Tensor:
+        logits = output.product(x, scratch("wide", x, output.shape[0]))
+        logits -= logits.amax(1, keepdim=True)
+        right = logits.gather(1, target[:, None])
+        sums = logits.exp_().sum(1, keepdim=True)
+        # Rounded beside the target's -1, the many small chances would all vanish.
+        expected = output.input_gradient(logits.scatter_(1, target[:, None], 0.0)).div_(sums)
+        ctx.save_for_backward(expected.addcmul_(right.exp() / sums - 1, output.look_up(target)))
+        return (sums.log() - right).sum()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * dloss, None, None
+
+
+class PretrainedBackbone(Backbone):
+    def __init__(self, layout: Layout, role: Role, holding: Holding) -> None:
+        super().__init__()
+        self.layout, self.role, self.runtime = layout, role, holding.runtime
+        self.width = layout.width
+        self.cache_shape = (2 * layout.decoder_layers, layout.key_heads, layout.head_width)
+        # Each logit shows its row's error undiluted, so the output layer keeps 8 bits.
+        projects = role != "encoder"
+        min_bits = 8 if projects and layout.tied_output else 4
+        self.tokens = Matrix(
+            layout.width, layout.vocabulary, holding, table=True, min_bits=min_bits
+        )
+        if layout.encoder_layers:
+            self.encoder = Stack(layout, holding, causal=False)
+        if layout.decoder_layers and (projects or not layout.encoder_layers):
+            self.decoder = Stack(layout, holding, causal=True)
+        if projects and not layout.tied_output:
+            self.output = Matrix(layout.width, layout.vocabulary, holding, min_bits=8)
+        if role == "masked-encoder":
+            self.unmask = Unmask(layout, holding) if layout.predicts_masks else NewUnmask(layout)
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        return self.run_stretch(WHOLE, ids, mask, segments)[0]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.tokens.look_up(ids)
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        stack = self.encoder if self.layout.encoder_layers else self.decoder
+        return stack(self.tokens, x, mask, segments, past, stretch=stretch)
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
+        rows, length = mask.shape
+        packing = Packing(rows, length, None if self.runtime.exporting else mask)
+        packed = packing.pack(encoded)
+        crossings = [module for module in self.modules() if isinstance(module, CrossAttention)]
+        return [tensor for cross in crossings for tensor in cross.remember(packed, packing)]
+
+    def decode(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        return self.decoder(self.tokens, ids, mask, None, past, memory, memory_mask)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        output = self._output()
+        x = hidden.reshape(-1, self.width) * self.layout.output_scale
+        logits = self.unmask(x, output) if self.role == "masked-encoder" else output(x)
+        return logits.view(*hidden.shape[:-1], self.layout.vocabulary)
+
+    def summed_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        if self.role == "masked-encoder" or self._output().bits == 32:
+            return super().summed_loss(hidden, target)
+        return _IntegerLoss.apply(hidden * self.layout.output_scale, target, self._output())
+
+    def _output(self) -> Matrix:
+        return self.tokens if self.layout.tied_output else self.output
+
+    def take_expert_counts(self) -> list[list[int]]:
+        return [module.take_counts() for module in self.modules() if isinstance(module, Mixture)]

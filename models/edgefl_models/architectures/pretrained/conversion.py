@@ -1,0 +1,86 @@
+"""Turns a published model into the package's tensors, with one float matrix in memory at a time."""
+
+from functools import partial
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from edgefl_models.architectures.base import Runtime
+from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
+from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
+from edgefl_models.architectures.pretrained.published import Published
+from edgefl_models.architectures.pretrained.quantization import balance_columns
+from edgefl_models.spec import Role, Vocabulary
+
+# A model's outsized channels are its own and show on any text, so no user's data is needed.
+_CALIBRATION_TEXT = (
+    "The pump in the north field stopped at 4:15, and nobody knew why.\n\n"
+    'Maria asked, "Can you check the valve? It was fine on Monday!" They drove out (12 km), '
+    "replaced a fuse, and wrote it all down in the log."
+)
+_CALIBRATION_TOKENS = 64
+
+
+def convert(published: Published, role: Role, holding: Holding, ids: Tensor) -> dict[str, Tensor]:
+    """Every tensor that comes from the published model, by its name within the backbone."""
+    quantizing = holding.frozen and holding.bits < 32
+    peaks = _input_peaks(published, role, ids) if quantizing else {}
+    backbone = PretrainedBackbone(published.layout, role, holding)
+    tensors: dict[str, Tensor] = {}
+    for name, module in backbone.named_modules():
+        if isinstance(module, Matrix):
+            weight = published.tensor(name, "weight", module.shape)
+            stored = module.stored(weight, balance_columns(weight, peaks.get(name)))
+            tensors |= {f"{name}.{kind}": tensor for kind, tensor in stored.items()}
+    for key, tensor in backbone.state_dict().items():
+        name, _, kind = key.rpartition(".")
+        if key not in tensors and kind in ("weight", "bias"):
+            tensors[key] = published.tensor(name, kind, tuple(tensor.shape))
+    return tensors
+
+
+def calibration_ids(tokenizer: Tokenizer, vocabulary: Vocabulary, role: Role, limit: int) -> Tensor:
+    """One row of prose, and two of random tokens between the same first and last."""
+    prose = tokenizer.encode(_CALIBRATION_TEXT).ids
+    if role == "decoder" and vocabulary.start is not None:
+        prose = [vocabulary.start, *prose]
+    length = min(len(prose), _CALIBRATION_TOKENS, limit)
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(tokenizer.get_vocab_size(), (3, length), generator=generator)
+    ids[0] = torch.tensor(prose[:length])
+    ids[:2, 0], ids[:, -1] = prose[0], prose[-1]
+    return ids
+
+
+@torch.no_grad()
+def _input_peaks(published: Published, role: Role, ids: Tensor) -> dict[str, Tensor]:
+    """The largest size of each input of each matrix, in a float32 pass."""
+    backbone = PretrainedBackbone(published.layout, role, Holding(Runtime()))
+    peaks = {}
+
+    def fetch(name: str, matrix: Matrix, inputs: tuple[Tensor]) -> None:
+        peaks[name] = inputs[0].abs().amax(0)
+        if not matrix.table:
+            matrix.weight = published.tensor(name, "weight", matrix.shape)
+
+    def drop(matrix: Matrix, *_: object) -> None:
+        matrix.weight = matrix.weight.to("meta")
+
+    for name, module in backbone.named_modules():
+        passing = isinstance(module, Matrix) and not module.table
+        for kind, tensor in list(module.named_buffers(recurse=False)):
+            if not (passing and kind == "weight"):
+                setattr(module, kind, published.tensor(name, kind, tuple(tensor.shape)))
+        if isinstance(module, Matrix):
+            module.register_forward_pre_hook(partial(fetch, name))
+        if passing:
+            module.register_forward_hook(drop)
+
+    mask = torch.ones_like(ids, dtype=torch.bool)
+    hidden = backbone.encode(ids, mask)
+    if role == "encoder-decoder":
+        hidden, _ = backbone.decode(ids, mask, None, backbone.remember(hidden, mask), mask)
+    if role != "encoder":
+        backbone.logits(hidden[:, ::4])
+    return peaks

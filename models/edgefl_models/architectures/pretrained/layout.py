@@ -1,0 +1,61 @@
+"""A pretrained model's structure, in terms that all families share. It travels in the package."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from edgefl_models.errors import EdgeflError
+from edgefl_models.spec import LAYOUT_FILE
+
+FORMAT = 1
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    family: str
+    vocabulary: int
+    width: int
+    encoder_layers: int = 0
+    decoder_layers: int = 0
+
+    heads: int
+    key_heads: int
+    head_width: int
+    scaled_attention: bool = True
+
+    inner_width: int
+    activation: str
+    gated: bool = False
+    experts: int = 0
+    top_k: int = 0
+
+    biases: bool  # and with them LayerNorm; without, RMSNorm
+    norm_after: bool = False  # each sum is normalized, as in BERT, instead of each branch's input
+    epsilon: float
+
+    positions: Literal["learned", "rotary", "relative"]
+    max_tokens: int | None = None
+    segments: int = 0
+    rotary_base: float = 0.0
+    buckets: int = 0
+    max_distance: int = 0
+
+    tied_output: bool = True
+    output_scale: float = 1.0
+    predicts_masks: bool = False  # it was published with its masked language model's head
+
+
+def write_layout(folder: Path, layout: Layout) -> None:
+    (folder / LAYOUT_FILE).write_bytes(msgspec.json.encode(layout))
+
+
+def read_layout(folder: Path) -> Layout:
+    path = folder / LAYOUT_FILE
+    try:
+        layout = msgspec.json.decode(path.read_bytes(), type=Layout)
+    except (OSError, msgspec.DecodeError) as error:
+        raise EdgeflError(f"{path} cannot be read ({error}). Fetch the package again.") from error
+    if layout.format != FORMAT:
+        raise EdgeflError(f"{path} has format {layout.format}, not {FORMAT}. Upgrade edgefl.")
+    return layout

@@ -1,0 +1,100 @@
+"""Which tokens attend to which, and how the families tell them apart by position."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from edgefl_models.architectures.base import Packing
+from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.scratch import scratch
+
+SHORTEST_IN_GROUP = 0.6  # as a share of the group's longest row
+
+
+class Group(NamedTuple):
+    """Rows that attention pads to one length. A bias broadcasts to (B, heads, L, keys)."""
+
+    packing: Packing
+    bias: Tensor | None  # None: plainly causal, for which torch skips half the work
+    memory_bias: Tensor | None
+
+    @property
+    def tokens(self) -> int:
+        packing = self.packing
+        return packing.rows * packing.length if packing.real is None else len(packing.real)
+
+
+def group_by_length(mask: Tensor) -> tuple[Packing, list[Tensor]]:
+    """A packing that puts rows of like length side by side, and the mask of each such group."""
+    rows, length = mask.shape
+    lengths, order = mask.sum(1).sort(descending=True, stable=True)
+    packing, ordered = Packing(rows, length, None), mask[order]
+    packing.real = (order[:, None] * length + torch.arange(length, device=mask.device))[ordered]
+    masks, first = [], 0
+    while first < rows and (longest := int(lengths[first])):
+        last = int((lengths >= SHORTEST_IN_GROUP * longest).sum())
+        masks.append(ordered[first:last, :longest])
+        first = last
+    return packing, masks
+
+
+def hiding(visible: Tensor) -> Tensor:
+    return (visible.float() - 1) * 1e30
+
+
+class Rotation:
+    """Rotary positions for packed tokens whose queries, keys and values lie side by side."""
+
+    def __init__(self, positions: Tensor, layout: Layout) -> None:
+        self.half, self.heads = layout.head_width // 2, layout.heads + layout.key_heads
+        self.values = layout.key_heads
+        speeds = [layout.rotary_base ** (-index / self.half) for index in range(self.half)]
+        angles = positions.float()[:, None, None] * torch.tensor(speeds, device=positions.device)
+        self.cosines, self.sines = angles.cos(), angles.sin()  # (T, 1, half)
+
+    def traced(self, x: Tensor) -> Tensor:
+        heads = x.view(-1, self.heads + self.values, 2 * self.half)
+        turning, values = heads.split([self.heads, self.values], dim=1)
+        first, second = turning.split([self.half] * 2, dim=2)
+        cosines, sines = self.cosines, self.sines
+        halves = [first * cosines - second * sines, second * cosines + first * sines]
+        return torch.cat([torch.cat(halves, dim=2), values], dim=1)
+
+    def in_place(self, x: Tensor) -> Tensor:
+        return _Rotate.apply(x, self)
+
+    def turn(self, x: Tensor, direction: int) -> Tensor:
+        first, second = x.view(len(x), -1, 2, self.half)[:, : self.heads].unbind(2)
+        kept = scratch("scaled", x, self.heads * self.half).view_as(first).copy_(first)
+        first.mul_(self.cosines).addcmul_(second, self.sines, value=-direction)
+        second.mul_(self.cosines).addcmul_(kept, self.sines, value=direction)
+        return x
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rotation: Rotation) -> Tensor:
+        ctx.rotation = rotation
+        ctx.mark_dirty(x)
+        return rotation.turn(x, 1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.rotation.turn(dy.clone(memory_format=torch.contiguous_format), -1), None
+
+
+def distance_buckets(layout: Layout, causal: bool) -> list[int]:
+    """T5's bucket for each offset of key from query, from -max_distance to max_distance."""
+    buckets = layout.buckets if causal else layout.buckets // 2
+    exact = buckets // 2
+
+    def bucket(distance: int) -> int:
+        if distance < exact:
+            return distance
+        share = math.log(distance / exact) / math.log(layout.max_distance / exact)
+        return min(exact + int(share * (buckets - exact) + 1e-9), buckets - 1)
+
+    behind = [bucket(distance) for distance in range(layout.max_distance, -1, -1)]
+    return behind + [0 if causal else buckets + one for one in behind[-2::-1]]

@@ -1,0 +1,152 @@
+"""An encoder's or a decoder's layers, from embedded tokens to hidden states."""
+
+import torch
+from torch import Tensor, nn
+
+from edgefl_models.architectures.base import WHOLE, Packing, Stretch
+from edgefl_models.architectures.pretrained.attention import CrossAttention, SelfAttention
+from edgefl_models.architectures.pretrained.feed_forward import FeedForward, Mixture
+from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
+from edgefl_models.architectures.pretrained.norms import Norm
+from edgefl_models.architectures.pretrained.positions import (
+    Group,
+    Rotation,
+    distance_buckets,
+    group_by_length,
+    hiding,
+)
+
+
+class Layer(nn.Module):
+    def __init__(self, layout: Layout, holding: Holding, crossing: bool) -> None:
+        super().__init__()
+        self.norm_after = layout.norm_after
+        self.attention, self.attention_norm = SelfAttention(layout, holding), Norm(layout, holding)
+        if crossing:
+            self.cross, self.cross_norm = CrossAttention(layout, holding), Norm(layout, holding)
+        self.feed = Mixture(layout, holding) if layout.experts else FeedForward(layout, holding)
+        self.feed_norm = Norm(layout, holding)
+
+    def forward(
+        self,
+        x: Tensor,
+        groups: list[Group],
+        rotation: Rotation | None,
+        past: list[Tensor],
+        memory: list[Tensor],
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.norm_after:
+            attended, present = self.attention(x, groups, rotation, past)
+            x = self.attention_norm(attended.add_(x))
+            return self.feed_norm(self.feed(x).add_(x)), present
+        attended, present = self.attention(self.attention_norm(x), groups, rotation, past)
+        x = attended.add_(x)
+        if memory:
+            x = self.cross(self.cross_norm(x), groups[0], memory).add_(x)
+        return self.feed(self.feed_norm(x)).add_(x), present
+
+
+class Stack(nn.Module):
+    def __init__(self, layout: Layout, holding: Holding, causal: bool) -> None:
+        super().__init__()
+        self.layout, self.runtime, self.causal = layout, holding.runtime, causal
+
+        def table(rows: int, width: int) -> Matrix:
+            return Matrix(width, rows, holding, table=True, min_bits=32)
+
+        if layout.positions == "learned":
+            assert layout.max_tokens is not None
+            self.positions = table(layout.max_tokens, layout.width)
+        if layout.positions == "relative":
+            self.distances = table(layout.buckets, layout.heads)
+        if layout.segments:
+            self.segments = table(layout.segments, layout.width)
+        count = layout.decoder_layers if causal else layout.encoder_layers
+        crossing = causal and layout.encoder_layers > 0
+        self.layers = nn.ModuleList(
+            nn.Module() if depth in self.runtime.absent_layers else Layer(layout, holding, crossing)
+            for depth in range(count)
+        )
+        self.norm = Norm(layout, holding)
+
+    def forward(
+        self,
+        tokens: Matrix,
+        given: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+        stretch: Stretch = WHOLE,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`given` is ids, (B, L), or what stands for them, (B, L, W)."""
+        layout, past, memory = self.layout, past or [], memory or []
+        rows, length = given.shape[:2]
+        seen = past[0].shape[2] if past else 0
+        keys = torch.arange(seen + length, device=given.device)
+        queries = keys[seen:]
+        if mask is None or memory or self.runtime.exporting:
+            packing = Packing(rows, length, None if self.runtime.exporting else mask)
+            groups = [self._group(packing, queries, keys, mask, memory_mask)]
+        else:
+            packing, masks = group_by_length(mask)
+            places = [(each, keys[: each.shape[1]]) for each in masks]
+            groups = [self._group(Packing(len(m), len(at), m), at, at, m) for m, at in places]
+
+        x = packing.pack(given)
+        x = x if x.is_floating_point() else tokens.look_up(x)  # (T, W)
+        positions = packing.pack(queries.expand(rows, length))
+        rotation = Rotation(positions, layout) if layout.positions == "rotary" else None
+        if stretch.enters:
+            x = self._enter(x, positions, None if segments is None else packing.pack(segments))
+        present = []
+        for index, layer in enumerate([*self.layers][stretch.layers]):
+            own = slice(2 * index, 2 * index + 2)
+            x, cached = self.runtime.layer(layer, x, groups, rotation, past[own], memory[own])
+            present += cached
+        ends_with_norm = stretch.leaves and not layout.norm_after
+        return packing.unpack(self.norm(x) if ends_with_norm else x), present
+
+    def _enter(self, x: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
+        layout = self.layout
+        if layout.positions == "learned":
+            x = x + self.positions.look_up(positions)
+        if layout.segments:
+            segments = torch.zeros_like(positions) if segments is None else segments.long()
+            x = x + self.segments.look_up(segments.clamp(max=layout.segments - 1))
+        return self.norm(x) if layout.norm_after else x
+
+    def _group(
+        self,
+        packing: Packing,
+        queries: Tensor,
+        keys: Tensor,
+        mask: Tensor | None,
+        memory_mask: Tensor | None = None,
+    ) -> Group:
+        return Group(
+            packing,
+            self._bias(queries, keys, mask),
+            None if memory_mask is None else hiding(memory_mask)[:, None, None],
+        )
+
+    def _bias(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor | None:
+        if self.causal:  # padding is on the right, where no real token looks
+            if (
+                mask is not None
+                and not self.runtime.exporting
+                and self.layout.positions != "relative"
+            ):
+                return None
+            bias = hiding(keys <= queries.unsqueeze(1))
+        else:
+            assert mask is not None
+            bias = hiding(mask)[:, None, None]
+        if self.layout.positions != "relative":
+            return bias
+        reach = self.layout.max_distance
+        buckets = torch.tensor(distance_buckets(self.layout, self.causal), device=keys.device)
+        offsets = (keys - queries.unsqueeze(1)).clamp(-reach, reach) + reach
+        return bias + self.distances.look_up(buckets[offsets]).permute(2, 0, 1).unsqueeze(0)

@@ -1,0 +1,233 @@
+"""The built-in Transformer: an encoder, a decoder or both, with the norm before each branch."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Runtime, Stretch, parameter
+from edgefl_models.architectures.embeddings import PatchTokens, RowTokens
+from edgefl_models.architectures.layers import Attention, FeedForward, Layout, Norm, Rotation
+from edgefl_models.errors import EdgeflError
+from edgefl_models.spec import ModelSpec, Role
+from edgefl_models.text.vocabulary import write_tokenizer
+from edgefl_models.training.defaults import tuning
+
+
+def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
+    model, train, tuned = spec.model, spec.train, tuning(spec)
+    if model.width % model.heads:
+        raise EdgeflError(
+            f"model.width is {model.width}. Make it a multiple of model.heads, {model.heads}."
+        )
+    if train.lora_rank:
+        raise EdgeflError(
+            f'train.lora_rank needs a pretrained model, and "{model.name}" is not one. '
+            "Remove it, or set model.name to hf:NAME."
+        )
+    if spec.input_kind == "text":
+        vocabulary = write_tokenizer(folder, texts(), role, tuned.vocabulary)
+        spec = replace(spec, vocabulary=vocabulary)
+    return replace(spec, train=replace(train, lora_rank=0, lr=train.lr or tuned.lr))
+
+
+def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
+    width, tuned = spec.model.width, tuning(spec)
+    return Transformer(spec, role, runtime, lambda: FeedForward(width, tuned))
+
+
+class Block(nn.Module):
+    def __init__(
+        self, spec: ModelSpec, runtime: Runtime, feed_forward: nn.Module, *, cross: bool
+    ) -> None:
+        super().__init__()
+        width, heads, tuned = spec.model.width, spec.model.heads, tuning(spec)
+        self.runtime, self.dropout = runtime, tuned.dropout
+        self.attention_norm, self.attention = Norm(width), Attention(width, heads, tuned)
+        if cross:
+            self.cross_norm, self.cross = Norm(width), Attention(width, heads, tuned)
+        self.feed_forward_norm, self.feed_forward = Norm(width), feed_forward
+
+    def forward(
+        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        packing, normed = layout.packing, self.attention_norm(x)
+        seen = self.attention.keys_and_values(normed, packing, layout.rotation)
+        if past:
+            seen = [torch.cat(parts, dim=2) for parts in zip(past, seen, strict=True)]
+        x = x + self._drop(self.attention(normed, seen, packing, layout.visible, layout.rotation))
+        if memory:
+            x = x + self._drop(
+                self.cross(self.cross_norm(x), memory, packing, layout.memory_visible)
+            )
+        return x + self._drop(self.feed_forward(self.feed_forward_norm(x))), seen
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return self.runtime.dropout(x, self.dropout if self.training else 0)
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks: list[nn.Module], width: int, runtime: Runtime) -> None:
+        super().__init__()
+        self.blocks, self.norm, self.runtime = nn.ModuleList(blocks), Norm(width), runtime
+
+    def forward(
+        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor], stretch: Stretch
+    ) -> tuple[Tensor, list[Tensor]]:
+        present: list[Tensor] = []
+        for depth, block in enumerate([*self.blocks][stretch.layers]):
+            own = slice(2 * depth, 2 * depth + 2)
+            x, seen = self.runtime.layer(block, x, layout, past[own], memory[own])
+            present += seen
+        return layout.packing.unpack(self.norm(x) if stretch.leaves else x), present  # (B, L, W)
+
+
+class Transformer(Backbone):
+    quantized_head = True
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        role: Role,
+        runtime: Runtime,
+        feed_forward: Callable[[], nn.Module],
+    ) -> None:
+        super().__init__()
+        model, tuned, columns = spec.model, tuning(spec), len(spec.inputs)
+        self.width, self.runtime, self.tuning = model.width, runtime, tuned
+        self.depth = model.layers * (2 if role == "encoder-decoder" else 1)
+        self.reads_text, self.causal = spec.input_kind == "text", role == "decoder"
+        self.cache_shape = (2 * model.layers, model.heads, model.width // model.heads)
+        self.head_lr_scale, self.weight_decay = tuned.head_lr_scale, tuned.weight_decay
+        self.label_smoothing, self.head_std = tuned.label_smoothing, tuned.head_std
+        self.adam = tuned.adam
+
+        def table(rows: int) -> nn.Parameter:
+            std, lr_scale = tuned.embedding_std, tuned.embedding_lr_scale
+            return parameter(rows, model.width, std=std, quantized=True, lr_scale=lr_scale)
+
+        def stack(cross: bool) -> Stack:
+            blocks = [
+                nn.Module()
+                if depth in runtime.absent_layers
+                else Block(spec, runtime, feed_forward(), cross=cross)
+                for depth in range(model.layers)
+            ]
+            return Stack(blocks, model.width, runtime)
+
+        if window := spec.data.window:
+            self.numbers: nn.Module = PatchTokens(window, columns, model.width, tuned)
+        elif spec.input_kind == "rows":
+            self.numbers = RowTokens(columns, model.width, tuned)
+        else:
+            self.embedding = table(spec.tokens.size)
+            if columns == 2:
+                self.segments = table(2)
+        if role != "decoder":
+            self.encoder = stack(cross=False)
+        if role in ("decoder", "encoder-decoder"):
+            self.decoder = stack(cross=role == "encoder-decoder")
+        if role != "encoder":
+            self.logit_bias = parameter(spec.tokens.size, lr_scale=tuned.head_lr_scale)
+
+    def lr_factor(self, progress: float) -> float:
+        return self.tuning.lr_factor(progress)
+
+    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+        return self._encode(WHOLE, ids, mask, segments)
+
+    def encode_numbers(self, values: Tensor) -> Tensor:
+        return self._encode_numbers(WHOLE, values).mean(1)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.embedding)
+
+    def run_stretch(
+        self,
+        stretch: Stretch,
+        x: Tensor,
+        mask: Tensor | None,
+        segments: Tensor | None = None,
+        past: list[Tensor] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.causal:
+            return self._decode(stretch, x, mask, past)
+        if not self.reads_text:
+            return self._encode_numbers(stretch, x), []
+        assert mask is not None
+        return self._encode(stretch, x, mask, segments), []
+
+    def _encode(
+        self, stretch: Stretch, given: Tensor, mask: Tensor, segments: Tensor | None
+    ) -> Tensor:
+        packing = self._packing(given, mask)
+        x = self._packed(given, packing)  # (T, W)
+        if stretch.enters and self.training and self.tuning.token_dropout:
+            x = x * self.runtime.dropout(x.new_ones(len(x), 1), self.tuning.token_dropout)
+        if stretch.enters and segments is not None:
+            x = x + F.embedding(packing.pack(segments), self.segments)
+        positions = torch.arange(given.shape[1], device=given.device)
+        layout = Layout(packing, mask[:, None, None], self._rotation(positions, packing))
+        return self.encoder(x, layout, [], [], stretch)[0]
+
+    def _encode_numbers(self, stretch: Stretch, x: Tensor) -> Tensor:
+        if stretch.enters:
+            if self.training and self.tuning.input_noise:
+                noise = torch.randn(x.shape, generator=self.runtime.generator)
+                x = x + self.tuning.input_noise * noise.to(x.device)
+            x = self.numbers(x)  # (B, L, W)
+        packing = self._packing(x, None)
+        return self.encoder(packing.pack(x), Layout(packing), [], [], stretch)[0]
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
+        packing = self._packing(encoded, mask)
+        x = packing.pack(encoded)
+        crosses = [each for name, each in self.decoder.named_modules() if name.endswith(".cross")]
+        return [tensor for cross in crosses for tensor in cross.keys_and_values(x, packing)]
+
+    def decode(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None = None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        return self._decode(WHOLE, ids, mask, past, memory, memory_mask)
+
+    def _decode(
+        self,
+        stretch: Stretch,
+        given: Tensor,
+        mask: Tensor | None,
+        past: list[Tensor] | None,
+        memory: list[Tensor] | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        packing, earlier = self._packing(given, mask), past[0].shape[2] if past else 0
+        keys = torch.arange(earlier + given.shape[1], device=given.device)
+        positions = keys[earlier:]
+        layout = Layout(
+            packing,
+            visible=keys <= positions[:, None],  # which also hides padding, as it is on the right
+            rotation=self._rotation(positions, packing),
+            memory_visible=None if memory_mask is None else memory_mask[:, None, None],
+        )
+        return self.decoder(self._packed(given, packing), layout, past or [], memory or [], stretch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.embedding, self.logit_bias)
+
+    def _packing(self, x: Tensor, mask: Tensor | None) -> Packing:
+        return Packing(x.shape[0], x.shape[1], None if self.runtime.exporting else mask)
+
+    def _packed(self, given: Tensor, packing: Packing) -> Tensor:
+        x = packing.pack(given)
+        return x if x.is_floating_point() else self.embed(x)
+
+    def _rotation(self, positions: Tensor, packing: Packing) -> Rotation:
+        positions = positions.expand(packing.rows, packing.length)
+        return Rotation(packing.pack(positions).float(), self.cache_shape[2])

@@ -1,0 +1,99 @@
+"""Everything about a job's model that all parties must agree on, apart from its weights."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+
+FORMAT = 1
+
+# The files of a package. A bundle holds the same ones, under the same names.
+SPEC_FILE = "blueprint.json"
+GRAPH_FILE = "model.onnx"
+DECODER_FILE = "decoder.onnx"
+TOKENIZER_FILE = "tokenizer.json"
+BASE_FILE = "base.safetensors"  # frozen tensors; the graphs point into it
+INITIAL_FILE = "initial.safetensors"  # first weights that no seed can make; not in a bundle
+WEIGHTS_FILE = "weights.bin"  # only in a bundle
+LAYOUT_FILE = "pretrained.json"  # a pretrained model's architecture
+SIDE_FILE = "side.json"  # only where the files are one side's of a split model
+PART_FILES = ("head.onnx", "body.onnx", "tail.onnx")  # these then take GRAPH_FILE's place
+BUNDLE_FILES = (
+    SPEC_FILE,
+    GRAPH_FILE,
+    DECODER_FILE,
+    TOKENIZER_FILE,
+    BASE_FILE,
+    WEIGHTS_FILE,
+    LAYOUT_FILE,
+    SIDE_FILE,
+    *PART_FILES,
+)
+
+# What a task asks of a backbone.
+Role = Literal["encoder", "masked-encoder", "decoder", "encoder-decoder"]
+
+
+class Vocabulary(Struct, frozen=True, kw_only=True):
+    """How many logits a language model gives, and the ids of the special tokens."""
+
+    size: int
+    pad: int
+    start: int | None = None  # a decoder's first input
+    end: int | None = None  # ends a generated text
+    mask: int | None = None
+
+
+class Scaling(Struct, frozen=True):
+    """Numbers enter a model as (value - centre) / spread, column by column."""
+
+    centre: tuple[float, ...]
+    spread: tuple[float, ...]
+
+
+class Parameter(Struct, frozen=True, kw_only=True):
+    """A trainable tensor: how it starts, and where the graph looks for it in the weights file."""
+
+    name: str
+    shape: tuple[int, ...]
+    fill: float = 0.0
+    std: float = 0.0
+    bits: int = 32
+    offset: int = 0
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    data: DataSettings
+    model: ModelSettings
+    train: TrainSettings
+    input_kind: Literal["text", "rows", "windows"]
+    input_scaling: Scaling | None = None
+    target_scaling: Scaling | None = None
+    vocabulary: Vocabulary | None = None
+    code_sha256: str | None = None
+    parameters: tuple[Parameter, ...] = ()
+
+    @property
+    def task(self) -> str:
+        assert self.data.task is not None
+        return self.data.task
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.data.inputs or ()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.data.labels or ()
+
+    @property
+    def max_tokens(self) -> int:
+        assert self.data.max_tokens is not None
+        return self.data.max_tokens
+
+    @property
+    def tokens(self) -> Vocabulary:
+        assert self.vocabulary is not None
+        return self.vocabulary

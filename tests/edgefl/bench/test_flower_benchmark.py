@@ -1,0 +1,53 @@
+"""The comparison's arithmetic and precautions. Flower itself is not installed for the tests."""
+
+from pathlib import Path
+
+import pytest
+
+from edgefl.bench import SUITE
+from edgefl.bench.flower import bare_round, intents
+from edgefl.bench.flower.environment import flower_variables
+from edgefl.bench.flower.side import Mark
+from edgefl_models.errors import EdgeflError
+
+MARKS = [Mark(number, 10.0 * number, 100 * number, number) for number in (1, 2, 3)]
+SCORES = {1: 0.5, 2: 0.85, 3: 0.9}
+
+
+def test_a_side_is_charged_up_to_the_first_round_that_scores():
+    figures = intents.run_until("side", MARKS, SCORES.get, 0.85)
+    assert (figures["rounds"], figures["bytes"], figures["seconds"]) == (2, 202, 20.0)
+
+
+def test_a_side_that_never_scores_gives_no_figure():
+    with pytest.raises(EdgeflError, match=r"never reached 0\.95\. Its best was 0\.900"):
+        intents.run_until("side", MARKS, SCORES.get, 0.95)
+
+
+def test_an_extended_time_counts_the_start_once():
+    extended = intents.extended(Mark(1, 80.0, 0, 0), Mark(2, 150.0, 0, 0), rounds=10)
+    assert extended["extended_seconds"] == 80 + 9 * 70
+
+
+def test_a_round_too_slow_misses_the_target_whatever_its_memory():
+    theirs = {
+        "float32": {"round_s": 2, "peak_mb": 1000},
+        "float16": {"round_s": 1, "peak_mb": 100},
+    }
+    result = bare_round.compare({"round_s": 1, "peak_mb": 100}, theirs)
+    assert (result["speed_ratio"], result["memory_ratio"], result["met"]) == (2, 0.1, False)
+
+
+def test_the_users_own_flower_settings_cannot_make_it_call_out(monkeypatch):
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
+    monkeypatch.setenv("FLWR_DATABASE", "theirs.db")
+    variables = flower_variables(Path("bin"), Path("home"))
+    assert variables["FLWR_TELEMETRY_ENABLED"] == "0"
+    assert "FLWR_DATABASE" not in variables
+
+
+def test_missing_data_is_told_before_flower_is_installed(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(EdgeflError, match="--data-dir with a folder clinc150"):
+        SUITE.run("flower-intents", None)
+    assert list(tmp_path.iterdir()) == []
