@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -87,7 +86,7 @@ def stored_parameters(spec: ModelSpec, mixture: Mixture) -> tuple[Parameter, ...
 def write_mixture(spec: ModelSpec, mixture: Mixture, graph: bytes, folder: Path) -> None:
     """Replaces the files in which a mixture's bundle differs from its package."""
     parameters = stored_parameters(spec, mixture)
-    described = msgspec.json.encode(replace(spec, parameters=parameters))
+    described = replace(spec, parameters=parameters).encode()
     for name, content in ((SPEC_FILE, described), (GRAPH_FILE, graph)):
         (folder / name).unlink()  # it may be a link to the package's own
         (folder / name).write_bytes(content)

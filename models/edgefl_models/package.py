@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from edgefl_models.errors import EdgeflError
 from edgefl_models.spec import FORMAT, INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
-from edgefl_models.tasks import task_class
+from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
 from edgefl_models.weights import Shapes, Weights
 
@@ -30,12 +30,12 @@ class ModelPackage:
 
     @cached_property
     def task(self) -> Task:
-        return task_class(self.spec.task)(self.spec, self.folder)
+        return TASKS[self.spec.task](self.spec, self.folder)
 
     @property
     def language(self) -> bool:
         """Whether the model predicts tokens."""
-        return task_class(self.spec.task).role != "encoder"
+        return TASKS[self.spec.task].role != "encoder"
 
     def initial_weights(self, seed: int) -> Weights:
         """The same bits on every CPU."""

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
@@ -16,9 +15,10 @@ from edgefl_models.export.tracing import write_graphs
 from edgefl_models.heads.base import Network, load_network
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
 from edgefl_models.package import ModelPackage
+from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.spec import INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
-from edgefl_models.tasks import task_class
+from edgefl_models.tasks import TASKS
 from edgefl_models.weights_file import lay_out
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ def build_package(
     sample: Path | None,
     seed: int,
     start_from: Path | None = None,
+    tables: Tables | None = None,
 ) -> ModelPackage:
     """Fills an empty folder. The same arguments give the same package."""
     builder = architecture(model.name)
@@ -40,8 +41,8 @@ def build_package(
         log.warning("Warning: train.only is for pretrained models. This one trains every weight.")
     earlier = None if start_from is None else ModelPackage(start_from)
     data = _resolve_data(data, sample)
-    spec = ModelSpec(data=data, model=model, train=train, input_kind="text")
-    kind = task_class(spec.task)
+    spec = ModelSpec(data=data, model=model, train=train, input_kind="text", tables=tables or {})
+    kind = TASKS[spec.task]
     task = kind(kind(spec, folder).resolve_columns(sample), folder)
     table = None if sample is None else task.read(sample)
     spec = builder.prepare(
@@ -56,7 +57,7 @@ def build_package(
     runtime = Runtime(exporting=True, code=code_file(model.name))
     network = load_network(folder, spec, runtime)
     spec = replace(spec, parameters=_parameters(network, train.bits))
-    (folder / SPEC_FILE).write_bytes(msgspec.json.encode(spec))
+    (folder / SPEC_FILE).write_bytes(spec.encode())
     package = ModelPackage(folder)
     if spec.input_kind == "text":
         package.task.encoder.room(len(spec.inputs))
@@ -84,11 +85,11 @@ def _keep_built_values(folder: Path, network: Network) -> None:
 
 def _resolve_data(data: DataSettings, sample: Path | None) -> DataSettings:
     if data.task is not None:
-        task_class(data.task)
+        TASKS[data.task]
     if sample is not None:
         data = guess_data(sample, data)
     data = replace(data, task=data.task or "classify")
-    task = task_class(str(data.task))
+    task = TASKS[str(data.task)]
     inputs = data.inputs or task.default_inputs
     target = task.default_target and (data.target or task.default_target)
     if target in inputs or len(set(inputs)) < len(inputs):

@@ -15,6 +15,7 @@ class DataSettings(Struct, frozen=True, kw_only=True):
     window: Annotated[int, Meta(ge=2, le=8192)] | None = None
     group: str | None = None
     max_tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
+    modality: str | None = None
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):

@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
+from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
 FORMAT = 1
@@ -30,6 +32,9 @@ BUNDLE_FILES = (
     SIDE_FILE,
     *PART_FILES,
 )
+
+# What the first release called these modalities in SPEC_FILE.
+_STORED_NAMES = {"table": "rows", "series": "windows"}
 
 # What a task asks of a backbone.
 Role = Literal["encoder", "masked-encoder", "decoder", "encoder-decoder"]
@@ -68,12 +73,30 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     data: DataSettings
     model: ModelSettings
     train: TrainSettings
-    input_kind: Literal["text", "rows", "windows"]
+    input_kind: str  # the modality, under its stored name
     input_scaling: Scaling | None = None
     target_scaling: Scaling | None = None
     vocabulary: Vocabulary | None = None
     code_sha256: str | None = None
     parameters: tuple[Parameter, ...] = ()
+    tables: Tables = {}  # plugins' settings; read them with PluginSettings.of
+
+    def encode(self) -> bytes:
+        """The content of SPEC_FILE. Fields newer than the format are left out while unset."""
+        fields = msgspec.to_builtins(self)
+        for holder, key in ((fields["data"], "modality"), (fields, "tables")):
+            if not holder[key]:
+                del holder[key]
+        return msgspec.json.encode(fields)
+
+    def with_modality(self, name: str) -> "ModelSpec":
+        return msgspec.structs.replace(self, input_kind=_STORED_NAMES.get(name, name))
+
+    @property
+    def modality(self) -> str:
+        """The entry-point name of the kind of input."""
+        names = {stored: name for name, stored in _STORED_NAMES.items()}
+        return names.get(self.input_kind, self.input_kind)
 
     @property
     def task(self) -> str:

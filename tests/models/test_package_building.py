@@ -50,11 +50,11 @@ def test_job_with_labels_needs_no_sample(toy, make_package):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"data": DataSettings(task="cluster")}, "data.task.*Choose from: classify"),
+        ({"data": DataSettings(task="cluster")}, "data.task.*Choose from: .*classify"),
         ({"data": DataSettings(labels=("one",))}, "1 label"),
         ({"data": DataSettings(inputs=("label",), target="label")}, "twice"),
         ({"data": DataSettings(task="causal-lm", inputs=("text", "label"))}, "1 text column"),
-        ({"name": "lstm"}, "model.name.*Choose from: transformer"),
+        ({"name": "lstm"}, "model.name.*Choose from: .*transformer"),
         ({"width": 30, "heads": 4}, "multiple of model.heads"),
         ({"name": "moe", "top_k": 5}, "at most model.experts"),
         ({"train": TrainSettings(lora_rank=4)}, "needs a pretrained model"),

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Protocol
 
-from edgefl_models.errors import EdgeflError
+from edgefl_models.plugins import MissingPlugin, Registry
 from edgefl_models.settings import PRETRAINED_PREFIX
 from edgefl_models.spec import ModelSpec, Role
 
 if TYPE_CHECKING:
     from edgefl_models.architectures.base import Backbone, Runtime
 
-ARCHITECTURES = {
-    "transformer": "edgefl_models.architectures.transformer",
-    "moe": "edgefl_models.architectures.moe",
-    "hf:NAME": "edgefl_models.architectures.pretrained.architecture",
-    "FILE.py:FUNCTION": "edgefl_models.architectures.custom",
-}
+# How a job's model.name spells the architectures that take an argument.
+_SPELLINGS = {"hf": "hf:NAME", "custom": "FILE.py:FUNCTION"}
 
 
 class Architecture(Protocol):
-    """What each module in the table provides."""
+    """A family of models: a module, or any object, with these two functions.
+
+    It may also have a `Settings` attribute, a PluginSettings subclass for its own job table.
+    """
 
     def prepare(
         self, folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]
@@ -38,21 +36,34 @@ class Architecture(Protocol):
         """Builds the backbone from the package. The caller fills the trainable parameters."""
 
 
+ARCHITECTURES: Registry[Architecture] = Registry("edgefl.architectures", "model.name")
+
+
 def code_file(name: str) -> Path | None:
     """The file of a model named FILE.py:FUNCTION."""
     own = ".py:" in name and not name.startswith(PRETRAINED_PREFIX)
     return Path(name.rpartition(":")[0]) if own else None
 
 
-def architecture_module(name: str) -> str:
-    if name.startswith(PRETRAINED_PREFIX):
-        name = "hf:NAME"
-    elif code_file(name):
-        name = "FILE.py:FUNCTION"
-    if name not in ARCHITECTURES:
-        raise EdgeflError(f'model.name is "{name}". Choose from: {", ".join(ARCHITECTURES)}.')
-    return ARCHITECTURES[name]
+def architecture_name(model_name: str) -> str:
+    """The entry-point name for a job's model.name. It need not be installed."""
+    return "custom" if code_file(model_name) else model_name.partition(":")[0]
 
 
-def architecture(name: str) -> Architecture:
-    return cast(Architecture, importlib.import_module(architecture_module(name)))
+def check_model_name(model_name: str) -> None:
+    """Raises MissingPlugin unless an installed architecture takes it. Imports none of them."""
+    name = architecture_name(model_name)
+    lacks_argument = name in _SPELLINGS and not (
+        model_name.startswith(PRETRAINED_PREFIX) or code_file(model_name)
+    )
+    if lacks_argument or name not in ARCHITECTURES:
+        known = ", ".join(_SPELLINGS.get(each, each) for each in ARCHITECTURES)
+        raise MissingPlugin(
+            f'model.name is "{model_name}". Choose from: {known}. '
+            "Or install the plugin that has it."
+        )
+
+
+def architecture(model_name: str) -> Architecture:
+    check_model_name(model_name)
+    return ARCHITECTURES[architecture_name(model_name)]

@@ -14,7 +14,7 @@ from edgefl_models.architectures.base import Backbone, Runtime, parameter
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import CacheShape
 from edgefl_models.spec import ModelSpec
-from edgefl_models.tasks import task_class
+from edgefl_models.tasks import TASKS
 
 Tensors = dict[str, Tensor]
 
@@ -95,6 +95,6 @@ def load_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
 
 
 def build_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
-    task = task_class(spec.task)
+    task = TASKS[spec.task]
     backbone = architecture(spec.model.name).load(folder, spec, task.role, runtime)
     return pkgutil.resolve_name(task.head)(backbone, spec, runtime)

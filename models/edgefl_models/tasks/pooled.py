@@ -24,12 +24,12 @@ class PooledTask(Task):
 
     def resolve_columns(self, sample: Path | None) -> ModelSpec:
         spec = self.spec
-        if spec.data.window:
-            return replace(spec, input_kind="windows")
+        if spec.data.modality or spec.data.window:
+            return spec.with_modality(spec.data.modality or "series")
         kinds = {} if sample is None else column_kinds(sample, wanted=spec.inputs)
         is_number = [kinds.get(name) == "number" for name in spec.inputs]
         as_numbers = len(is_number) > 2 or all(is_number)
-        return replace(spec, input_kind="rows" if as_numbers else "text")
+        return spec.with_modality("table" if as_numbers else "text")
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         if self.spec.input_kind == "text":

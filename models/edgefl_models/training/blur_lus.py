@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.weights import Weights
@@ -22,14 +21,9 @@ class BlurLus(LocalUpdate):
 
     def gradient(self, local: LocalRound) -> float:
         loss = super().gradient(local)
-        moved = {
-            name: exact - torch.tensor(local.first[name], device=exact.device)
-            for name, exact in local.optimizer.exact().items()
-        }
-        if math.hypot(*(float(each.norm()) for each in moved.values())) > self.bound:
-            for name, weight in local.network.trainable().items():
-                pull = moved[name].mul_(self.penalty)
-                weight.grad = pull if weight.grad is None else weight.grad.add_(pull)
+        drift = local.drift()
+        if math.hypot(*(float(each.norm()) for each in drift.values())) > self.bound:
+            local.add_to_gradient(drift, self.penalty)
         return loss
 
     def result(self, local: LocalRound) -> Weights:

@@ -17,7 +17,7 @@ from edgefl_models.architectures.moe import Mixture, MixtureTransformer
 from edgefl_models.heads.base import Network
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
-from edgefl_models.tasks import task_class
+from edgefl_models.tasks import TASKS
 from edgefl_models.training.trainer import Trainer
 
 Rows = NDArray[np.float32]
@@ -78,7 +78,7 @@ def backbone_trainer(
 
 
 def _load(pool: ExpertPool | None, folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
-    task, layers = task_class(spec.task), itertools.count()
+    task, layers = TASKS[spec.task], itertools.count()
     backbone = MixtureTransformer(
         spec, task.role, runtime, lambda: PooledMixture(spec, runtime, pool, next(layers))
     )

@@ -13,7 +13,7 @@ from edgefl_models.architectures.pretrained.layout import read_layout
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import LAYOUT_FILE, SIDE_FILE, ModelSpec, Parameter
-from edgefl_models.tasks import task_class
+from edgefl_models.tasks import TASKS
 from edgefl_models.weights_file import lay_out
 
 Shape = Literal["head-body-tail", "head-tail"]
@@ -68,7 +68,7 @@ class Placement:
 
     def __init__(self, package: ModelPackage, cut: Cut) -> None:
         self.package, self.cut = package, cut
-        spec, role = package.spec, task_class(package.spec.task).role
+        spec, role = package.spec, TASKS[package.spec.task].role
         if code_file(spec.model.name) or role == "encoder-decoder":
             raise EdgeflError(
                 'method "split" cuts one stack of layers: a built-in or pretrained encoder or '

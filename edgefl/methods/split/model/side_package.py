@@ -26,7 +26,7 @@ from edgefl_models.spec import (
 def write_side_package(placement: Placement, side: Side, folder: Path) -> ModelPackage:
     whole = placement.package.folder
     folder.mkdir()
-    (folder / SPEC_FILE).write_bytes(msgspec.json.encode(placement.spec(side)))
+    (folder / SPEC_FILE).write_bytes(placement.spec(side).encode())
     (folder / SIDE_FILE).write_bytes(msgspec.json.encode(SideRecord(1, side, placement.cut)))
     for name in (TOKENIZER_FILE, LAYOUT_FILE):
         if (whole / name).exists():

@@ -1,0 +1,5 @@
+"""What every kind of input provides."""
+
+
+class Modality:
+    """A kind of input."""

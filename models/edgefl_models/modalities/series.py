@@ -1,0 +1,7 @@
+"""A window of sensor readings."""
+
+from edgefl_models.modalities.base import Modality
+
+
+class SeriesModality(Modality):
+    """A window of sensor readings."""
