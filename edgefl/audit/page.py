@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from edgefl.audit.findings import DefenceResult, Findings, Result
-from edgefl.audit.layout import LEAK_COLOUR, card, document, paragraphs
-from edgefl.reports.charts import gauge
-from edgefl.reports.pages import section, table
+from edgefl.reports.pages import cards, gauge, notes_section, page, paragraphs, section, table
 
 NO_PROOF = (
     "A high figure shows a leak. A low one is no proof of privacy: these attacks are simple, and "
@@ -13,9 +11,13 @@ NO_PROOF = (
 )
 DEFENCES = {
     "none": "Sealing alone",
-    "secure-sum": "Secure sum",
+    "secure-sum": "Secure aggregation",
     "differential-privacy": "Differential privacy",
 }
+_ASKED_OF_UPDATE = (
+    "Asked of its first update as the gateway sees it, or under secure aggregation of the round's "
+    "total."
+)
 QUESTIONS = {
     "membership": (
         "Was this row in the training data?",
@@ -24,15 +26,10 @@ QUESTIONS = {
     ),
     "tokens": (
         "Which tokens did this device train on?",
-        "Asked of its first update as the gateway sees it, or under secure sum of the round's "
-        "total. Its tokens are set against equally frequent ones that only others hold. A total "
-        "can still show that someone in the fleet holds a token.",
+        f"{_ASKED_OF_UPDATE} Its tokens are set against equally frequent ones that only others "
+        "hold. A total can still show that someone in the fleet holds a token.",
     ),
-    "labels": (
-        "Which labels does this device have more of than the fleet?",
-        "Asked of its first update as the gateway sees it, or under secure sum of the round's "
-        "total.",
-    ),
+    "labels": ("Which labels does this device have more of than the fleet?", _ASKED_OF_UPDATE),
 }
 _SCALE = (
     "Recovery is 0 for a guess, and 1 if the attack is always right. Guessing stays below "
@@ -40,6 +37,7 @@ _SCALE = (
     "on a model and an update that never saw the rows."
 )
 _STYLE = """
+dt + dd { font-size: 19px; }
 table { table-layout: fixed; }
 th:first-child { width: 19%; }
 th:nth-child(2) { width: 36%; }
@@ -88,10 +86,10 @@ def summary(findings: Findings) -> str:
 
 def _table(results: Sequence[Result]) -> str:
     def row(result: Result) -> Sequence[str]:
-        fill = LEAK_COLOUR if result.leaks else "var(--accent)"
+        fill = "var(--leak)" if result.leaks else "var(--accent)"
         figures = (f"{value:.2f}" for value in (result.recovery, result.chance, result.control))
         verdict = f"<b>{_verdict(result)}</b>" if result.leaks else _verdict(result)
-        bar = gauge(result.recovery, result.chance, fill)
+        bar = gauge(result.recovery, fill, mark=result.chance)
         return (DEFENCES[result.defence], bar, *figures, verdict)
 
     return table(("Defence", "", "Recovery", "Chance", "Control", "Finding"), map(row, results))
@@ -100,28 +98,28 @@ def _table(results: Sequence[Result]) -> str:
 def _measure(findings: Findings, measure: str) -> str:
     question, how = QUESTIONS[measure]
     results = [result for result in findings.results if result.measure == measure]
-    measured = [paragraphs([how]), _table(results)] if results else []
+    measured = [paragraphs(how), _table(results)] if results else []
     title = f"{measure.capitalize()}: {question[0].lower()}{question[1:]}"
-    return section(title, *measured, paragraphs(_gaps(findings, measure)))
+    return section(title, *measured, paragraphs(*_gaps(findings, measure)))
 
 
-def _card(findings: Findings, defence: DefenceResult) -> str:
+def _card(findings: Findings, defence: DefenceResult) -> Sequence[str]:
     leaked = [r.measure for r in findings.results if r.defence == defence.name and r.leaks]
-    lines = (
+    return (
+        f"{DEFENCES[defence.name]}{_budget(defence)}",
         f"Leaks {', '.join(leaked)}" if leaked else "No leak found",
         f"Test {findings.metric} {defence.score:.4g}",
         f"Codec {defence.codec}, {defence.trainable_parameters:,} trainable parameters",
     )
-    return card(f"{DEFENCES[defence.name]}{_budget(defence)}", lines)
 
 
 def render_audit(findings: Findings) -> str:
-    cards = "".join(_card(findings, defence) for defence in findings.defences)
     parts = [
-        f'<dl class="headline">{cards}</dl>',
-        section("How to read this", paragraphs([NO_PROOF, _SCALE])),
+        cards(_card(findings, defence) for defence in findings.defences),
+        section("How to read this", paragraphs(NO_PROOF, _SCALE)),
         *(_measure(findings, measure) for measure in QUESTIONS),
+        notes_section(findings.notes),
     ]
     title = f"edgefl audit: {findings.model}, {findings.task}"
     subtitle = f"Devices: {findings.devices:,} · Rounds: {findings.rounds:,}"
-    return document(title, subtitle, parts, findings.notes, _STYLE)
+    return page(title, subtitle, parts, _STYLE)

@@ -1,93 +1,87 @@
-"""A simulation's report as one page, which has no script and loads nothing."""
+"""A simulation's report, as a page of its own or inside a notebook."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from itertools import accumulate
-from typing import Any
 
-from edgefl.reports.charts import colour, legend, line_chart, stacked_bar
-from edgefl.reports.pages import notes_section, page, section, table
+from humanize import naturalsize
 
-Report = Mapping[str, Any]
+from edgefl.charts import Series, colour, format_score
+from edgefl.reports import pages
+from edgefl.reports.curves import Report, curve_name, curve_section, curves
+from edgefl.reports.pages import legend, section, stacked_bar, table
 
 MAX_NAMED_LABELS = 24
 MAX_SEGMENTS = 20_000
 
-_FRACTIONS = ("accuracy", "f1", "exact_match")
+
+def render_report(report: Report) -> str:
+    """report.html, from the contents of report.json."""
+    return pages.page(*_contents(report))
 
 
-def _size(count: float) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
-        if count >= 0.9995 * factor:
-            return f"{count / factor:.3g} {unit}"
-    return f"{count:.0f} B"
+def notebook_html(report: Report) -> str:
+    """The same report as an HTML fragment, whose styles apply to nothing around it."""
+    return pages.fragment(*_contents(report))
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+def _contents(report: Report) -> tuple[str, str, list[str]]:
+    job = report["job"]
+    what = [job.get("model", {}).get("name"), job.get("data", {}).get("task"), report["method"]]
+    facts = [f"Devices: {len(report['devices']):,}", f"Rounds: {len(report['rounds']):,}"]
+    facts.append(f"Time: {report['seconds']:,.0f} s")
+    facts += [f"Broker: {report['broker']}"] if report.get("broker") else []
+    parts = [
+        pages.cards(_figures(report)),
+        _curves(report),
+        _devices(report),
+        _experts(report),
+        pages.notes_section(report["notes"]),
+        _details(report),
+        f"<p>Final weights, SHA-256: <code>{escape(report['weights_sha256'])}</code></p>",
+    ]
+    return f"edgefl report: {', '.join(filter(None, what))}", " · ".join(facts), parts
 
 
-def _score(report: Report, value: float | None) -> str:
-    if value is None or not _is_number(value):
-        return "none"
-    is_fraction = report["metric"] in _FRACTIONS and value <= 1.001
-    return f"{100 * value:.4g}%" if is_fraction else f"{value:.4g}"
+def _beside_traffic(report: Report, count: float) -> str:
+    if note := report.get("traffic_note"):  # the bytes are then not those of weights
+        return f"a round. {note}"
+    ratio = report["float32_bytes"] / count
+    saving = f", {ratio:,.{int(ratio < 10)}f} times as much" if ratio >= 1.05 else ""
+    return f"a round; float32 takes {naturalsize(report['float32_bytes'])}{saving}"
 
 
 def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
-    served = f"{_score(report, report.get('onnx_score'))} on ONNX Runtime"
-    yield f"Test {report['metric']}", _score(report, report["score"]), served
+    metric = report["metric"]
+    served = f"{format_score(metric, report.get('onnx_score'))} on ONNX Runtime"
+    yield f"Test {metric}", format_score(metric, report["score"]), served
     for verb, key in (("sends", "up_bytes"), ("receives", "down_bytes")):
         if count := report[key]:
-            ratio = report["float32_bytes"] / count
-            beside = f"a round; float32 takes {_size(report['float32_bytes'])}"
-            beside += f", {ratio:,.{int(ratio < 10)}f} times as much" if ratio >= 1.05 else ""
-            yield f"A device {verb}", _size(count), beside
+            yield f"A device {verb}", naturalsize(count), _beside_traffic(report, count)
     if report["setup_bytes"]:
-        yield "Set-up, per device", _size(report["setup_bytes"]), "once, before its first round"
+        yield (
+            "Set-up, per device",
+            naturalsize(report["setup_bytes"]),
+            "once, before its first round",
+        )
     parameters = f"{report['trainable_parameters']:,} trainable parameters"
-    yield "Bundle", _size(report["bundle_bytes"]), parameters
+    yield "Bundle", naturalsize(report["bundle_bytes"]), parameters
     if report.get("epsilon") is not None:
         privacy = report["job"].get("privacy")
         terms = " for each {unit}, at delta {delta:g}".format(**privacy) if privacy else ""
         yield "Privacy budget spent", f"{report['epsilon']:.3g}", f"epsilon{terms}"
 
 
-def _headline(report: Report) -> str:
-    cards = "".join(
-        f"<div><dt>{escape(title)}</dt><dd>{escape(value)}</dd><dd>{escape(note)}</dd></div>"
-        for title, value, note in _figures(report)
-    )
-    return f'<dl class="headline">{cards}</dl>'
-
-
 def _curves(report: Report) -> str:
-    rounds = report["rounds"]
-    moved = list(accumulate(entry["up_bytes"] + entry["down_bytes"] for entry in rounds))
-    scored = [
-        (entry["round"], total, entry["score"])
-        for entry, total in zip(rounds, moved, strict=True)
-        if _is_number(entry.get("score"))
-    ]
-    if not scored:
+    name, curve = curve_name(report), curves(report)
+    if not curve.by_round:
         return ""
-    name = f"{report['curve_data'].capitalize()} {report['metric']}"
-
-    def chart(by: str, axis: str, column: int) -> str:
-        points = [(point[column], point[2]) for point in scored]
-        show_x = _size if column else "{:,.0f}".format
-        title = f"{name} by {by}"
-        return section(title, line_chart(points, title, axis, show_x, lambda y: _score(report, y)))
-
-    charts = chart("round", "Round", 0)
-    if moved[-1]:
-        charts += chart("bytes", "Bytes that one device has sent and received", 1)
-    else:
-        charts += section(f"{name} by bytes", "<p>This method sends nothing.</p>")
-    return f'<div class="pair">{charts}</div>'
+    by_bytes = [Series(name, curve.by_bytes, colour(0))] if curve.by_bytes else []
+    return pages.side_by_side(
+        curve_section(report, "round", [Series(name, curve.by_round, colour(0))]),
+        curve_section(report, "bytes", by_bytes),
+    )
 
 
 def _devices(report: Report) -> str:
@@ -117,12 +111,12 @@ def _devices(report: Report) -> str:
     titles += ["Labels", "Rows by label"] if totals else [""]
     key = f"<p>{len(totals):,} labels. Point at a part of a bar for its label and count.</p>"
     if len(totals) <= MAX_NAMED_LABELS:
-        key = legend(list(colours.items()))
+        key = legend(colours.items())
     return section("Each device's share of the data", table(titles, map(row, devices)) + key)
 
 
 def _experts(report: Report) -> str:
-    layers = [shares for shares in report["expert_shares"] if shares]
+    layers = [shares for shares in report["expert_shares"] if shares and None not in shares]
     if not layers:
         return ""
 
@@ -138,10 +132,6 @@ def _experts(report: Report) -> str:
     return section("Each expert's share of the tokens", shown + key)
 
 
-def _notes(report: Report) -> str:
-    return notes_section(report["notes"]) if report["notes"] else ""
-
-
 def _settings(settings: Report, prefix: str = "") -> Iterator[list[str]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
@@ -153,10 +143,10 @@ def _settings(settings: Report, prefix: str = "") -> Iterator[list[str]]:
 def _details(report: Report) -> str:
     rounds = [
         [
-            *(escape(str(entry[key])) for key in ("round", "devices")),
+            *(f"{entry[key]:,}" for key in ("round", "devices")),
             f"{entry['seconds']:.1f}",
-            *(_size(entry[key]) for key in ("up_bytes", "down_bytes")),
-            _score(report, entry["score"]) if "score" in entry else "",
+            *(naturalsize(entry[key]) for key in ("up_bytes", "down_bytes")),
+            format_score(report["metric"], entry["score"]) if "score" in entry else "",
         ]
         for entry in report["rounds"]
     ]
@@ -165,18 +155,3 @@ def _details(report: Report) -> str:
         "Job": table(["Key", "Value"], _settings(report["job"])),
     }
     return "".join(f"<details><summary>{k}</summary>{v}</details>" for k, v in tables.items())
-
-
-def _weights(report: Report) -> str:
-    return f"<p>Final weights, SHA-256: <code>{escape(str(report['weights_sha256']))}</code></p>"
-
-
-def render_report(report: Report) -> str:
-    job = report["job"]
-    what = [job.get("model", {}).get("name"), job.get("data", {}).get("task"), report["method"]]
-    title = f"edgefl report: {', '.join(filter(None, what))}"
-    facts = [f"Devices: {len(report['devices']):,}", f"Rounds: {len(report['rounds']):,}"]
-    facts.append(f"Time: {report['seconds']:,.0f} s")
-    facts += [f"Broker: {report['broker']}"] if report.get("broker") else []
-    parts = _headline, _curves, _devices, _experts, _notes, _details, _weights
-    return page(title, " · ".join(facts), "\n".join(part(report) for part in parts))

@@ -12,10 +12,9 @@ from edgefl.audit.activations.findings import (
     SplitFindings,
 )
 from edgefl.audit.activations.verdict import undefended
-from edgefl.audit.layout import LEAK_COLOUR, document, paragraphs
+from edgefl.charts import Axis, Point, Series, colour, is_finite, line_chart
 from edgefl.methods.split.defences.catalogue import DEFENCES, NONE
-from edgefl.reports.charts import Series, colour, gauge, legend, scatter_chart
-from edgefl.reports.pages import section, table
+from edgefl.reports.pages import gauge, legend, notes_section, page, paragraphs, section, table
 
 NO_PROOF = (
     "A high figure shows a leak. A low one is no proof of privacy: stronger attacks exist, and "
@@ -38,13 +37,13 @@ section { overflow-x: auto; }
 th, td { overflow-wrap: normal; }
 td:first-child { white-space: nowrap; }
 .gauge { min-width: 70px; }
-.gauge b { display: none; }
 .verdict p { color: var(--ink); }
 .excerpts td { vertical-align: top; overflow-wrap: anywhere; }
 .excerpts td + td { width: 41%; }
 mark { background: #d9662b40; color: inherit; border-radius: 2px; }
 pre { margin: 10px 0 0; padding: 10px 12px; background: var(--page); border-radius: 6px; }
-svg { max-width: 720px; margin: auto; }
+svg { max-width: 640px; margin: auto; }
+.curve path { stroke-width: 1; opacity: 0.6; }
 """
 
 
@@ -111,7 +110,7 @@ def summary(findings: SplitFindings | PooledFindings) -> str:
 
 def _html_table(rows: list[list[str]]) -> str:
     def cells(name: str, recovery: str, *others: str) -> list[str]:
-        bar = gauge(float(recovery), 0, LEAK_COLOUR) if recovery else ""
+        bar = gauge(float(recovery), "var(--leak)") if recovery else ""
         return [escape(name).replace("  ", "&emsp;"), bar, recovery, *others]
 
     head, *body = rows
@@ -129,7 +128,7 @@ def _excerpts(leaks: Iterable[tuple[str, Leak]]) -> str:
             )
             rows.append(["" if place else escape(name), escape(excerpt.original), " ".join(words)])
     shown = f'<div class="excerpts">{table(("", "Original", "Recovered"), rows)}</div>'
-    warning = paragraphs(["These are rows of your data. Keep this page as private as they are."])
+    warning = paragraphs("These are rows of your data. Keep this page as private as they are.")
     return section("Recovered text", warning, shown) if rows else ""
 
 
@@ -138,14 +137,20 @@ def _chart(findings: SplitFindings) -> str:
     for index, name in enumerate([NONE, *DEFENCES]):
         trials = [trial for trial in findings.ranking if trial.setting.defence == name]
         trials.sort(key=lambda trial: trial.setting.strength or 0)
-        points = [(trial.leak.recovery, trial.score, str(trial.setting)) for trial in trials]
+        points = [
+            Point(t.leak.recovery, t.score, str(t.setting)) for t in trials if is_finite(t.score)
+        ]
         if points:
             title = DEFENCES[name].title if index else "No defence"
-            series.append(Series(title, colour(index - 1) if index else "var(--ink)", points))
+            series.append(Series(title, points, colour(index - 1) if index else "currentColor"))
+    if not series:
+        return ""
     title = f"Score ({findings.metric}) against recovery"
-    how = paragraphs(["A line joins one defence's strengths. Further left, it hides more."])
-    key = legend([(each.name, each.fill) for each in series])
-    return section(title, how, scatter_chart(series, title, "recovery"), key)
+    x = Axis("{:.0%}".format, "Recovery", includes=(0, 1), prefix="recovery ")
+    y = Axis("{:.4g}".format)
+    how = paragraphs("A line joins one defence's strengths. Further left, it hides more.")
+    key = legend((each.name, each.colour) for each in series)
+    return section(title, how, line_chart(title, series, x, y), key)
 
 
 def _shown_leaks(findings: SplitFindings | PooledFindings) -> Iterator[tuple[str, Leak]]:
@@ -160,7 +165,7 @@ def _shown_leaks(findings: SplitFindings | PooledFindings) -> Iterator[tuple[str
 
 
 def render_audit(findings: SplitFindings | PooledFindings) -> str:
-    said = f'<div class="verdict">{paragraphs(findings.verdict)}</div>'
+    said = f'<div class="verdict">{paragraphs(*findings.verdict)}</div>'
     how, subtitle, chart = [NO_PROOF, _RECOVERY], findings.method, ""
     if isinstance(findings, SplitFindings):
         lines = escape("\n".join(findings.job_lines))
@@ -169,9 +174,10 @@ def render_audit(findings: SplitFindings | PooledFindings) -> str:
     parts = [
         section("Findings", said),
         chart,
-        section("How to read this", paragraphs([*how, *_gaps(findings)])),
+        section("How to read this", paragraphs(*how, *_gaps(findings))),
         *(section(title, _html_table(rows)) for title, rows in _tables(findings).items()),
         _excerpts(_shown_leaks(findings)),
+        notes_section(findings.notes),
     ]
     title = f"edgefl audit: {findings.model}, {findings.task}"
-    return document(title, subtitle, parts, findings.notes, _STYLE)
+    return page(title, subtitle, parts, _STYLE)
