@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from humanize import naturalsize
+
 from edgefl.console import one_line
 
 Record = Mapping[str, Any]
@@ -16,13 +18,6 @@ DEVICE_STATES = (
 MAX_RELEASES = 5
 MAX_NAMES = 10
 WIDEST_COLUMN = 63
-
-
-def _size(count: float) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
-        if count >= 0.9995 * factor:
-            return f"{count / factor:.3g} {unit}"
-    return f"{count:.0f} B"
 
 
 def _ago(moment: float | None) -> str:
@@ -83,15 +78,12 @@ def _summary(status: Record) -> Iterator[str]:
     if history:
         last = history[-1]
         yield (
-            f"Last round: {last['seconds']:,.1f} s, {_size(last['up_bytes'])} up, "
-            f"{_size(last['down_bytes'])} down, from {last['devices']:,} of the devices"
+            f"Last round: {last['seconds']:,.1f} s, {naturalsize(last['up_bytes'])} up, "
+            f"{naturalsize(last['down_bytes'])} down, from {last['devices']:,} of the devices"
         )
     if status["release"]:
         yield f"Release {status['release']}, from round {status['release_round']}"
-    if mixture := status.get("mixture"):
-        experts, arriving, leaving = (len(mixture[k]) for k in ("experts", "arriving", "leaving"))
-        changes = f", {arriving} to add and {leaving} to remove" * bool(arriving or leaving)
-        yield f"Mixture: {experts} expert(s){changes}; the gate is {mixture['gate']}"
+    yield from status.get("method_summary", [])
     yield from _privacy(status)
     yield f"Weights: {status['weights_sha256']}"
     if status["dropped"]:

@@ -67,7 +67,7 @@ def test_page_shows_the_round_the_devices_and_the_releases(page):
         "Round 12 of 30 committed",
         "Round 13 waits for an update from shed.",
     ]
-    assert page.texts("#figures dt + dd") == ["3 of 4", "90%", "2", "120 KB"]
+    assert page.texts("#figures dt + dd") == ["3 of 4", "90%", "2", "120.0 kB"]
     kitchen, shed, _, porch = page.texts("#devices tbody")
     assert "Two live copies" in kitchen and "unusually large" in kitchen
     figures = "10 min ago 12 2 1,200 41.5/s 312 MB 54 °C edgefl 0.1.0"
@@ -81,7 +81,7 @@ def test_page_shows_the_round_the_devices_and_the_releases(page):
 
 def test_charts_plot_the_score_and_the_bytes(page):
     page.open(status())
-    scores, up, down = (page.all(f"{s} circle") for s in ("#score", "#bytes .line-0", ".line-1"))
+    scores, up, down = (page.all(f"{s} circle") for s in ("#score", "#bytes .curve-0", ".curve-1"))
     assert (len(scores), len(up), len(down)) == (6, 12, 12)
     assert scores[-1].get_attribute("textContent") == "Validation accuracy, round 12: 90%"
     assert scores[0].rect["x"] < scores[-1].rect["x"] and scores[0].rect["y"] > scores[-1].rect["y"]
@@ -102,6 +102,8 @@ def test_page_follows_a_new_fleet_and_keeps_what_was_typed(page):
     page.all("#search")[0].send_keys("DISK")
     page.status = status(paused=True)
     page.wait_for("#round", "paused")
+    page.wait_for("#figures", "90%")
+    assert len(page.all("#score circle")) == 6
     assert page.texts("#devices td.name") == ["shed"]
     assert page.browser.switch_to.active_element.get_attribute("id") == "search"
 
@@ -116,7 +118,8 @@ def test_page_says_when_it_has_lost_the_gateway_and_comes_back(page):
     assert page.texts("#link, #round h2") == ["Not live", "Round 12 of 30 committed"]
     page.status = status(round=13)
     page.serve(urlsplit(page.url).netloc)
-    page.wait_for("#round", "Round 13 of 30")
+    page.wait_for("#link", "Live")
+    assert page.texts("#round h2") == ["Round 13 of 30 committed"]
     assert not page.all("#alert")[0].is_displayed()
 
 
@@ -127,8 +130,14 @@ def test_devices_text_stays_text_and_fits_the_screen(page, width):
     releases = [release(1, 1, "refused", reason=MARKUP)]
     page.open(status(devices=devices, releases=releases, dropped={MARKUP: 1}, **texts), width)
     assert page.texts("#devices")[0].count(MARKUP) == 2
+    assert page.texts("#score h2") == [f"Validation {MARKUP} by round"]
+    assert MARKUP in page.all("circle")[0].get_attribute("textContent")
     assert page.all("body img, body script") == []
     assert not page.overflows()
+    chart = page.all("svg")[0]
+    assert float(chart.get_dom_attribute("viewBox").split()[2]) == pytest.approx(
+        chart.rect["width"], abs=20
+    )
 
 
 def test_among_a_thousand_devices_those_in_trouble_come_first(page):

@@ -16,7 +16,7 @@ from sample_status import new_fleet, status
 
 TOKEN = "open-sesame"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
-PRIVATE = ("/", "/status.json", "/metrics", "/live.js", "/nothing")
+PRIVATE = ("/", "/status.json", "/metrics", "/overview.html", "/live.js", "/nothing")
 
 
 @pytest.fixture
@@ -69,6 +69,12 @@ def test_only_the_pages_own_files_are_served_and_nothing_is_written(serve):
     assert get("/", method="POST").status == 405
 
 
+def test_charts_are_drawn_for_any_width_that_is_asked(serve):
+    get = serve()
+    for asked, drawn in (("333", 333), ("0", 200), ("99999", 2000), ("-1", 480), ("9" * 5000, 480)):
+        assert f' {drawn} 200"' in get(f"/overview.html?width={asked}").body.decode()
+
+
 @pytest.mark.parametrize("host", ["localhost:9000", "127.0.0.1", "[::1]:80"])
 def test_loopback_needs_no_token(serve, host):
     assert serve()("/status.json", {"Host": host}).status == 200
@@ -97,7 +103,7 @@ def test_first_visit_trades_the_token_for_a_cookie_that_opens_this_gateway_only(
     first = get(f"/?token={TOKEN}")
     cookie, *flags = first.headers["Set-Cookie"].split("; ")
     assert (first.status, first.headers["Location"]) == (303, "./")
-    assert "HttpOnly" in flags and TOKEN not in cookie
+    assert set(flags) == {"HttpOnly", "Max-Age=2592000", "SameSite=Lax"} and TOKEN not in cookie
     assert get("/status.json", {"Cookie": f'junk="{{; {cookie}'}).status == 200
     assert get("/status.json", {"Cookie": cookie[:-1]}).status == 401
     assert other("/status.json", {"Cookie": cookie}).status == 401

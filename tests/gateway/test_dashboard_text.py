@@ -14,11 +14,16 @@ def test_terminal_tells_the_round_the_releases_and_each_device():
     ]
     assert {
         "Validation accuracy: 0.9000 at round 12",
+        "Last round: 41.0 s, 48.0 kB up, 72.0 kB down, from 3 of the devices",
         "10 refused 0.6100 3 h ago It scores worse than release 2.",
         "shed training 10 min ago 12 2 1,200 41.5/s 312 MB 54 C edgefl 0.1.0 The disk is full.",
         "porch invited",
     } <= set(lines)
     assert "Two live copies" in next(line for line in lines if line.startswith("kitchen"))
+
+
+def test_method_adds_its_own_lines():
+    assert {"One.", "Two."} <= set(status_lines(status(method_summary=["One.", "Two."])))
 
 
 def test_paused_continuous_job_has_no_last_round():
@@ -47,6 +52,7 @@ def test_others_text_cannot_steer_the_terminal():
             devices=[device(text, state=text, runtime=text, problem=text)],
             releases=[release(1, 1, "refused", reason=text)],
             dropped={text: 1},
+            method_summary=[text],
             **dict.fromkeys(("problem", "waiting_for", "metric"), text),
         )
     )

@@ -45,13 +45,6 @@ _DEVICE = {
 }
 
 
-def _gauge(name: str, words: str, value: float | None, **labels: str) -> Metric:
-    family = GaugeMetricFamily(f"edgefl_{name}", words, labels=list(labels))
-    if value is not None:
-        family.add_metric(list(labels.values()), value)
-    return family
-
-
 def _gauges(name: str, words: str, label: str, values: Mapping[str, float | None]) -> Metric:
     family = GaugeMetricFamily(f"edgefl_{name}", words, labels=[label])
     for key, value in values.items():
@@ -60,13 +53,17 @@ def _gauges(name: str, words: str, label: str, values: Mapping[str, float | None
     return family
 
 
+def _gauge(name: str, words: str, value: float | None) -> Metric:
+    return GaugeMetricFamily(f"edgefl_{name}", words, value)
+
+
 def _by_state(name: str, states: Iterable[str], records: Iterable[Record]) -> Metric:
     counts = dict.fromkeys(states, 0) | Counter(record["state"] for record in records)
     return _gauges(name, f"{name.capitalize()} in each state", "state", counts)
 
 
 def _fleet(status: Record) -> Iterator[Metric]:
-    yield _gauge("fleet_info", "The fleet's name", 1, fleet=status["fleet"])
+    yield _gauges("fleet_info", "The fleet's name", "fleet", {status["fleet"]: 1})
     yield _gauge("broker_connected", "1 while the broker is reached", not status["problem"])
     for name, (key, words) in _FLEET.items():
         yield _gauge(name, words, status[key])
@@ -85,7 +82,7 @@ def _rounds(status: Record) -> Iterator[Metric]:
     for name, (key, words) in _LAST_ROUND.items():
         yield _gauge(name, words, history[-1][key] if history else None)
     score = next((r["score"] for r in reversed(history) if r["score"] is not None), None)
-    yield _gauge("score", "The latest validation score", score, metric=status["metric"] or "")
+    yield _gauges("score", "The latest validation score", "metric", {status["metric"] or "": score})
 
 
 def _devices(devices: list[Record]) -> Iterator[Metric]:

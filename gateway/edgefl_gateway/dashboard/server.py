@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
+from http.cookies import Morsel, SimpleCookie
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Any, NamedTuple
-from urllib.parse import parse_qs
+from urllib.parse import parse_qsl
 
 import msgspec
 
 from edgefl.http_server import Handler, is_loopback, parse_listen, serve_http
 from edgefl_gateway.dashboard import metrics
+from edgefl_gateway.dashboard.overview import render_overview
 from edgefl_gateway.dashboard.status_cache import StatusCache
 from edgefl_models.errors import EdgeflError
 
@@ -36,7 +38,7 @@ _HEADERS = {
     ),
     "Referrer-Policy": "no-referrer",
 }
-_COOKIE_S = 30 * 24 * 3600
+_COOKIE_RULES: dict[str, Any] = {"max-age": 30 * 24 * 3600, "httponly": True, "samesite": "Lax"}
 _HOW_TO_ENTER = (
     "Open /?token=TOKEN, or send the header `Authorization: Bearer TOKEN`. "
     "The token is in dashboard.token in the gateway's folder."
@@ -44,6 +46,8 @@ _HOW_TO_ENTER = (
 
 
 class _Site(NamedTuple):
+    """What all connections to one dashboard share."""
+
     status: StatusCache
     pages: dict[str, tuple[bytes, str]]
     token: str
@@ -54,6 +58,11 @@ def _same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(), secret.encode())
 
 
+def _chart_width(asked: str) -> int:
+    width = int(asked) if asked.isdecimal() and len(asked) < 9 else 480
+    return min(max(width, 200), 2000)
+
+
 class _Dashboard(Handler):
     def __init__(self, site: _Site, *connection: Any) -> None:
         self._site = site
@@ -61,19 +70,20 @@ class _Dashboard(Handler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        offered = parse_qs(query).get("token", [""])[0].strip()
+        asked = dict(parse_qsl(query))
         if path == "/healthz":
             self._health()
-        elif path == "/" and _same(offered, self._site.token):
-            # The redirect takes the token out of the address bar.
-            cookie = f"{self._cookie()}; Max-Age={_COOKIE_S}; HttpOnly; SameSite=Lax"
-            self._say(HTTPStatus.SEE_OTHER, "Go to /.", {"Location": "./", "Set-Cookie": cookie})
+        elif path == "/" and _same(asked.get("token", "").strip(), self._site.token):
+            self._admit()
         elif not self._may_read():
             self._refuse()
         elif path in self._site.pages:
             self._send(*self._site.pages[path])
         elif path in _VIEWS:
             self._view(*_VIEWS[path])
+        elif path == "/overview.html":
+            width = _chart_width(asked.get("width", ""))
+            self._view(partial(render_overview, chart_width=width), _TYPES[".html"])
         else:
             self._say(HTTPStatus.NOT_FOUND, "Try /, /status.json, /metrics or /healthz.")
 
@@ -85,10 +95,17 @@ class _Dashboard(Handler):
 
     do_PUT = do_PATCH = do_DELETE = do_POST
 
-    def _cookie(self) -> str:
+    def _cookie(self) -> Morsel[str]:
         """A browser shares cookies between a host's ports, so each gateway has its own name."""
         proof = hmac.digest(self._site.token.encode(), b"edgefl dashboard cookie", "sha256").hex()
-        return f"edgefl-{proof[:8]}={proof[8:]}"
+        (cookie,) = SimpleCookie({f"edgefl-{proof[:8]}": proof[8:]}).values()
+        cookie.update(_COOKIE_RULES)
+        return cookie
+
+    def _admit(self) -> None:
+        """The redirect takes the token out of the address bar."""
+        headers = {"Location": "./", "Set-Cookie": self._cookie().OutputString()}
+        self._say(HTTPStatus.SEE_OTHER, "Go to /.", headers)
 
     def _may_read(self) -> bool:
         if self._site.on_loopback and self.names_loopback():
@@ -96,7 +113,8 @@ class _Dashboard(Handler):
         scheme, _, bearer = self.headers.get("Authorization", "").partition(" ")
         if scheme.lower() == "bearer" and _same(bearer.strip(), self._site.token):
             return True
-        ours = self._cookie()
+        # Not read by SimpleCookie, which drops every cookie if another program's is malformed.
+        ours = self._cookie().OutputString(attrs=())
         return any(_same(one.strip(), ours) for one in self.headers.get("Cookie", "").split(";"))
 
     def _refuse(self) -> None:

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class StatusCache:
+    """The gateway's latest status, or its failure, shared by the threads that answer requests."""
+
     def __init__(self, read_status: Callable[[], dict[str, Any]]) -> None:
         self._read_status = read_status
         self._lock = threading.Lock()

@@ -1,16 +1,11 @@
 // Every string enters the page as a text node, so no device can send markup.
 
-function fill(node, attributes, children) {
+export function html(tag, attributes, ...children) {
+  const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.filter(Boolean));
   return node;
 }
-
-export const html = (tag, attributes, ...children) =>
-  fill(document.createElement(tag), attributes, children);
-
-export const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 export const byId = (id) => document.getElementById(id);
 

@@ -1,7 +1,7 @@
 // Asks for the status again and again, and says so when there is no answer.
 
 import { byId, update } from "./elements.js";
-import { showOverview } from "./overview.js";
+import { fetchOverview, showSummary } from "./overview.js";
 import { onChoice, showDevices, showReleases } from "./tables.js";
 
 const EVERY_MS = 2000, PATIENCE_MS = 10000;
@@ -24,7 +24,7 @@ async function ask() {
 function redraw() {
   if (!latest) return;
   document.querySelector("main").hidden = false;
-  for (const show of [showOverview, showDevices, showReleases]) show(latest.status, latest.now);
+  for (const show of [showSummary, showDevices, showReleases]) show(latest.status, latest.now);
 }
 
 function showLink(isLive, warning) {
@@ -40,12 +40,13 @@ function showLink(isLive, warning) {
 async function refresh() {
   try {
     latest = await ask();
+    redraw();
+    await fetchOverview(PATIENCE_MS);
   } catch (error) {
     const cause = error instanceof Refusal ? error.message : "Lost the gateway. Trying again.";
     const age = latest ? ` This is how things stood at ${latest.received.toLocaleString()}.` : "";
     return showLink(false, cause + age);
   }
-  redraw();
   showLink(true, latest.status.problem);
 }
 
@@ -58,5 +59,4 @@ async function follow() {
 }
 
 onChoice(redraw);
-addEventListener("resize", () => latest && showOverview(latest.status));
 follow();

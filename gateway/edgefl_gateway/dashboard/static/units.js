@@ -6,24 +6,15 @@ const FRACTIONS = ["accuracy", "f1", "exact_match"];
 
 export const count = known((value, unit = "") => WHOLE.format(value) + unit);
 
-export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-
 export const short = known((value, unit = "") =>
   (Math.abs(value) >= 100 ? WHOLE.format(value) : +value.toPrecision(3)) + unit);
 
 export const score = known((value, metric) =>
   FRACTIONS.includes(metric) ? `${+(100 * value).toFixed(2)}%` : `${+value.toPrecision(4)}`);
 
-export const size = known((bytes) => {
-  const units = [[" GB", 1e9], [" MB", 1e6], [" KB", 1e3]];
-  const [unit, factor] = units.find(([, factor]) => bytes >= 0.9995 * factor) ?? [" B", 1];
-  return short(bytes / factor, unit);
-});
-
-export const duration = known((seconds) => {
+export const ago = known((moment, now) => {
+  const seconds = Math.max(0, now - moment);
   const units = [[" d", 86400], [" h", 3600], [" min", 60]];
   const [unit, length] = units.find(([, length]) => seconds >= 2 * length) ?? [" s", 1];
-  return count(Math.floor(seconds / length), unit);
+  return `${count(Math.floor(seconds / length), unit)} ago`;
 });
-
-export const ago = known((moment, now) => `${duration(Math.max(0, now - moment))} ago`);

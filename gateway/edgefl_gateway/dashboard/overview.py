@@ -1,0 +1,83 @@
+"""The dashboard's headline figures and charts, as HTML that the page fetches. Text is escaped."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from html import escape
+from typing import Any
+
+from humanize import naturaldelta, naturalsize
+
+from edgefl.charts import ROUNDS, Axis, Point, Series, format_score, is_finite, line_chart
+
+Record = Mapping[str, Any]
+
+CHART_HEIGHT = 200
+UNKNOWN = "\N{EN DASH}"
+
+
+def render_overview(status: Record, chart_width: int) -> bytes:
+    """Charts are drawn to the pixel, so that their labels are as large on a phone as on a desk."""
+    figures = "".join(
+        f"<div><dt>{escape(title)}</dt><dd>{escape(value)}</dd><dd>{escape(note)}</dd></div>"
+        for title, value, note in _figures(status)
+    )
+    score, metric = _validation(status), status["metric"]
+    if not score.points and (loss := _series(status, "Training loss", "loss")).points:
+        score, metric = loss, "loss"
+    up = _series(status, "From devices", "up_bytes")
+    down = _series(status, "To devices", "down_bytes")
+    scores = _chart(score.name, [score], Axis(partial(format_score, metric)), chart_width)
+    traffic = _chart("Bytes", [up, down], Axis(naturalsize, includes=(0,)), chart_width)
+    return (
+        f'<dl id="figures">{figures}</dl><div class="pair">'
+        f'<section id="score">{scores}</section><section id="bytes">{traffic}</section></div>'
+    ).encode()
+
+
+def _series(status: Record, name: str, key: str) -> Series:
+    measured = (record for record in status["history"] if is_finite(record[key]))
+    return Series(name, [Point(record["round"], record[key]) for record in measured])
+
+
+def _validation(status: Record) -> Series:
+    return _series(status, f"Validation {status['metric'] or 'score'}", "score")
+
+
+def _figures(status: Record) -> Iterator[tuple[str, str, str]]:
+    needed = "the job is done" if status["done"] else f"{status['needed']:,} needed"
+    yield "Devices present", f"{status['present']:,} of {len(status['devices']):,}", needed
+
+    scores, value, note = _validation(status), UNKNOWN, "not measured"
+    if scores.points:
+        latest = scores.points[-1]
+        value, note = format_score(status["metric"], latest.y), f"at round {latest.x:,}"
+    yield scores.name, value, note
+
+    newest, value, note = {r["state"]: r for r in status["releases"]}, UNKNOWN, "none yet"
+    if current := newest.get("current"):
+        value, note = f"{current['number']:,}", f"from round {current['round']:,}"
+    if trial := newest.get("trial"):
+        note = f"release {trial['number']} is on trial"
+    yield "Current release", value, note
+
+    value, note = UNKNOWN, "none yet"
+    if status["history"]:
+        last = status["history"][-1]
+        took = (
+            f"{last['seconds']:.3g} s" if last["seconds"] < 120 else naturaldelta(last["seconds"])
+        )
+        value = naturalsize(last["up_bytes"] + last["down_bytes"])
+        note = f"{last['devices']:,} update{'s' * (last['devices'] != 1)} in {took}"
+    yield "Last round", value, note
+
+
+def _chart(name: str, series: Sequence[Series], y: Axis, width: int) -> str:
+    title, keys, drawing = f"{name} by round", "", '<p class="empty">Nothing yet.</p>'
+    if series[0].points:
+        drawing = line_chart(title, series, ROUNDS, y, width, CHART_HEIGHT)
+        if len(series) > 1:
+            keys = "".join(
+                f'<span class="key curve-{index}">{escape(each.name)}</span>'
+                for index, each in enumerate(series)
+            )
+    return f'<div class="heading"><h2>{escape(title)}</h2><span>{keys}</span></div>{drawing}'
