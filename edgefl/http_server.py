@@ -1,4 +1,8 @@
-"""`--http HOST:PORT`, and an HTTP server that no client can hold up or fill."""
+"""`--http HOST:PORT`, and an HTTP server that no client can hold up or fill.
+
+It is the standard library's, with a deadline for each request and a limit on connections. waitress
+and cheroot restart their timeouts with every byte, so a slow client can keep a connection for ever.
+"""
 
 import io
 import ipaddress
@@ -18,7 +22,7 @@ from edgefl_models.errors import EdgeflError
 
 MAX_CONNECTIONS = 64
 MAX_HEAD_BYTES = 64 * 1024
-PATIENCE_S = 10.0
+TIMEOUT_S = 10.0
 
 _HOST = r"\[(?P<ipv6>[0-9A-Fa-f:.]+(%[\w.-]+)?)\]|(?P<name>[A-Za-z0-9_.-]{1,253})"
 _LISTEN = re.compile(rf"(({_HOST}):)?(?P<port>[0-9]{{1,5}})")
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 
 class ListenAddress(NamedTuple):
+    """The host and port on which a server listens."""
+
     host: str
     port: int
 
@@ -55,14 +61,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class _Intake(io.RawIOBase):
-    """Reads within a total of time and bytes. A socket's own timeout restarts with every byte."""
+class _BoundedReader(io.RawIOBase):
+    """A socket's input, cut off after a total of time or of bytes."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
 
     def allow(self, count: int) -> None:
-        self._left, self._deadline = count, time.monotonic() + PATIENCE_S
+        self._left, self._deadline = count, time.monotonic() + TIMEOUT_S
 
     def readable(self) -> bool:
         return True
@@ -73,13 +79,13 @@ class _Intake(io.RawIOBase):
             raise TimeoutError
         self._connection.settimeout(seconds)
         count = self._connection.recv_into(buffer, min(len(buffer), self._left))
-        self._connection.settimeout(PATIENCE_S)
+        self._connection.settimeout(TIMEOUT_S)
         self._left -= count
         return count
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Add `do_GET` and the like, and answer each request with one `reply`."""
+    """One client's connection. A subclass adds `do_GET` and the like, each with one `reply`."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -87,11 +93,11 @@ class Handler(BaseHTTPRequestHandler):
     def setup(self) -> None:
         super().setup()
         self.rfile.close()
-        self._intake = _Intake(self.connection)
-        self.rfile = io.BufferedReader(self._intake)
+        self._reader = _BoundedReader(self.connection)
+        self.rfile = io.BufferedReader(self._reader)
 
     def handle_one_request(self) -> None:
-        self._intake.allow(MAX_HEAD_BYTES)
+        self._reader.allow(MAX_HEAD_BYTES)
         self._body_is_read = False
         super().handle_one_request()
 
@@ -101,14 +107,18 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Silent, as a request's line may hold a token."""
 
+    def requested_host(self) -> str:
+        """The Host header's name or address, in lower case; empty if it is malformed."""
+        found = _HOST_HEADER.fullmatch(self.headers.get("Host", "localhost").strip())
+        return (found["ipv6"] or found["name"]).lower() if found else ""
+
     def names_loopback(self) -> bool:
         """False for a web page that has pointed a name of its own at this machine."""
-        found = _HOST_HEADER.fullmatch(self.headers.get("Host", "localhost").strip())
-        return found is not None and is_loopback(found["ipv6"] or found["name"])
+        return is_loopback(self.requested_host())
 
     def read_body(self, length: int) -> bytes:
         """`length` is the Content-Length, which the caller has checked against its limit."""
-        self._intake.allow(length)
+        self._reader.allow(length)
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionAbortedError
@@ -136,7 +146,7 @@ class Handler(BaseHTTPRequestHandler):
     def _discard_rest(self) -> None:
         """Closing on unread bytes resets the connection, and the client would miss the reply."""
         self.connection.shutdown(socket.SHUT_WR)
-        self._intake.allow(sys.maxsize)
+        self._reader.allow(sys.maxsize)
         while self.rfile.read(MAX_HEAD_BYTES):
             pass
 

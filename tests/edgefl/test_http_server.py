@@ -90,8 +90,9 @@ def test_oversized_head_is_dropped(address):
     assert ask(address, headers={"X": "x" * 30_000}) == 200
 
 
-def test_client_that_drips_its_request_is_dropped(address, monkeypatch):
-    monkeypatch.setattr(http_server, "PATIENCE_S", 0.5)
+@pytest.mark.parametrize("start", [b"GET /", b"POST / HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"])
+def test_client_that_drips_its_head_or_its_body_is_dropped(address, monkeypatch, start):
+    monkeypatch.setattr(http_server, "TIMEOUT_S", 0.5)
 
     def is_dropped():
         try:
@@ -100,12 +101,12 @@ def test_client_that_drips_its_request_is_dropped(address, monkeypatch):
             return True
 
     with socket.create_connection(address, timeout=30) as client:
-        client.sendall(b"GET /")
+        client.sendall(start)
         assert wait_for(is_dropped, timeout_s=30)
 
 
 def test_connections_past_the_limit_are_turned_away_until_one_ends(address, monkeypatch):
-    monkeypatch.setattr(http_server, "PATIENCE_S", 60)
+    monkeypatch.setattr(http_server, "TIMEOUT_S", 60)
     with ExitStack() as idle:
         for _ in range(http_server.MAX_CONNECTIONS):
             idle.enter_context(socket.create_connection(address))

@@ -6,7 +6,6 @@ import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -19,13 +18,15 @@ from edgefl_models.errors import EdgeflError, Unavailable
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 2**20
-# Others wait their turn, as each request in work holds its own activations.
-MAX_IN_WORK = 4
+# Others wait their turn, as each running request holds its own activations.
+MAX_CONCURRENT = 4
 
 Answer = dict[str, Any]
 
 
 class HttpError(Exception):
+    """A refusal of a request, with the status and headers of its answer."""
+
     def __init__(self, status: int, message: str, **headers: str) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
@@ -33,18 +34,20 @@ class HttpError(Exception):
 
 @dataclass
 class Endpoints:
+    """The answer to each path, and the model and folder that all connections share."""
+
     switch: Switch
     columns: JobColumns
     rows: RowFolder
     host: str
-    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_IN_WORK))
+    slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CONCURRENT))
 
     def predict(self, body: bytes) -> Answer:
         rows, loaded = read_rows(body), self._loaded()
         answers = loaded.predictor.predict(rows) if rows else []
         return {"release": loaded.release, "predictions": answers}
 
-    def take_rows(self, body: bytes) -> Answer:
+    def save_rows(self, body: bytes) -> Answer:
         rows, task = read_rows(body), self.columns.task()
         if task is None:
             raise HttpError(503, "The job has not arrived yet. Keep `edgefl device run` going.")
@@ -81,24 +84,26 @@ class Endpoints:
 
 
 GETS = {"/healthz": Endpoints.health, "/status": Endpoints.status}
-POSTS = {"/predict": Endpoints.predict, "/rows": Endpoints.take_rows}
+POSTS = {"/predict": Endpoints.predict, "/rows": Endpoints.save_rows}
 
 
-class Requests(Handler):
+class ApiHandler(Handler):
+    """One application's connection: checks each request, and routes it to its endpoint."""
+
     def __init__(self, endpoints: Endpoints, *arguments: Any) -> None:
         self._endpoints = endpoints
         super().__init__(*arguments)
 
     def do_GET(self) -> None:
-        with ExitStack() as turn:  # held until the answer is sent, so that stopping can wait
-            self._answer(turn)
+        with ExitStack() as slot:  # held until the answer is sent, so that stopping can wait
+            self._answer(slot)
 
     do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
 
-    def _answer(self, turn: ExitStack) -> None:
+    def _answer(self, slot: ExitStack) -> None:
         status, headers = 200, {}
         try:
-            answer = self._route(turn)
+            answer = self._route(slot)
         except HttpError as refusal:
             status, headers, answer = refusal.status, refusal.headers, {"error": str(refusal)}
         except EdgeflError as error:
@@ -110,14 +115,14 @@ class Requests(Handler):
             status, answer = 500, {"error": "The request failed. The server's log says why."}
         self.reply(status, msgspec.json.encode(answer) + b"\n", "application/json", headers)
 
-    def _route(self, turn: ExitStack) -> Answer:
+    def _route(self, slot: ExitStack) -> Answer:
         self._refuse_web_pages()
         path, endpoints = self.path.partition("?")[0], self._endpoints
         if path in GETS and self.command in ("GET", "HEAD"):
             return GETS[path](endpoints)
         if path in POSTS and self.command == "POST":
             body = self._body()
-            turn.enter_context(endpoints.turns)
+            slot.enter_context(endpoints.slots)
             return POSTS[path](endpoints, body)
         if path in GETS or path in POSTS:
             method = "GET" if path in GETS else "POST"
@@ -129,9 +134,8 @@ class Requests(Handler):
         if "Origin" in self.headers:
             raise HttpError(403, "Web pages may not use this server. Call it from a program.")
         try:
-            host = urlsplit(f"//{self.headers.get('Host', 'localhost').strip()}").hostname
-            if host not in ("localhost", self._endpoints.host.lower()):
-                ipaddress.ip_address(host or "")
+            if (host := self.requested_host()) not in ("localhost", self._endpoints.host.lower()):
+                ipaddress.ip_address(host)
         except ValueError:
             fix = "Reach it by its IP address, localhost or the name given to --http."
             raise HttpError(403, f"The Host header does not name this server. {fix}") from None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from edgefl.http_server import ListenAddress, is_loopback, serve_http
 from edgefl.storage.lock import locked
 from edgefl.watchdog import Watchdog
-from edgefl_device.serving.endpoints import MAX_IN_WORK, Endpoints, Requests
+from edgefl_device.serving.endpoints import MAX_CONCURRENT, ApiHandler, Endpoints
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder, prepare_row_folder
 from edgefl_device.serving.switching import Switch
@@ -22,11 +22,13 @@ from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_S = 0.25
+POLL_INTERVAL_S = 0.25
 FINISH_WITHIN_S = 10.0
 
 
 class ServingOptions(NamedTuple):
+    """The options of `device serve`."""
+
     address: ListenAddress
     rows: Path
     max_row_bytes: int
@@ -42,7 +44,7 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
         rows = RowFolder(options.rows, options.max_row_bytes)
         endpoints = Endpoints(switch, JobColumns(folder / PACKAGE), rows, options.address.host)
         switch.follow(read_status(store), time.monotonic())
-        bound = stack.enter_context(serve_http(options.address, partial(Requests, endpoints)))
+        bound = stack.enter_context(serve_http(options.address, partial(ApiHandler, endpoints)))
         stack.callback(_finish_requests, endpoints)
         log.info("listening on http://%s", bound)
         if not is_loopback(bound.host):
@@ -52,7 +54,7 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
             following.add_done_callback(lambda _: stop.set())
             stack.callback(stop.set)
         watchdog.ready()
-        while not stop.wait(LOOK_EVERY_S):
+        while not stop.wait(POLL_INTERVAL_S):
             try:
                 switch.follow(read_status(store), time.monotonic())
             except (EdgeflError, OSError) as error:  # the loaded model needs no disk
@@ -77,5 +79,5 @@ def _follow(folder: Path, stop: threading.Event) -> None:
 
 def _finish_requests(endpoints: Endpoints) -> None:
     deadline = time.monotonic() + FINISH_WITHIN_S
-    for _ in range(MAX_IN_WORK):
-        endpoints.turns.acquire(timeout=max(0, deadline - time.monotonic()))
+    for _ in range(MAX_CONCURRENT):
+        endpoints.slots.acquire(timeout=max(0, deadline - time.monotonic()))
