@@ -4,7 +4,10 @@ import timeit
 
 import numpy as np
 
-from edgefl.codecs import ExchangeSettings, make_exchange
+from edgefl.codecs import make_exchange
+from edgefl.codecs.base import Trainables
+from edgefl.job import Job
+from edgefl.job.tables import ExchangeSettings
 
 KEEP = 0.03
 REPEATS = 9
@@ -15,7 +18,7 @@ def measure_encoding(values: int = 10_000_000) -> dict[str, float]:
     tensor = np.random.default_rng(0).standard_normal(values, np.float32)
     update = {"weight": tensor}
     settings = ExchangeSettings(keep_up=KEEP)
-    codec = make_exchange(settings, {"weight": tensor.shape}, adapters=False, seed=0).up
+    codec = make_exchange(Job(exchange=settings), Trainables({"weight": tensor.shape})).up
     payload = codec.encode(update, b"")
     copy = min(timeit.repeat(tensor.copy, number=1, repeat=REPEATS))
     encode = min(timeit.repeat(lambda: codec.encode(update, b""), number=1, repeat=REPEATS))

@@ -84,7 +84,7 @@ def measure_curve(data_dir: Path | None) -> Figures:
 
 def _beside_baselines(name: str, data_dir: Path | None) -> Figures:
     methods = ("federated", "central", "local")
-    return {method: figures_of(name, data_dir, f"method={method}") for method in methods}
+    return {strategy: figures_of(name, data_dir, f"method={strategy}") for strategy in methods}
 
 
 def measure_sick(data_dir: Path | None) -> Figures:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +27,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one job key, as in train.steps=8."),
 ]
+
+
+class TorchThread(threading.Thread):
+    """A thread that may be inside torch, where Python's own exit would abort the process."""
 
 
 class _JsonLines(logging.Formatter):

@@ -1,4 +1,4 @@
-"""What the harness tells a worker process about the devices that it is to host."""
+"""What the simulator tells a worker process about the devices that it is to host."""
 
 from typing import ClassVar
 
@@ -6,7 +6,9 @@ from msgspec import Struct
 
 
 class Guest(Struct, frozen=True):
-    # What a finished device leaves in its folder for the harness.
+    """One simulated device."""
+
+    # What a finished device leaves in its folder for the simulator.
     HASH_FILE: ClassVar[str] = "final.sha256"
     MODEL_FILE: ClassVar[str] = "final.safetensors"
 
@@ -16,10 +18,12 @@ class Guest(Struct, frozen=True):
     data: str
     min_training_s: float
     leaves_model: bool
-    fault: str | None = None  # a key of [simulate.bad]
+    tamper: str | None = None  # MODULE:FUNCTION, for a Byzantine device
 
 
 class Hosting(Struct, frozen=True):
+    """The devices of one worker process, which share its training thread."""
+
     guests: list[Guest]
     threads: int
     code: str | None

@@ -2,13 +2,14 @@
 
 from random import Random
 
-from edgefl.methods import make_strategy
-from edgefl.methods.split.answering import answer
+from edgefl.methods import method_of
+from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.model.remote_part import RemotePart
 from edgefl.methods.split.model.trainer import EndsTrainer
 from edgefl.methods.split.round import SplitCoordinator
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.methods.split.turn import Turns
 from edgefl.rounds.device_state import Train
 from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases, Send
@@ -22,7 +23,10 @@ class SplitScene:
 
     def __init__(self, job, package, examples):
         self.job, self.package, self.examples, self.now = job, package, examples, 0.0
-        self.method, trainer = make_strategy(job, package), EndsTrainer(package, job.split.cut)
+        self.method, trainer = (
+            method_of(job).strategy(package),
+            EndsTrainer(package, SplitSettings.of(job).cut),
+        )
         self.turns = {name: Turns(job, self.method, trainer, name) for name in examples}
         self.alive, self.memory = set(examples), {name: {} for name in examples}
         weights = self.method.first_weights()

@@ -3,10 +3,8 @@
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
-
-from edgefl.job import Job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
+from edgefl.uplink.offers import job_in
 from edgefl_device.store import DeviceStore
 from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
@@ -42,11 +40,9 @@ def open_device(folder: Path) -> object:
             if (folder / "kit").exists():
                 ModelPackage(folder / "kit")
             return membership
-        job, package = (
-            msgspec.json.decode(membership.offer.job, type=Job),
-            ModelPackage(folder / "kit"),
-        )
-        state = store.state(make_strategy(job, package))
+        assert membership.offer
+        job, package = job_in(membership.offer), ModelPackage(folder / "kit")
+        state = store.state(method_of(job).strategy(package))
         if store.standing() != standing or (standing.memory and not state.memory):
             raise EdgeflError("the store had to repair it")
         bundle = store.path_of(standing.served).iterdir() if standing.served else ()

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from edgefl.bench.reference_jobs import Figures, reference_job
 from edgefl.job import Job
-from edgefl.method_settings import Gate
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.methods.one_shot.expert_set import EXPERT, as_tensors
+from edgefl.methods.one_shot.settings import Gate, OneShotSettings
 from edgefl.seeds import derive_seed
 from edgefl.simulation.preparation import prepare
 from edgefl.simulation.simulator import simulation_job
@@ -65,13 +65,14 @@ def gate_scores(job: Job, folder: Path) -> dict[str, float]:
         devices[EXPERT + share.name] = trained, examples, seed
     scores = {}
     for gate in get_args(Gate):
-        method = make_strategy(replace(job, one_shot=replace(job.one_shot, gate=gate)), package)
+        gated = job.with_table(replace(OneShotSettings.of(job), gate=gate))
+        strategy = method_of(gated).strategy(package)
         uploads = {}
         for name, (trained, examples, seed) in devices.items():
-            told = trained | method.summary(trainer, examples, seed)
-            uploads[name] = method.device.update({}, {}, told, b"").payload
-        shelf = method.apply({}, method.gateway.step(as_tensors(uploads), {}, b"").payload)
+            told = trained | strategy.summary(trainer, examples, seed)
+            uploads[name] = strategy.device.update({}, {}, told, b"").payload
+        shelf = strategy.apply({}, strategy.gateway.step(as_tensors(uploads), {}, b"").payload)
         (bundle := folder / gate).mkdir()
-        write_bundle(package, method.served(shelf, {}), bundle)
+        write_bundle(package, strategy.served(shelf, {}), bundle)
         scores[gate] = Predictor(bundle, threads=1).score_file(prepared.test).value
     return scores

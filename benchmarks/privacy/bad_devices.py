@@ -9,10 +9,10 @@ from msgspec import structs
 from edgefl.bench.reference_jobs import Figures, reference_job
 from edgefl.harness.brokers import installed
 from edgefl.job import Job
-from edgefl.simulation.byzantine import ByzantineDevices
 from edgefl.simulation.preparation import Prepared, prepare
 from edgefl.simulation.progress import Progress
 from edgefl.simulation.runs import run_fleet
+from edgefl.simulation.settings import ByzantineDevices, SimulateSettings
 from edgefl_models.examples import load_examples
 from edgefl_models.training.trainer import Trainer
 
@@ -58,11 +58,12 @@ def _scores(job: Job, good_only: bool) -> Figures:
 
 def _without_bad_devices(prepared: Prepared) -> Prepared:
     job = prepared.job
-    bad = job.simulate.bad.among([share.name for share in prepared.shares])
+    bad = SimulateSettings.of(job).bad.among([share.name for share in prepared.shares])
     shares = [share for share in prepared.shares if share.name not in bad]
     job = structs.replace(
         job,
         round=structs.replace(job.round, min_devices=len(shares)),
-        simulate=structs.replace(job.simulate, devices=len(shares), bad=ByzantineDevices()),
+    ).with_table(
+        structs.replace(SimulateSettings.of(job), devices=len(shares), bad=ByzantineDevices())
     )
     return prepared._replace(job=job, shares=shares)

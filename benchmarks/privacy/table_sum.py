@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.grid import LEVELS
+from edgefl.codecs.base import FULL_LEVELS
 from edgefl.privacy.secure_aggregation.client import MaskingClient
 from edgefl.privacy.secure_aggregation.records import AskUpdate, Phase, Refused, Reply
 from edgefl.privacy.secure_aggregation.server import MaskingServer
@@ -26,7 +26,8 @@ class TableSum:
         self.present = [f"device-{number}" for number in range(size)]
         self.identities = {name: Identity.generate() for name in self.present}
         self.vectors = {
-            name: random.integers(-LEVELS, LEVELS + 1, length, np.int32) for name in self.present
+            name: random.integers(-FULL_LEVELS, FULL_LEVELS + 1, length, np.int32)
+            for name in self.present
         }
         self.devices = {
             name: MaskingClient(self.collector.attempt, identity, threshold)
@@ -54,7 +55,7 @@ class TableSum:
         if collector.phase == "keys":
             collector.ask_shares(self.present)
         elif collector.phase == "shares":
-            collector.ask_updates(dict.fromkeys(self.present, 1), LEVELS)
+            collector.ask_updates(dict.fromkeys(self.present, 1), FULL_LEVELS)
         elif collector.phase == "update":
             self.counted = self.present
             collector.ask_consent()

@@ -19,7 +19,7 @@ from edgefl.bench.workloads import copy_data
 from edgefl.harness.brokers import Broker
 from edgefl.job import Job
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.simulation.fleet import Fleet
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -84,18 +84,18 @@ def _record(job: Job, package: ModelPackage, sample: Path, files: Sequence[Path]
     """One device's updates in successive rounds."""
     from edgefl_models.training.trainer import Trainer
 
-    method, trainer, examples = (
-        make_strategy(job, package),
+    strategy, trainer, examples = (
+        method_of(job).strategy(package),
         Trainer(package),
         load_examples(package, sample),
     )
-    weights = method.first_weights()
+    weights = strategy.first_weights()
     residual: Weights = {}
     for seed, file in enumerate(files):
-        first = method.device.model(weights, residual)
+        first = strategy.device.model(weights, residual)
         trained, _ = trainer.train(first, examples, seed=seed, progress=0.0)
-        payload, residual = method.device.update(weights, residual, trained, b"")
-        weights = add(weights, method.up.decode(payload))
+        payload, residual = strategy.device.update(weights, residual, trained, b"")
+        weights = add(weights, strategy.up.decode(payload))
         file.write_bytes(payload)
 
 

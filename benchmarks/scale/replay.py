@@ -17,7 +17,7 @@ import msgspec
 from edgefl.hosting import Guest, Hosting
 from edgefl.job import Job
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.rounds.device_state import (
     Contribution,
     DeviceAction,
@@ -52,22 +52,22 @@ class _Onlooker(Follower):
 
 
 class _WithoutWeights(Participant):
-    def __init__(self, method: Strategy, first: Version) -> None:
-        super().__init__(method, DeviceState(first, {}, {}, None, LastRelease()), random.Random())
-        self._follower = _Onlooker(method, self.state)
+    def __init__(self, strategy: Strategy, first: Version) -> None:
+        super().__init__(strategy, DeviceState(first, {}, {}, None, LastRelease()), random.Random())
+        self._follower = _Onlooker(strategy, self.state)
 
 
 class Replayer:
     """A guest's `data` is its recorded payload."""
 
     def __init__(
-        self, guest: Guest, method: Strategy, first: Version, post: Callable[[object], None]
+        self, guest: Guest, strategy: Strategy, first: Version, post: Callable[[object], None]
     ) -> None:
         self.folder, self._name = Path(guest.folder), guest.name
         self.folder.mkdir(parents=True)
         self._payload = Path(guest.data).read_bytes()
         self._membership = Membership(read_token(guest.token), Identity.generate())
-        self._rules = _WithoutWeights(method, first)
+        self._rules = _WithoutWeights(strategy, first)
         self._rules.on_capacity(ROWS, "", None, time.monotonic())
         self.session = Session(
             self,
@@ -108,9 +108,9 @@ class Replayer:
 
 def replay(hosting: Hosting, job: Job, package: ModelPackage) -> None:
     """Runs until it is killed."""
-    method, events, next_tick = make_strategy(job, package), Events(), 0.0
-    first = Version(0, weights_sha256(method.first_weights()))
-    devices = [Replayer(guest, method, first, events.post) for guest in hosting.guests]
+    strategy, events, next_tick = method_of(job).strategy(package), Events(), 0.0
+    first = Version(0, weights_sha256(strategy.first_weights()))
+    devices = [Replayer(guest, strategy, first, events.post) for guest in hosting.guests]
     for device in devices:
         device.session.link.__enter__()
     while True:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edgefl.job import Job
 from edgefl.simulation.fleet import Fleet
+from edgefl.simulation.settings import SimulateSettings
 
 DEVICES_TO_A_PROCESS = 250  # paho's `select` fails at about 336
 
@@ -19,13 +20,12 @@ class ReplayedFleet(Fleet):
         self, folder: Path, job: Job, broker: str, recordings: Sequence[Path], sample: Path
     ) -> None:
         size = len(recordings)
-        workers = job.simulate.workers or -(-size // DEVICES_TO_A_PROCESS)
+        workers = SimulateSettings.of(job).workers or -(-size // DEVICES_TO_A_PROCESS)
         job = replace(
             job,
             round=replace(job.round, quorum=size, release_every=job.rounds),
             release=replace(job.release, canaries=0),
-            simulate=replace(job.simulate, workers=workers),
-        )
+        ).with_table(replace(SimulateSettings.of(job), workers=workers))
         data = {f"device-{number}": file for number, file in enumerate(recordings)}
         super().__init__(folder, job, broker, data, sample=sample)
 

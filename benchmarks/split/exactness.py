@@ -10,13 +10,14 @@ from edgefl.bench.reference_jobs import Figures
 from edgefl.bench.workloads import MINILM, copy_data
 from edgefl.job import Job
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
-from edgefl.methods.split.answering import answer
+from edgefl.methods import method_of
+from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.copies import Copies, Start
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.model.remote_part import RemotePart
 from edgefl.methods.split.model.trainer import EndsTrainer
 from edgefl.methods.split.records import Infer, Question, Response
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.methods.split.turn import CalledPart
 from edgefl.rounds.device_state import Train
 from edgefl.training.packages import build_job_package
@@ -46,9 +47,9 @@ def measure_exactness(data_dir: Path | None) -> Figures:
             package = build_job_package(Path(name, model), job, rows)
             examples = load_examples(package, rows)
             for shape in SHAPES:
-                cut = replace(job, split=replace(job.split, shape=shape))
+                cut = job.with_table(replace(SplitSettings.of(job), shape=shape))
                 found[f"{model}, {shape}"] = differences(cut, package, examples)
-        rounded = replace(job, split=replace(job.split, traffic="8-bit"))
+        rounded = job.with_table(replace(SplitSettings.of(job), traffic="8-bit"))
         in_8_bits = differences(rounded, package, examples)
     worst = {key: max(each[key] for each in found.values()) for key in ("loss", "gradients")}
     return {
@@ -72,9 +73,9 @@ def differences(job: Job, package: ModelPackage, examples: Examples) -> Figures:
         assert not isinstance(question, Infer)
         return copies.serve("device", question)
 
-    ends = EndsTrainer(package, job.split.cut)
+    ends = EndsTrainer(package, SplitSettings.of(job).cut)
     ends.remote = remote = CalledPart(crossing, lambda request: answer(request, serve))
-    remote.begin(Train(Call(base, b""), weights, {}), make_strategy(job, package))
+    remote.begin(Train(Call(base, b""), weights, {}), method_of(job).strategy(package))
     loss, ours = first_step(ends, weights, examples, job.seed)
     for name, tensor in copy.parts.trainable().items():
         if tensor.grad is not None:  # a tied tensor has a gradient on both sides

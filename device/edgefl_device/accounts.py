@@ -9,15 +9,15 @@ import msgspec
 
 from edgefl.job import Job
 from edgefl.job.conflicts import conflicts
+from edgefl.job.tables import PrivacySettings
 from edgefl.privacy.accounting import epsilon_of, summed
 from edgefl.privacy.ledger import ACCOUNTS, Account, Guarantee, Ledger, open_account
-from edgefl.privacy.settings import PrivacySettings
 from edgefl.storage.database import Database
 from edgefl.uplink.membership import Membership
-from edgefl_device.store import DeviceStore
+from edgefl_device.store import CEILING, DeviceStore
 from edgefl_models.errors import EdgeflError
 
-CEILING, TOTAL, UNPROTECTED = "ceiling", "privacy total", "unprotected job"
+TOTAL, UNPROTECTED = "privacy total", "unprotected job"
 
 
 class Declined(Exception):
@@ -40,10 +40,6 @@ def set_ceiling(database: Database, epsilon: float | None, delta: float | None) 
         database.put(CEILING, new)
 
 
-def has_ceiling(database: Database) -> bool:
-    return database.get(CEILING, Guarantee) is not None
-
-
 def _job_key(membership: Membership) -> str:
     """Extending the job, a rollback, a restore and new keys all leave it as it is."""
     if (offer := membership.offer) is None:
@@ -62,14 +58,14 @@ class Accounts:
 
     @contextmanager
     def ledger(self) -> Iterator[Ledger | None]:
-        """For the workshop's thread. None unless the job protects records. May raise Declined."""
+        """For the training thread. None unless the job protects records. May raise Declined."""
         if not self._job.privacy.protects_records:
             if self._ceiling:
                 raise Declined("its owner allows only jobs with record-level differential privacy")
             yield None
             return
         # The gateway's own check is not trusted: some settings send what no noise covers.
-        if conflict := next(conflicts(self._job), None):
+        if conflict := next(conflicts(self._job, on_device=True), None):
             raise Declined(f"the job cannot keep its epsilon: {conflict}")
         with closing(Database(self._path)) as database:
             others = database.all(ACCOUNTS, Account)

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import msgspec
 
-from edgefl.job import Job
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
@@ -30,20 +29,9 @@ log = logging.getLogger(__name__)
 CONFIRM_DONE_S = 4.0
 
 
-def _kind_of_member(job: Job) -> type[Member]:
-    # Imported late, to spare other jobs their memory.
-    if job.pools_experts:
-        from edgefl_device.pooling.member import PooledMember
-
-        return PooledMember
-    if job.splits_model:
-        from edgefl_device.splitting.member import SplitMember
-
-        return SplitMember
-    return Member
-
-
 class Agent:
+    """The device program's loop."""
+
     def __init__(self, store: DeviceStore, duties: Duties) -> None:
         store.database.check()
         self.member: Member | None = None
@@ -54,7 +42,7 @@ class Agent:
         self._live = LiveFile(store.folder)
         self._offer = store.membership().offer
         self._download: Download | None = None
-        self._needs_upgrade = False
+        self._lacks = ""  # what it would need to take part
         self._started_at = time.monotonic()
 
     def run(self, stop: threading.Event, until_done: bool) -> None:
@@ -72,13 +60,13 @@ class Agent:
                     self.member.rules.farewell() if self.member else self._status("stopped")
                 )
                 if self.member:
-                    self.member.close()
+                    self.member.role.close()
         self._allowance.save()
         self._show(time.monotonic())
 
     def _is_done(self) -> bool:
-        if self._needs_upgrade:
-            raise EdgeflError("This fleet's job needs a newer edgefl. Upgrade it on this device.")
+        if self._lacks:
+            raise EdgeflError(f"This device cannot take part: {self._lacks}.")
         if self._session.refusal:
             raise EdgeflError(f"The gateway refuses this device: {self._session.refusal}.")
         if self.member is None or not self.member.rules.done:
@@ -86,7 +74,7 @@ class Agent:
         return self.member.rules.in_touch or time.monotonic() > self._started_at + CONFIRM_DONE_S
 
     def _status(self, activity: Activity) -> Status:
-        return Status(activity, serial=self._session.first_serial)
+        return Status(activity, problem=self._lacks[:500], serial=self._session.first_serial)
 
     def _on_contact(self, contact: Contact) -> None:
         offer = self._session.offer
@@ -95,9 +83,9 @@ class Agent:
                 log.info("the fleet has a new job")
             if self.member:
                 self._duties = self._duties._replace(attended=False)
-                self.member.close()
+                self.member.role.close()
             self._store.adopt(offer)
-            self._offer, self.member, self._download, self._needs_upgrade = offer, None, None, False
+            self._offer, self.member, self._download, self._lacks = offer, None, None, ""
         if self.member:
             self.member.on_contact(contact)
         else:
@@ -110,9 +98,9 @@ class Agent:
         try:
             job = job_in(self._offer)
         except EdgeflError as error:
-            log.warning("this job needs a newer edgefl: %s", error)
-            self._needs_upgrade = True
-        if self._needs_upgrade:
+            self._lacks = str(error).rstrip(".")
+            log.warning("cannot take part: %s", self._lacks)
+        if self._lacks:
             self._session.send(self._status("needs-upgrade"))
             return
         if not (self._store.folder / PACKAGE).exists():
@@ -125,7 +113,7 @@ class Agent:
         if self._download:
             self._store.forget_refusal()
         self._download = None
-        self.member = _kind_of_member(job)(
+        self.member = Member(
             job, self._store, self._session, self._events, self._duties, self._allowance
         )
         if self._session.offer:
@@ -134,12 +122,12 @@ class Agent:
     def _handle(self, event: object) -> None:
         if isinstance(event, Packet) and topics.is_call(event.topic):
             if self.member:
-                self.member.on_peer(event)
+                self.member.on_call(event)
             return
         if isinstance(event, Packet | Connected):
             event = self._session.handle(event)
         if not self._session.compatible:
-            self._needs_upgrade = True
+            self._lacks = "the gateway speaks a newer protocol. Upgrade edgefl here"
         elif isinstance(event, Contact):
             self._on_contact(event)
         elif self.member is None:
@@ -155,7 +143,7 @@ class Agent:
             if self._download.done:
                 self._join()
         elif isinstance(event, Notice) and event.ask:
-            self._session.send(self._status("needs-upgrade" if self._needs_upgrade else "joining"))
+            self._session.send(self._status("needs-upgrade" if self._lacks else "joining"))
 
     def _on_progress(self) -> None:
         if self._download:
@@ -167,18 +155,18 @@ class Agent:
         self._session.on_tick(now)
         if self._download and self._download.retry.fires(now):
             self._session.send(self._download.request())
-        if self.member and not self._needs_upgrade:
+        if self.member and not self._lacks:
             self.member.on_tick(now)
         if self._live.is_due(now):
             self._show(now)
 
     def _show(self, now: float) -> None:
         session, view = self._session, self.member.view() if self.member else LiveDevice()
-        trouble = "revoked" if session.refusal else "needs-upgrade" if self._needs_upgrade else ""
+        trouble = "revoked" if session.refusal else "needs-upgrade" if self._lacks else ""
         view = msgspec.structs.replace(
             view,
             state=trouble or view.state,
             dropped=dict(session.endpoint.dropped),
-            problem=session.link.problem or session.refusal or view.problem,
+            problem=session.link.problem or session.refusal or self._lacks or view.problem,
         )
         self._live.show(view, now)

@@ -100,7 +100,9 @@ def run(
     from edgefl.transport.events import stop_on_signals
 
     stop = stop_on_signals()
+    from edgefl.roles.device import OwnerChoices
     from edgefl.storage.lock import locked
+    from edgefl.training.local import TrainingOptions
     from edgefl_device.accounts import set_ceiling
     from edgefl_device.agent import Agent
     from edgefl_device.allowance import Limits
@@ -110,7 +112,7 @@ def run(
     from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
     from edgefl_device.status import parting_words
     from edgefl_device.store import DeviceStore
-    from edgefl_device.training_thread import TrainingOptions, TrainingThread
+    from edgefl_device.training_thread import TrainingThread
 
     log_to_stderr(as_json=log_json)
     if token_file:
@@ -127,7 +129,7 @@ def run(
     source = DataSource(data, TrainingThread(options)) if data else None
     with locked(folder), closing(store.database):
         set_ceiling(store.database, max_epsilon, max_delta)
-        duties = Duties(source, validate, limits, shares_experts=share_experts)
+        duties = Duties(source, validate, limits, owner=OwnerChoices(shares_weights=share_experts))
         Agent(store, duties).run(stop, until_done)
         print(parting_words(store))
 
@@ -196,13 +198,14 @@ def host(hosting_file: Path) -> None:
     import msgspec
 
     from edgefl.hosting import Hosting
-    from edgefl_device import host as hosts
-    from edgefl_device.training_thread import TrainingOptions, TrainingThread
+    from edgefl.training.local import TrainingOptions
+    from edgefl_device.host import host as run_guests
+    from edgefl_device.training_thread import TrainingThread
 
     log_to_stderr("%(asctime)s %(threadName)s: %(message)s")
     hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
     code = Path(hosting.code) if hosting.code else None
-    hosts.host(hosting, TrainingThread(TrainingOptions(hosting.threads, code=code)), stop)
+    run_guests(hosting, TrainingThread(TrainingOptions(hosting.threads, code=code)), stop)
 
 
 app.add_typer(board_cli.app)

@@ -1,15 +1,15 @@
-"""`device collect`: writes out the device's whole model, fetching the experts if it has to."""
+"""`device collect`: writes out the device's own model, from its peers if it has to."""
 
 import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
-from edgefl.job import Job
+from edgefl.methods import method_of
+from edgefl.roles.device import OwnerChoices
 from edgefl.storage.exporting import check_replaceable
 from edgefl.storage.lock import locked
+from edgefl.uplink.offers import job_in
 from edgefl_device.agent import Agent
 from edgefl_device.member import Duties
 from edgefl_device.store import DeviceStore, StoredBundle
@@ -24,10 +24,10 @@ def collect(
 ) -> StoredBundle:
     check_replaceable(path)
     offer, version = store.membership().offer, store.standing().version
-    job = msgspec.json.decode(offer.job, type=Job) if offer else None
-    if job is None or not job.pools_experts:
+    job = job_in(offer) if offer else None
+    if job is None or not method_of(job).collects_models:
         raise EdgeflError(
-            f"{store.folder} is not in a job of pooled experts. Use `edgefl gateway export`."
+            f"{store.folder}: in this job the gateway has the model. Use `edgefl gateway export`."
         )
     if version is None or not job.ends_with(version.round):
         raise EdgeflError(f"{store.folder}: the job has not ended. Keep `edgefl device run` going.")
@@ -47,7 +47,7 @@ def collect(
 def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) -> None:
     """The gateway offers its release again, and names the peers as they are today."""
     store.forget_refusal()
-    agent = Agent(store, Duties(without=tuple(without)))
+    agent = Agent(store, Duties(owner=OwnerChoices(without=tuple(without))))
 
     def give_up_unless_in_touch() -> None:
         if not (agent.member and agent.member.rules.in_touch):

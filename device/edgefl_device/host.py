@@ -1,5 +1,6 @@
 """Runs several devices in one process for a simulation, with one copy of torch among them."""
 
+import pkgutil
 import queue
 import threading
 from contextlib import closing
@@ -8,7 +9,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from edgefl.hosting import Guest, Hosting
-from edgefl.simulation.byzantine import SPOILERS
+from edgefl.roles.device import OwnerChoices
 from edgefl.storage.lock import locked
 from edgefl.wire.invitation import read_token
 from edgefl_device.agent import Agent
@@ -46,15 +47,16 @@ def _run(guest: Guest, training_thread: TrainingThread, stop: threading.Event) -
     prepare_folder(folder, read_token(guest.token))
     store = DeviceStore(folder)
     with locked(folder), closing(store.database):
-        spoil = SPOILERS.get(guest.fault)
-        source = DataSource(Path(guest.data), training_thread, guest.min_training_s, spoil)
-        agent = Agent(store, Duties(source, strict=True, shares_experts=True))
+        tamper = pkgutil.resolve_name(guest.tamper) if guest.tamper else None
+        source = DataSource(Path(guest.data), training_thread, guest.min_training_s)
+        owner = OwnerChoices(shares_weights=True, strict=True, tamper=tamper)
+        agent = Agent(store, Duties(source, owner=owner))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:
             state = agent.member.rules.state
             if state.release.refusal:
                 raise EdgeflError(state.release.refusal)
             write_file(folder / Guest.HASH_FILE, state.version.sha256.hex().encode())
-            if guest.leaves_model:
-                model = agent.member.final_model()
+            if guest.leaves_model or agent.member.role.strategy.personal:
+                model = agent.member.role.final_model(state)
                 write_file(folder / Guest.MODEL_FILE, safetensors.numpy.save(model))

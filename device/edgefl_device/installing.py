@@ -1,6 +1,5 @@
 """Turns a release into the bundle that is served, if it proves to be the gateway's model."""
 
-import hashlib
 import logging
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from edgefl.rounds.device_state import Install, LastRelease
 from edgefl.rounds.rollout import worsening
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Release, Trial, read_release
-from edgefl_device.store import DeviceStore, StoredBundle
+from edgefl_device.store import DeviceStore, bundle_for
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -53,13 +52,6 @@ def install(
     store.save_release(outcome, bundle)
     log.info("serving release %d, from round %d", release.number, release.version.round)
     return outcome
-
-
-def bundle_for(release: Release) -> StoredBundle:
-    name = hashlib.sha256(release.package + release.version.sha256).hexdigest()[:8]
-    return StoredBundle(
-        f"{release.version.round}-{name}", release.number, release.version, release.package
-    )
 
 
 def refuse(store: DeviceStore, release: Release, why: Exception) -> LastRelease:

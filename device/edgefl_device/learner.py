@@ -1,37 +1,59 @@
-"""One device's data, and the training that it has the workshop do."""
+"""One device's data, and the training that it has the training thread do."""
 
-import secrets
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from edgefl.codecs import PayloadError
 from edgefl.job import Job
+from edgefl.methods import method_of
 from edgefl.privacy.ledger import Ledger, Spent
+from edgefl.roles.device import DeviceContext, DeviceRole, OwnerChoices
 from edgefl.rounds.device_state import Contribution, Train
-from edgefl.rounds.strategy import Strategy
-from edgefl.seeds import derive_seed
-from edgefl.training.local import train_round, training_examples
+from edgefl.training.local import training_examples
+from edgefl.uplink.download import PACKAGE
+from edgefl.uplink.session import Session
 from edgefl_device.accounts import Accounts, Declined
+from edgefl_device.store import DeviceStore
 from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
 from edgefl_models.package import ModelPackage
-from edgefl_models.weights import Weights
+
+if TYPE_CHECKING:
+    from edgefl_models.training.trainer import Trainer
 
 
 class DataSource(NamedTuple):
-    """`min_training_s` and `spoil` let a simulation stand in for a slow or a bad device.
-
-    `spoil` takes a round's first weights, its trained ones and its seed, and gives those to send.
-    """
+    """A device's data, and the thread that trains on it. `min_training_s` simulates a slow one."""
 
     path: Path
     training_thread: TrainingThread
     min_training_s: float = 0.0
-    spoil: Callable[[Weights, Weights, int], Weights] | None = None
+
+
+def device_role(
+    job: Job,
+    store: DeviceStore,
+    source: DataSource | None,
+    owner: OwnerChoices,
+    session: Session | None = None,
+) -> DeviceRole:
+    """That of the job's method, for a device that has the job's package."""
+    method, package, offer = (
+        method_of(job),
+        ModelPackage(store.folder / PACKAGE),
+        store.membership().offer,
+    )
+
+    def trainer() -> "Trainer":
+        assert source and offer
+        return source.training_thread.trainer(method, package, offer.package)
+
+    owner = owner._replace(training=source.training_thread.options if source else None)
+    strategy = method.strategy(package)
+    return method.device_role(DeviceContext(job, package, strategy, store, owner, trainer, session))
 
 
 class TrainingResult(NamedTuple):
@@ -53,21 +75,17 @@ class TrainingResult(NamedTuple):
 
 
 class Learner:
+    """Reads a device's data and has its role train, within the privacy ledger."""
+
     def __init__(
         self,
-        name: str,
-        job: Job,
-        package: ModelPackage,
-        package_hash: bytes,
-        method: Strategy,
+        role: DeviceRole,
         source: DataSource,
         accounts: Accounts,
         post: Callable[[TrainingResult], None],
     ) -> None:
         self.path = source.path
-        self._name, self._job, self._package, self._method = name, job, package, method
-        self._source, self._post, self._package_hash = source, post, package_hash
-        self._accounts = accounts
+        self._role, self._source, self._accounts, self._post = role, source, accounts, post
         self._loaded: tuple[object, Examples] | None = None
 
     def start(self, order: Train | None) -> None:
@@ -96,7 +114,7 @@ class Learner:
             examples = self._examples()
         except (FileNotFoundError, EdgeflError):
             examples = self._examples()  # a folder's oldest file may have been dropped just now
-        self._prepare()
+        self._role.prepare()
         outcome = TrainingResult(order is not None, len(examples), tuple(examples.skipped.items()))
         if not examples:
             return outcome
@@ -109,14 +127,11 @@ class Learner:
         except Spent as why:
             return self._abstain(order, outcome._replace(abstains=f"it trains no more: {why}"))
 
-    def _prepare(self) -> None:
-        self._source.training_thread.trainer(self._package, self._package_hash)
-
     def _abstain(self, order: Train | None, outcome: TrainingResult) -> TrainingResult:
         """Sends no change, at the least weight. Silence could leave a round short of its quorum."""
         if order:
-            unchanged = self._method.device.model(order.weights, order.memory)
-            contribution = order.contribution(self._method, unchanged, 1, None)
+            unchanged = self._role.strategy.device.model(order.weights, order.memory)
+            contribution = order.contribution(self._role.strategy, unchanged, 1, None)
             outcome = outcome._replace(contribution=contribution)
         return outcome._replace(told_rows=1)
 
@@ -125,34 +140,14 @@ class Learner:
     ) -> TrainingResult:
         if ledger is None:
             self._accounts.note_unprotected()
-        done, started = order.call.base.round, time.monotonic()
-        seed = derive_seed(self._job.seed, self._name, done + 1)
-        first = self._method.device.model(order.weights, order.memory)
-        trainer = self._source.training_thread.trainer(self._package, self._package_hash)
-        weights, loss = train_round(
-            self._job,
-            trainer,
-            first,
-            examples,
-            ledger,
-            done=done,
-            seed=secrets.randbits(56) if order.fresh_draws else seed,
+        started = time.monotonic()
+        contribution, steps = self._role.train(order, examples, ledger)
+        seen = steps * min(self._role.job.train.batch, len(examples))
+        return outcome._replace(
+            contribution=contribution,
+            examples_per_s=round(seen / (time.monotonic() - started)) if steps else None,
+            told_rows=ledger.records if ledger else len(examples),
         )
-        if self._source.spoil:
-            weights = self._source.spoil(first, weights, seed)
-        weights = weights | self._method.summary(trainer, examples, seed)
-        rows = ledger.records if ledger else len(examples)
-        try:
-            contribution = order.contribution(self._method, weights, rows, loss)
-        except PayloadError as error:
-            raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
-        speed = self._speed(self._job.train.steps, examples, started)
-        return outcome._replace(contribution=contribution, examples_per_s=speed, told_rows=rows)
-
-    def _speed(self, steps: int, examples: Examples, started: float) -> int:
-        """In examples a second."""
-        seen = steps * min(self._job.train.batch, len(examples))
-        return round(seen / (time.monotonic() - started))
 
     def _examples(self) -> Examples:
         path = self.path
@@ -160,5 +155,8 @@ class Learner:
         stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = None  # so that two copies are never held
-            self._loaded = stamp, training_examples(self._job, self._package, path)
+            self._loaded = (
+                stamp,
+                training_examples(self._role.job, self._role.context.package, path),
+            )
         return self._loaded[1]

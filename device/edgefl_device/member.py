@@ -2,20 +2,19 @@
 
 import logging
 import math
-import random
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.methods import make_strategy
+from edgefl.roles.device import OwnerChoices
 from edgefl.rounds.device_state import (
     DeviceAction,
-    DeviceState,
     Install,
     Pause,
+    RefuseRelease,
     SaveEnding,
     SavePending,
     SaveSnapshot,
@@ -23,23 +22,21 @@ from edgefl.rounds.device_state import (
     Tell,
     Train,
 )
-from edgefl.rounds.joining import participant_in
-from edgefl.rounds.participant import Participant
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
 from edgefl.uplink.session import Contact, Session
-from edgefl.wire.messages import Message, Status
-from edgefl_device.accounts import Accounts, has_ceiling
+from edgefl.wire import topics
+from edgefl.wire.errors import Dropped
+from edgefl.wire.messages import Message, Status, read_release
+from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance, Limits
-from edgefl_device.installing import install
-from edgefl_device.learner import DataSource, Learner, TrainingResult
+from edgefl_device.installing import install, refuse
+from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.status import LiveDevice
-from edgefl_device.store import PACKAGE, DeviceStore
+from edgefl_device.store import DeviceStore
 from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, load_examples
-from edgefl_models.package import ModelPackage
-from edgefl_models.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +51,19 @@ class Duties(NamedTuple):
     """What the owner asks of a device.
 
     While it is `attended`, data that it cannot use at first ends the program, as someone is
-    there to read why. With `strict`, so does any later trouble. `shares_experts` is the owner's
-    consent in a pool, and `without` names hosts whose experts its own model can do without.
+    there to read why. With `owner.strict`, so does any later trouble.
     """
 
     source: DataSource | None = None
     validation: Path | None = None
     limits: Limits = Limits()
     attended: bool = True
-    strict: bool = False
-    shares_experts: bool = False
-    without: tuple[str, ...] = ()
+    owner: OwnerChoices = OwnerChoices()
 
 
 class Member:
+    """A device that takes part in a job."""
+
     def __init__(
         self,
         job: Job,
@@ -77,28 +73,21 @@ class Member:
         duties: Duties,
         allowance: Allowance,
     ) -> None:
-        self._package, membership = ModelPackage(store.folder / PACKAGE), store.membership()
-        assert membership.offer
-        self.method = make_strategy(job, self._package)
-        self._allowance = allowance
-        self._job, self._store, self._session, self._duties = job, store, session, duties
-        self.rules = self._new_rules(store.state(self.method))
-        self._guards_records = job.privacy.protects_records or has_ceiling(store.database)
-        if duties.validation and (self._guards_records or job.privacy.protects_devices):
-            log.warning("--validate is not used: no epsilon would cover its scores")
-            self._duties = duties = duties._replace(validation=None)
+        self.role = role = device_role(job, store, duties.source, duties.owner, session)
+        self.rules = role.participant(store.state(role.strategy))
+        self._package, self._allowance = role.context.package, allowance
+        self._guards_records = job.privacy.protects_records or store.has_ceiling()
+        unusable = role.why_no_validation
+        if self._guards_records or job.privacy.protects_devices:
+            unusable = "no epsilon would cover its scores"
+        if duties.validation and unusable:
+            log.warning("--validate is not used: %s", unusable)
+            duties = duties._replace(validation=None)
         if duties.validation and duties.attended:
             load_examples(self._package, duties.validation)
-        self._learner = duties.source and self._new_learner(
-            membership.invitation.device,
-            job,
-            self._package,
-            membership.offer.package,
-            self.method,
-            duties.source,
-            Accounts(store, job),
-            events.post,
-        )
+        self._job, self._store, self._session, self._duties = job, store, session, duties
+        source = duties.source
+        self._learner = source and Learner(role, source, Accounts(store, job), events.post)
         self._examples_per_s: int | None = None
         self._outcome: TrainingResult | None = None
         self._problem = ""
@@ -106,19 +95,13 @@ class Member:
         self._survey_at = 0.0
         self._check_pause_at = 0.0
 
-    def _new_rules(self, state: DeviceState) -> Participant:
-        identity, has_data = self._store.membership().identity, bool(self._duties.source)
-        return participant_in(self._job, self.method, state, identity, random.Random(), has_data)
-
-    def _new_learner(self, *arguments: Any) -> Learner:
-        return Learner(*arguments)
-
     def view(self) -> LiveDevice:
         outcome = self._outcome or TrainingResult(trained=False)
         problem = self._problem if self.rules.problem == WITHHELD_PROBLEM else self.rules.problem
         return LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
 
     def on_contact(self, contact: Contact) -> None:
+        self.role.on_contact()
         now, serial, rules = time.monotonic(), self._session.first_serial, self.rules
         self._perform(
             rules.on_session(serial, now) if contact.fresh else rules.on_contact(now, serial)
@@ -129,14 +112,11 @@ class Member:
             self._check_pause(time.monotonic())
         self._perform(self.rules.on_message(message, time.monotonic()))
 
-    def on_peer(self, packet: Packet) -> None:
-        """Only some methods have devices talk to each other."""
-
-    def close(self) -> None:
-        """The program is ending, or the job has changed."""
-
-    def final_model(self) -> Weights:
-        return self.method.served(self.rules.state.weights, self.rules.state.memory)
+    def on_call(self, packet: Packet) -> None:
+        try:
+            self.role.on_call(packet)
+        except Dropped as dropped:
+            self._session.endpoint.count_drop(topics.sender_of(packet.topic), dropped)
 
     def on_outcome(self, outcome: TrainingResult) -> None:
         if outcome.learner is not self._learner:
@@ -144,7 +124,9 @@ class Member:
         now, first = time.monotonic(), self._outcome is None and self._duties.attended
         self._examples_per_s = outcome.examples_per_s or self._examples_per_s
         self._outcome, error = outcome, outcome.error
-        if error and (first or self._duties.strict or not isinstance(error, EdgeflError | OSError)):
+        if error and (
+            first or self._duties.owner.strict or not isinstance(error, EdgeflError | OSError)
+        ):
             raise error
         in_order = outcome.rows or outcome.abstains
         problem = str(error) if error else "" if in_order else self._why_no_rows(outcome)
@@ -152,7 +134,7 @@ class Member:
             log.warning("%s", outcome.abstains)
         if problem and problem != self._problem:
             log.warning("cannot train: %s", problem)
-        if problem and (self._duties.strict or (first and self._has_only_bad_rows(outcome))):
+        if problem and (self._duties.owner.strict or (first and self._has_only_bad_rows(outcome))):
             raise EdgeflError(problem)
         if problem:
             self._survey_at = now + (RETRY_AFTER_ERROR_S if error else LOOK_AGAIN_AFTER_S)
@@ -166,6 +148,7 @@ class Member:
                 self._allowance.end_round()
 
     def on_tick(self, now: float) -> None:
+        self._perform(self.role.on_tick())
         if self._learner and now >= self._survey_at and not self.rules.done:
             self._survey_at = math.inf
             self._learner.start(None)
@@ -199,7 +182,7 @@ class Member:
         self._perform(self.rules.on_capacity(outcome.told_rows, problem, self._pause, now))
 
     def _perform(self, actions: list[DeviceAction]) -> None:
-        for action in actions:
+        for action in self.role.filter(actions):
             match action:
                 case Tell(Status() as status):
                     vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
@@ -227,6 +210,13 @@ class Member:
                 case Install():
                     store, validation = self._store, self._duties.validation
                     outcome = install(
-                        action, store, self._package, validation, personal=self.method.personal
+                        action,
+                        store,
+                        self._package,
+                        validation,
+                        personal=self.role.strategy.personal,
                     )
                     self.rules.on_installed(outcome, store.bundled(), time.monotonic())
+                case RefuseRelease(release, why):
+                    outcome = refuse(self._store, read_release(release), why)
+                    self.rules.on_installed(outcome, self._store.bundled(), time.monotonic())

@@ -58,11 +58,12 @@ def pack(
 ) -> None:
     """Train for a one-shot job, and seal the upload in a file for the gateway."""
     from edgefl.storage.lock import locked
+    from edgefl.training.local import TrainingOptions
     from edgefl_device import parcels
     from edgefl_device.accounts import set_ceiling
     from edgefl_device.learner import DataSource
     from edgefl_device.store import DeviceStore
-    from edgefl_device.training_thread import TrainingOptions, TrainingThread
+    from edgefl_device.training_thread import TrainingThread
 
     store = DeviceStore(folder)
     for path in filter(None, (data, code)):

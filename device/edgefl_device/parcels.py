@@ -1,4 +1,4 @@
-"""`device unpack` and `device pack`: a one-shot job's messages as sealed files."""
+"""`device unpack` and `device pack`: a job's messages as sealed files."""
 
 import queue
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgefl.methods import KNOWN_CODECS, make_strategy
+from edgefl.job.plugins import known_codecs
+from edgefl.methods import check_takes_parcels, method_of
+from edgefl.roles.device import DeviceRole, OwnerChoices
 from edgefl.rounds.device_state import Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
-from edgefl.rounds.strategy import Strategy
 from edgefl.storage.parcel_files import check_destination, read_parcel, write_parcel
 from edgefl.uplink.download import Download
+from edgefl.uplink.membership import Membership
 from edgefl.uplink.offers import job_in
 from edgefl.wire import topics
 from edgefl.wire.device_channel import DeviceChannel
@@ -21,7 +23,7 @@ from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
 from edgefl_device.installing import install
-from edgefl_device.learner import DataSource, Learner, TrainingResult
+from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -41,6 +43,16 @@ class _Packed(Struct, frozen=True):
     key: bytes
     update: Update
 
+    def is_for(self, membership: Membership) -> bool:
+        """Whatever else of the offer has changed, as it may when the gateway is upgraded."""
+        offer, key = membership.offer, membership.identity.public.signing
+        assert offer
+        return (self.offer.number, self.offer.package, self.key) == (
+            offer.number,
+            offer.package,
+            key,
+        )
+
 
 def unpack(store: DeviceStore, path: Path) -> str:
     """Takes the job, and serves the release if the parcel has a newer one."""
@@ -52,13 +64,13 @@ def unpack(store: DeviceStore, path: Path) -> str:
             raise EdgeflError(f"{path}: the model's files fail their hash. Unpack it again.")
         store.forget_refusal()
     package = ModelPackage(store.folder / PACKAGE)
-    method = make_strategy(job_in(delivery.offer), package)
-    state = store.state(method)
+    strategy = method_of(job_in(delivery.offer)).strategy(package)
+    state = store.state(strategy)
     if state.pending and state.pending.id == delivery.counted:
         store.save_pending(None, None)
     if not (delivery.release and delivery.snapshot):
         return "Took the job. It has no release for this device yet."
-    follower = Follower(method, state)
+    follower = Follower(strategy, state)
     for action in follower.offer(delivery.release) + follower.on_snapshot(delivery.snapshot):
         if isinstance(action, SaveSnapshot):
             store.save_snapshot(*action)
@@ -77,19 +89,19 @@ def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
         raise EdgeflError(
             f"{store.folder} has no job yet. Give it one with `edgefl device unpack`."
         )
-    if not (job := job_in(membership.offer)).uploads_once:
-        raise EdgeflError(f'Files are for method "one-shot". "{job.method}" needs a broker.')
-    method = make_strategy(job, ModelPackage(store.folder / PACKAGE))
-    terms = replace(membership.offer, era=b""), membership.identity.public.signing
-    update, packed = store.state(method).pending, store.database.get(PACKED, _Packed)
-    if not update and packed and (packed.offer, packed.key) == terms:
+    check_takes_parcels(job := job_in(membership.offer))
+    role = device_role(job, store, source, OwnerChoices())
+    update, packed = store.state(role.strategy).pending, store.database.get(PACKED, _Packed)
+    if not update and packed and packed.is_for(membership):
         update = packed.update
     if source and not update:
-        update = _train(store, method, source)
+        update = _train(store, role, source)
     if update:
-        store.database.put(PACKED, _Packed(*terms, update))
+        store.database.put(
+            PACKED, _Packed(membership.offer, membership.identity.public.signing, update)
+        )
     channel = DeviceChannel(membership.invitation, membership.identity, membership.certificate)
-    hello = channel.seal(topics.GATEWAY, channel.hello(KNOWN_CODECS, "edgefl"))
+    hello = channel.seal(topics.GATEWAY, channel.hello(known_codecs(), "edgefl"))
     upload = Upload(hello, membership.offer.number, membership.offer.package, update)
     write_parcel(
         path, seal_upload(upload, membership.invitation, membership.identity, certificate.keys)
@@ -113,7 +125,7 @@ def _accept(store: DeviceStore, path: Path) -> Delivery:
     try:
         job_in(offer)
     except EdgeflError as error:
-        raise EdgeflError(f"{path}: its job needs a newer edgefl: {error}.") from error
+        raise EdgeflError(f"{path}: {error}.") from error
     if offer != membership.offer:
         store.adopt(offer)
     with store.database.transaction():
@@ -132,18 +144,11 @@ def _newest_certificate(store: DeviceStore) -> Certificate | None:
     return max(known, key=lambda certificate: certificate.number, default=None)
 
 
-def _train(store: DeviceStore, method: Strategy, source: DataSource) -> Update:
-    membership, package, state = (
-        store.membership(),
-        ModelPackage(store.folder / PACKAGE),
-        store.state(method),
-    )
-    assert membership.offer
-    load_examples(package, source.path)  # so that a file without examples says why
-    job, name = job_in(membership.offer), membership.invitation.device
+def _train(store: DeviceStore, role: DeviceRole, source: DataSource) -> Update:
+    state, name = store.state(role.strategy), role.name
+    load_examples(role.context.package, source.path)  # so that a file without examples says why
     outcomes: queue.SimpleQueue[TrainingResult] = queue.SimpleQueue()
-    accounts, package_hash = Accounts(store, job), membership.offer.package
-    learner = Learner(name, job, package, package_hash, method, source, accounts, outcomes.put)
+    learner = Learner(role, source, Accounts(store, role.job), outcomes.put)
     learner.start(Train(Call(state.version, b""), state.weights, state.memory))
     if (outcome := outcomes.get()).error:
         raise outcome.error

@@ -1,15 +1,26 @@
 """Opens a release in a device's folder for predictions."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from edgefl.job.plugins import METHODS
+from edgefl_device.store import DeviceStore
+from edgefl_models.plugins import MissingPlugin
 from edgefl_models.serving import Predictor
-from edgefl_models.spec import SIDE_FILE
+from edgefl_models.spec import GRAPH_FILE
 
 
 def open_release(bundle: Path, threads: int | None = None) -> Predictor:
-    if not (bundle / SIDE_FILE).exists():
-        return Predictor(bundle, threads=threads)
-    # Imported late, to spare other jobs its memory.
-    from edgefl.methods.split.predictor import SplitPredictor
+    @contextmanager
+    def folder() -> Iterator[DeviceStore]:
+        store = DeviceStore(bundle.parents[1])
+        with closing(store.database):
+            yield store
 
-    return SplitPredictor(bundle, threads=threads)
+    # A release outlives its job, so the present job's method need not be the one that made it.
+    for name in () if (bundle / GRAPH_FILE).exists() else METHODS:
+        with suppress(MissingPlugin):
+            if predictor := METHODS[name].open_part(bundle, folder, threads):
+                return predictor
+    return Predictor(bundle, threads=threads)

@@ -11,13 +11,15 @@ from pathlib import Path
 
 from msgspec import Struct, field, structs
 
+from edgefl.privacy.ledger import Guarantee
+from edgefl.roles.device import CHOICES, METHOD_STATE
 from edgefl.rounds.device_state import DeviceState, LastRelease
 from edgefl.rounds.strategy import Strategy
 from edgefl.storage.database import Damaged, Database
 from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.uplink.download import PACKAGE, PACKAGE_PARTIAL
 from edgefl.uplink.membership import Membership
-from edgefl.wire.messages import Ending, Offer, Step, Update, Version
+from edgefl.wire.messages import Ending, Offer, Release, Step, Update, Version
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import sync
 from edgefl_models.spec import WEIGHTS_FILE
@@ -26,10 +28,9 @@ from edgefl_models.weights import Weights, weights_sha256
 log = logging.getLogger(__name__)
 
 DATABASE = "device.db"
-CHOICES = "choices.json"
+CEILING = "ceiling"
 TENSORS = "tensors"
 RELEASES = "releases"
-POOL = "pool"  # a folder and a record, in a job of pooled experts
 
 STEPS_PER_CHECKPOINT = 32
 
@@ -57,7 +58,16 @@ class DeviceRecord(Struct, frozen=True):
     offered: int = -1
 
 
+def bundle_for(release: Release) -> StoredBundle:
+    name = hashlib.sha256(release.package + release.version.sha256).hexdigest()[:8]
+    return StoredBundle(
+        f"{release.version.round}-{name}", release.number, release.version, release.package
+    )
+
+
 class DeviceStore:
+    """A device's folder: its database, its tensor files and its releases."""
+
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         if create:
             (folder / TENSORS).mkdir()
@@ -83,10 +93,27 @@ class DeviceStore:
     def path_of(self, bundle: StoredBundle) -> Path:
         return self.folder / RELEASES / bundle.name
 
+    def folder_for(self, release: Release) -> Path:
+        return self.path_of(bundle_for(release))
+
+    def served_folder(self) -> Path | None:
+        served = self.standing().served
+        return self.path_of(served) if served else None
+
+    def has_ceiling(self) -> bool:
+        return self.database.get(CEILING, Guarantee) is not None
+
+    def version_in(self, bundle: Path) -> Version | None:
+        return next((kept.version for kept in self._kept() if kept.name == bundle.name), None)
+
     def bundled(self) -> tuple[Version, ...]:
+        return tuple(bundle.version for bundle in self._kept())
+
+    def _kept(self) -> list[StoredBundle]:
+        """The present job's bundles."""
         standing, offer = self.standing(), self.membership().offer
         kept = filter(None, (standing.served, standing.previous))
-        return tuple(bundle.version for bundle in kept if offer and bundle.package == offer.package)
+        return [bundle for bundle in kept if offer and bundle.package == offer.package]
 
     def adopt(self, offer: Offer) -> None:
         """Takes a job that is new, extended or restored. What is served stays."""
@@ -105,23 +132,23 @@ class DeviceStore:
                 self._update(release=LastRelease())
             if other_job:
                 self.database.delete("step")
-                self.database.delete(POOL)
+                self.database.delete(METHOD_STATE)
                 self._update(version=None, checkpoint=NOTHING, offered=-1)
         if other_job:
-            shutil.rmtree(self.folder / POOL, ignore_errors=True)
+            shutil.rmtree(self.folder / METHOD_STATE, ignore_errors=True)
         self._prune()
 
-    def state(self, method: Strategy) -> DeviceState:
+    def state(self, strategy: Strategy) -> DeviceState:
         """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
         self._check_bundles()
         standing, memory = self.standing(), {}
         try:
-            version, weights = self._weights(standing, method)
+            version, weights = self._weights(standing, strategy)
         except Damaged as damage:
             log.warning("%s is damaged; fetching the weights again", damage.path)
             self.save_ending(None)
             self.save_snapshot(None, {})
-            version, weights = self._weights(self.standing(), method)
+            version, weights = self._weights(self.standing(), strategy)
         try:
             memory = self._tensors.load(standing.memory)
         except Damaged as damage:
@@ -206,10 +233,10 @@ class DeviceStore:
             log.warning("%s is damaged; fetching the release again", self.path_of(kept))
             self._update(release=LastRelease(), served=None, ending=None)
 
-    def _weights(self, standing: DeviceRecord, method: Strategy) -> tuple[Version, Weights]:
-        weights = self._tensors.load(standing.checkpoint) or method.first_weights()
+    def _weights(self, standing: DeviceRecord, strategy: Strategy) -> tuple[Version, Weights]:
+        weights = self._tensors.load(standing.checkpoint) or strategy.first_weights()
         for step in self.database.all("step", Step).values():
-            weights = method.apply(weights, step.payload)
+            weights = strategy.apply(weights, step.payload)
         version = standing.version or Version(0, weights_sha256(weights))
         if weights_sha256(weights) != version.sha256:
             raise Damaged(self.database.path, "its weights fail their hash")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import queue
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgefl_device.store import CHOICES
+from edgefl.console import TorchThread
+from edgefl.methods import Method
+from edgefl.roles.device import CHOICES
+from edgefl.training.local import TrainingOptions
 from edgefl_models.package import ModelPackage
 from edgefl_models.training.choices import Choices
 
@@ -17,41 +17,32 @@ if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class TrainingOptions:
-    threads: int = 1
-    memory_limit_mb: int | None = None
-    code: Path | None = None
-
-
-class TrainingThread:
-    """Devices that one process hosts share it, and take turns."""
+class TrainingThread(TorchThread):
+    """The thread that trains. Devices that one process hosts share it, and take turns."""
 
     def __init__(self, options: TrainingOptions) -> None:
+        super().__init__(daemon=True, name="training")
         self.options = options
         self._trainer: Trainer | None = None
-        self._package_hash = b""
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True, name="workshop").start()
+        self._built_for: object = None
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.start()
 
     def submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
 
-    def trainer(self, package: ModelPackage, package_hash: bytes) -> Trainer:
-        """For tasks only. A device that only serves never gets here, and needs no torch."""
-        if self._trainer is None or package_hash != self._package_hash:
-            self._trainer, self._package_hash = None, package_hash
-            from edgefl.methods.split.model.trainer import trainer_for
+    def close(self) -> None:
+        """It ends after the task in hand, which nothing waits for."""
+        self._tasks.put(None)
 
-            self._trainer = trainer_for(
-                package,
-                threads=self.options.threads,
-                memory_limit_mb=self.options.memory_limit_mb,
-                choices=Choices(package.folder.parent / CHOICES),
-                code=self.options.code,
-            )
+    def trainer(self, method: Method, package: ModelPackage, package_hash: bytes) -> Trainer:
+        """For tasks only. A device that only serves never gets here, and needs no torch."""
+        if self._trainer is None or self._built_for != (type(method), package_hash):
+            self._trainer, self._built_for = None, (type(method), package_hash)
+            choices = Choices(package.folder.parent / CHOICES)
+            self._trainer = method.trainer(package, choices=choices, **self.options._asdict())
         return self._trainer
 
-    def _work(self) -> None:
-        while True:
-            self._tasks.get()()
+    def run(self) -> None:
+        for task in iter(self._tasks.get, None):
+            task()

@@ -1,1 +1,1 @@
-"""How the gateway combines updates, and guards against bad ones."""
+"""How the gateway combines updates, guards against bad ones, and makes a step of the result."""

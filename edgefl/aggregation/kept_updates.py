@@ -2,17 +2,18 @@
 
 import math
 import statistics
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.aggregation.aggregator import Combined, UpdateWeight
+from edgefl.aggregation.aggregator import Aggregator, Combined, UpdateWeight
 from edgefl.aggregation.norm_bound import UNUSUAL, NormBound
 from edgefl.codecs.payload import flat_tensors, unflatten, value_count
 from edgefl.codecs.sparse import Sparse, dense
+from edgefl.job import Job
 from edgefl_models.weights import Shapes
 
 VALUES_AT_ONCE = 1 << 20
@@ -23,7 +24,7 @@ Floats = NDArray[np.float32]
 class _Kept(NamedTuple):
     positions: NDArray[np.int32] | None  # None: every value is there
     values: Floats
-    say: UpdateWeight
+    weight: UpdateWeight
 
     def between(self, start: int, end: int) -> Floats:
         if self.positions is None:
@@ -34,19 +35,21 @@ class _Kept(NamedTuple):
         return values
 
 
-class KeptUpdates(ABC):
-    """Its arrays have a row for each device, in the order of their names."""
+class KeptUpdates(Aggregator):
+    """The base of Byzantine-robust aggregators. Its arrays have a row for each device, by name."""
 
-    def __init__(self, shapes: Shapes, bound: NormBound, bad_share: float) -> None:
-        self._shapes, self._bound, self._bad_share = shapes, bound, bad_share
+    def __init__(self, job: Job, shapes: Shapes, bound: NormBound) -> None:
+        super().__init__(job, shapes, bound)
         self._size = value_count(shapes)
         self._kept: dict[str, _Kept] = {}
 
-    def add(self, device: str, update: Sparse, say: UpdateWeight) -> None:
-        values = np.concatenate(flat_tensors(dense(update, self._shapes), self._shapes))
+    def add(self, device: str, update: Sparse, weight: UpdateWeight) -> None:
+        values = np.concatenate(flat_tensors(dense(update, self.shapes), self.shapes))
         sent = np.flatnonzero(values).astype(np.int32)
         thin = 2 * len(sent) < len(values)
-        self._kept[device] = _Kept(sent, values[sent], say) if thin else _Kept(None, values, say)
+        self._kept[device] = (
+            _Kept(sent, values[sent], weight) if thin else _Kept(None, values, weight)
+        )
 
     def combine(self) -> Combined:
         self._kept = dict(sorted(self._kept.items()))
@@ -56,7 +59,7 @@ class KeptUpdates(ABC):
             squares += np.square(block - change[span]).sum(1, dtype=np.float64)
         limit = UNUSUAL**2 * statistics.median_high(squares)
         far = (device for device, square in zip(self._kept, squares, strict=True) if square > limit)
-        return Combined(unflatten(change, self._shapes), frozenset(far))
+        return Combined(unflatten(change, self.shapes), frozenset(far))
 
     @abstractmethod
     def _change(self) -> Floats: ...
@@ -64,13 +67,13 @@ class KeptUpdates(ABC):
     def _max_bad(self) -> int:
         """The job's share of the updates, rounded up, and always fewer than half."""
         count = len(self._kept)
-        return min(math.ceil(round(self._bad_share * count, 6)), (count - 1) // 2)
+        return min(math.ceil(round(self.job.aggregate.bad_share * count, 6)), (count - 1) // 2)
 
     def _factors(self) -> Floats:
         """What staleness and the norm bound leave of each update."""
-        bound, by_band = self._bound, self._bound.band_factors()
+        bound, by_band = self.bound, self.bound.band_factors()
         factors = [
-            kept.say.discount * bound.factor_on_arrival(device) * by_band[bound.band(device)]
+            kept.weight.discount * bound.factor_on_arrival(device) * by_band[bound.band(device)]
             for device, kept in self._kept.items()
         ]
         return np.array(factors, np.float32)

@@ -15,7 +15,7 @@ class Krum(KeptUpdates):
         lengths = products.diagonal()
         squared_distances = np.sort(lengths[:, None] + lengths - 2 * products, axis=1)
         scores = squared_distances[:, 1 : 1 + max(1, count - bad - 2)].sum(1)
-        weights = np.array([kept.say.weight for kept in self._kept.values()])
+        weights = np.array([kept.weight.weight for kept in self._kept.values()])
         weights[np.argsort(scores, kind="stable")[count - bad :]] = 0
         shares = (self._factors() * weights / weights.sum())[:, None]
         means = [(block * shares).sum(0).astype(np.float32) for _, block in self._blocks()]

@@ -12,11 +12,13 @@ from edgefl.audit.ranking import NotMeasured, Ranking
 from edgefl.audit.rows import Rows, divide
 from edgefl.audit.tokens import measure_tokens
 from edgefl.audit.training import AuditedRun, LocalFleet
+from edgefl.codecs import codec_name
 from edgefl.job import Job
-from edgefl.methods import CODEC_METHODS, check_choices
-from edgefl.simulation.fleet import code_of
+from edgefl.methods import method_of, trainables_of
+from edgefl.methods.federated import Federated
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
+from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.training.trainer import Trainer
@@ -29,12 +31,11 @@ MEASURES: dict[str, Callable[[AuditedRun, Rows], Ranking]] = {
 
 
 def run_audit(job: Job, progress: Progress) -> Findings:
-    check_choices(job, simulated=True)
-    if job.method != "federated" or job.exchange.codec in CODEC_METHODS:
+    if type(method_of(job)) is not Federated:
         raise EdgeflError(
             'The audit needs one shared model and its updates. Set method to "federated", with '
-            f"an exchange.codec other than {', '.join(CODEC_METHODS)}, or audit the activations "
-            'of "split" or "pooled-experts".'
+            'an exchange.codec other than "trustformer", or audit the activations of "split" or '
+            '"pooled-experts".'
         )
     with tempfile.TemporaryDirectory(prefix="edgefl-audit-") as name:
         job, rows = divide(job, Path(name), progress.note)
@@ -45,7 +46,7 @@ class _Audit:
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._rows, self._folder, self._progress = job, rows, folder, progress
         self._findings = Findings(
-            model=Path(job.model.name).name if code_of(job) else job.model.name,
+            model=Path(job.model.name).name if code_file(job.model.name) else job.model.name,
             task=str(job.data.task),
             devices=len(rows.shares),
             rounds=job.rounds,
@@ -82,7 +83,7 @@ class _Audit:
     def _trainer(self, job: Job, name: str) -> Trainer:
         package = build_job_package(self._folder / name, job, self._rows.sample)
         load_examples(package, self._rows.test)  # a bad file must not cost a whole run
-        return Trainer(package, code=code_of(job))
+        return Trainer(package, code=code_file(job.model.name))
 
     def _train(self, name: str, job: Job, trainer: Trainer, files: dict[str, Path]) -> AuditedRun:
         fleet = LocalFleet(job, trainer, files)
@@ -97,7 +98,7 @@ class _Audit:
             DefenceResult(
                 defence,
                 score.value,
-                job.exchange.codec,
+                codec_name(job, trainables_of(package)),
                 epsilon,
                 delta,
                 package.trainable_parameters,

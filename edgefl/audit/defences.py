@@ -2,11 +2,9 @@
 
 from msgspec.structs import replace
 
-from edgefl.aggregation.settings import AggregateSettings
-from edgefl.codecs import SUMMABLE
-from edgefl.codecs.exchange import ExchangeSettings
 from edgefl.job import Job
-from edgefl.privacy.settings import PrivacySettings
+from edgefl.job.conflicts import can_be_summed
+from edgefl.job.tables import ExchangeSettings, PrivacySettings
 
 DEFAULT_EPSILON = 8.0
 
@@ -16,12 +14,11 @@ def sealed(job: Job) -> Job:
 
 
 def summed(job: Job) -> Job:
-    picked = ExchangeSettings(codec="auto", momentum=job.exchange.momentum)
     given = replace(job.exchange, kb_up=None, kb_down=None)  # budgeted updates cannot be summed
     return replace(
         job,
-        exchange=given if given.codec in SUMMABLE else picked,
-        aggregate=AggregateSettings(norm_bound=0, weight_cap=job.aggregate.weight_cap),
+        exchange=given if can_be_summed(given.codec) else ExchangeSettings(momentum=given.momentum),
+        aggregate=replace(job.aggregate, rule="mean", norm_bound=0),
         privacy=PrivacySettings(secure_sum=True, threshold=job.privacy.threshold),
     )
 

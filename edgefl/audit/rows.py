@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from edgefl.harness.faults import Faults
 from edgefl.job import Job
-from edgefl.simulation.byzantine import ByzantineDevices
 from edgefl.simulation.preparation import prepare
+from edgefl.simulation.settings import ByzantineDevices, SimulateSettings
 from edgefl_models.data import Share, hold_out
 from edgefl_models.errors import EdgeflError
 
@@ -25,13 +25,12 @@ class Rows(NamedTuple):
 
 
 def divide(job: Job, folder: Path, note: Callable[[str], None]) -> tuple[Job, Rows]:
-    """The job comes back with its task and columns settled."""
+    """The job comes back with its task and columns resolved."""
     job = replace(
         job,
         round=replace(job.round, new_rows=None, buffer=None),
         privacy=replace(job.privacy, secure_sum=False),
-        simulate=replace(job.simulate, faults=Faults(), bad=ByzantineDevices()),
-    )
+    ).with_table(replace(SimulateSettings.of(job), faults=Faults(), bad=ByzantineDevices()))
     whole = prepare(job, folder / "whole", note)
     data = whole.job.data
     if whole.test.samefile(whole.train):
@@ -47,6 +46,6 @@ def divide(job: Job, folder: Path, note: Callable[[str], None]) -> tuple[Job, Ro
             f"{job.data.train} has too few rows for the audit to keep some from the fleet. "
             "Add rows."
         ) from error
-    dealt = replace(job, data=replace(data, train=str(members), test=str(whole.test)))
-    shares = prepare(dealt, folder / "members", lambda _: None).shares
+    partitioned = replace(job, data=replace(data, train=str(members), test=str(whole.test)))
+    shares = prepare(partitioned, folder / "members", lambda _: None).shares
     return whole.job, Rows(whole.train, members, outsiders, whole.test, shares)

@@ -24,7 +24,7 @@ Attack = Callable[[Weights], Floats]
 def measure_tokens(outcome: AuditedRun, rows: Rows) -> Ranking:
     """The stronger of the attacks that apply."""
     package = outcome.trainer.package
-    if package.spec.input_kind != "text":
+    if package.spec.modality != "text":
         raise NotMeasured("The inputs are numbers, so there are no tokens.")
     attacks = list(_attacks(outcome, rows))
     if not attacks:

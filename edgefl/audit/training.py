@@ -15,8 +15,7 @@ import numpy as np
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods import make_strategy
-from edgefl.methods.federated.budgets import with_budgets
+from edgefl.methods import method_of
 from edgefl.rounds.device_state import Train
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.plain_round import PlainRound
@@ -50,7 +49,9 @@ class AuditedRun(NamedTuple):
 class LocalFleet:
     def __init__(self, job: Job, trainer: Trainer, files: Mapping[str, Path]) -> None:
         self._job, self._trainer = job, trainer
-        self._method = make_strategy(with_budgets(job, trainer.package), trainer.package)
+        self._strategy = method_of(method_of(job).resolved(trainer.package)).strategy(
+            trainer.package
+        )
         loaded = {
             name: training_examples(job, trainer.package, file) for name, file in files.items()
         }
@@ -64,40 +65,40 @@ class LocalFleet:
         self._watched: list[Watched] = []
 
     def run(self, on_round: Callable[[int], None]) -> AuditedRun:
-        job, method = self._job, self._method
-        weights = first = method.first_weights()
+        job, strategy = self._job, self._strategy
+        weights = first = strategy.first_weights()
         memory: Weights = {}
         notes: dict[str, float] = {}
         for done in range(job.rounds):
-            call = Call(Version(done, weights_sha256(weights)), method.up.plan(weights, done + 1))
-            current = PlainRound(Opening(job, method, call, notes, self._roster, 0.0))
+            call = Call(Version(done, weights_sha256(weights)), strategy.up.plan(weights, done + 1))
+            current = PlainRound(Opening(job, strategy, call, notes, self._roster, 0.0))
             try:
                 watched = list(self._collect(current, weights))
                 mean = current.mean()
-                step, memory = method.gateway.step(dict(mean), memory, call.plan)
+                step, memory = strategy.gateway.step(dict(mean), memory, call.plan)
             except PayloadError as error:
                 raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
             if done == 0:
                 self._watched = _hidden_in(mean, watched) if job.privacy.secure_sum else watched
-            weights, notes = method.apply(weights, step), current.notes()
+            weights, notes = strategy.apply(weights, step), current.notes()
             on_round(done + 1)
         return AuditedRun(self._trainer, first, weights, self._watched)
 
     def _collect(self, current: PlainRound, weights: Weights) -> Iterator[Watched]:
-        job, method, done = self._job, self._method, current.number - 1
+        job, strategy, done = self._job, self._strategy, current.number - 1
         for place, name in enumerate(sorted(current.choose(set(self._examples), 0.0))):
             examples, batches = recorded(self._examples[name])
             ledger, seed = self._ledgers[name], derive_seed(job.seed, name, current.number)
-            first = method.device.model(weights, self._residuals[name])
+            first = strategy.device.model(weights, self._residuals[name])
             trained, loss = train_round(
                 job, self._trainer, first, examples, ledger, done=done, seed=seed
             )
             order = Train(current.call, weights, self._residuals[name])
             rows = ledger.records if ledger else len(examples)
-            update, self._residuals[name] = order.contribution(method, trained, rows, loss)
+            update, self._residuals[name] = order.contribution(strategy, trained, rows, loss)
             current.hold(name, update)
             if done == 0 and place < MAX_WATCHED:
-                yield Watched(name, batches, functools.partial(method.up.decode, update.payload))
+                yield Watched(name, batches, functools.partial(strategy.up.decode, update.payload))
 
 
 def _hidden_in(total: Weights, watched: list[Watched]) -> list[Watched]:

@@ -12,7 +12,7 @@ import typer
 
 from edgefl.bench import SUITE
 from edgefl.cli import audit, bench, broker, simulate
-from edgefl.console import AsJson, print_predictions
+from edgefl.console import AsJson, TorchThread, print_predictions
 from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(
@@ -87,8 +87,8 @@ def run(commands: typer.Typer, name: str) -> None:
             f"Error: {error}. This install only serves; `pip install .` adds the rest.",
             file=sys.stderr,
         )
-    if any(thread.name == "workshop" for thread in threading.enumerate()):
-        # Python's own exit would abort a thread that is inside torch. All state is on disk.
+    if any(isinstance(thread, TorchThread) for thread in threading.enumerate()):
+        # All state is on disk.
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)

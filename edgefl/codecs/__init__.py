@@ -1,61 +1,36 @@
 """Codecs turn updates and steps into bytes and back."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
+from edgefl.codecs.base import Codec, Exchange, LinearCodec, Trainables
 from edgefl.codecs.budgeted import BudgetedCodec, within_budget
-from edgefl.codecs.exchange import Codec, Exchange, ExchangeSettings
-from edgefl.codecs.grid import (
-    coarse_exchange,
-    grid_exchange,
-    rows_on_grid_exchange,
-    summable_exchange,
-)
-from edgefl.codecs.kmeans import DOWN_OVER_UP, KMeansCodec, for_language, kmeans_exchange
-from edgefl.codecs.none import none_exchange
-from edgefl.codecs.payload import PayloadError
-from edgefl.codecs.rows import rows_exchange
-from edgefl_models.errors import EdgeflError
-from edgefl_models.weights import Shapes
+from edgefl.codecs.kmeans import DOWN_OVER_UP, KMeansCodec
+from edgefl.codecs.payload import PayloadError, value_count
+from edgefl.job import Job
+from edgefl.job.plugins import CODECS
+from edgefl.job.tables import AUTO
 
-__all__ = ["CODECS", "Codec", "Exchange", "ExchangeSettings", "PayloadError", "make_exchange"]
+__all__ = ["Codec", "Exchange", "LinearCodec", "PayloadError", "Trainables", "make_exchange"]
 
-CODECS: dict[str, Callable[[ExchangeSettings, Shapes, bool, int], Exchange]] = {
-    "kmeans": kmeans_exchange,
-    "rows": rows_exchange,
-    "grid": grid_exchange,
-    "coarse": coarse_exchange,
-    "none": none_exchange,
-    "auto": kmeans_exchange,
-}
-# What a codec's name means under secure sum.
-SUMMABLE = {
-    "rows": rows_on_grid_exchange,
-    "grid": grid_exchange,
-    "coarse": coarse_exchange,
-    "auto": summable_exchange,
-}
+MAX_SENT_WHOLE = 300_000
 CENTROIDS_OF_A_MEAN = 16
 BUDGETS_OF_A_MEAN = 2
 
 
-def make_exchange(
-    settings: ExchangeSettings,
-    shapes: Shapes,
-    *,
-    adapters: bool,
-    seed: int,
-    language: bool = False,
-    summable: bool = False,
-) -> Exchange:
+def codec_name(job: Job, model: Trainables) -> str:
+    """The job's codec, with "auto" resolved."""
+    if job.exchange.codec != AUTO:
+        return job.exchange.codec
+    if not job.privacy.secure_sum:
+        return "kmeans"
+    # For as many bytes, a large model learns far more on a coarse grid than by `rows`.
+    return "grid" if model.adapters or value_count(model.shapes) <= MAX_SENT_WHOLE else "coarse"
+
+
+def make_exchange(job: Job, model: Trainables) -> Exchange:
     """Builds both directions' codecs. What the job leaves open is chosen from what is trained."""
-    if settings.codec not in CODECS:
-        raise EdgeflError(
-            f'exchange.codec is "{settings.codec}". Choose one of: {", ".join(CODECS)}.'
-        )
-    thinned = for_language(settings) if language and not adapters else settings
-    build = (SUMMABLE if summable else CODECS)[settings.codec]
-    up, down, momentum = build(thinned, shapes, adapters, seed)
+    codec: type[Codec] = CODECS[codec_name(job, model)]
+    (up, down, momentum), settings, shapes = codec.exchange(job, model), job.exchange, model.shapes
     return Exchange(
         within_budget(shapes, settings.kb_up, settings.centroids) if settings.kb_up else up,
         within_budget(shapes, settings.kb_down, settings.centroids) if settings.kb_down else down,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgefl.codecs.base import Codec
 from edgefl.codecs.factor_streams import Matrices, read_factors, write_factors
 from edgefl.codecs.factors import Directions, Factors, Floats
 from edgefl.codecs.kmeans import KMeansCodec
@@ -55,15 +56,12 @@ class _Tensor:
 
 
 @dataclass(frozen=True)
-class BudgetedCodec:
+class BudgetedCodec(Codec):
     """A payload has at most `max_bytes`, unless a single value already takes more."""
 
     shapes: Shapes
     max_bytes: int
     centroids: int
-
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         values = np.concatenate(flat_tensors(update, self.shapes))

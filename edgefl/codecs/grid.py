@@ -4,12 +4,13 @@ Under a plan that fixes the spacings, the numbers of different devices can be ad
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.exchange import Exchange, ExchangeSettings
-from edgefl.codecs.kmeans import KMeansCodec, kmeans_exchange
+from edgefl.codecs.base import FULL_LEVELS, Exchange, LinearCodec, Trainables
+from edgefl.codecs.kmeans import KMeansCodec, for_model
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -20,34 +21,47 @@ from edgefl.codecs.payload import (
     offsets,
     open_payload,
     unflatten,
-    value_count,
 )
 from edgefl.codecs.rotating_subset import RotatingSubset
-from edgefl.codecs.rows import RowsCodec
+from edgefl.job import Job
 from edgefl_models.weights import Shapes, Weights
 
-LEVELS = 127
-MAX_SENT_WHOLE = 300_000
 COARSE_LEVELS, COARSE_TURNS, COARSE_HEADROOM = 3, 3, 2.0
 FINEST, COARSEST = 1e-12, 1e30
 
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True)
-class GridCodec:
-    """A plan is a spacing for each tensor, where 0 leaves it to the encoder, and `rows`' plan.
+class Projection(Protocol):
+    """A linear map from an update to fewer values, under a plan that all devices share."""
 
-    Numbers go up to `levels`. The grid should reach `headroom` times as far as a round's mean.
+    def plan(self, weights: Weights, round_number: int) -> bytes: ...
+
+    def lengths(self, plan: bytes) -> list[int]: ...
+
+    def means(self, update: Weights, plan: bytes) -> list[Floats]: ...
+
+    def spread(self, means: list[Floats], plan: bytes) -> Weights: ...
+
+
+@dataclass(frozen=True)
+class GridCodec(LinearCodec):
+    """Uniform quantization of an update, or of its projection.
+
+    A plan is a spacing for each tensor, where 0 leaves it to the encoder, then the projection's.
     """
 
     shapes: Shapes
-    rows: RowsCodec | RotatingSubset | None = None
-    levels: int = LEVELS
+    projection: Projection | None = None
+    levels: int = FULL_LEVELS
     headroom: float = 4.0
 
+    @classmethod
+    def exchange(cls, job: Job, model: Trainables) -> Exchange:
+        return KMeansCodec.exchange(job, model)._replace(up=cls(model.shapes))
+
     def plan(self, weights: Weights, round_number: int) -> bytes:
-        clusters = self.rows.plan(weights, round_number) if self.rows else b""
+        clusters = self.projection.plan(weights, round_number) if self.projection else b""
         return bytes(4 * len(self.shapes)) + clusters
 
     def with_spacings(self, plan: bytes, spacings: list[float]) -> bytes:
@@ -58,7 +72,9 @@ class GridCodec:
         tensors = flat_tensors(update, self.shapes)
         spacings, numbers = [], []
         for spacing, values in zip(
-            given, self.rows.means(update, clusters) if self.rows else tensors, strict=True
+            given,
+            self.projection.means(update, clusters) if self.projection else tensors,
+            strict=True,
         ):
             spacing = spacing or np.abs(finite(values)).max(initial=0) / self.levels
             spacings.append(np.float32(min(max(spacing, FINEST), COARSEST)))
@@ -69,10 +85,6 @@ class GridCodec:
         size = len(plan).to_bytes(4, "little")
         return b"".join([header(Kind.GRID, self.shapes), size, plan, *numbers])
 
-    def decode(self, payload: bytes) -> Weights:
-        plan, numbers = self.numbers(payload)
-        return self.update(self.values(numbers.astype(np.float32), plan), plan)
-
     def numbers(self, payload: bytes) -> tuple[bytes, NDArray[np.int8]]:
         reader = open_payload(payload, Kind.GRID, self.shapes)
         plan = reader.array(np.uint8, reader.number("<u4")).tobytes()
@@ -81,18 +93,17 @@ class GridCodec:
         return plan, numbers
 
     def lengths(self, plan: bytes) -> list[int]:
-        if self.rows:
-            return self.rows.lengths(self._read_plan(plan)[1])
+        if self.projection:
+            return self.projection.lengths(self._read_plan(plan)[1])
         return np.diff(offsets(self.shapes)).tolist()
 
     def values(self, numbers: Floats, plan: bytes) -> list[Floats]:
-        """What the numbers stand for, tensor by tensor in the order of their names."""
         parts = np.split(numbers, np.cumsum(self.lengths(plan))[:-1])
         return [part * by for part, by in zip(parts, self._read_plan(plan)[0], strict=True)]
 
     def update(self, values: list[Floats], plan: bytes) -> Weights:
-        if self.rows:
-            return self.rows.spread(values, self._read_plan(plan)[1])
+        if self.projection:
+            return self.projection.spread(values, self._read_plan(plan)[1])
         return unflatten(np.concatenate(values), self.shapes)
 
     def _read_plan(self, plan: bytes) -> tuple[Floats, bytes]:
@@ -100,35 +111,18 @@ class GridCodec:
         spacings = reader.floats(len(self.shapes))
         if not ((spacings >= 0) & (spacings <= np.float32(COARSEST))).all():
             raise PayloadError("a spacing is out of range")
-        if not self.rows:
+        if not self.projection:
             reader.finish()
         return spacings, bytes(reader.rest)
 
 
-def grid_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=GridCodec(shapes))
+class CoarseCodec(GridCodec):
+    """A grid of few levels, for a rotating subset of the values."""
 
-
-def rows_on_grid_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    up = GridCodec(shapes, RowsCodec(shapes, settings.ratio, seed))
-    return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up)
-
-
-def coarse_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    up = GridCodec(shapes, RotatingSubset(shapes, COARSE_TURNS), COARSE_LEVELS, COARSE_HEADROOM)
-    down = KMeansCodec(shapes, settings.keep_down or 1.0, settings.centroids or 4)
-    return kmeans_exchange(settings, shapes, adapters, seed)._replace(up=up, down=down)
-
-
-def summable_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    """For as many bytes, a large model learns far more on a coarse grid than by `rows`."""
-    whole = adapters or value_count(shapes) <= MAX_SENT_WHOLE
-    return (grid_exchange if whole else coarse_exchange)(settings, shapes, adapters, seed)
+    @classmethod
+    def exchange(cls, job: Job, model: Trainables) -> Exchange:
+        settings, shapes = for_model(job.exchange, model), model.shapes
+        return Exchange(
+            cls(shapes, RotatingSubset(shapes, COARSE_TURNS), COARSE_LEVELS, COARSE_HEADROOM),
+            KMeansCodec(shapes, settings.keep_down or 1.0, settings.centroids or 4),
+        )

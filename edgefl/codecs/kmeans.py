@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.base import Codec, Exchange, Trainables
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -31,6 +31,8 @@ from edgefl.codecs.streams import (
     read_positions,
 )
 from edgefl.codecs.top_k import largest
+from edgefl.job import Job
+from edgefl.job.tables import ExchangeSettings
 from edgefl_models.weights import Shapes, Weights
 
 # What a device keeps by default of a whole model's update. Small models bear less thinning.
@@ -41,13 +43,26 @@ DOWN_OVER_UP = 1.65  # a step gathers values from many updates
 
 
 @dataclass(frozen=True)
-class KMeansCodec:
+class KMeansCodec(Codec):
+    """Top-k sparsification to the share `keep`, then scalar k-means on each tensor's values."""
+
     shapes: Shapes
     keep: float
     centroids: int
 
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
+    @classmethod
+    def exchange(cls, job: Job, model: Trainables) -> Exchange:
+        settings, shapes = for_model(job.exchange, model), model.shapes
+        if model.adapters:
+            up, down, centroids = 1.0, 1.0, 4
+        else:
+            up = min(1.0, max(MIN_SHARE, MIN_KEPT / value_count(shapes)))
+            down, centroids = min(1.0, DOWN_OVER_UP * up), 2
+        centroids = settings.centroids or centroids
+        return Exchange(
+            cls(shapes, settings.keep_up or up, centroids),
+            cls(shapes, settings.keep_down or down, centroids),
+        )
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         count = max(1, round(self.keep * value_count(self.shapes)))
@@ -101,27 +116,13 @@ class KMeansCodec:
         return found
 
 
-def for_language(settings: ExchangeSettings) -> ExchangeSettings:
-    """A language model moves all its weights in every round, and bears less thinning."""
+def for_model(settings: ExchangeSettings, model: Trainables) -> ExchangeSettings:
+    """A language model moves all its weights in every round, and bears less sparsification."""
+    if model.adapters or not model.language:
+        return settings
     return replace(
         settings,
         keep_up=settings.keep_up or LANGUAGE_SHARE,
         keep_down=settings.keep_down or DOWN_OVER_UP * LANGUAGE_SHARE,
         centroids=settings.centroids or 4,
-    )
-
-
-def kmeans_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    if adapters:
-        up, down, centroids = 1.0, 1.0, 4
-    else:
-        up = min(1.0, max(MIN_SHARE, MIN_KEPT / value_count(shapes)))
-        down, centroids = min(1.0, DOWN_OVER_UP * up), 2
-    centroids = settings.centroids or centroids
-    return Exchange(
-        KMeansCodec(shapes, settings.keep_up or up, centroids),
-        KMeansCodec(shapes, settings.keep_down or down, centroids),
-        momentum=0.6,
     )

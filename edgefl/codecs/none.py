@@ -1,8 +1,6 @@
 """The baseline: every value as float32."""
 
-from dataclasses import dataclass
-
-from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.base import Codec
 from edgefl.codecs.payload import (
     Kind,
     finite,
@@ -12,15 +10,11 @@ from edgefl.codecs.payload import (
     unflatten,
     value_count,
 )
-from edgefl_models.weights import Shapes, Weights
+from edgefl_models.weights import Weights
 
 
-@dataclass(frozen=True)
-class NoneCodec:
-    shapes: Shapes
-
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
+class NoneCodec(Codec):
+    """No compression."""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         tensors = flat_tensors(update, self.shapes)
@@ -32,9 +26,3 @@ class NoneCodec:
         values = reader.floats(value_count(self.shapes))
         reader.finish()
         return unflatten(values, self.shapes)
-
-
-def none_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    return Exchange(NoneCodec(shapes), NoneCodec(shapes), momentum=0.6)

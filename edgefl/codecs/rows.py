@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.exchange import Exchange, ExchangeSettings
+from edgefl.codecs.base import Codec, Exchange, Trainables
+from edgefl.codecs.grid import GridCodec
+from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.payload import (
     Kind,
     PayloadError,
@@ -19,6 +21,7 @@ from edgefl.codecs.payload import (
 )
 from edgefl.codecs.row_clusters import cluster_means, cluster_rows
 from edgefl.codecs.streams import byte_planes, read_byte_planes
+from edgefl.job import Job
 from edgefl_models.weights import Shapes, Weights
 
 
@@ -28,10 +31,19 @@ class Clustering(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowsCodec:
+class RowsCodec(Codec):
     shapes: Shapes
     ratio: float
     seed: int
+
+    linear: ClassVar[bool] = True
+
+    @classmethod
+    def exchange(cls, job: Job, model: Trainables) -> Exchange:
+        codec = cls(model.shapes, job.exchange.ratio, job.seed)
+        if job.privacy.secure_sum:
+            return KMeansCodec.exchange(job, model)._replace(up=GridCodec(model.shapes, codec))
+        return Exchange(codec, codec)
 
     def plan(self, weights: Weights, round_number: int) -> bytes:
         streams = []
@@ -93,10 +105,3 @@ class RowsCodec:
         if any(assignment.max() >= len(assignment) for assignment in assignments):
             raise PayloadError("the plan has more clusters than rows")
         return [Clustering(int(assignment.max()) + 1, assignment) for assignment in assignments]
-
-
-def rows_exchange(
-    settings: ExchangeSettings, shapes: Shapes, adapters: bool, seed: int
-) -> Exchange:
-    codec = RowsCodec(shapes, settings.ratio, seed)
-    return Exchange(codec, codec, momentum=0.6)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl.codecs.exchange import Codec
+from edgefl.codecs.base import Codec
 from edgefl_models.weights import Shapes, Weights, zeros
 
 

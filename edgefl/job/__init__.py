@@ -1,113 +1,65 @@
 """A job's settings: what to learn, and how the fleet goes about it."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, structs
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from edgefl.aggregation.settings import AggregateSettings
-from edgefl.codecs.exchange import ExchangeSettings
-from edgefl.harness.faults import Faults
-from edgefl.method_settings import (
-    ONE_SHOT,
-    POOLED_EXPERTS,
-    SPLIT,
-    OneShotSettings,
-    PooledSettings,
-    SplitSettings,
+from edgefl.job.tables import (
+    AggregateSettings,
+    ExchangeSettings,
+    JobData,
+    JobModel,
+    JobTrain,
+    PrivacySettings,
+    ReleaseSettings,
+    RoundSettings,
 )
-from edgefl.privacy.settings import PrivacySettings
-from edgefl.simulation.byzantine import ByzantineDevices
-from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
+from edgefl_models.plugins import PluginSettings, Tables
 
-MAX_DEVICES = 100_000
+# Values of `method` that only `simulate` runs. They send nothing.
+BASELINES = ("local", "central")
 
-Devices = Annotated[int, Meta(ge=1, le=MAX_DEVICES)]
-Seconds = Annotated[float, Meta(ge=0, le=10**7)]
-
-
-class JobData(DataSettings, frozen=True, kw_only=True):
-    """The [data] table. Its files are for `simulate`; they never reach a device."""
-
-    train: str | None = None
-    validation: str | None = None
-    test: str | None = None
-
-    def settings(self) -> DataSettings:
-        return DataSettings(**{key: getattr(self, key) for key in DataSettings.__struct_fields__})
-
-
-class JobModel(ModelSettings, frozen=True, kw_only=True):
-    start_from: str | None = None
-
-    def settings(self) -> ModelSettings:
-        return ModelSettings(**{key: getattr(self, key) for key in ModelSettings.__struct_fields__})
-
-
-class RoundSettings(Struct, frozen=True, kw_only=True):
-    min_devices: Devices | None = None
-    quorum: Devices | None = None
-    deadline_s: Annotated[float, Meta(gt=0, le=10**7)] = 600.0
-    sample: Devices | None = None
-    buffer: Devices | None = None
-    staleness: Annotated[int, Meta(ge=0, le=1000)] | None = None
-    release_every: Annotated[int, Meta(ge=1)] = 10
-    new_rows: Annotated[int, Meta(ge=1)] | None = None
-
-    @property
-    def max_staleness(self) -> int:
-        if self.staleness is not None:
-            return self.staleness
-        return 20 if self.buffer else 2
-
-
-class ReleaseSettings(Struct, frozen=True, kw_only=True):
-    margin: Annotated[float, Meta(ge=0, le=1)] = 0.02
-    canaries: Annotated[int, Meta(ge=0, le=1000)] = 3
-
-
-class SimulateSettings(Struct, frozen=True, kw_only=True):
-    devices: Annotated[int, Meta(ge=1, le=2000)] | None = None
-    partition: str = "iid"
-    workers: Annotated[int, Meta(ge=1, le=256)] | None = None
-    training_s: tuple[Seconds, ...] = ()
-    faults: Faults = Faults()
-    bad: ByzantineDevices = ByzantineDevices()
+JobDict = dict[str, Any]
 
 
 class Job(Struct, frozen=True, kw_only=True):
+    """Every key of a job file, as an attribute.
+
+    `tables` holds the tables that belong to plugins. Read one with `MySettings.of(job)`.
+    """
+
     method: str = "federated"
     rounds: Annotated[int, Meta(ge=1, le=10**9)] = 30
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     data: JobData = JobData()
     model: JobModel = JobModel()
-    train: TrainSettings = TrainSettings()
+    train: JobTrain = JobTrain()
     exchange: ExchangeSettings = ExchangeSettings()
     aggregate: AggregateSettings = AggregateSettings()
     round: RoundSettings = RoundSettings()
     privacy: PrivacySettings = PrivacySettings()
-    one_shot: OneShotSettings = OneShotSettings()
-    pooled: PooledSettings = PooledSettings()
-    split: SplitSettings = SplitSettings()
     release: ReleaseSettings = ReleaseSettings()
-    simulate: SimulateSettings = SimulateSettings()
+    tables: Tables = {}
 
-    @property
-    def uploads_once(self) -> bool:
-        return self.method == ONE_SHOT
+    @classmethod
+    def from_table(cls, table: JobDict) -> "Job":
+        """Ignores keys that it does not know. Raises msgspec.ValidationError."""
+        others = {k: v for k, v in table.items() if k not in cls.__struct_fields__}
+        tables = {name: each for name, each in others.items() if isinstance(each, dict)}
+        return msgspec.convert(table | {"tables": tables}, cls)
 
-    @property
-    def pools_experts(self) -> bool:
-        return self.method == POOLED_EXPERTS
+    def to_table(self) -> JobDict:
+        """As the job is stored, sent and reported: a plugin's table beside the others."""
+        table = msgspec.to_builtins(self)
+        tables = table.pop("tables")
+        return table | tables
 
-    @property
-    def splits_model(self) -> bool:
-        return self.method == SPLIT
-
-    @property
-    def takes_budgets(self) -> bool:
-        """Whether exchange.kb_up and exchange.kb_down can apply. The baselines ignore them."""
-        others = self.uploads_once or self.pools_experts or self.splits_model
-        return self.exchange.codec in ("kmeans", "auto") and not (others or self.privacy.secure_sum)
+    def with_table(self, settings: PluginSettings) -> "Job":
+        # Through JSON, so that a job equals itself after it has been stored or sent.
+        table = msgspec.json.decode(msgspec.json.encode(settings))
+        return replace(self, tables=self.tables | {settings.table: table})
 
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""
@@ -119,4 +71,5 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def for_devices(self) -> "Job":
         """Without the operator's paths. A device finds data and model settings in the package."""
-        return structs.replace(self, data=JobData(), model=JobModel(), simulate=SimulateSettings())
+        tables = {name: table for name, table in self.tables.items() if name != "simulate"}
+        return replace(self, data=JobData(), model=JobModel(), tables=tables)

@@ -1,25 +1,51 @@
 """Settings that cannot hold together, each with its reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from edgefl.codecs import SUMMABLE
-from edgefl.job import Job
-from edgefl.methods.one_shot.settings import with_one_upload
-from edgefl.methods.pooled_experts.settings import with_pooled_experts
-from edgefl.methods.split.settings import of_defence, with_split
+from edgefl.job import BASELINES, Job, JobDict
+from edgefl.job.plugins import CODECS, METHODS, chosen_plugins
+from edgefl.job.tables import AUTO
 
 
-def conflicts(job: Job) -> Iterator[str]:
-    if job.uploads_once:
-        yield from with_one_upload(job)
-    if job.pools_experts:
-        yield from with_pooled_experts(job)
-    if job.splits_model:
-        yield from with_split(job)
-    yield from of_defence(job)
+def conflicts(job: Job, *, on_device: bool = False) -> Iterator[str]:
+    """Any plugin that the job chooses may add its own, by a class method of this name."""
+    for plugin in chosen_plugins(job, on_device=on_device):
+        if hasattr(plugin, "conflicts"):
+            yield from plugin.conflicts(job)
     yield from _of_rounds(job)
-    yield from of_privacy(job)
+    yield from _of_privacy(job)
     yield from _of_budgets(job)
+
+
+def ruled_out(job: Job, subject: str, reasons: Mapping[str, str]) -> Iterator[str]:
+    """A conflict for each of some keys that the job sets, to other than a default or zero.
+
+    `reasons` maps keys or whole tables, separated by spaces, to what follows `subject`.
+    """
+    defaults = dict(_leaves(Job().to_table()))
+    given = [key for key, value in _leaves(job.to_table()) if value and value != defaults.get(key)]
+    for keys, reason in reasons.items():
+        for key in given:
+            if any(f"{key}.".startswith(f"{each}.") for each in keys.split()):
+                yield f"{subject} {reason}, so {key} cannot apply. Remove it."
+
+
+def _leaves(table: JobDict, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def takes_budgets(job: Job) -> bool:
+    """Whether exchange.kb_up and exchange.kb_down can apply. The baselines ignore them."""
+    method_allows = job.method in BASELINES or METHODS[job.method].takes_budgets
+    return method_allows and job.exchange.codec in ("kmeans", AUTO) and not job.privacy.secure_sum
+
+
+def can_be_summed(codec: str) -> bool:
+    return codec == AUTO or getattr(CODECS[codec], "linear", False)
 
 
 def _of_budgets(job: Job) -> Iterator[str]:
@@ -30,7 +56,7 @@ def _of_budgets(job: Job) -> Iterator[str]:
     ):
         if budget and share:
             yield f"exchange.kb_{way} and exchange.keep_{way} both say how much is sent. Keep one."
-        if budget and not job.takes_budgets:
+        if budget and not takes_budgets(job):
             yield (
                 f'exchange.kb_{way} is for method "federated" with codec "kmeans" and no secure '
                 "sum. Remove it."
@@ -50,7 +76,7 @@ def _of_rounds(job: Job) -> Iterator[str]:
 MIN_RECORD_CLIP = 1e-9
 
 
-def of_privacy(job: Job) -> Iterator[str]:
+def _of_privacy(job: Job) -> Iterator[str]:
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)
     elif job.privacy.threshold != Job().privacy.threshold:
@@ -61,10 +87,11 @@ def of_privacy(job: Job) -> Iterator[str]:
 def _with_secure_sum(job: Job) -> Iterator[str]:
     hidden = "privacy.secure_sum hides each update from the gateway"
     threshold, codec = job.privacy.threshold, job.exchange.codec
-    if codec not in SUMMABLE:
+    if not can_be_summed(codec):
+        linear = [name for name in CODECS if can_be_summed(name)]
         yield (
             f'privacy.secure_sum adds up whole numbers on a shared grid, which codec "{codec}" '
-            f"does not send. Leave exchange.codec out, or choose from: {', '.join(SUMMABLE)}."
+            f"does not send. Leave exchange.codec out, or choose from: {', '.join(linear)}."
         )
     if job.aggregate.rule != "mean":
         yield f'{hidden}, and aggregate.rule "{job.aggregate.rule}" compares them. Keep one.'
@@ -78,12 +105,8 @@ def _with_secure_sum(job: Job) -> Iterator[str]:
                 "Under privacy.secure_sum, masks cancel only within one round, so no late "
                 f"update can count. Remove round.{key}."
             )
-    for key, limit in (
-        ("round.sample", job.round.sample),
-        ("simulate.devices", job.simulate.devices),
-    ):
-        if limit and limit < threshold:
-            yield f"privacy.threshold asks for a sum of {threshold} devices, but {key} is {limit}."
+    if (sample := job.round.sample) and sample < threshold:
+        yield f"privacy.threshold asks for a sum of {threshold} devices; round.sample is {sample}."
 
 
 def _of_differential_privacy(job: Job) -> Iterator[str]:
@@ -107,8 +130,7 @@ def _of_differential_privacy(job: Job) -> Iterator[str]:
         yield 'privacy.unit "device" adds its noise to a sum. Set aggregate.rule to "mean".'
     if privacy.protects_devices and job.aggregate.norm_bound:
         yield 'privacy.unit "device" bounds updates by privacy.clip. Remove aggregate.norm_bound.'
-    if privacy.protects_devices and job.exchange.codec == "trustformer":
-        yield (
-            'exchange.codec "trustformer" releases the weights of one device, which get no noise '
-            'at the gateway. Choose another codec, or set privacy.unit to "record".'
-        )
+    if job.train.update != Job().train.update and (
+        privacy.protects_records or privacy.method != "dp-fedavg"
+    ):
+        yield "This kind of differential privacy takes its own local steps. Remove train.update."

@@ -3,21 +3,23 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from edgefl.job import Job
+from edgefl.job import BASELINES, Job, JobDict
 from edgefl.job.conflicts import conflicts
-from edgefl.method_settings import SPLIT
+from edgefl.job.plugins import METHODS, chosen_plugins, plugin_tables
 from edgefl_models.errors import EdgeflError
+from edgefl_models.plugins import PluginSettings
 
 MAX_JOB_BYTES = 2**20
 
-Table = dict[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def _walk(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,53 +33,85 @@ def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
-KEYS = dict(_walk(Job))
+_CORE_KEYS = {key: kind for key, kind in _walk(Job) if key != "tables"}
 
 
-def load_job(path: Path | None, overrides: Sequence[str] = ()) -> Job:
-    """Paths come back absolute: a file's are relative to it, and those of --set to here."""
-    values: Table = {}
-    if path is not None:
-        values |= _checked(_read(path), str(path), path.parent)
-    for override in overrides:
-        values |= _checked(_parse_override(override), f"--set {override}", Path())
-    if values.get("privacy.secure_sum"):
-        values.setdefault("exchange.codec", "auto")
-    if values.get("model.layers") == 1 and values.get("method") == SPLIT:
-        values.setdefault("split.head_layers", 0)
-    nested: Table = {}
+def _keys_of(settings: type[PluginSettings]) -> dict[str, Any]:
+    return {settings.table: settings, **dict(_walk(settings, f"{settings.table}."))}
+
+
+def all_keys() -> dict[str, Any]:
+    """Every key and table with its type, those of the installed plugins too."""
+    return _CORE_KEYS | {k: v for table in plugin_tables() for k, v in _keys_of(table).items()}
+
+
+def _type_of(key: str) -> Any:
+    """None for an unknown key. Plugins are imported only until one claims its table."""
+    if (name := key.partition(".")[0]) in _CORE_KEYS:
+        return _CORE_KEYS.get(key)
+    return next((_keys_of(each).get(key) for each in plugin_tables() if each.table == name), None)
+
+
+def load_job(source: Path | Mapping[str, Any] | None, overrides: Overrides = ()) -> Job:
+    """A job from a file, or from a dict of the same shape.
+
+    `overrides` are texts as --set takes them, or a dict of dotted keys. Paths come back absolute:
+    a file's are relative to it, and all others to the working folder.
+    """
+    values: JobDict = {}
+    if isinstance(source, Path):
+        values |= _checked(_read(source), str(source), source.parent)
+    elif source:
+        values |= _checked(source, "The job", Path())
+    if isinstance(overrides, Mapping):
+        values |= _checked(overrides, "settings", Path())
+    else:
+        for override in overrides:
+            values |= _checked(_parse_override(override), f"--set {override}", Path())
+    try:
+        return _job_of(values)
+    except EdgeflError as error:
+        raise EdgeflError(
+            f"{source if isinstance(source, Path) else 'The job'}: {error}"
+        ) from error
+
+
+def _job_of(values: JobDict) -> Job:
+    nested: JobDict = {}
     for key, value in values.items():
         *tables, name = key.split(".")
         table = nested
         for part in tables:
             table = table.setdefault(part, {})
         table[name] = value
-    job = msgspec.convert(nested, Job)
-    if conflict := next(conflicts(job), None):
-        raise EdgeflError(f"{path or 'The job'}: {conflict}")
-    return _in_one_round(job) if job.uploads_once else job
-
-
-def _in_one_round(job: Job) -> Job:
-    """A device that uploads once first takes the steps of all the rounds."""
-    steps = _converted("train.steps", job.rounds * job.train.steps, "rounds x train.steps")
-    return structs.replace(job, rounds=1, train=structs.replace(job.train, steps=steps))
+    job = Job.from_table(nested)
+    plugins = [*chosen_plugins(job)]
+    # Every default is written in, as a later version's may differ.
+    own = (getattr(plugin, "Settings", None) for plugin in plugins)
+    kinds = dict.fromkeys([*map(_type_of, job.tables), *filter(None, own)])
+    for kind in kinds:
+        job = job.with_table(kind.of(job))
+    if job.method not in BASELINES:
+        job = METHODS[job.method].adjusted(job, values.keys())
+    for conflict in chain(conflicts(job), *(kind.of(job).conflicts(job) for kind in kinds)):
+        raise EdgeflError(conflict)
+    return job
 
 
 def job_text(job: Job) -> bytes:
     """A job file that loads as `job`."""
 
-    def without_none(table: Table) -> Table:
+    def without_none(table: JobDict) -> JobDict:
         return {
             key: without_none(value) if isinstance(value, dict) else value
             for key, value in table.items()
             if value is not None
         }
 
-    return msgspec.toml.encode(without_none(msgspec.to_builtins(job)))
+    return msgspec.toml.encode(without_none(job.to_table()))
 
 
-def _read(path: Path) -> Table:
+def _read(path: Path) -> JobDict:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_JOB_BYTES + 1)
@@ -92,7 +126,7 @@ def _read(path: Path) -> Table:
         raise EdgeflError(f"{path}: not valid TOML: {error}") from error
 
 
-def _parse_override(override: str) -> Table:
+def _parse_override(override: str) -> JobDict:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise EdgeflError(f"--set {override}: write KEY=VALUE, such as train.steps=8.")
@@ -102,44 +136,46 @@ def _parse_override(override: str) -> Table:
         return {key: text}
 
 
-def _checked(table: Table, source: str, folder: Path, prefix: str = "") -> Table:
-    values: Table = {}
+def _checked(table: Mapping[str, Any], source: str, folder: Path, prefix: str = "") -> JobDict:
+    values: JobDict = {}
     for name, value in table.items():
-        key = prefix + name
-        if key not in KEYS:
+        key = f"{prefix}{name}"
+        if (kind := _type_of(key)) is None:
             raise EdgeflError(f"{source}: unknown key {key}. {_suggestion(key)}")
-        if not _is_table(KEYS[key]):
-            values[key] = _resolved(key, _converted(key, value, source), folder)
-        elif isinstance(value, dict):
+        if not _is_table(kind):
+            values[key] = _resolved(key, _converted(key, kind, value, source), folder)
+        elif isinstance(value, Mapping):
             values |= _checked(value, source, folder, f"{key}.")
         else:
-            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            example = f"{key}.{kind.__struct_fields__[0]}"
             raise EdgeflError(f"{source}: {key} is a table. Set one of its keys, as in {example}.")
     return values
 
 
 def _suggestion(key: str) -> str:
-    key = key.lower()
+    key, keys = key.lower(), all_keys()
     name = key.rpartition(".")[2]
     nearest = (
-        difflib.get_close_matches(key, KEYS, n=1, cutoff=0.9)
-        or [known for known in KEYS if known.rpartition(".")[2] == name]
-        or difflib.get_close_matches(key, KEYS, n=1, cutoff=0)
+        difflib.get_close_matches(key, keys, n=1, cutoff=0.9)
+        or [known for known in keys if known.rpartition(".")[2] == name]
+        or difflib.get_close_matches(key, keys, n=1, cutoff=0)
     )
     return f"Did you mean {nearest[0]}?"
 
 
-def _converted(key: str, value: Any, source: str) -> Any:
+def _converted(key: str, kind: Any, value: Any, source: str) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if key == "data.inputs" and isinstance(value, str):
         value = [value]
     if key == "data.labels" and isinstance(value, list):
         value = [str(label) if type(label) is int else label for label in value]
     try:
-        return msgspec.convert(value, KEYS[key])
+        return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         cause = str(error).replace("`", "").replace(" | null", "")
-        kind = msgspec.inspect.type_info(KEYS[key])
-        if choices := getattr(getattr(kind, "types", [kind])[0], "values", None):
+        info = msgspec.inspect.type_info(kind)
+        if choices := getattr(getattr(info, "types", [info])[0], "values", None):
             cause = f"Choose from: {', '.join(map(str, choices))}"
         raise EdgeflError(f"{source}: {key} cannot be {value!r:.80}. {cause}.") from error
 
@@ -149,7 +185,7 @@ def _resolved(key: str, value: Any, folder: Path) -> Any:
         # Path.expanduser raises on a name such as "~old.csv".
         return str((folder / os.path.expanduser(path)).absolute())  # noqa: PTH111
 
-    if key in ("data.train", "data.validation", "data.test", "model.start_from"):
+    if key in ("data.train", "data.validation", "data.test", "model.start_from") and value:
         return absolute(value)
     if key == "model.name":
         if value.startswith("hf:") and value[3:] and Path(absolute(value[3:])).is_dir():

@@ -1,44 +1,144 @@
-"""The ways in which a fleet can learn."""
+"""The ways in which a fleet can learn. Each is a folder; the programs know only `Method`."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from edgefl.codecs import CODECS
-from edgefl.job import Job
-from edgefl.methods.federated import federated
-from edgefl.methods.one_shot import one_shot
-from edgefl.methods.pooled_experts import pooled_experts
-from edgefl.methods.split import split
-from edgefl.methods.trustformer import trustformer
-from edgefl.rounds.strategy import Learnable, Strategy
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from msgspec.structs import replace
+
+from edgefl.codecs import Trainables, codec_name, make_exchange
+from edgefl.job import BASELINES, Job
+from edgefl.job.plugins import CODECS, METHODS
+from edgefl.job.tables import AUTO
+from edgefl.rounds.strategy import DeviceHalf, OptimizingGateway, Strategy
 from edgefl_models.errors import EdgeflError
+from edgefl_models.package import ModelPackage
+from edgefl_models.plugins import PluginSettings
+from edgefl_models.weights import Weights
 
-METHODS: dict[str, Callable[[Job, Learnable], Strategy]] = {
-    "federated": federated,
-    "one-shot": one_shot,
-    "pooled-experts": pooled_experts,
-    "split": split,
-}
-# Chosen by exchange.codec, as they differ from `federated` in what travels.
-CODEC_METHODS: dict[str, Callable[[Job, Learnable], Strategy]] = {"trustformer": trustformer}
-BASELINES = ("local", "central")
-KNOWN_CODECS = (*CODECS, *CODEC_METHODS)
+if TYPE_CHECKING:
+    from edgefl.roles.device import DeviceContext, DeviceFolder, DeviceRole
+    from edgefl.roles.gateway import GatewayContext, GatewayRole
+    from edgefl_models.examples import Examples
+    from edgefl_models.scores import Score
+    from edgefl_models.serving import Predictor
+    from edgefl_models.training.trainer import Trainer
 
 
-def check_choices(job: Job, *, simulated: bool) -> None:
-    codec = job.exchange.codec
-    if job.method not in (*METHODS, *BASELINES):
-        choices = ", ".join((*METHODS, *BASELINES))
-        raise EdgeflError(f'method is "{job.method}". Choose from: {choices}.')
-    if codec not in KNOWN_CODECS:
-        raise EdgeflError(f'exchange.codec is "{codec}". Choose from: {", ".join(KNOWN_CODECS)}.')
-    if not simulated and job.method in BASELINES:
-        raise EdgeflError(f'method "{job.method}" is a baseline, for `edgefl simulate` only.')
-    if not simulated and codec in CODEC_METHODS:
-        raise EdgeflError(
-            f'exchange.codec "{codec}" gives each device a different model, so it is for '
-            '`edgefl simulate` only. Deploy "kmeans" or "rows".'
+class Method:
+    """A way for a fleet to learn, made for one job. Register a subclass under `edgefl.methods`.
+
+    Every default is that of plain federated rounds, so a subclass overrides only what differs.
+    Most need only `strategy`. Its module must load without torch, as serving devices import it.
+    """
+
+    Settings: ClassVar[type[PluginSettings] | None] = None
+    """Its own table of the job file."""
+    takes_budgets: ClassVar[bool] = False
+    """Whether exchange.kb_up and exchange.kb_down apply."""
+    takes_parcels: ClassVar[bool] = False
+    """Whether its messages can travel as files. See `GatewayRole.take_upload`."""
+    passes_regions: ClassVar[bool] = False
+    """Whether a regional gateway can stand in for its devices."""
+    collects_models: ClassVar[bool] = False
+    """Whether the gateway never has a model, and each device collects its own at the end."""
+    only_simulated: ClassVar[str] = ""
+    """Why it cannot be deployed, if it cannot."""
+    device_model: ClassVar[str] = "the job's model"
+    """What `trainer` trains, in the doctor's words."""
+    traffic_note: ClassVar[str] = ""
+    """What a report says of its bytes, in place of a comparison with float32 weights."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @classmethod
+    def adjusted(cls, job: Job, given: Collection[str]) -> Job:
+        """A job that has just been read, as this method runs it. `given` are its dotted keys."""
+        return job
+
+    @classmethod
+    def conflicts(cls, job: Job) -> Iterator[str]:
+        """Why the job cannot use this method. `edgefl.job.conflicts.ruled_out` helps."""
+        return iter(())
+
+    def resolved(self, package: ModelPackage) -> Job:
+        """The job to store, with the defaults that depend on the model written in."""
+        codec = codec_name(self.job, trainables_of(package))
+        return replace(self.job, exchange=replace(self.job.exchange, codec=codec))
+
+    def strategy(self, package: ModelPackage) -> Strategy:
+        """What travels in a round, and what each side makes of it."""
+        job = self.job
+        up, down, momentum = make_exchange(job, trainables_of(package))
+        gateway = OptimizingGateway(down, momentum, job)
+        return Strategy(
+            package.shapes,
+            lambda: package.initial_weights(job.seed),
+            up,
+            down,
+            gateway,
+            DeviceHalf(up),
         )
 
+    def write_parts(self, package: ModelPackage) -> None:
+        """Writes, beside a new job's package, those that `parts` gives."""
 
-def make_strategy(job: Job, model: Learnable) -> Strategy:
-    return CODEC_METHODS.get(job.exchange.codec, METHODS[job.method])(job, model)
+    def parts(self, package: ModelPackage) -> dict[str, ModelPackage]:
+        """Packages of parts of the model. Devices get the one called "device", if there is one."""
+        return {}
+
+    def trainer(self, package: ModelPackage, **options: Any) -> Trainer:
+        """For the package that a device has. The options are a Trainer's."""
+        from edgefl_models.training.trainer import Trainer
+
+        return Trainer(package, **options)
+
+    def evaluate(
+        self, trainer: Trainer, model: Weights, examples: Examples, note: Callable[[str], None]
+    ) -> Score:
+        """A simulation's score of a final model. What goes to `note` is in the report."""
+        return trainer.evaluate(model, examples)
+
+    def gateway_role(self, context: GatewayContext) -> GatewayRole:
+        """Its part in the gateway, beyond the strategy."""
+        from edgefl.roles.gateway import GatewayRole
+
+        return GatewayRole(context)
+
+    def device_role(self, context: DeviceContext) -> DeviceRole:
+        """Its part in a device, beyond the strategy."""
+        from edgefl.roles.device import DeviceRole
+
+        return DeviceRole(context)
+
+    @classmethod
+    def open_part(
+        cls,
+        bundle: Path,
+        folder: Callable[[], AbstractContextManager[DeviceFolder]],
+        threads: int | None,
+    ) -> Predictor | None:
+        """Serves a release that holds only a part of a model, if it is one of this method's."""
+        return None
+
+
+def trainables_of(package: ModelPackage) -> Trainables:
+    return Trainables(package.shapes, package.adapters, package.language)
+
+
+def method_of(job: Job) -> Method:
+    """Raises MissingPlugin. A codec that changes what the parties hold is itself a Method."""
+    if job.method in BASELINES:
+        return Method(job)
+    codec = None if job.exchange.codec == AUTO else CODECS[job.exchange.codec]
+    return (codec if codec and issubclass(codec, Method) else METHODS[job.method])(job)
+
+
+def check_takes_parcels(job: Job) -> None:
+    if not method_of(job).takes_parcels:
+        takers = " or ".join(f'"{name}"' for name in METHODS if METHODS[name].takes_parcels)
+        raise EdgeflError(f'Files are for method {takers}. "{job.method}" needs a broker.')

@@ -4,16 +4,16 @@ It makes no step: it passes on the root's, so every party holds the same weights
 verdicts are committed with the one update that it makes of theirs, so none counts twice.
 """
 
+import dataclasses
 from collections.abc import Iterable
-from random import Random
+from typing import Any
 
 from msgspec.structs import replace
 
 from edgefl.codecs import for_means
-from edgefl.job import Job
-from edgefl.methods.federated.device import FederatedDevice
 from edgefl.regions.rollout import RegionalRollout
-from edgefl.rounds.catch_up import History, steps_message
+from edgefl.regions.state import SaveUplink, SkipTo, TellRoot, UplinkState
+from edgefl.rounds.catch_up import steps_message
 from edgefl.rounds.coordinator import Actions, Coordinator
 from edgefl.rounds.device_state import (
     DeviceAction,
@@ -27,19 +27,10 @@ from edgefl.rounds.device_state import (
     Tell,
     Train,
 )
-from edgefl.rounds.gateway_state import (
-    Commit,
-    GatewayState,
-    Opened,
-    SaveStanding,
-    Send,
-    SkipTo,
-    TellRoot,
-    UplinkState,
-)
+from edgefl.rounds.gateway_state import Commit, GatewayState, Opened, Send
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
-from edgefl.rounds.strategy import Strategy
+from edgefl.rounds.strategy import DeviceHalf
 from edgefl.wire.messages import Message, Step, Version, read_release
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, add
@@ -52,24 +43,14 @@ class RegionalCoordinator(Coordinator):
 
     rollout: RegionalRollout
 
-    def __init__(
-        self,
-        job: Job,
-        method: Strategy,
-        state: GatewayState,
-        rollout: RegionalRollout,
-        history: History,
-        now: float,
-        random: Random,
-        *,
-        paused: bool = False,
-        standing: UplinkState,
-    ) -> None:
-        super().__init__(job, method, state, rollout, history, now, random, paused=paused)
-        self._upward = method._replace(device=FederatedDevice(for_means(method.up, method.down)))
+    def __init__(self, *arguments: Any, standing: UplinkState, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        strategy, state = self._strategy, self.state
+        upward = DeviceHalf(for_means(strategy.up, strategy.down))
+        self._upward = dataclasses.replace(strategy, device=upward)
         pending, release, ending = standing.pending, standing.release, standing.ending
         own = DeviceState(self.version, state.weights, state.memory, pending, release, ending)
-        self.uplink = Participant(self._upward, own, random)
+        self.uplink = Participant(self._upward, own, self._random)
         self._order: Train | None = None
         self._told_rows = 0
         self._trying = 0  # the root's number for the release on trial here
@@ -204,9 +185,9 @@ class RegionalCoordinator(Coordinator):
         self.uplink.on_installed(outcome, (), now)
         return [self._save()]
 
-    def _save(self, memory: Weights | None = None) -> SaveStanding:
+    def _save(self, memory: Weights | None = None) -> SaveUplink:
         if memory is not None:
             self.state = self.state._replace(memory=memory)
         own = self.uplink.state
         standing = UplinkState(own.pending, own.release, own.ending)
-        return SaveStanding(standing, self.state.progress, memory)
+        return SaveUplink(standing, self.state.progress, memory)

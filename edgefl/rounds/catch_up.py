@@ -30,14 +30,14 @@ def steps_message(steps: list[Step], release: Signed | None, wanted: bool) -> St
 
 
 def catch_up(
-    want: Want, state: GatewayState, release: Signed | None, history: History, method: Strategy
+    want: Want, state: GatewayState, release: Signed | None, history: History, strategy: Strategy
 ) -> Steps | Snapshot:
     released = read_release(release).version if release else None
     goal = released if released and released.round == want.target else state.progress.version
     if want.have and want.have.round < goal.round:
         sizes = history.step_sizes()
         missed = range(want.have.round + 1, goal.round + 1)
-        snapshot_bytes = sum(tensor.nbytes for tensor in method.common(state.weights).values())
+        snapshot_bytes = sum(tensor.nbytes for tensor in strategy.common(state.weights).values())
         if (
             missed[0] in sizes
             and (len(missed) == 1 or sum(sizes[number] for number in missed) <= snapshot_bytes)
@@ -53,4 +53,4 @@ def catch_up(
             # The last step alone is then the very message that was broadcast, and resumes it.
             return steps_message(batch, release, wanted=batch[-1].version != state.progress.version)
     weights = state.weights if goal == state.progress.version else history.released_weights()
-    return Snapshot(goal, safetensors.numpy.save(method.common(weights)))
+    return Snapshot(goal, safetensors.numpy.save(strategy.common(weights)))

@@ -23,8 +23,10 @@ from edgefl.rounds.gateway_state import (
     Reject,
     Send,
 )
+from edgefl.rounds.masked_round import MaskedRound
+from edgefl.rounds.noised_round import NoisedRound
 from edgefl.rounds.open_round import Opening, OpenRound
-from edgefl.rounds.opening import open_round
+from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.roster import Roster, RosterEntry
 from edgefl.rounds.strategy import Strategy
@@ -56,10 +58,12 @@ Actions = list[GatewayAction]
 
 
 class Coordinator:
+    """The gateway's side of the protocol. A method whose rounds differ subclasses it."""
+
     def __init__(
         self,
         job: Job,
-        method: Strategy,
+        strategy: Strategy,
         state: GatewayState,
         rollout: Rollout,
         history: History,
@@ -74,8 +78,8 @@ class Coordinator:
         self.rollout = rollout
         self.paused = paused
         self._job = job
-        self._method = method
-        self._history = history
+        self._strategy = strategy
+        self._history, self._random = history, random
         self._serials = itertools.count(1)
         self._gathered_at = now
         self._to_notify: set[str] = set()
@@ -138,7 +142,7 @@ class Coordinator:
                 actions += self._on_answer(device, message, now)
             case Want():
                 release = self.rollout.releases.current
-                way = catch_up(message, self.state, release, self._history, self._method)
+                way = catch_up(message, self.state, release, self._history, self._strategy)
                 actions.append(Send(device, way))
         return actions + self._advance(now)
 
@@ -290,7 +294,7 @@ class Coordinator:
 
     def _close(self, closing: OpenRound, now: float) -> Actions:
         parent, (payload, weights, memory) = self.version, self._stepped(closing)
-        version = Version(closing.number, weights_sha256(self._method.common(weights)))
+        version = Version(closing.number, weights_sha256(self._strategy.common(weights)))
         step = Step(parent.sha256, version, payload)
         self._count(closing)
         self._move_to(version, weights, memory)
@@ -325,8 +329,8 @@ class Coordinator:
         """The round's step, and the weights and the memory after it."""
         # With no other hold on its tensors, the step can free them as it goes.
         self.state, memory = self.state._replace(memory={}), dict(self.state.memory)
-        payload, memory = self._method.gateway.step(closing.mean(), memory, closing.call.plan)
-        return payload, self._method.apply(self.state.weights, payload), memory
+        payload, memory = self._strategy.gateway.step(closing.mean(), memory, closing.call.plan)
+        return payload, self._strategy.apply(self.state.weights, payload), memory
 
     def _roll_out(self, now: float) -> Actions:
         canaries = set(self.rollout.canaries)
@@ -343,7 +347,7 @@ class Coordinator:
         too_few = not 0 < done < self._job.rounds and len(self.ready) < self.needed
         if too_few or self._is_gathering(now):
             return []
-        plan = self._method.up.plan(self._method.common(self.state.weights), done + 1)
+        plan = self._strategy.up.plan(self._strategy.common(self.state.weights), done + 1)
         return self._open_with(Call(self.version, plan), now)
 
     def _is_gathering(self, now: float) -> bool:
@@ -353,13 +357,15 @@ class Coordinator:
     def _open_with(self, call: Call, now: float) -> Actions:
         notes = self.state.progress.notes
         self.round = self._new_round(
-            Opening(self._job, self._method, call, notes, self.roster, now)
+            Opening(self._job, self._strategy, call, notes, self.roster, now)
         )
         self._call(self.round.choose(self.roster.available(), now), now)
         return [Opened(self.round.number)]
 
     def _new_round(self, opening: Opening) -> OpenRound:
-        return open_round(opening)
+        if self._job.privacy.secure_sum:
+            return MaskedRound(opening)
+        return NoisedRound(opening) if self._job.privacy.protects_devices else PlainRound(opening)
 
     def _call(self, devices: Iterable[str], now: float) -> None:
         for device in devices:

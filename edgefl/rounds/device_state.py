@@ -89,9 +89,9 @@ class Train(NamedTuple):
     fresh_draws: bool = False
 
     def contribution(
-        self, method: Strategy, trained: Weights, rows: int, loss: float | None
+        self, strategy: Strategy, trained: Weights, rows: int, loss: float | None
     ) -> Contribution:
-        payload, memory = method.device.update(self.weights, self.memory, trained, self.call.plan)
+        payload, memory = strategy.device.update(self.weights, self.memory, trained, self.call.plan)
         base = self.call.base
         digest = hashlib.sha256(b"%d" % base.round + base.sha256 + payload).digest()
         return Contribution(Update(digest[:16], base, rows, loss, payload), memory)
@@ -108,4 +108,13 @@ class Install(NamedTuple):
     on_trial: bool = False
 
 
-DeviceAction = Tell | SaveStep | SaveSnapshot | SavePending | SaveEnding | Train | Install
+class RefuseRelease(NamedTuple):
+    """The program records that a release cannot be served, and answers with `on_installed`."""
+
+    release: Signed
+    why: Exception
+
+
+DeviceAction = (
+    Tell | SaveStep | SaveSnapshot | SavePending | SaveEnding | Train | Install | RefuseRelease
+)

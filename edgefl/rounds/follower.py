@@ -13,10 +13,10 @@ from edgefl_models.weights import Weights, weights_sha256
 class Follower:
     """`diverged` means that no step can repair the weights: it takes a snapshot."""
 
-    def __init__(self, method: Strategy, state: DeviceState) -> None:
+    def __init__(self, strategy: Strategy, state: DeviceState) -> None:
         self.latest = state.version
         self.diverged = False
-        self._method = method
+        self._strategy = strategy
         self._state = state
         self._handed_over = state.release.number
         self._wanted: tuple[Release, Signed, bool] | None = None
@@ -58,7 +58,7 @@ class Follower:
             if self.diverged or step.version.round != state.version.round + 1:
                 continue
             try:
-                weights = self._method.apply(state.weights, step.payload)
+                weights = self._strategy.apply(state.weights, step.payload)
             except PayloadError:
                 weights = {}
             if weights_sha256(weights) != step.version.sha256:
@@ -74,7 +74,7 @@ class Follower:
             weights = safetensors.numpy.load(snapshot.tensors)
         except safetensors.SafetensorError:
             return []
-        if not self._method.fits(weights) or weights_sha256(weights) != version.sha256:
+        if not self._strategy.fits(weights) or weights_sha256(weights) != version.sha256:
             return []
         actions: list[DeviceAction] = []
         if self.diverged or version.round > state.version.round:
@@ -89,7 +89,7 @@ class Follower:
         if weights_sha256(weights) != version.sha256:
             self.diverged = True
             return []
-        return [self._hand_over(self._method.served(weights, self._state.memory))]
+        return [self._hand_over(self._strategy.served(weights, self._state.memory))]
 
     def _hand_over(self, model: Weights | None) -> Install:
         assert self._wanted

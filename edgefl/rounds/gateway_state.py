@@ -3,23 +3,19 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from edgefl.rounds.device_state import LastRelease
 from edgefl.rounds.open_round import Counted
 from edgefl.rounds.roster import Remembered
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import Ending, Message, Step, Update, Version
+from edgefl.wire.messages import Message, Step, Version
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
-# In Progress.notes: the last round that took an expert out of the mixture.
-LAST_REMOVAL = "last_removal"
-
 
 class KeptUpload(Struct, frozen=True):
-    """A device's one upload, the key that signed it, and whether it is in the mixture yet."""
+    """An update that is kept as it came, the key that signed it, and whether a round used it."""
 
     key: bytes
     loss: float | None
@@ -34,7 +30,7 @@ class JobProgress(Struct, frozen=True):
     counted: dict[str, Counted] = {}
     members: dict[str, Remembered] = {}
     notes: dict[str, float] = {}
-    experts: dict[str, KeptUpload] = {}
+    uploads: dict[str, KeptUpload] = field(default={}, name="experts")
 
 
 class GatewayState(NamedTuple):
@@ -116,10 +112,8 @@ class Opened(NamedTuple):
     round: int
 
 
-class SaveDeal(NamedTuple):
-    """For each layer, the host of each expert. Must be on disk before later actions."""
-
-    deal: tuple[tuple[str, ...], ...]
+class RoleAction:
+    """The base of actions that only a method's, or a region's, own GatewayRole carries out."""
 
 
 class PeerTraffic(NamedTuple):
@@ -133,32 +127,6 @@ class Reject(NamedTuple):
     why: Dropped
 
 
-class UplinkState(Struct, frozen=True):
-    """Where a regional gateway stands with its root."""
-
-    pending: Update | None = None
-    release: LastRelease = LastRelease()
-    ending: Ending | None = None
-
-
-class SaveStanding(NamedTuple):
-    """All in one transaction, before later actions. A memory of None stays as it is."""
-
-    standing: UplinkState
-    progress: JobProgress
-    memory: Weights | None
-
-
-class SkipTo(NamedTuple):
-    """Commits weights to which no step leads."""
-
-    state: GatewayState
-
-
-class TellRoot(NamedTuple):
-    message: Message
-
-
 GatewayAction = (
     Send
     | Commit
@@ -168,9 +136,6 @@ GatewayAction = (
     | SaveReleases
     | Opened
     | Reject
-    | SaveDeal
     | PeerTraffic
-    | SaveStanding
-    | SkipTo
-    | TellRoot
+    | RoleAction
 )

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from edgefl.codecs.grid import GridCodec
+from edgefl.codecs.base import LinearCodec
 from edgefl.privacy.secure_aggregation import records
 from edgefl.privacy.secure_aggregation.client import MaskingClient
 from edgefl.privacy.secure_aggregation.losses import whole_loss
@@ -28,13 +28,13 @@ from edgefl_models.weights import Weights
 class MaskedParticipant(Participant):
     def __init__(
         self,
-        method: Strategy,
+        strategy: Strategy,
         state: DeviceState,
         random: Random,
         identity: Identity,
         threshold: int,
     ) -> None:
-        super().__init__(method, state, random)
+        super().__init__(strategy, state, random)
         self._identity, self._threshold = identity, threshold
         self._summand: MaskingClient | None = None
         self._masks_for: Call | None = None
@@ -86,8 +86,8 @@ class MaskedParticipant(Participant):
         return super().on_trained(contribution._replace(update=masked), now)
 
     def _masked(self, update: Update) -> Update:
-        codec, summand = self._method.up, self._summand
-        assert isinstance(codec, GridCodec) and summand and summand.terms
+        codec, summand = self._strategy.up, self._summand
+        assert isinstance(codec, LinearCodec) and summand and summand.terms
         numbers = codec.numbers(update.payload)[1].astype(np.int32) * np.int32(summand.terms.weight)
         loss = np.int32(whole_loss(update.loss or 0.0, summand.size))
         payload = summand.mask(np.append(numbers, loss))

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from edgefl.aggregation.running_sum import LARGEST_VALUE
 from edgefl.codecs import PayloadError
-from edgefl.codecs.grid import LEVELS, GridCodec
+from edgefl.codecs.base import FULL_LEVELS, LinearCodec
 from edgefl.privacy.secure_aggregation import records, ring
 from edgefl.privacy.secure_aggregation.losses import mean_loss
 from edgefl.privacy.secure_aggregation.records import (
@@ -33,11 +33,11 @@ class MaskedRound(OpenRound):
 
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
-        assert isinstance(self._method.up, GridCodec)
-        self._codec, self._roster = self._method.up, opening.roster
-        self._coarse = self._codec.levels < LEVELS
+        assert isinstance(self._strategy.up, LinearCodec)
+        self._codec, self._roster = self._strategy.up, opening.roster
+        self._coarse = self._codec.levels < FULL_LEVELS
         first = FIRST_COARSE_REACH / self._codec.levels if self._coarse else FIRST_SPACING
-        names = sorted(self._method.shapes)
+        names = sorted(self._strategy.shapes)
         self._spacings = {name: opening.notes.get(name, first) for name in names}
         self._shares: dict[str, float] = {}
         plan = self._codec.with_spacings(self.call.plan, [*self._spacings.values()])

@@ -22,7 +22,7 @@ ROUNDING_ROOM = 1.000001
 class NoisedRound(OpenRound):
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
-        job, shapes, notes = opening.job, opening.method.shapes, opening.notes
+        job, shapes, notes = opening.job, opening.strategy.shapes, opening.notes
         self._bound = job.privacy.update_bound(job.train, shapes)
         self._noise = next_noise(job, notes, self.number - 1)
         self._sums = {name: np.zeros(shape) for name, shape in shapes.items()}
@@ -40,7 +40,7 @@ class NoisedRound(OpenRound):
 
     def _add(self, device: str, update: Update) -> None:
         """A late update is one like any other: a round holds at most one from each device."""
-        change = decode_sparse(self._method.up, update.payload)
+        change = decode_sparse(self._strategy.up, update.payload)
         check_values(values_of(change))
         factor = self._bound / max(self._bound, norm(values_of(change)) * ROUNDING_ROOM)
         for name, (positions, values) in change.items():
@@ -48,7 +48,7 @@ class NoisedRound(OpenRound):
 
     def mean(self) -> Weights:
         if self._noise is None:
-            return zeros(self._method.shapes)
+            return zeros(self._strategy.shapes)
         divisor = self._notes[DIVISOR]
         std = self._noise * self._bound / divisor
         return {name: noised(total / divisor, std) for name, total in self._sums.items()}

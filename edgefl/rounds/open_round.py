@@ -27,7 +27,7 @@ class Opening(NamedTuple):
     """What a round starts from. `notes` are those of the round before."""
 
     job: Job
-    method: Strategy
+    strategy: Strategy
     call: Call
     notes: dict[str, float]
     roster: Roster
@@ -36,7 +36,7 @@ class Opening(NamedTuple):
 
 class OpenRound(ABC):
     def __init__(self, opening: Opening) -> None:
-        job, method, call = opening.job, opening.method, opening.call
+        job, strategy, call = opening.job, opening.strategy, opening.call
         self.call = call
         self.number = call.base.round + 1
         self.opened_at = opening.now
@@ -44,7 +44,7 @@ class OpenRound(ABC):
         self.held: dict[str, Counted] = {}
         self.rows = 0  # behind the updates held, each capped as its weight is
         self._job = job
-        self._method = method
+        self._strategy = strategy
         self._max_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
         self._excused_until: dict[str, float] = {}

@@ -47,11 +47,11 @@ Actions = list[DeviceAction]
 
 
 class Participant:
-    def __init__(self, method: Strategy, state: DeviceState, random: Random) -> None:
+    def __init__(self, strategy: Strategy, state: DeviceState, random: Random) -> None:
         self.state = state
         self.training = False
-        self._method = method
-        self._follower = Follower(method, state)
+        self._strategy = strategy
+        self._follower = Follower(strategy, state)
         self._backlog_s = 0
         self._asking = Backoff(FIRST_ASK_S, LAST_ASK_S, random, lambda: self._backlog_s)
         self._rows, self._problem = 0, ""
@@ -196,7 +196,7 @@ class Participant:
         return [SavePending(None, state.memory)]
 
     def _taken_back(self, late: Update) -> Weights:
-        return self._method.device.take_back(self.state.memory, late.payload)
+        return self._strategy.device.take_back(self.state.memory, late.payload)
 
     def _order(self, call: Call) -> Train | None:
         return Train(call, self.state.weights, self.state.memory)

@@ -2,11 +2,11 @@
 
 import math
 
-from edgefl.aggregation.aggregator import UpdateWeight
+from edgefl.aggregation.aggregator import Aggregator, UpdateWeight
 from edgefl.aggregation.norm_bound import NormBound
-from edgefl.aggregation.rules import make_aggregator
 from edgefl.aggregation.running_sum import check_values
 from edgefl.codecs.sparse import Sparse, decode_sparse, values_of
+from edgefl.job.plugins import AGGREGATORS
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.wire.messages import Update
 from edgefl_models.weights import Weights, norm
@@ -19,7 +19,8 @@ class PlainRound(OpenRound):
         super().__init__(opening)
         settings = opening.job.aggregate
         self._bound = NormBound(settings.norm_bound, opening.notes.get(USUAL_NORM))
-        self._rule = make_aggregator(settings, self._method.shapes, self._bound)
+        kind: type[Aggregator] = AGGREGATORS[settings.rule]
+        self._aggregator = kind(opening.job, self._strategy.shapes, self._bound)
         self._far: frozenset[str] = frozenset()
 
     def _add(self, device: str, update: Update) -> None:
@@ -27,15 +28,15 @@ class PlainRound(OpenRound):
         change = self._change_in(device, update)
         check_values(values_of(change))
         self._bound.record(device, norm(values_of(change)))
-        self._rule.add(
+        self._aggregator.add(
             device, change, UpdateWeight(self._weight(update.rows), 1 / math.sqrt(1 + staleness))
         )
 
     def _change_in(self, device: str, update: Update) -> Sparse:
-        return decode_sparse(self._method.up, update.payload)
+        return decode_sparse(self._strategy.up, update.payload)
 
     def mean(self) -> Weights:
-        change, self._far = self._rule.combine()
+        change, self._far = self._aggregator.combine()
         return change
 
     def outliers(self) -> set[str]:

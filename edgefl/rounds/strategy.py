@@ -1,42 +1,42 @@
-"""What the round's rules ask of a method. Nothing here holds state or does I/O.
+"""The arithmetic of a round, on each side. Nothing here holds state or does I/O.
 
 `shared` is the weights that every party holds bit for bit. `memory` is what one party carries
 from round to round, such as a residual; it starts empty.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
+from edgefl.aggregation.server_optimizer import ServerOptimizer
 from edgefl.codecs import Codec
 from edgefl.codecs.sparse import decode_sparse, moved_by
 from edgefl.job import Job
-from edgefl_models.examples import Examples
-from edgefl_models.weights import Shapes, Weights, shapes_of
+from edgefl.job.plugins import SERVER_OPTIMIZERS
+from edgefl_models.weights import Shapes, Weights, add, norm, scale, shapes_of, subtract
 
 if TYPE_CHECKING:
+    from edgefl_models.examples import Examples
     from edgefl_models.training.trainer import Trainer
 
 Held = TypeVar("Held")
-
-
-class Learnable(Protocol):
-    """The part of a package that a method needs."""
-
-    @property
-    def shapes(self) -> Shapes: ...
-    @property
-    def adapters(self) -> bool: ...
-    @property
-    def language(self) -> bool: ...
-    def initial_weights(self, seed: int) -> Weights: ...
+_RESIDUAL = "residual"
 
 
 class Encoded(NamedTuple):
+    """What a party sends, and its memory once that is on its way."""
+
     payload: bytes
     memory: Weights
 
 
 class GatewayHalf(Protocol):
+    """The gateway's arithmetic."""
+
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
         """Turns the mean of a round's updates into the step that everyone applies.
 
@@ -44,19 +44,73 @@ class GatewayHalf(Protocol):
         """
 
 
-class DeviceHalf(Protocol):
+@dataclass(frozen=True)
+class DeviceHalf:
+    """A device's arithmetic: it sends what training changed, with error feedback."""
+
+    codec: Codec
+
     def model(self, shared: Weights, memory: Weights) -> Weights:
         """The weights that this device trains from."""
+        return shared
 
     def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
-        """What to send, and what to remember once it is on its way."""
+        """What to send after training."""
+        return encode_with_residual(self.codec, subtract(trained, shared), memory, plan)
 
     def take_back(self, memory: Weights, payload: bytes) -> Weights:
         """The memory after an update came too late to count."""
+        unsent = self.codec.decode(payload)
+        if not memory:
+            return unsent
+        # Capped at its larger part, so that taking back never makes a residual grow.
+        residual, cap = add(memory, unsent), max(norm(memory), norm(unsent))
+        length = norm(residual)
+        return scale(residual, cap / length) if length > cap else residual
 
 
-class Strategy(NamedTuple):
-    """With `personal`, each device has a model of its own, and the gateway has none."""
+@dataclass(frozen=True)
+class OptimizingGateway:
+    """The usual GatewayHalf: the job's server optimizer, then its codec with error feedback."""
+
+    codec: Codec
+    momentum: float
+    job: Job = field(default_factory=Job)
+
+    def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
+        # Looked up only now, as a device builds this too and need not have the plugin.
+        kind: type[ServerOptimizer] = SERVER_OPTIMIZERS[self.job.aggregate.optimizer]
+        optimizer, slots = kind(self.job, self.momentum), {key.partition("/")[0] for key in memory}
+        owed: Weights = {}
+        kept: Weights = {}
+        for name in list(mean):
+            state = {s: memory.pop(f"{s}/{name}") for s in slots if f"{s}/{name}" in memory}
+            residual = state.pop(_RESIDUAL, None)
+            owed[name] = np.array(optimizer.step(mean.pop(name), state), np.float32)
+            if residual is not None:
+                owed[name] += residual
+            kept |= {f"{slot}/{name}": tensor for slot, tensor in state.items()}
+        step, left = encode_with_residual(self.codec, owed, {}, plan)
+        return Encoded(step, kept | {f"{_RESIDUAL}/{name}": each for name, each in left.items()})
+
+
+@dataclass(frozen=True)
+class AveragingGateway:
+    """A GatewayHalf whose step is the mean itself. It needs a lossless codec."""
+
+    codec: Codec
+
+    def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
+        return Encoded(self.codec.encode(mean, plan), {})
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """What travels in a job's rounds, and what each side makes of it.
+
+    `shapes` are those of the gateway's weights. With `personal`, each device serves a model of
+    its own, and the gateway has none.
+    """
 
     shapes: Shapes
     first_weights: Callable[[], Weights]
@@ -67,6 +121,7 @@ class Strategy(NamedTuple):
     personal: bool = False
 
     def apply(self, shared: Weights, step: bytes) -> Weights:
+        """The shared weights after a step."""
         return moved_by(shared, decode_sparse(self.down, step))
 
     def common(self, held: dict[str, Held]) -> dict[str, Held]:
@@ -74,16 +129,29 @@ class Strategy(NamedTuple):
         return held
 
     def fits(self, shared: Weights) -> bool:
+        """Whether a snapshot has this job's tensors."""
         return shapes_of(shared) == self.shapes
 
     def served(self, shared: Weights, memory: Weights) -> Weights:
         """What goes into a bundle. The gateway asks with an empty memory."""
         return self.device.model(shared, memory if self.personal else {})
 
-    def settled(self, job: Job) -> Job:
-        """The job with the method's defaults written in, as a later version's may differ."""
-        return job
-
-    def summary(self, trainer: "Trainer", examples: Examples, seed: int) -> Weights:
+    def summary(self, trainer: Trainer, examples: Examples, seed: int) -> Weights:
         """What a device tells of its examples, beside its trained weights."""
         return {}
+
+
+def encode_with_residual(codec: Codec, change: Weights, residual: Weights, plan: bytes) -> Encoded:
+    """Error feedback: what the codec leaves out now is sent in a later round.
+
+    It uses `change` up as the next residual, which spares two copies of the model.
+    An empty residual stands for zeros, so a lossless codec stores none.
+    """
+    for name, tensor in residual.items():
+        change[name] += tensor
+    payload = codec.encode(change, plan)
+    for name, (positions, values) in decode_sparse(codec, payload).items():
+        flat = change[name].ravel()
+        flat[positions] -= values
+        change[name] = flat.reshape(change[name].shape)
+    return Encoded(payload, change if any(tensor.any() for tensor in change.values()) else {})

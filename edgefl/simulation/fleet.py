@@ -16,11 +16,14 @@ import safetensors.numpy
 
 from edgefl.harness.processes import Child
 from edgefl.hosting import Guest, Hosting
-from edgefl.job import Job
+from edgefl.job import Job, JobDict
 from edgefl.job.file import job_text
-from edgefl.methods import CODEC_METHODS
+from edgefl.methods import method_of
+from edgefl.simulation.byzantine import TAMPERING
+from edgefl.simulation.settings import SimulateSettings
 from edgefl.storage.database import Database
 from edgefl.wire.invitation import read_token, write_token
+from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import WEIGHTS_FILE
@@ -46,17 +49,12 @@ def _cause(log: str) -> str:
     return f"\n{log}".rpartition("\nError: ")[2].strip() or "it was killed"
 
 
-def code_of(job: Job) -> Path | None:
-    file, colon, _ = job.model.name.rpartition(".py:")
-    return Path(f"{file}.py") if colon else None
-
-
 class _Assignment(msgspec.Struct):
-    job: Job
+    job: JobDict
 
 
 class Fleet:
-    """Entering starts everything, and leaving ends it.
+    """A gateway and its devices as processes. Entering starts them, and leaving ends them.
 
     `data` names each device's file. `routes` gives some devices another way to the broker,
     such as a faulty link. `records` holds each round as the gateway reports it.
@@ -79,10 +77,10 @@ class Fleet:
         self.records: dict[int, Record] = {}
         self.gateway: Child | None = None
         self.workers: dict[int, Child] = {}
-        cores = os.cpu_count() or 1
-        self.worker_count = min(len(data), job.simulate.workers or max(cores, len(data) // 50))
+        self._settings, cores = SimulateSettings.of(job), os.cpu_count() or 1
+        self.worker_count = min(len(data), self._settings.workers or max(cores, len(data) // 50))
         self._broker, self._data, self._routes = broker, data, routes or {}
-        self._faults = job.simulate.bad.among(self.names)
+        self._faults = self._settings.bad.among(self.names)
         self._options = [
             *(["--sample", sample] if sample else []),
             *(["--validate", validation] if validation else []),
@@ -117,7 +115,7 @@ class Fleet:
     def resolved_job(self) -> Job:
         """As the gateway stored it, with the defaults that depend on the model written in."""
         with closing(Database(self.gateway_folder / "gateway.db")) as database:
-            return database.require("assignment", _Assignment).job
+            return Job.from_table(database.require("assignment", _Assignment).job)
 
     def device_folder(self, name: str) -> Path:
         return self.folder / "devices" / name
@@ -131,7 +129,7 @@ class Fleet:
 
     def final_models(self) -> list[Weights]:
         """One model, or one for each device where the method gives each its own."""
-        if self.job.splits_model:  # no device has the whole of it
+        if method_of(self.job).parts(self.package):  # no device has the whole of it
             edgefl("gateway", "export", self.gateway_folder, self.folder / "final", "--last-round")
             bundle = ModelPackage(self.folder / "final")
             return [read_weights(bundle.folder / WEIGHTS_FILE, bundle.spec.parameters)]
@@ -203,7 +201,7 @@ class Fleet:
         init = ["init", gateway, "--job", job_file, "--broker", self._broker, "--simulated"]
         edgefl("gateway", *init, *self._options)
         guests = [self._guest(index, token) for index, token in enumerate(self._invite())]
-        code = code_of(self.job)
+        code = code_file(self.job.model.name)
         for worker in range(self.worker_count):
             # One thread each, so that a result does not depend on the number of cores.
             hosting = Hosting(guests[worker :: self.worker_count], 1, str(code) if code else None)
@@ -213,8 +211,7 @@ class Fleet:
         return edgefl("gateway", "invite", self.gateway_folder, "--", *self.names).split()
 
     def _guest(self, index: int, token: str) -> Guest:
-        name, paces = self.names[index], self.job.simulate.training_s or (0.0,)
-        personal = self.job.exchange.codec in CODEC_METHODS or self.job.pools_experts
+        name, paces = self.names[index], self._settings.training_s or (0.0,)
         if route := self._routes.get(name):
             token = write_token(msgspec.structs.replace(read_token(token), broker=route))
         return Guest(
@@ -223,6 +220,6 @@ class Fleet:
             token,
             str(self._data[name]),
             paces[index % len(paces)],
-            leaves_model=index == 0 or personal,
-            fault=self._faults.get(name),
+            leaves_model=index == 0,
+            tamper=TAMPERING.get(self._faults.get(name, "")),
         )

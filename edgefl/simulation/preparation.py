@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from edgefl.job import Job, RoundSettings
-from edgefl.methods import BASELINES
+from edgefl.job import BASELINES, Job
+from edgefl.job.tables import RoundSettings
 from edgefl.simulation.byzantine import flip_labels
+from edgefl.simulation.settings import SimulateSettings
 from edgefl_models.data import Share, guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
 
@@ -72,7 +73,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         note("Without a test file, the score is on the validation file.")
     assert test
     (folder / "shares").mkdir()
-    settings = job.simulate
+    settings = SimulateSettings.of(job)
     shares = partition(
         train, data, settings.partition, settings.devices, folder / "shares", job.seed
     )
@@ -110,7 +111,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
 
 
 def _prepare_bad_devices(prepared: Prepared, note: Callable[[str], None]) -> None:
-    job, bad = prepared.job, prepared.job.simulate.bad
+    job, bad = prepared.job, SimulateSettings.of(prepared.job).bad
     files = {share.name: share.path for share in prepared.shares}
     if not bad.count:
         return

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from edgefl.console import one_line
-from edgefl.method_settings import POOLED_EXPERTS, SPLIT
 
 
 class Progress:
@@ -48,14 +47,10 @@ def summary(report: dict[str, Any], out: Path) -> str:
     ]
     if report["up_bytes"]:
         full = report["float32_bytes"]
-        beside = (
+        beside = report.get("traffic_note") or (
             f"float32 would cost {full / 1000:,.1f} KB each way, "
             f"{full / report['up_bytes']:,.1f} times as much up."
         )
-        if report["method"] == POOLED_EXPERTS:
-            beside = "Nearly all of it passes between devices."
-        if report["method"] == SPLIT:
-            beside = "That includes activations and gradients."
         lines.append(
             f"Per device and round: {report['up_bytes'] / 1000:,.1f} KB up, "
             f"{report['down_bytes'] / 1000:,.1f} KB down. {beside}"

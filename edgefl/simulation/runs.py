@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 from edgefl.harness.brokers import KINDS, Broker
 from edgefl.job import Job
+from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.privacy.ledger import ACCOUNTS, Account
 from edgefl.seeds import derive_seed
-from edgefl.simulation.fleet import Fleet, Record, code_of
+from edgefl.simulation.fleet import Fleet, Record
 from edgefl.simulation.preparation import Prepared
 from edgefl.simulation.progress import Progress
+from edgefl.simulation.settings import SimulateSettings
 from edgefl.storage.database import Database
 from edgefl.training.local import ledger_in_memory, train_round, training_examples
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.package import ModelPackage
@@ -56,7 +59,7 @@ def broker_url(choice: str) -> Iterator[str]:
 
 
 def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress) -> Run:
-    job, faults = prepared.job, prepared.job.simulate.faults
+    job, faults = prepared.job, SimulateSettings.of(prepared.job).faults
     data = {share.name: share.path for share in prepared.shares}
     with ExitStack() as stack:
         url = stack.enter_context(broker_url(broker))
@@ -103,7 +106,7 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
     accounts = _accounts(fleet) if job.privacy.protects_records else {}
     epsilon = _max_spent(accounts) or status["epsilon"]
     models, sha256 = fleet.final_models(), status["weights_sha256"]
-    if job.pools_experts:  # the fleet has only a fingerprint in common
+    if method_of(job).collects_models:  # the fleet has only a fingerprint in common
         own = [weights_sha256(model).hex() for model in models]
         hashes, sha256 = [*own], own[0]
     return Run(
@@ -144,7 +147,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
             'has none. Use "record", or leave privacy out of this baseline.'
         )
     package = build_job_package(folder / "kit", job, prepared.train)
-    trainer = Trainer(package, code=code_of(job))
+    trainer = Trainer(package, code=code_file(job.model.name))
     load_examples(package, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"
     files = {"central": prepared.train} if central else {s.name: s.path for s in shares}

@@ -12,24 +12,24 @@ import msgspec
 from msgspec import structs
 
 from edgefl.harness.brokers import KINDS
-from edgefl.job import Job
+from edgefl.job import BASELINES, Job, JobDict
 from edgefl.job.file import load_job
-from edgefl.methods import BASELINES, check_choices
-from edgefl.methods.split.defences import make_defence
-from edgefl.methods.split.defences.catalogue import NONE
+from edgefl.methods import method_of
 from edgefl.reports.report import render_report
-from edgefl.simulation.fleet import Record, code_of
+from edgefl.simulation.fleet import Record
 from edgefl.simulation.preparation import DEMO_JOB, Prepared, prepare
 from edgefl.simulation.progress import Progress
 from edgefl.simulation.runs import Run, run_baseline, run_fleet
 from edgefl.storage.exporting import check_replaceable
 from edgefl.transport.address import parse_address
+from edgefl_models.architectures import code_file
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Examples, load_examples
+from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder, write_file
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
+from edgefl_models.spec import ModelSpec
 
 REPORT_FORMAT = 1
 
@@ -50,7 +50,6 @@ def simulation_job(
 def run_simulation(job: Job, broker: str, out: Path, progress: Progress) -> dict[str, Any]:
     """Writes model/, report.json and report.html into `out`, and nothing if the run fails."""
     started = time.monotonic()
-    check_choices(job, simulated=True)
     shown_broker = broker if broker in KINDS else str(parse_address(broker))
     _check_output(out)
     with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
@@ -96,10 +95,9 @@ def _check_output(out: Path) -> None:
 def _score(
     run: Run, prepared: Prepared, bundle: Path, progress: Progress
 ) -> tuple[list[Score], float]:
-    from edgefl.methods.one_shot.model.reference import evaluate
     from edgefl_models.training.trainer import Trainer
 
-    trainer = Trainer(run.package, code=code_of(prepared.job))
+    trainer = Trainer(run.package, code=code_file(prepared.job.model.name))
     examples = load_examples(run.package, prepared.test)
     for cause, count in examples.skipped.items():
         progress.note(f"Left out of the score, {cause}: {count:,}.")
@@ -111,18 +109,10 @@ def _score(
         write_bundle(run.package, model, bundle)
         served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
         shutil.rmtree(bundle)
-    if prepared.job.splits_model and prepared.job.split.defence != NONE:
-        progress.note("The score is under the defence. The bundle and the curve are without it.")
-        return [_defended_score(prepared.job, run, examples)], served[0]
-    return [evaluate(trainer, model, examples) for model in run.models], fmean(served)
-
-
-def _defended_score(job: Job, run: Run, examples: Examples) -> Score:
-    from edgefl.methods.split.model.joined import Joined
-
-    joined = Joined(run.package, job.split.cut)
-    joined.device.guard = make_defence(job.split.defence, job.split.strength, joined.device)
-    return joined.evaluate(run.models[0], examples)
+    evaluate = method_of(run.job).evaluate
+    return [evaluate(trainer, model, examples, progress.note) for model in run.models], fmean(
+        served
+    )
 
 
 def _per_device(record: Record, devices: int) -> Record:
@@ -163,11 +153,18 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "curve_data": "validation" if prepared.validation else "test",
         "rounds": rounds,
         "mixture": run.mixture,
+        "traffic_note": method_of(job).traffic_note,
         "expert_shares": scores[0].expert_shares,
         "devices": [
             {"name": share.name, "rows": share.rows, "labels": share.labels, "weights_sha256": own}
             | _spending(run, share.name)
             for share, own in zip(prepared.shares, run.device_hashes, strict=True)
         ],
-        "job": msgspec.json.decode(msgspec.json.encode(structs.replace(job, train=spec.train))),
+        "job": msgspec.json.decode(msgspec.json.encode(_as_trained(job, spec))),
     }
+
+
+def _as_trained(job: Job, spec: ModelSpec) -> JobDict:
+    """With the [train] keys that the model's architecture chose."""
+    train = structs.replace(job.train, **structs.asdict(spec.train))
+    return structs.replace(job, train=train).to_table()

@@ -25,6 +25,12 @@ def check_replaceable(path: Path) -> None:
             raise EdgeflError(f"{path} holds {entry.name}, which is no part of a bundle. Move it.")
 
 
+def write_part(part: ModelPackage, whole: Weights, folder: Path, *, link: bool = True) -> None:
+    """The bundle of a part of a model, from the whole model's weights."""
+    folder.mkdir(exist_ok=True)
+    write_bundle(part, {name: whole[name] for name in part.shapes}, folder, link=link)
+
+
 def export_bundle(package: ModelPackage, weights: Weights, path: Path) -> None:
     check_replaceable(path)
     with new_folder(path) as folder:

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from edgefl.job import Job
+from edgefl.job.tables import RECORD_CLIP
 from edgefl.privacy.ledger import Ledger, open_account
-from edgefl.privacy.settings import RECORD_CLIP
 from edgefl_models.examples import Examples, load_examples
 from edgefl_models.package import ModelPackage
+from edgefl_models.training.local_update import LOCAL_UPDATES
 from edgefl_models.training.records import load_records
 from edgefl_models.weights import Weights
 
 if TYPE_CHECKING:
     from edgefl_models.training.local_update import LocalUpdate
     from edgefl_models.training.trainer import Trainer
+
+
+class TrainingOptions(NamedTuple):
+    """What a device's owner lets training use."""
+
+    threads: int = 1
+    memory_limit_mb: int | None = None
+    code: Path | None = None
 
 
 def training_examples(job: Job, package: ModelPackage, path: Path) -> Examples:
@@ -75,7 +84,6 @@ def train_round(
 
 def _local_update(job: Job, package: ModelPackage) -> LocalUpdate:
     from edgefl_models.training.blur_lus import BlurLus
-    from edgefl_models.training.local_update import LocalUpdate
     from edgefl_models.training.sharpness_aware import SharpnessAware
 
     privacy = job.privacy
@@ -83,4 +91,4 @@ def _local_update(job: Job, package: ModelPackage) -> LocalUpdate:
         return SharpnessAware()
     if privacy.protects_devices and privacy.method == "dp-blur-lus":
         return BlurLus(privacy.update_bound(package.spec.train, package.shapes))
-    return LocalUpdate()
+    return LOCAL_UPDATES[job.train.update].from_job(job)

@@ -1,14 +1,19 @@
 """Builds the package that a job describes. Importing this loads torch."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from edgefl.job import Job
+from edgefl_models.architectures import ARCHITECTURES, architecture_name
 from edgefl_models.data import guess_data
+from edgefl_models.modalities import MODALITIES
 from edgefl_models.package import ModelPackage
 from edgefl_models.package_building import build_package
+from edgefl_models.plugins import Registry, Tables
 from edgefl_models.settings import TrainSettings
+from edgefl_models.tasks import TASKS
 
 
 def build_job_package(folder: Path, job: Job, sample: Path | None) -> ModelPackage:
@@ -20,13 +25,25 @@ def build_job_package(folder: Path, job: Job, sample: Path | None) -> ModelPacka
         _training(job, sample),
         sample=sample,
         seed=job.seed,
+        tables=_model_tables(job),
         start_from=Path(job.model.start_from) if job.model.start_from else None,
     )
 
 
+def _model_tables(job: Job) -> Tables:
+    """Those of the model's own plugins, which go wherever the model does."""
+    own: list[tuple[Registry[Any], str | None]] = [
+        (ARCHITECTURES, architecture_name(job.model.name)),
+        (TASKS, job.data.task),
+        (MODALITIES, job.data.modality),
+    ]
+    kinds = [getattr(registry[name], "Settings", None) for registry, name in own if name]
+    return {kind.table: job.with_table(kind.of(job)).tables[kind.table] for kind in kinds if kind}
+
+
 def _training(job: Job, sample: Path | None) -> TrainSettings:
     """Noise grows with the number of weights, so under it a pretrained model trains its head."""
-    train, data = job.train, job.data.settings()
+    train, data = job.train.settings(), job.data.settings()
     left_open = train.only is None and train.lora_rank is None and not job.model.start_from
     if job.privacy.epsilon is None or not job.model.pretrained or not left_open:
         return train

@@ -17,7 +17,7 @@ from edgefl.wire import chunks
 from edgefl.wire.envelope import MAX_BODY_BYTES
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import unpack
-from edgefl.wire.messages import CHUNKED, Manifest, Message, Poll, Receipt, kind_of
+from edgefl.wire.messages import CHUNKED, Manifest, Message, Poll, Receipt
 
 WINDOW = 4
 TRANSFERS_PER_SENDER = 3
@@ -39,7 +39,7 @@ class Outbox:
             yield message
             return
         parcel = chunks.Parcel.wrap(content, self._secret)
-        manifest = parcel.manifest(kind_of(message), push)
+        manifest = parcel.manifest(message.wire_name, push)
         transfer = chunks.transfer_of(manifest)
         self._remember(transfer, parcel)
         yield manifest

@@ -2,20 +2,23 @@
 
 import msgspec
 
-from edgefl.job import Job
-from edgefl.job.needs import KNOWN
-from edgefl.methods import check_choices
+from edgefl.job import Job, JobDict
+from edgefl.job.plugins import chosen_plugins, lacking
 from edgefl.wire.messages import Offer
 from edgefl_models.errors import EdgeflError
 
 
 def job_in(offer: Offer) -> Job:
-    """Raises EdgeflError if it needs a newer edgefl."""
+    """Raises EdgeflError, which says what this install lacks for it."""
+    if lacks := lacking(offer.needs):
+        raise EdgeflError(
+            f"the job needs {', '.join(lacks)}. Install the plugin that has it, or a newer edgefl"
+        )
     try:
-        job = msgspec.json.decode(offer.job, type=Job)
+        job = Job.from_table(msgspec.json.decode(offer.job, type=JobDict))
+        for plugin in chosen_plugins(job, on_device=True):
+            if settings := getattr(plugin, "Settings", None):
+                settings.of(job)
     except msgspec.DecodeError as error:
-        raise EdgeflError(str(error)) from error
-    check_choices(job, simulated=True)
-    if unknown := set(offer.needs) - KNOWN:
-        raise EdgeflError(f"it needs {', '.join(sorted(unknown))}")
+        raise EdgeflError(f"the job needs a newer edgefl or plugin: {error}") from error
     return job

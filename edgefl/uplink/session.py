@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from edgefl.methods import KNOWN_CODECS
+from edgefl.job.plugins import known_codecs
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
 from edgefl.transport.endpoint import Endpoint
@@ -105,7 +105,7 @@ class Session:
         if not self._greeting.fires(now):
             return
         self._greeted_at = now
-        hello = self._channel.hello(KNOWN_CODECS, f"edgefl {version('edgefl')}")
+        hello = self._channel.hello(known_codecs(), f"edgefl {version('edgefl')}")
         if self._invitation.enrolment:
             membership = self._store.membership()
             key = tls_key(membership.identity).public_key().public_bytes_raw()

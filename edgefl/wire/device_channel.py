@@ -20,7 +20,6 @@ from edgefl.wire.messages import (
     Message,
     Refusal,
     Welcome,
-    kind_of,
 )
 from edgefl.wire.replay import ReplayWindow
 
@@ -63,7 +62,7 @@ class DeviceChannel:
         return Hello(self._challenges[-1], (PROTOCOL,), tuple(codecs), runtime, enrolment)
 
     def seal(self, recipient: str, message: Message) -> bytes:
-        address = (self._invitation.fleet, self._invitation.device, recipient, kind_of(message))
+        address = (self._invitation.fleet, self._invitation.device, recipient, message.wire_name)
         if isinstance(message, Hello):
             return seal(Header(Suite.SIGNED_ONLY, *address, b"", 0), message, self._identity)
         assert self._session and self.certificate, "only a hello can precede the welcome"

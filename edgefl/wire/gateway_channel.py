@@ -21,7 +21,6 @@ from edgefl.wire.messages import (
     Offer,
     Refusal,
     Welcome,
-    kind_of,
 )
 from edgefl.wire.replay import ReplayWindow
 
@@ -145,7 +144,7 @@ class GatewayChannel:
             self._fleet,
             topics.GATEWAY,
             recipient,
-            kind_of(message),
+            message.wire_name,
             self._incarnation,
             next(self._sequence),
             salt=secrets.token_bytes(32) if suite is Suite.FLEET_KEY else b"",

@@ -4,7 +4,7 @@ Messages are MessagePack arrays. A later version may append fields that have def
 it never reorders or removes one.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -93,7 +93,9 @@ class Enrolment(Record, frozen=True):
 
 
 class Message(Record, frozen=True):
-    pass
+    """What one envelope holds. Its `wire_name` travels in the header, and never changes."""
+
+    wire_name: ClassVar[str]
 
 
 # From a device
@@ -102,6 +104,7 @@ class Message(Record, frozen=True):
 class Hello(Message, frozen=True):
     """Starts every conversation, so that its format never changes."""
 
+    wire_name = "hello"
     challenge: Token
     protocols: tuple[int, ...]
     codecs: tuple[Text, ...]
@@ -114,6 +117,7 @@ class Hello(Message, frozen=True):
 class Status(Message, frozen=True):
     """Where a device stands. With `ask`, the gateway answers by a notice that names `serial`."""
 
+    wire_name = "status"
     activity: Activity
     rows: Count = 0
     version: Version | None = None
@@ -130,6 +134,7 @@ class Status(Message, frozen=True):
 
 
 class Update(Message, frozen=True):
+    wire_name = "update"
     id: Token
     base: Version
     rows: Annotated[int, Meta(ge=1, le=2**62)]
@@ -140,17 +145,20 @@ class Update(Message, frozen=True):
 class Answer(Message, frozen=True):
     """To the `request` in a notice."""
 
+    wire_name = "answer"
     content: bytes
 
 
 class Want(Message, frozen=True):
     """Asks for the way from `have` to round `target`. Without `have`, for a snapshot."""
 
+    wire_name = "want"
     have: Version | None
     target: Count
 
 
 class Fetch(Message, frozen=True):
+    wire_name = "fetch"
     offset: Count
 
 
@@ -178,6 +186,7 @@ class Credential(Record, frozen=True):
 
 
 class Welcome(Message, frozen=True):
+    wire_name = "welcome"
     challenge: Token
     protocol: int
     fleet_key: Key
@@ -187,6 +196,7 @@ class Welcome(Message, frozen=True):
 
 
 class Refusal(Message, frozen=True):
+    wire_name = "refusal"
     challenge: Token
     reason: Text
 
@@ -194,6 +204,7 @@ class Refusal(Message, frozen=True):
 class Knock(Message, frozen=True):
     """Asks a device to speak up, as the gateway was away. With `greet`, by a new hello."""
 
+    wire_name = "knock"
     greet: bool = False
 
 
@@ -204,6 +215,7 @@ class Notice(Message, frozen=True):
     `backlog_s` is how much longer than usual the device should wait before it asks again.
     """
 
+    wire_name = "notice"
     serial: Count
     answers: Count
     ask: bool
@@ -218,17 +230,20 @@ class Notice(Message, frozen=True):
 
 
 class Steps(Message, frozen=True):
+    wire_name = "steps"
     steps: tuple[Step, ...]
     release: Signed | None
     wanted: bool = False
 
 
 class Snapshot(Message, frozen=True):
+    wire_name = "snapshot"
     version: Version
     tensors: bytes
 
 
 class Piece(Message, frozen=True):
+    wire_name = "piece"
     offset: Count
     content: bytes
 
@@ -237,6 +252,7 @@ class Piece(Message, frozen=True):
 
 
 class Manifest(Message, frozen=True):
+    wire_name = "manifest"
     kind: Text
     size: Count
     key: Key
@@ -245,6 +261,7 @@ class Manifest(Message, frozen=True):
 
 
 class Receipt(Message, frozen=True):
+    wire_name = "receipt"
     transfer: Token
     turn: Count
     wanted: Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -253,19 +270,16 @@ class Receipt(Message, frozen=True):
 class Poll(Message, frozen=True):
     """Follows the chunks that a receipt wanted, so any that has not come by now is lost."""
 
+    wire_name = "poll"
     transfer: Token
     turn: Count
 
 
-def kind_of(message: Message) -> str:
-    return type(message).__name__.lower()
+def by_kind(*classes: type[Message]) -> dict[str, type[Message]]:
+    return {each.wire_name: each for each in classes}
 
 
-def _by_kind(*classes: type[Message]) -> dict[str, type[Message]]:
-    return {message.__name__.lower(): message for message in classes}
-
-
-_EITHER_WAY = _by_kind(Manifest, Receipt, Poll)
-FROM_DEVICE = _by_kind(Hello, Status, Update, Answer, Want, Fetch) | _EITHER_WAY
-FROM_GATEWAY = _by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece) | _EITHER_WAY
-CHUNKED = _by_kind(Update, Notice, Steps, Snapshot, Piece)
+_EITHER_WAY = by_kind(Manifest, Receipt, Poll)
+FROM_DEVICE = by_kind(Hello, Status, Update, Answer, Want, Fetch) | _EITHER_WAY
+FROM_GATEWAY = by_kind(Welcome, Refusal, Knock, Notice, Steps, Snapshot, Piece) | _EITHER_WAY
+CHUNKED = by_kind(Update, Notice, Steps, Snapshot, Piece)

@@ -12,7 +12,7 @@ from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity, Key, PublicKeys, Signed
-from edgefl.wire.messages import Count, Message, Offer, Snapshot, Token, Update, kind_of
+from edgefl.wire.messages import Count, Message, Offer, Snapshot, Token, Update
 
 TITLE = b"edgefl parcel\n"
 FORMAT = 1
@@ -21,6 +21,7 @@ FORMAT = 1
 class Delivery(Message, frozen=True):
     """To a device: the job and its package, the id of its counted upload, and any release."""
 
+    wire_name = "delivery"
     offer: Offer
     package: bytes
     counted: Token | None
@@ -31,6 +32,7 @@ class Delivery(Message, frozen=True):
 class Upload(Message, frozen=True):
     """From a device. `hello` is the packet with which it would have enrolled over the network."""
 
+    wire_name = "upload"
     hello: bytes
     job: Count
     package: Key
@@ -47,7 +49,7 @@ def seal_delivery(
 ) -> bytes:
     """`key` is the device's public keys or, until the gateway knows them, its token's secret."""
     suite = Suite.HPKE if isinstance(key, PublicKeys) else Suite.FLEET_KEY
-    address = fleet, topics.GATEWAY, device, kind_of(delivery)
+    address = fleet, topics.GATEWAY, device, delivery.wire_name
     header = Header(suite, *address, b"", 0, secrets.token_bytes(32), certificate)
     return TITLE + bytes([FORMAT]) + seal(header, delivery, gateway, key)
 
@@ -72,7 +74,7 @@ def open_delivery(
 def seal_upload(
     upload: Upload, invitation: Invitation, identity: Identity, gateway: PublicKeys
 ) -> bytes:
-    address = invitation.fleet, invitation.device, topics.GATEWAY, kind_of(upload)
+    address = invitation.fleet, invitation.device, topics.GATEWAY, upload.wire_name
     envelope = seal(Header(Suite.HPKE, *address, b"", 0), upload, identity, gateway)
     return TITLE + bytes([FORMAT]) + envelope
 

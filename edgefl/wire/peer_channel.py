@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from edgefl.wire.envelope import Header, Suite, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity, PublicKeys
-from edgefl.wire.messages import Message, kind_of
+from edgefl.wire.messages import Message
 
 
 class PeerChannel:
@@ -27,7 +27,7 @@ class PeerChannel:
         self._job, self._kinds = job, kinds
 
     def seal(self, recipient: str, message: Message) -> bytes:
-        address = self._fleet, self._name, recipient, kind_of(message)
+        address = self._fleet, self._name, recipient, message.wire_name
         header = Header(Suite.HPKE, *address, self._job, 0)
         return seal(header, message, self._identity, self._keys_of(recipient))
 

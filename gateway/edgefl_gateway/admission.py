@@ -6,9 +6,9 @@ import time
 
 import msgspec
 
-from edgefl.job.needs import needs_of
+from edgefl.job.plugins import needs_of
 from edgefl.storage.database import Damaged
-from edgefl.wire.messages import PROTOCOL, Credential, Fetch, Hello, Offer, Piece
+from edgefl.wire.messages import Credential, Fetch, Hello, Offer, Piece
 from edgefl_gateway.certificates import Authority
 from edgefl_gateway.membership import DAY_S
 from edgefl_gateway.store import PACKAGE_ARCHIVE, GatewayStore
@@ -25,19 +25,15 @@ class Admission:
         content = self._archive.read_bytes()
         if hashlib.sha256(content).digest() != assignment.package:
             raise Damaged(self._archive, "it fails its hash")
-        job = msgspec.json.encode(assignment.job.for_devices())
+        job = msgspec.json.encode(assignment.job.for_devices().to_table())
         needs = needs_of(assignment.job, store.package().spec)
         self.offer = Offer(
             job, assignment.package, len(content), assignment.number, setup.era, needs
         )
-        self._codec = assignment.job.exchange.codec
         private = setup.broker.private
         self._authority = Authority(setup.fleet, private.key) if private else None
         self._days = private.certificate_days if private else 0.0
         self._expiries: dict[str, int] = {}
-
-    def suits(self, hello: Hello) -> bool:
-        return PROTOCOL in hello.protocols and self._codec in hello.codecs
 
     def piece(self, fetch: Fetch) -> Piece:
         with self._archive.open("rb") as file:

@@ -70,7 +70,7 @@ def restore(
                 if record.keys is None:
                     store.database.put("device", replace(record, expires=0.0), name)
             budget = charge_lost_rounds(store, last_round)
-            store.audit.append("restore", round=done)
+            store.record("restore", round=done)
             rotate_keys(store)
             write_mosquitto(store.setup(), building, folder)
     return done, budget

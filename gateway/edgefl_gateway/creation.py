@@ -34,5 +34,5 @@ def new_fleet(
         store = GatewayStore(building, create=True)
         with closing(store.database):
             store.database.put("setup", setup)
-            store.audit.append("founding", fleet=fleet, root=root.public.signing.hex())
+            store.record("founding", fleet=fleet, root=root.public.signing.hex())
             yield store

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from edgefl.methods.split.packages import is_split, write_side_bundle
 from edgefl.rounds.gateway_state import Candidate
+from edgefl.storage.exporting import write_part
+from edgefl_gateway.store import GatewayStore
 from edgefl_models.bundle import write_bundle
 from edgefl_models.package import ModelPackage
 from edgefl_models.serving import Predictor
@@ -31,7 +32,11 @@ class Evaluated(NamedTuple):
 
 
 def evaluate(
-    package: ModelPackage, weights: Weights, validation: Path | None, scratch: Path
+    package: ModelPackage,
+    weights: Weights,
+    validation: Path | None,
+    scratch: Path,
+    device_part: ModelPackage | None = None,
 ) -> Candidate:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         write_bundle(package, weights, Path(folder))
@@ -39,8 +44,8 @@ def evaluate(
         probe = predictor.probe()
         if not all(map(math.isfinite, probe)):
             return Candidate(fault="its outputs are not numbers")
-        if is_split(package):  # a device can check only its own parts
-            write_side_bundle(package, "device", weights, Path(folder, "device"))
+        if device_part:  # a device can check only what it holds
+            write_part(device_part, weights, Path(folder, "device"))
             probe = Predictor(Path(folder, "device"), threads=1).probe()
         if validation is None:
             return Candidate(probe)
@@ -48,19 +53,13 @@ def evaluate(
 
 
 class Evaluator:
-    def __init__(
-        self,
-        package: ModelPackage,
-        validation: Path | None,
-        scratch: Path,
-        post: Callable[[Evaluated], None],
-    ) -> None:
-        self._package, self._validation, self._scratch, self._post = (
-            package,
-            validation,
-            scratch,
-            post,
-        )
+    """The thread that scores and probes rounds' models."""
+
+    def __init__(self, store: GatewayStore, post: Callable[[Evaluated], None]) -> None:
+        name, scratch, package = store.assignment().validation, store.scratch, store.package()
+        self._validation = store.job_folder() / name if name else None
+        self._package, self._scratch, self._post = package, scratch, post
+        self._device_part = store.method().parts(package).get("device")
         self._waiting: queue.SimpleQueue[tuple[int, Weights, bool] | None] = queue.SimpleQueue()
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -80,7 +79,9 @@ class Evaluator:
         for number, weights, for_release in iter(self._waiting.get, None):
             result: Candidate | Exception
             try:
-                result = evaluate(self._package, weights, self._validation, self._scratch)
+                result = evaluate(
+                    self._package, weights, self._validation, self._scratch, self._device_part
+                )
             except Exception as error:  # the gateway's loop raises it
                 result = error
             self._post(Evaluated(number, for_release, result))

@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from edgefl.methods import make_strategy
-from edgefl.methods.split.model.cut import SIDES
-from edgefl.methods.split.packages import write_side_bundle
 from edgefl.storage.database import Damaged
-from edgefl.storage.exporting import export_bundle, is_vacant
+from edgefl.storage.exporting import export_bundle, is_vacant, write_part
 from edgefl.wire.messages import read_release
 from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
-from edgefl_models.mixture_layout import mixture_in
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
@@ -20,13 +16,13 @@ def export_model(
     store: GatewayStore, path: Path, *, adapters: bool, parts: bool, last_round: bool
 ) -> int:
     """Returns the round whose weights it wrote."""
-    if store.assignment().job.pools_experts:
+    if (method := store.method()).collects_models:
         raise EdgeflError(
-            f"{store.folder}: with pooled experts the gateway holds no model. Export a device's "
-            "with `edgefl device collect DIR BUNDLE`."
+            f'{store.folder}: under method "{method.job.method}" the gateway holds no model. '
+            "Export a device's with `edgefl device collect DIR BUNDLE`."
         )
-    if parts and (adapters or not store.assignment().job.splits_model):
-        raise EdgeflError('--parts is for method "split", and does not go with --adapters.')
+    if parts and (adapters or not method.parts(store.package())):
+        raise EdgeflError("--parts is for a model that is split, and does not go with --adapters.")
     try:
         package, number, weights = _newest(store, last_round)
     except Damaged:
@@ -37,7 +33,7 @@ def export_model(
     if not (adapters or parts):
         export_bundle(package, weights, path)
         return number
-    if mixture_in(weights):
+    if weights.keys() != package.shapes.keys():
         raise EdgeflError(
             "This model is a mixture, with adapters for each expert. Drop --adapters."
         )
@@ -45,8 +41,8 @@ def export_model(
         raise EdgeflError(f"{path} exists and is not empty. Name a new folder.")
     with new_folder(path) as folder:
         if parts:
-            for side in SIDES:
-                write_side_bundle(package, side, weights, folder / side, link=False)
+            for name, part in method.parts(package).items():
+                write_part(part, weights, folder / name, link=False)
         else:
             from edgefl_models.architectures.pretrained.peft_export import export_adapters
 
@@ -61,5 +57,5 @@ def _newest(store: GatewayStore, last_round: bool) -> tuple[ModelPackage, int, W
         else:
             number, name = store.progress().version.round, store.checkpoint().weights
         package, weights = store.package(), store.tensors.load(name)
-        method = make_strategy(store.assignment().job, package)
-        return package, number, weights if method.personal else method.served(weights, {})
+        strategy = store.strategy()
+        return package, number, weights if strategy.personal else strategy.served(weights, {})

@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from edgefl.job import Job
-from edgefl.methods import check_choices, make_strategy
-from edgefl.methods.federated.budgets import with_budgets
-from edgefl.methods.split.packages import build_side_packages
+from edgefl.job import BASELINES, Job
+from edgefl.methods import method_of
 from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
 from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
@@ -21,7 +19,6 @@ from edgefl.wire.messages import Version
 from edgefl_gateway.evaluator import evaluate
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, ReleaseBook
-from edgefl_gateway.releases import check_trains_again
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
@@ -44,17 +41,19 @@ def max_update_bytes(shapes: Shapes) -> int:
 
 def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment:
     """Makes the job's folder, which changes nothing until `assign`."""
-    check_choices(source.job, simulated=source.simulated)
-    check_budget(source.job)
+    job, method = source.job, method_of(source.job)
+    if job.method in BASELINES:
+        raise EdgeflError(f'method "{job.method}" is a baseline, for `edgefl simulate` only.')
+    if method.only_simulated and not source.simulated:
+        raise EdgeflError(method.only_simulated)
+    check_budget(job)
     # Imported late: it needs torch, and bad arguments should fail at once.
     from edgefl.training.packages import build_job_package
 
     with new_folder(store.job_folder(number)) as folder:
-        package = build_job_package(
-            folder / PACKAGE, source.job, source.sample or source.validation
-        )
-        method = make_strategy(source.job, package)
-        if max_update_bytes(method.common(method.shapes)) > MAX_MESSAGE_BYTES:
+        package = build_job_package(folder / PACKAGE, job, source.sample or source.validation)
+        strategy = method.strategy(package)
+        if max_update_bytes(strategy.common(strategy.shapes)) > MAX_MESSAGE_BYTES:
             raise EdgeflError(
                 f"The model has {package.trainable_parameters:,} trainable parameters, and a fleet "
                 "carries about 55 million. Choose a smaller one, or train adapters."
@@ -62,27 +61,26 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
         validation = (
             _copy_validation(package, source.validation, folder) if source.validation else None
         )
-        job = method.settled(with_budgets(with_bound(source.job, package), package))
-        for_devices = build_side_packages(job, package) if job.splits_model else package
-        return Assignment(
-            number, job, archive_package(for_devices, folder / PACKAGE_ARCHIVE), validation
-        )
+        method.write_parts(package)
+        for_devices = method.parts(package).get("device", package)
+        archive = archive_package(for_devices, folder / PACKAGE_ARCHIVE)
+        job = with_bound(method.resolved(package), package)
+        return Assignment(number, job.to_table(), archive, validation)
 
 
 def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | None = None) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next."""
-    method = make_strategy(
-        assignment.job, ModelPackage(store.job_folder(assignment.number) / PACKAGE)
-    )
-    weights = method.first_weights()
-    version = Version(0, weights_sha256(method.common(weights)))
+    package = ModelPackage(store.job_folder(assignment.number) / PACKAGE)
+    strategy = method_of(assignment.job).strategy(package)
+    weights = strategy.first_weights()
+    version = Version(0, weights_sha256(strategy.common(weights)))
     releases = Releases(store.book().releases.last_number, score=score_to_beat)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
         store.database.delete("round")
         store.commit(GatewayState(JobProgress(version), weights, {}), None, [])
-        store.audit.append(
+        store.record(
             "job",
             number=assignment.number,
             rounds=assignment.job.rounds,
@@ -104,18 +102,17 @@ def replace_job(store: GatewayStore, source: JobSource) -> int:
 def set_paused(store: GatewayStore, paused: bool) -> None:
     with interrupting(store.folder), store.database.transaction():
         store.database.put("assignment", replace(store.assignment(), paused=paused))
-        store.audit.append("pause" if paused else "resume", round=store.progress().version.round)
+        store.record("pause" if paused else "resume", round=store.progress().version.round)
 
 
 def extend(store: GatewayStore, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
-        assignment = store.assignment()
-        check_trains_again(assignment.job)
-        check_room_for_rounds(assignment.job, store.progress())
-        rounds = max(assignment.job.rounds, store.progress().version.round) + more
-        job = replace(assignment.job, rounds=rounds)
-        store.database.put("assignment", replace(assignment, job=job))
-        store.audit.append("extension", rounds=rounds)
+        job, progress = store.assignment().job, store.progress()
+        store.role().check_more_rounds()
+        check_room_for_rounds(job, progress)
+        rounds = max(job.rounds, progress.version.round) + more
+        store.save_job(replace(job, rounds=rounds))
+        store.record("extension", rounds=rounds)
     return rounds
 
 
@@ -127,12 +124,12 @@ def _score_to_beat(store: GatewayStore, new: Assignment) -> float | None:
         getattr(before.data, key) == getattr(after.data, key)
         for key in ("task", "inputs", "target", "labels", "window", "group")
     )
-    if store.assignment().job.pools_experts:
+    if store.method().collects_models:
         return None  # the gateway has never held a model
     # A language model's loss depends on its vocabulary.
     if not (same and before.data.target and new.validation and store.book().releases.current):
         return None
-    served = make_strategy(store.assignment().job, old).served(store.released_weights(), {})
+    served = store.strategy().served(store.released_weights(), {})
     with tempfile.TemporaryDirectory(dir=store.folder) as scratch:
         score = evaluate(old, served, folder / new.validation, Path(scratch)).score
     return score.value if score else None

@@ -45,10 +45,10 @@ def invite(
                         f'"{name}" has already enrolled. For a new board under that name, add '
                         "--replace, which revokes the old one."
                     )
-                store.audit.append("revocation", device=name)
+                store.record("revocation", device=name)
             record = EnrolmentRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
             store.database.put("device", record, name)
-            store.audit.append("invitation", device=name, expires=int(record.expires))
+            store.record("invitation", device=name, expires=int(record.expires))
             invitation = Invitation(
                 setup.fleet,
                 name,
@@ -70,7 +70,7 @@ def revoke(store: GatewayStore, name: str) -> None:
     with interrupting(store.folder), store.database.transaction():
         if (record := store.device(name)) and not record.revoked:
             store.database.put("device", replace(record, revoked=True), name)
-            store.audit.append("revocation", device=name)
+            store.record("revocation", device=name)
 
 
 def rotate_keys(store: GatewayStore) -> None:
@@ -93,4 +93,4 @@ def rotate_keys(store: GatewayStore) -> None:
         releases = replace(book.releases, current=current, trial=trial)
         store.database.put("releases", replace(book, releases=releases))
         store.database.put("setup", replace(setup, identity=identity, certificate=certificate))
-        store.audit.append("rotation", key=identity.public.signing.hex())
+        store.record("rotation", key=identity.public.signing.hex())

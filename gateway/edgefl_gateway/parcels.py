@@ -1,4 +1,4 @@
-"""`gateway pack` and `gateway unpack`: a one-shot job's messages as sealed files."""
+"""`gateway pack` and `gateway unpack`: a job's messages as sealed files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,9 +6,8 @@ from pathlib import Path
 import safetensors.numpy
 
 from edgefl.codecs import PayloadError
-from edgefl.methods import make_strategy
-from edgefl.methods.one_shot.intake import with_upload, without_revoked
-from edgefl.rounds.strategy import Strategy
+from edgefl.methods import check_takes_parcels
+from edgefl.roles.gateway import GatewayRole
 from edgefl.storage.lock import interrupting
 from edgefl.storage.parcel_files import MAX_BYTES, read_parcel, write_parcel
 from edgefl.wire.errors import Dropped
@@ -23,7 +22,7 @@ from edgefl_models.errors import EdgeflError
 
 def pack(store: GatewayStore, device: str, path: Path) -> int | None:
     """Returns the number of the release in the parcel. Only an enrolled device gets one."""
-    _check_job(store)
+    check_takes_parcels(store.assignment().job)
     with interrupting(store.folder):  # so that no file is pruned while it is read
         if (known := store.registration(device)) is None:
             raise EdgeflError(f"No device is called {device!r}. Invite it first.")
@@ -47,19 +46,19 @@ def pack(store: GatewayStore, device: str, path: Path) -> int | None:
 
 def unpack(store: GatewayStore, paths: Sequence[Path]) -> list[str]:
     """Takes all of the files or none. Returns what became of each."""
-    _check_job(store)
+    check_takes_parcels(store.assignment().job)
     with interrupting(store.folder):
-        method = make_strategy(store.assignment().job, store.package())
+        role, max_bytes = store.role(), max_update_bytes(store.strategy().shapes)
         try:
             with store.database.transaction():
-                return [_take(store, method, path) for path in paths]
+                return [_take(store, role, path, max_bytes) for path in paths]
         finally:
             store.prune()
 
 
-def _take(store: GatewayStore, method: Strategy, path: Path) -> str:
+def _take(store: GatewayStore, role: GatewayRole, path: Path, max_bytes: int) -> str:
     setup, assignment = store.setup(), store.assignment()
-    parcel = read_parcel(path, max_update_bytes(method.shapes))
+    parcel = read_parcel(path, max_bytes)
     try:
         upload, envelope = open_upload(parcel, setup.fleet, setup.identity)
         device = envelope.header.sender
@@ -70,23 +69,9 @@ def _take(store: GatewayStore, method: Strategy, path: Path) -> str:
         assert known and known.keys
         envelope.verify(known.keys)
         if upload.update is None:
-            return f"{device} is enrolled, and sends no expert."
+            return f"{device} is enrolled, and sends no upload."
         if (upload.job, upload.package) != (assignment.number, assignment.package):
             raise Dropped("stale", "it was trained for another job")
-        state = without_revoked(store.state(), store.enrolled())
-        if counted := state.progress.counted.get(device):
-            if counted.id != upload.update.id:
-                raise Dropped("refused", f"{device} has an expert already")
-            return f"The expert of {device} was in already."
-        state = with_upload(state, method, device, known.keys.signing, upload.update)
+        return role.take_upload(device, known.keys.signing, upload.update)
     except (Dropped, PayloadError) as error:
         raise EdgeflError(f"{path} is refused: {error}. No file was taken.") from error
-    store.keep_upload(state, device)
-    return f"Took the expert of {device}."
-
-
-def _check_job(store: GatewayStore) -> None:
-    if not (job := store.assignment().job).uploads_once:
-        raise EdgeflError(
-            f'{store.folder}: files are for method "one-shot". "{job.method}" needs a broker.'
-        )

@@ -48,8 +48,8 @@ def more_rounds_warning(job: Job) -> str:
 
 def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
     """After a restore, pays for the rounds that were published since the backup, if known."""
-    assignment, checkpoint = store.assignment(), store.checkpoint()
-    job, progress = assignment.job, checkpoint.progress
+    job, checkpoint = store.assignment().job, store.checkpoint()
+    progress = checkpoint.progress
     done, notes = progress.version.round, progress.notes
     if last_round is not None and not job.privacy.protects_devices:
         raise EdgeflError("--last-round is for a job with device-level privacy. Leave it out.")
@@ -69,9 +69,7 @@ def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
         notes = charged(job, notes, noise, lost) if lost else notes
         told = f"The {lost} round(s) lost since the backup are charged to the privacy budget."
         if next_noise(job, notes, done) is None:
-            store.database.put(
-                "assignment", replace(assignment, job=replace(job, rounds=done or 1))
-            )
+            store.save_job(replace(job, rounds=done or 1))
             told += " Nothing is left of it, so the job ends here."
     store.database.put("checkpoint", replace(checkpoint, progress=replace(progress, notes=notes)))
     return told

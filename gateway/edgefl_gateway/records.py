@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from edgefl.job import Job
+from edgefl.job import Job, JobDict
 from edgefl.rounds.gateway_state import JobProgress, Releases
 from edgefl.wire.keys import Identity, PublicKeys, Signed
 
@@ -42,10 +42,14 @@ class Assignment(Struct, frozen=True):
     """The fleet's present job. `validation` is a name within the job's folder."""
 
     number: int
-    job: Job
+    table: JobDict = field(name="job")
     package: bytes = field(name="kit")
     validation: str | None = None
     paused: bool = False
+
+    @property
+    def job(self) -> Job:
+        return Job.from_table(self.table)
 
 
 class EnrolmentRecord(Struct, frozen=True):

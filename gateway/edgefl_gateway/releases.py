@@ -5,8 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from edgefl.job import Job
-from edgefl.rounds.gateway_state import LAST_REMOVAL, GatewayState, SaveReleases
+from edgefl.rounds.gateway_state import GatewayState, SaveReleases
 from edgefl.rounds.rollout import Sign, reissued
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
@@ -54,7 +53,7 @@ def save_releases(store: GatewayStore, save: SaveReleases) -> None:
         notes = _noted(notes, replace(note, reason="put back"), current="replaced")
     with store.database.transaction():
         store.database.put("releases", replace(book, releases=save.releases, notes=notes))
-        store.audit.append(
+        store.record(
             "release", state=save.event, number=save.number, round=save.round, reason=reason
         )
     store.prune()
@@ -65,27 +64,16 @@ def save_releases(store: GatewayStore, save: SaveReleases) -> None:
         log.info("release %s, from round %d, %s", save.number, save.round, how)
 
 
-def check_trains_again(job: Job) -> None:
-    if job.uploads_once:
-        raise EdgeflError(
-            "Each device of this job trains only once, so it can have no more rounds. "
-            "`edgefl gateway new-job` has them train again."
-        )
-
-
 def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
     """With `retrain`, the job also goes on from those weights, and makes up the lost rounds."""
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:
         raise EdgeflError(f"{store.folder}: this job has no earlier release to go back to.")
-    if retrain and assignment.job.pools_experts:
-        raise EdgeflError("Hosts keep only their newest experts, so leave --retrain out.")
+    earlier, done, role = read_release(book.previous.signed), progress.version.round, store.role()
+    role.check_rollback(earlier.version, retrain=retrain)
     if retrain:
-        check_trains_again(assignment.job)
+        role.check_more_rounds()
         check_room_for_rounds(assignment.job, progress)
-    earlier, done = read_release(book.previous.signed), progress.version.round
-    if earlier.version.round < progress.notes.get(LAST_REMOVAL, 0):
-        raise EdgeflError(f"{store.folder}: the earlier release holds a revoked device's expert.")
     releases = replace(
         reissued(book.releases, earlier, signer(store)),
         trial=None,
@@ -112,11 +100,10 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
             restarted = replace(progress, version=version, earlier=())
             store.commit(GatewayState(restarted, weights, {}), None, [])
             rounds = assignment.job.rounds + version.round - earlier.version.round
-            job = replace(assignment.job, rounds=rounds)
-            store.database.put("assignment", replace(assignment, job=job))
+            store.save_job(replace(assignment.job, rounds=rounds))
         book = replace(book, releases=releases, weights=book.previous.weights, previous=None)
         store.database.put("releases", replace(book, notes=notes))
-        store.audit.append(
+        store.record(
             "rollback", number=release.number, round=earlier.version.round, retrain=retrain
         )
     store.prune()

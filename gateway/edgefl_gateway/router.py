@@ -11,7 +11,7 @@ from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
 from edgefl.wire import topics
 from edgefl.wire.gateway_channel import GatewayChannel
-from edgefl.wire.messages import Fetch, Hello, Knock, Message, Status
+from edgefl.wire.messages import PROTOCOL, Fetch, Hello, Knock, Message, Status
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.mosquitto import gateway_address
 from edgefl_gateway.presence import Presences
@@ -26,13 +26,13 @@ class Router:
         self,
         store: GatewayStore,
         rules: Coordinator,
-        ledger: RoundLog,
+        round_log: RoundLog,
         events: Events,
         max_bytes: int,
     ) -> None:
         setup = store.setup()
         self.presences = Presences()
-        self._fleet, self._rules, self._ledger = setup.fleet, rules, ledger
+        self._fleet, self._rules, self._round_log = setup.fleet, rules, round_log
         self._store, self._admission = store, Admission(store)
         self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
         self._lane = topics.MAIN
@@ -49,7 +49,7 @@ class Router:
     def receive(self, packet: Packet) -> tuple[str, Message] | None:
         """Returns a message for the round's rules, with its sender."""
         device = topics.sender_of(packet.topic)
-        self._ledger.count(up=len(packet.payload))
+        self._round_log.count(up=len(packet.payload))
         enrolling = topics.lane_of(packet.topic) == topics.ENROLMENT
         self._lane = topics.ENROLMENT if enrolling else topics.MAIN
         try:
@@ -73,13 +73,15 @@ class Router:
     def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
         credential = self._admission.credential(device, hello, locked_out=locked_out)
         log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
-        known, suits = self._store.registration(device), self._admission.suits(hello)
+        known = self._store.registration(device)
         assert known and known.keys
-        self._rules.on_hello(device, known.keys.signing, suits, time.monotonic())
+        self._rules.on_hello(
+            device, known.keys.signing, PROTOCOL in hello.protocols, time.monotonic()
+        )
         welcome = self._channel.welcome(device, hello, self._admission.offer, credential)
         self.endpoint.send(device, welcome)
 
     def _publish(self, recipient: str, packet: bytes) -> None:
         if self.link.publish(topics.down(self._fleet, recipient, self._lane), packet):
             copies = len(self._rules.roster.members) if recipient == topics.EVERYONE else 1
-            self._ledger.count(down=copies * len(packet))
+            self._round_log.count(down=copies * len(packet))

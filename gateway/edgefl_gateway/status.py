@@ -8,12 +8,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from edgefl.job import Job
-from edgefl.rounds.gateway_state import JobProgress
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
-from edgefl_gateway.deals import hosted_experts
 from edgefl_gateway.live_view import DeviceView, LiveFleet
 from edgefl_gateway.privacy import privacy_status
 from edgefl_gateway.records import EnrolmentRecord
@@ -31,7 +28,7 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
     with store.database.transaction(write=False):
         fleet, assignment, progress = store.setup().fleet, store.assignment(), store.progress()
         book, records, known = store.book(), store.records(), store.devices()
-        enrolled = store.enrolled()
+        role = store.role()
     job, releases, version = assignment.job, book.releases, progress.version
     release = read_release(releases.current) if releases.current else None
     history = [record for number, record in records.items() if 0 < number <= version.round]
@@ -39,28 +36,20 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         {"name": name, **asdict(_view(record, live.devices.get(name, DeviceView()), running))}
         for name, record in known.items()
     ]
-    hosted = hosted_experts(store) if job.pools_experts else None
-    mixture = _mixture(job, progress, enrolled)
-    done = job.ends_with(version.round) and releases.settled >= version.round
-    done &= not (mixture and (mixture["arriving"] or mixture["leaving"]))
-    return {
+    status = {
         "fleet": fleet,
         "job": assignment.number,
         "running": running,
         "paused": assignment.paused,
         "continuous": job.round.new_rows is not None,
-        "done": done,
+        "done": job.ends_with(version.round) and releases.settled >= version.round,
         "round": version.round,
-        "rounds": max(job.rounds, version.round) if mixture else job.rounds,
+        "rounds": job.rounds,
         "weights_sha256": version.sha256.hex(),
         "release": release.number if release else None,
         "release_round": release.version.round if release else None,
         "refusal": releases.refusal,
-        "waiting_for": ""
-        if done
-        else live.waiting_for
-        if running
-        else "The gateway is not running.",
+        "waiting_for": live.waiting_for if running else "The gateway is not running.",
         "present": live.present if running else 0,
         "needed": live.needed,
         "missing": [device["name"] for device in devices if _is_missing(device)],
@@ -71,23 +60,12 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         "metric": next((record.metric for record in history if record.metric), None),
         "releases": [asdict(note) for note in book.notes],
         "history": msgspec.to_builtins(history),
-        "mixture": mixture,
-        "hosted_experts": hosted,
+        "mixture": None,
+        "hosted_experts": None,
         **privacy_status(job, progress),
     }
-
-
-def _mixture(job: Job, progress: JobProgress, enrolled: dict[str, bytes]) -> dict[str, Any] | None:
-    if not job.uploads_once:
-        return None
-    mixed = {name for name, expert in progress.experts.items() if expert.mixed}
-    valid = {name for name, expert in progress.experts.items() if enrolled.get(name) == expert.key}
-    return {
-        "gate": job.one_shot.gate,
-        "experts": sorted(mixed),
-        "arriving": sorted(valid - mixed),
-        "leaving": sorted(mixed - valid),
-    }
+    status |= role.status(status)
+    return status | {"waiting_for": ""} if status["done"] else status
 
 
 def _view(record: EnrolmentRecord, view: DeviceView, running: bool) -> DeviceView:

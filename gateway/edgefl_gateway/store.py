@@ -6,13 +6,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgefl.job import Job
+from edgefl.methods import Method, method_of
+from edgefl.roles.gateway import GatewayContext, GatewayRole
 from edgefl.rounds.catch_up import STEPS_KEPT
 from edgefl.rounds.gateway_state import GatewayState, JobProgress
+from edgefl.rounds.strategy import Strategy
 from edgefl.storage.database import Database
 from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.gateway_channel import Registration
 from edgefl.wire.keys import PublicKeys
-from edgefl.wire.messages import Step
+from edgefl.wire.messages import Step, Version, read_release
 from edgefl_gateway.audit_log import AuditLog
 from edgefl_gateway.records import (
     Assignment,
@@ -39,6 +43,8 @@ ROUNDS_KEPT = 100
 
 
 class GatewayStore:
+    """The gateway's folder: its database, its tensor files and its jobs' packages."""
+
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         if create:
             (folder / TENSORS).mkdir()
@@ -47,7 +53,7 @@ class GatewayStore:
                 f"{folder} is not a gateway's folder: it has no {DATABASE}. "
                 "Make one with `edgefl gateway init`."
             )
-        self.folder = folder
+        self.folder, self.scratch = folder, folder / SCRATCH
         self.database = Database(folder / DATABASE, create=create)
         self.audit = AuditLog(self.database)
         self.tensors = TensorFiles(folder / TENSORS)
@@ -58,6 +64,34 @@ class GatewayStore:
 
     def assignment(self) -> Assignment:
         return self.database.require("assignment", Assignment)
+
+    def save_job(self, job: Job) -> None:
+        """The present job, changed in a way that leaves its model as it is."""
+        self.database.put("assignment", replace(self.assignment(), table=job.to_table()))
+
+    def method(self) -> Method:
+        return method_of(self.assignment().job)
+
+    def strategy(self) -> Strategy:
+        return self.method().strategy(self.package())
+
+    def context(self) -> GatewayContext:
+        setup, present = self.setup(), self.assignment()
+        return GatewayContext(
+            present.job,
+            present.number,
+            self.package(),
+            present.package,
+            setup.fleet,
+            setup.identity,
+            self,
+        )
+
+    def role(self) -> GatewayRole:
+        return self.method().gateway_role(self.context())
+
+    def record(self, event: str, **details: object) -> None:
+        self.audit.append(event, **details)
 
     def job_folder(self, number: int | None = None) -> Path:
         return self.folder / f"job-{number or self.assignment().number}"
@@ -112,6 +146,14 @@ class GatewayStore:
 
     def released_weights(self) -> Weights:
         return self.tensors.load(self.book().weights)
+
+    def release_files(self) -> dict[Version, str]:
+        book = self.book()
+        kept = [(book.previous.signed, book.previous.weights)] if book.previous else []
+        kept += [(signed, book.weights) for signed in [book.releases.current] if signed]
+        if trial := book.releases.trial:
+            kept.append((trial, self.checkpoint().weights))
+        return {read_release(signed).version: file for signed, file in kept}
 
     def step_sizes(self) -> dict[int, int]:
         return self.database.sizes("step")

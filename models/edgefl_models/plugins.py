@@ -37,6 +37,10 @@ class PluginSettings(msgspec.Struct, frozen=True, kw_only=True):
         """The values in a job or a model spec, with defaults for the keys that it lacks."""
         return msgspec.convert(holder.tables.get(cls.table, {}), cls)
 
+    def conflicts(self, job: Any) -> Iterator[str]:
+        """Why these values cannot hold together, or with the rest of the job. One text a cause."""
+        return iter(())
+
 
 class MissingPlugin(EdgeflError):
     """A job or a bundle names a plugin that is not installed here, or that fails to load."""
@@ -51,11 +55,11 @@ def _entry_points() -> metadata.EntryPoints:
 class Registry(Mapping[str, _Plugin], Generic[_Plugin]):
     """The plugins of one entry-point group, by name. Each is imported when first asked for.
 
-    `key` is the job key that chooses among them.
+    `key` is the job key that chooses among them, and `also` holds its values that name no plugin.
     """
 
-    def __init__(self, group: str, key: str) -> None:
-        self.group, self.key = group, key
+    def __init__(self, group: str, key: str, also: tuple[str, ...] = ()) -> None:
+        self.group, self.key, self.also = group, key, also
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(_entry_points().select(group=self.group).names))
@@ -68,16 +72,16 @@ class Registry(Mapping[str, _Plugin], Generic[_Plugin]):
 
     def __getitem__(self, name: str) -> _Plugin:
         """Raises MissingPlugin."""
-        return _load(self.group, self.key, name)
+        return _load(self.group, self.key, self.also, name)
 
 
 @cache
-def _load(group: str, key: str, name: str) -> Any:
+def _load(group: str, key: str, also: tuple[str, ...], name: str) -> Any:
     installed = _entry_points().select(group=group)
     targets = {each.value: each for each in installed.select(name=name)}
     if not targets:
         raise MissingPlugin(
-            f'{key} is "{name}". Choose from: {", ".join(sorted(installed.names))}. '
+            f'{key} is "{name}". Choose from: {", ".join([*sorted(installed.names), *also])}. '
             "Or install the plugin that has it."
         )
     if len(targets) > 1:

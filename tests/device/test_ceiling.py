@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from deployment import TINY_JOB, in_process, write_rows
-from edgefl.method_settings import OneShotSettings
+from edgefl.methods.one_shot.settings import OneShotSettings
 from edgefl.transport.events import Events
 from edgefl.uplink.offers import job_in
 from edgefl.uplink.session import Contact

@@ -1,6 +1,7 @@
 import pytest
 
-from edgefl.codecs import make_exchange
+from edgefl.codecs import codec_name, make_exchange
+from edgefl.codecs.base import Trainables
 from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
 
@@ -10,8 +11,8 @@ SUM, DEVICE = "privacy.secure_sum=true", "privacy.epsilon=4 privacy.unit=device"
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        (f"{SUM} exchange.codec=kmeans", "choose from: rows, grid"),
-        (f"{SUM} exchange.codec=none", "choose from: rows, grid"),
+        (f"{SUM} exchange.codec=kmeans", "choose from: coarse, grid, rows"),
+        (f"{SUM} exchange.codec=none", "choose from: coarse, grid, rows"),
         (f"{SUM} aggregate.rule=median", "compares them"),
         (f"{SUM} aggregate.norm_bound=3", "cannot be checked"),
         (f"{SUM} round.buffer=3", "no late update"),
@@ -44,6 +45,6 @@ def test_settings_that_cannot_hold_together_are_refused_with_the_reason(settings
     [(100, False, False), (10**4, True, False), (10**4, False, True)],
 )
 def test_secure_sum_picks_a_codec_when_the_job_names_none(rows, adapters, coarse):
-    settings, shapes = load_job(None, [SUM]).exchange, {"weight": (rows, 64)}
-    codec = make_exchange(settings, shapes, adapters=adapters, seed=0, summable=True).up
-    assert (codec.levels < 127) == coarse
+    job, model = load_job(None, [SUM]), Trainables({"weight": (rows, 64)}, adapters)
+    assert codec_name(job, model) == ("coarse" if coarse else "grid")
+    assert (make_exchange(job, model).up.levels < 127) == coarse

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgefl.job import Job
-from edgefl.job.file import KEYS, job_text, load_job
+from edgefl.job.file import all_keys, job_text, load_job
 from edgefl_models.errors import EdgeflError
 
 
@@ -25,7 +25,7 @@ def test_every_key_has_a_default(load):
 
 def test_the_manual_names_every_key():
     manual = (Path(__file__).parents[2] / "docs/job-file.md").read_text()
-    keys = (key for key in KEYS if "." in key and not key.startswith("simulate.faults."))
+    keys = (key for key in all_keys() if "." in key and not key.startswith("simulate.faults."))
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
@@ -80,7 +80,9 @@ def test_a_bad_job_names_its_file_and_cause(load, content, message):
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.sampled_from(sorted(KEYS)), st.text() | st.integers().map(str) | st.floats().map(str))
+@given(
+    st.sampled_from(sorted(all_keys())), st.text() | st.integers().map(str) | st.floats().map(str)
+)
 def test_any_setting_gives_a_job_or_a_clear_error(key, value):
     try:
         assert isinstance(load_job(None, [f"{key}={value}"]), Job)

@@ -11,7 +11,7 @@ from benchmarks.scale.replayed_fleet import ReplayedFleet
 from deployment import TINY_JOB, wait_for, write_rows
 from edgefl.harness.nats_cluster import NatsCluster
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.roster import Remembered, Roster
@@ -22,15 +22,15 @@ from edgefl_gateway.status import status_of
 from edgefl_models.weights import weights_sha256
 
 
-def with_each_counted_once(job, method, payloads):
-    weights, memory, any_base = method.first_weights(), {}, Version(0, bytes(32))
+def with_each_counted_once(job, strategy, payloads):
+    weights, memory, any_base = strategy.first_weights(), {}, Version(0, bytes(32))
     roster = Roster({"any": Remembered(ROWS)}, 0, Random(0))
     for _ in range(job.rounds):
-        current = PlainRound(Opening(job, method, Call(any_base, b""), {}, roster, 0))
+        current = PlainRound(Opening(job, strategy, Call(any_base, b""), {}, roster, 0))
         for number, payload in enumerate(payloads):
             current.hold(str(number), Update(b"", any_base, ROWS, None, payload))
-        step, memory = method.gateway.step(current.mean(), memory, b"")
-        weights = method.apply(weights, step)
+        step, memory = strategy.gateway.step(current.mean(), memory, b"")
+        weights = strategy.apply(weights, step)
     return weights_sha256(weights).hex()
 
 
@@ -45,10 +45,12 @@ def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp
         fleet = ReplayedFleet(tmp_path / "fleet", job, cluster.url, recordings, sample)
         try:
             fleet.found()
-            method, folder = make_strategy(job, fleet.package), fleet.gateway_folder
+            strategy, folder = method_of(job).strategy(fleet.package), fleet.gateway_folder
             for file in recordings:
-                update = {n: draw.standard_normal(s, np.float32) for n, s in method.shapes.items()}
-                file.write_bytes(method.up.encode({n: t / 1000 for n, t in update.items()}, b""))
+                update = {
+                    n: draw.standard_normal(s, np.float32) for n, s in strategy.shapes.items()
+                }
+                file.write_bytes(strategy.up.encode({n: t / 1000 for n, t in update.items()}, b""))
             fleet.start_gateway()
             wait_for(lambda: cluster.balancer.taken)
             fleet.start_replaying()
@@ -63,4 +65,4 @@ def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp
             fleet.__exit__()
     status, payloads = status_of(folder), [file.read_bytes() for file in recordings]
     assert [record["devices"] for record in status["history"]] == [4] * 20
-    assert status["weights_sha256"] == with_each_counted_once(job, method, payloads)
+    assert status["weights_sha256"] == with_each_counted_once(job, strategy, payloads)

@@ -9,6 +9,7 @@ from deployment import TINY_JOB, fail, succeed, wait_for, write_rows
 from edgefl.job.file import load_job
 from edgefl.methods.split.defences import make_defence
 from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl_device.accounts import set_ceiling
@@ -60,10 +61,16 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     counted = sum(fleet.records[number]["up_bytes"] for number in (1, 2))
     assert counted > 0.8 * sum(len(packet) for _, packet in seen)
 
-    trial = try_training(TrialSpec("training", package=str(fleet.device_folder("a") / "kit")))
+    trial = try_training(
+        TrialSpec(
+            "training",
+            package=str(fleet.device_folder("a") / "kit"),
+            job=json.dumps(job.to_table()),
+        )
+    )
     assert trial.state == "ok" and "this device's part" in trial.detail
 
-    joined = Joined(package, job.split.cut)
+    joined = Joined(package, SplitSettings.of(job).cut)
     joined.load(model)
     table, confidences = package.task.read(data["a"]), {}
     for defence, strength in (("none", None), ("sparsify", 0.5)):

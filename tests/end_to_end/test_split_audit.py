@@ -6,6 +6,7 @@ import pytest
 
 from edgefl.cli.audit import audit
 from edgefl.job.file import load_job
+from edgefl.methods.split.settings import SplitSettings
 from edgefl_models.errors import EdgeflError
 from notes_data import JOB, write_notes_job
 
@@ -28,7 +29,7 @@ def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path
     assert len({(r["measure"], r["defence"], r.get("strength")) for r in found["results"]}) == 20
     assert all(0 <= result["recovery"] <= 1 for result in found["results"])
     job.write_text(JOB + printed[printed.index("[split]") : printed.index("Report:")])
-    chosen, best = load_job(job, ()).split, found["ranking"][0]["setting"]
+    chosen, best = SplitSettings.of(load_job(job)), found["ranking"][0]["setting"]
     assert best == {"defence": chosen.defence, "strength": chosen.strength}
     assert best in [trial["setting"] for trial in found["confirmed"]]
 

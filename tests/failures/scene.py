@@ -8,7 +8,7 @@ from msgspec import structs
 
 from deployment import Deployment, wait_for
 from edgefl.harness.processes import Child
-from edgefl.job import RoundSettings
+from edgefl.job.tables import RoundSettings
 from edgefl_gateway.records import BrokerRecord
 from edgefl_gateway.store import GatewayStore
 

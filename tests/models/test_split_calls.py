@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from benchmarks.split.exactness import differences
 from edgefl.job.file import load_job
-from edgefl.methods.split.answering import answer
-from edgefl.methods.split.asking import ask
+from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.gateway_client import ask
 from edgefl.methods.split.inference import CalledStage, Inference
 from edgefl.methods.split.model.joined import Joined
 from edgefl.methods.split.model.relay import LocalStage, Relay

@@ -29,13 +29,12 @@ def run_checks(folder: Path, data: Path | None, code: Path | None) -> Iterator[F
     if libraries.state == "failed":
         return
     from edgefl_device.doctor import fleet  # it needs those libraries
-    from edgefl_device.store import POOL
 
     finding, holdings = fleet.check_folder(folder)
     yield finding
     yield from fleet.check_clock_and_broker(holdings.broker, datetime.now(timezone.utc))
     paths = {"kit": holdings.package, "bundle": holdings.bundle, "data": data, "code": code}
-    order = TrialSpec("data", pooled=(folder / POOL).is_dir())
+    order = TrialSpec("data", job=holdings.job)
     order = replace(order, **{key: str(path) for key, path in paths.items() if path})
     if data is None:
         yield Finding("data", "skipped", "name the file to train on with --data")

@@ -25,6 +25,7 @@ class Holdings(NamedTuple):
     broker: Address | None = None
     package: Path | None = None
     bundle: Path | None = None
+    job: str | None = None
 
 
 def check_folder(folder: Path) -> tuple[Finding, Holdings]:
@@ -33,11 +34,17 @@ def check_folder(folder: Path) -> tuple[Finding, Holdings]:
         with closing(store.database):
             store.database.check()
             status, broker = read_status(store), broker_address(store)
+            offer = store.membership().offer
     except (EdgeflError, OSError) as error:
         fix = "Name the folder that `edgefl device enrol` made, and run as the user who owns it."
         return Finding("device", "failed", str(error), fix), Holdings()
     package = folder / PACKAGE if (folder / PACKAGE).exists() else None
-    holdings = Holdings(broker, package, status["bundle"] and Path(status["bundle"]))
+    holdings = Holdings(
+        broker,
+        package,
+        status["bundle"] and Path(status["bundle"]),
+        offer.job.decode() if offer else None,
+    )
     detail = f"{status['name']} of {status['fleet']}: {status['state']}, round {status['round']}"
     if not status["enrolled"]:
         fix = "Start the gateway, and `edgefl device run` here, which finishes enrolling."

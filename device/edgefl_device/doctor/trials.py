@@ -21,6 +21,7 @@ from edgefl_device.doctor.finding import Finding
 from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
+    from edgefl.methods import Method
     from edgefl_models.examples import Examples
     from edgefl_models.package import ModelPackage
 
@@ -34,7 +35,7 @@ class TrialSpec(Struct, frozen=True):
     bundle: str | None = None
     data: str | None = None
     code: str | None = None
-    pooled: bool = False  # the whole model may not fit, and the device never builds it
+    job: str | None = None  # as JSON; there is one wherever there is a package
 
 
 def _use(module: str) -> Any:
@@ -50,6 +51,14 @@ def _package(folder: str) -> "ModelPackage":
     from edgefl_models.package import ModelPackage
 
     return ModelPackage(Path(folder))
+
+
+def _method(order: TrialSpec) -> "Method":
+    from edgefl.job import Job
+    from edgefl.methods import method_of
+
+    assert order.job
+    return method_of(Job.from_table(msgspec.json.decode(order.job)))
 
 
 def try_libraries(order: TrialSpec) -> Finding:
@@ -101,19 +110,9 @@ def try_training(order: TrialSpec) -> Finding:
         layer = torch.nn.TransformerEncoderLayer(32, 4, 64)
         layer(torch.randn(16, 8, 32)).square().mean().backward()
     else:
-        from edgefl.methods.split.model.trainer import Absent, EndsTrainer, trainer_for
-
-        model, package = "the job's model", _package(order.package)
-        if order.pooled:
-            from edgefl.methods.pooled_experts.model.layout import BackbonePackage
-            from edgefl.methods.pooled_experts.model.routing import backbone_trainer
-
-            model, package = "the job's backbone", BackbonePackage(package.folder)
-            trainer = backbone_trainer(package)
-        else:
-            trainer = trainer_for(package, code=Path(order.code) if order.code else None)
-        if isinstance(trainer, EndsTrainer):
-            model, trainer.remote = "this device's part of the job's model", Absent()
+        method, code = _method(order), Path(order.code) if order.code else None
+        model, trainer = method.device_model, method.trainer(_package(order.package), code=code)
+        package = trainer.package
         examples, began = _made_up_examples(package), time.perf_counter()
         trainer.train(package.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
     where = "the GPU" if order.package and torch.cuda.is_available() else "one core"
@@ -147,7 +146,7 @@ def try_prediction(order: TrialSpec) -> Finding:
     began = time.perf_counter()
     if order.bundle:
         model, outputs = "the release", Predictor(order.bundle, threads=1).probe()
-    elif order.package and not order.pooled:
+    elif order.package and not _method(order).collects_models:  # that model may not fit
         with tempfile.TemporaryDirectory(prefix="edgefl-") as bundle:
             package = _package(order.package)
             write_bundle(package, package.initial_weights(0), Path(bundle))

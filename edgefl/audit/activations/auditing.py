@@ -20,6 +20,6 @@ def audit_activations(
     """Without `defences`, a split job is tried under all."""
     with tempfile.TemporaryDirectory(prefix="edgefl-audit-") as name:
         job, rows = divide(job, Path(name), progress.note)
-        if job.pools_experts:
+        if job.method == "pooled-experts":
             return PooledAudit(job, rows, Path(name), progress).run(minutes or MINUTES)
         return SplitAudit(job, rows, Path(name), progress).run(minutes or MINUTES, defences)

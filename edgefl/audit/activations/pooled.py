@@ -30,6 +30,7 @@ from edgefl.audit.rows import Rows
 from edgefl.job import Job
 from edgefl.methods.pooled_experts.host import wire_bits
 from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.settings import PooledSettings
 from edgefl.methods.pooled_experts.turn import Turn
 from edgefl.methods.split.defences.catalogue import NONE
 from edgefl.methods.split.defences.lexicon import Lexicon
@@ -57,7 +58,7 @@ class PooledAudit:
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._progress = job, progress
         self._package = package = build_job_package(folder / "kit", job, rows.sample)
-        if package.spec.input_kind != "text":
+        if package.spec.modality != "text":
             raise EdgeflError(
                 "For pooled experts the audit recovers tokens, and this job's inputs are numbers."
             )
@@ -114,7 +115,7 @@ class PooledAudit:
             turn = Turn(name, done + 1, experts, lambda: pool.pool, lambda: False)
             seed, progress = derive_seed(job.seed, name, done + 1), job.progress(done)
             state, _ = turn.take(trainer, self._backbones[name], examples, seed, progress)
-            takers = self._examples if job.pooled.backbone == "relay" else [name]
+            takers = self._examples if PooledSettings.of(job).backbone == "relay" else [name]
             self._backbones.update(dict.fromkeys(takers, state))
 
     def _attack(self, sender: Weights, host: Weights, done: int) -> Iterator[HostView]:

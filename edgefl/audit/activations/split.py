@@ -23,6 +23,7 @@ from edgefl.audit.findings import Gap
 from edgefl.audit.rows import Rows
 from edgefl.job import Job
 from edgefl.methods.split.defences.catalogue import DEFENCES, NONE, check_fit, misfit
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.errors import EdgeflError
@@ -41,7 +42,7 @@ class SplitAudit:
         package = build_job_package(folder / "kit", job, rows.sample)
         self._laboratory = Laboratory(job, package.folder, rows)
         self._placement = self._laboratory.placement
-        check_fit(job.split.defence, self._placement)
+        check_fit(SplitSettings.of(job).defence, self._placement)
 
     def run(self, minutes: float, defences: Sequence[str]) -> SplitFindings:
         job, settings = self._job, [*dict.fromkeys(self._settings(defences or [*DEFENCES]))]
@@ -61,7 +62,7 @@ class SplitAudit:
         taken, bargain = ranking[0].leak.measures, verdict.cheapest_halving(confirmed)
         self._gaps += [Gap(name, NONE, WHY_NOT[name]) for name in MEASURES if name not in taken]
         spec = self._placement.package.spec
-        unit = "the tokens" if spec.input_kind == "text" else "the inputs' variance"
+        unit = "the tokens" if spec.modality == "text" else "the inputs' variance"
         return SplitFindings(
             method=job.method,
             model=job.model.name,
@@ -70,7 +71,7 @@ class SplitAudit:
             results=[r for t in ranking for r in results_of(t.leak, t.setting, t.score)],
             not_measured=self._gaps,
             notes=self._progress.notes,
-            cut=f"{job.split.shape}, cut after {job.split.head_layers} of "
+            cut=f"{SplitSettings.of(job).shape}, cut after {SplitSettings.of(job).head_layers} of "
             f"{self._placement.depth} layers",
             effort=effort,
             ranking=ranking,
@@ -97,8 +98,8 @@ class SplitAudit:
 
     def _settings(self, defences: Sequence[str]) -> Iterator[Setting]:
         yield Setting()
-        if (own := self._job.split.defence) != NONE:
-            yield Setting(own, self._job.split.strength or DEFENCES[own].default)
+        if (own := SplitSettings.of(self._job).defence) != NONE:
+            yield Setting(own, SplitSettings.of(self._job).strength or DEFENCES[own].default)
         for name in defences:
             if reason := misfit(name, self._placement):
                 self._gaps.append(Gap(None, name, reason))

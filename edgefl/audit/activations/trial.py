@@ -33,6 +33,7 @@ from edgefl.methods.split.defences.catalogue import NONE
 from edgefl.methods.split.defences.lexicon import Lexicon
 from edgefl.methods.split.model.guard import Guard
 from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.seeds import derive_seed
 from edgefl.wire.tensors import Matrix, NotFinite, decode_matrix, encode_matrix
 from edgefl_models.errors import EdgeflError
@@ -68,7 +69,7 @@ class Laboratory:
 
     def __init__(self, job: Job, package_folder: Path, rows: Rows) -> None:
         self._job, self.package = job, ModelPackage(package_folder)
-        self._joined = Joined(self.package, job.split.cut)
+        self._joined = Joined(self.package, SplitSettings.of(job).cut)
         self.placement, self._ends = self._joined.placement, self._joined.device
         self._joined.trainer.remote = self._tap = Tap(self._joined.gateway, self._carry)
         self._train, self._public, self._test = (
@@ -134,7 +135,7 @@ class Laboratory:
         return weights, targets
 
     def _carry(self, matrix: Matrix) -> Matrix:
-        bits = self._job.split.bits(self.package.spec.train.bits)
+        bits = SplitSettings.of(self._job).bits(self.package.spec.train.bits)
         return decode_matrix(encode_matrix(matrix, bits), *matrix.shape)
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from edgefl.audit.activations.findings import DefenceTrial
 from edgefl.audit.activations.trial import Laboratory, Pace, TrialOrder
 from edgefl.audit.rows import Rows
 from edgefl.job import Job
+from edgefl.simulation.settings import SimulateSettings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.scores import Score
 
@@ -28,7 +29,9 @@ class Workers:
 
     def __init__(self, own: Laboratory, job: Job, rows: Rows) -> None:
         self._own, self._pool = own, None
-        self._count = count = job.simulate.workers or min(MAX_BY_DEFAULT, os.cpu_count() or 1)
+        self._count = count = SimulateSettings.of(job).workers or min(
+            MAX_BY_DEFAULT, os.cpu_count() or 1
+        )
         if count > 1:
             context = multiprocessing.get_context("spawn")
             watched, self._lifeline = context.Pipe(duplex=False)

@@ -10,7 +10,7 @@ from edgefl.bench.flower import no_training
 from edgefl.bench.flower.side import Contest, Mark, Meter, wait_until
 from edgefl.bench.memory import peak_mb
 from edgefl.harness.brokers import LOOPBACK, Broker, installed
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.simulation.fleet import EDGEFL, Fleet
 from edgefl.storage.database import Database
 from edgefl.wire.messages import Step
@@ -38,7 +38,7 @@ class EdgeflSide:
         self._database = stack.enter_context(
             closing(Database(self.fleet.gateway_folder / "gateway.db"))
         )
-        self._method = make_strategy(self.fleet.resolved_job(), self.fleet.package)
+        self._strategy = method_of(self.fleet.resolved_job()).strategy(self.fleet.package)
         self._weights: Weights = {}
         self._log = folder / "gateway.log"
 
@@ -53,8 +53,8 @@ class EdgeflSide:
 
     def weights(self, round_number: int) -> Weights:
         step = self._database.require("step", Step, round_number)
-        before = self._weights or self._method.first_weights()
-        self._weights = self._method.apply(before, step.payload)
+        before = self._weights or self._strategy.first_weights()
+        self._weights = self._strategy.apply(before, step.payload)
         return self._weights
 
     def server_peak_mb(self) -> float:

@@ -19,6 +19,7 @@ from edgefl.bench.flower.side import Contest, Mark, Meter, wait_until
 from edgefl.bench.memory import peak_mb
 from edgefl.harness.brokers import LOOPBACK, free_port, is_listening
 from edgefl.harness.processes import Child
+from edgefl.simulation.settings import SimulateSettings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
@@ -73,7 +74,9 @@ class FlowerSide:
         program = ["python", "-m", f"{apps.__name__}.direct", self._orders_file]
         self._start_server(*program)
         orders = self._orders
-        workers = min(len(orders.clients), orders.job.simulate.workers or os.cpu_count() or 1)
+        workers = min(
+            len(orders.clients), SimulateSettings.of(orders.job).workers or os.cpu_count() or 1
+        )
         for worker in range(workers):
             self._start(f"clients-{worker}", *program, worker, workers)
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from edgefl.harness.rehearsal.party import Party
 from edgefl.harness.rehearsal.schedule import Board
-from edgefl.harness.rehearsal.toy import METHOD, identity_of, train
+from edgefl.harness.rehearsal.toy import STRATEGY, identity_of, train
 from edgefl.harness.rehearsal.world import Letter
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
@@ -34,7 +34,7 @@ class Device(Party):
     def __init__(self, board: Board, gateway: Party) -> None:
         super().__init__(board.name, gateway.world, gateway.promise)
         self.board = board
-        self._first = self.promise.versions[0], METHOD.first_weights()
+        self._first = self.promise.versions[0], STRATEGY.first_weights()
         self.disk = DeviceState(*self._first, {}, None, LastRelease())
         self._gateway = gateway
         self._hellos = itertools.count()
@@ -70,8 +70,8 @@ class Device(Party):
         self._garbles_next = True
 
     def _boot(self) -> None:
-        job, method, identity = self.promise.job, self.promise.method, identity_of(self.name)
-        self.rules = participant_in(job, method, replace(self.disk), identity, self.world.random)
+        job, strategy, identity = self.promise.job, self.promise.strategy, identity_of(self.name)
+        self.rules = participant_in(job, strategy, replace(self.disk), identity, self.world.random)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, self.world.random)
         self._greeted_at = -FIRST_ASK_S
         self._challenges: set[bytes] = set()
@@ -178,7 +178,7 @@ class Device(Party):
             return
         draws = self.world.random.random() if order.fresh_draws else order.call.base.round
         self._model = train(order.weights, self.name, draws)
-        done = order.contribution(self.promise.method, self._model, self.board.rows, loss=1.0)
+        done = order.contribution(self.promise.strategy, self._model, self.board.rows, loss=1.0)
         if self._garbles_next and not self.promise.job.privacy.secure_sum:
             self._garbles_next, name = False, b"garbled %d" % len(self._garbled)
             self._garbled.add(name)

@@ -1,5 +1,6 @@
 """The real coordinator, with a store in memory and the sessions of the gateway's channel."""
 
+import dataclasses
 import itertools
 
 import msgspec
@@ -75,10 +76,10 @@ class Gateway(Party):
     def _boot(self) -> None:
         disk, now = self.disk, self.world.now
         self.promise.on_gateway_start(disk.state)
-        method = self.promise.method._replace(gateway=self.promise)
+        strategy = dataclasses.replace(self.promise.strategy, gateway=self.promise)
         rollout = Rollout(self._job, disk.releases, unsigned, now)
         self.rules = Coordinator(
-            self._job, method, disk.state, rollout, disk, now, self.world.random
+            self._job, strategy, disk.state, rollout, disk, now, self.world.random
         )
         self.rules.roster.expect(disk.enrolled, now)
         self._sequence = itertools.count(1)

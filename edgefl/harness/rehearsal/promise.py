@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from edgefl.harness.rehearsal.toy import METHOD, SUMMABLE_METHOD
+from edgefl.harness.rehearsal.toy import LINEAR_STRATEGY, STRATEGY
 from edgefl.job import Job
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.gateway_state import Commit, GatewayState, Releases
@@ -27,8 +27,8 @@ class Promise:
     """It also stands in front of the method's gateway half, to see what a round summed."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.method = job, SUMMABLE_METHOD if job.privacy.secure_sum else METHOD
-        self.weights = METHOD.first_weights()
+        self.job, self.strategy = job, LINEAR_STRATEGY if job.privacy.secure_sum else STRATEGY
+        self.weights = STRATEGY.first_weights()
         self.versions = [Version(0, weights_sha256(self.weights))]
         self.fates: dict[tuple[str, bytes], str] = {}
         self._mean: Weights = {}
@@ -41,7 +41,7 @@ class Promise:
 
     def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
         self._mean = dict(mean)
-        return METHOD.gateway.step(mean, memory, plan)
+        return STRATEGY.gateway.step(mean, memory, plan)
 
     def on_gateway_start(self, state: GatewayState) -> None:
         require(state.progress.version == self.versions[-1], "a committed round was lost")
@@ -51,14 +51,14 @@ class Promise:
         follows = (step.version.round, step.parent) == (last.round + 1, last.sha256)
         require(follows, "a committed round was lost")
         require(step.version.round <= self.job.rounds, "a round ran after the last")
-        self.weights = METHOD.apply(self.weights, step.payload)
+        self.weights = STRATEGY.apply(self.weights, step.payload)
         require(weights_sha256(self.weights) == step.version.sha256, "a step has the wrong hash")
         minimum = settings.buffer or settings.quorum or 1
         require(len(commit.devices) >= minimum, "a round closed without its quorum")
         counted = commit.state.progress.counted
         updates = [self._count(name, counted[name].id, last.round) for name in commit.devices]
         shares = (
-            self.method.up.decode(u.payload)["w"]
+            self.strategy.up.decode(u.payload)["w"]
             * (u.rows / math.sqrt(1 + last.round - u.base.round))
             for u in updates
         )

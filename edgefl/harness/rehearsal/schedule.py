@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from edgefl.job import Job, ReleaseSettings, RoundSettings
-from edgefl.privacy.settings import PrivacySettings
+from edgefl.job import Job
+from edgefl.job.tables import PrivacySettings, ReleaseSettings, RoundSettings
 
 
 class Board(NamedTuple):

@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.base import Codec
 from edgefl.codecs.grid import GridCodec
-from edgefl.methods.federated.device import FederatedDevice
-from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.rounds.strategy import Strategy
+from edgefl.rounds.strategy import DeviceHalf, OptimizingGateway, Strategy
 from edgefl.wire.keys import Identity
 from edgefl_models.weights import Weights
 
@@ -17,11 +17,8 @@ SIZE = 16
 GRAIN = np.float32(1 / 64)
 
 
-class RoundingCodec:
+class RoundingCodec(Codec):
     """Lossy, so that there are residuals. Four of its steps weigh as much as a snapshot."""
-
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         return np.rint(update["w"] / GRAIN).astype(np.int8).tobytes()
@@ -32,17 +29,17 @@ class RoundingCodec:
         return {"w": np.frombuffer(payload, np.int8) * GRAIN}
 
 
-CODEC = RoundingCodec()
-METHOD = Strategy(
-    {"w": (SIZE,)},
+CODEC = RoundingCodec({"w": (SIZE,)})
+STRATEGY = Strategy(
+    CODEC.shapes,
     lambda: {"w": np.zeros(SIZE, np.float32)},
     CODEC,
     CODEC,
-    FederatedGateway(CODEC, momentum=0.5),
-    FederatedDevice(CODEC),
+    OptimizingGateway(CODEC, momentum=0.5),
+    DeviceHalf(CODEC),
 )
-GRID = GridCodec(METHOD.shapes)
-SUMMABLE_METHOD = METHOD._replace(up=GRID, device=FederatedDevice(GRID))
+GRID = GridCodec(STRATEGY.shapes)
+LINEAR_STRATEGY = replace(STRATEGY, up=GRID, device=DeviceHalf(GRID))
 
 
 @functools.cache

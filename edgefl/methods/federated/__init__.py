@@ -1,35 +1,65 @@
-"""Federated averaging with momentum, compressed both ways with residuals."""
+"""Federated averaging (FedAvg), compressed both ways with error feedback."""
 
-from edgefl.codecs import make_exchange
+import dataclasses
+
+from msgspec.structs import replace
+
 from edgefl.codecs.payload import value_count
 from edgefl.job import Job
-from edgefl.methods.federated.device import DeviceAhead, FederatedDevice
-from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.rounds.strategy import Learnable, Strategy
+from edgefl.job.conflicts import takes_budgets
+from edgefl.methods import Method
+from edgefl.rounds.strategy import DeviceHalf, Encoded, Strategy
+from edgefl_models.package import ModelPackage
+from edgefl_models.weights import Weights, add, scale
 
+# A new job's bits for each trainable value, up and down.
+ADAPTER_BITS = 0.83, 0.83
+LANGUAGE_BITS = 1.27, 3.0
+SMALLEST_MODEL = 150_000  # trainable values; a smaller one has little to save
 TIGHT_BITS_A_VALUE = 0.5
+# Shares of the residual, chosen on validation data.
+AHEAD = 0.5
+KEPT = 0.9
 
 
-def _is_tight(kb_up: float | None, model: Learnable) -> bool:
-    if kb_up is None or model.adapters:
-        return False
-    return kb_up * 8000 < TIGHT_BITS_A_VALUE * value_count(model.shapes)
+class Federated(Method):
+    """The default method: every round, the gateway combines the devices' updates."""
+
+    takes_budgets = passes_regions = True
+
+    def resolved(self, package: ModelPackage) -> Job:
+        """With byte budgets where they suit, unless the job says how to compress."""
+        job, values = super().resolved(package), value_count(package.shapes)
+        given = job.exchange
+        chosen = given.keep_up or given.keep_down or given.centroids
+        suited = values >= SMALLEST_MODEL and (package.adapters or package.language)
+        # The other aggregators keep every update of a round, and only a sparse one stays small.
+        if chosen or not suited or job.aggregate.rule != "mean" or not takes_budgets(job):
+            return job
+        each = ADAPTER_BITS if package.adapters else LANGUAGE_BITS
+        up, down = (round(bits * values / 8000) for bits in each)
+        budgets = replace(given, kb_up=given.kb_up or up, kb_down=given.kb_down or down)
+        return replace(job, exchange=budgets)
+
+    def strategy(self, package: ModelPackage) -> Strategy:
+        usual, kb_up = super().strategy(package), self.job.exchange.kb_up
+        tight = kb_up and kb_up * 8000 < TIGHT_BITS_A_VALUE * value_count(package.shapes)
+        if tight and not package.adapters:
+            return dataclasses.replace(usual, device=DeviceAhead(usual.up))
+        return usual
 
 
-def federated(job: Job, model: Learnable) -> Strategy:
-    exchange = make_exchange(
-        job.exchange,
-        model.shapes,
-        adapters=model.adapters,
-        seed=job.seed,
-        language=model.language,
-        summable=job.privacy.secure_sum,
-    )
-    return Strategy(
-        model.shapes,
-        lambda: model.initial_weights(job.seed),
-        exchange.up,
-        exchange.down,
-        FederatedGateway(exchange.down, exchange.momentum),
-        (DeviceAhead if _is_tight(job.exchange.kb_up, model) else FederatedDevice)(exchange.up),
-    )
+class DeviceAhead(DeviceHalf):
+    """Error feedback for a budget so tight that the residual would pile up and go stale.
+
+    It trains on from a part of what it has not yet sent, which it would otherwise learn and owe
+    again, and it lets the residual fade.
+    """
+
+    def model(self, shared: Weights, memory: Weights) -> Weights:
+        return add(shared, scale(memory, AHEAD)) if memory else shared
+
+    def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
+        not_in_trained = scale(memory, 1 - AHEAD)
+        payload, residual = super().update(shared, not_in_trained, trained, plan)
+        return Encoded(payload, scale(residual, KEPT))

@@ -11,27 +11,21 @@ from typing import Any, NamedTuple, cast
 from msgspec.structs import replace
 
 from edgefl.codecs import PayloadError
-from edgefl.methods.one_shot import OneShot
 from edgefl.methods.one_shot.expert_set import EXPERT
 from edgefl.methods.one_shot.intake import with_upload, without_revoked
+from edgefl.methods.one_shot.strategy import OneShotStrategy
 from edgefl.rounds.catch_up import steps_message
 from edgefl.rounds.coordinator import GATHER_S, Actions, Coordinator
-from edgefl.rounds.gateway_state import (
-    LAST_REMOVAL,
-    Commit,
-    GatewayState,
-    Keep,
-    Opened,
-    Reject,
-    Send,
-    WorkOut,
-)
+from edgefl.rounds.gateway_state import Commit, GatewayState, Keep, Opened, Reject, Send, WorkOut
 from edgefl.rounds.roster import RosterEntry
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Call, Notice, Step, Update, Verdict, Version
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.mixture_layout import part
 from edgefl_models.weights import weights_sha256
+
+# In JobProgress.notes: the last round that took an expert out of the mixture.
+LAST_REMOVAL = "last_removal"
 
 
 class _Change(NamedTuple):
@@ -40,6 +34,8 @@ class _Change(NamedTuple):
 
 
 class OneShotCoordinator(Coordinator):
+    """The gateway's rules for a one-shot job."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._building: _Change | None = None
@@ -64,14 +60,14 @@ class OneShotCoordinator(Coordinator):
 
     @property
     def ready(self) -> set[str]:
-        return self.roster.available() | self.state.progress.experts.keys() | self._refused
+        return self.roster.available() | self.state.progress.uploads.keys() | self._refused
 
     @property
     def waiting_for(self) -> str:
         if self._building:
             return "Building the gate."
         if expected := len(self._expected()):
-            return f"Waiting for {expected} upload(s); {len(self.state.progress.experts)} are in."
+            return f"Waiting for {expected} upload(s); {len(self.state.progress.uploads)} are in."
         return "Listening for late devices." if self.version.round else ""
 
     def expect(self, enrolled: Mapping[str, bytes], now: float) -> None:
@@ -87,18 +83,18 @@ class OneShotCoordinator(Coordinator):
         (added, removed), seconds = self._building, now - self._opened_at
         self._building = self._opened_at = None
         progress, weights, memory = self.state
-        weights = self._method.apply(weights, payload)
+        weights = self._strategy.apply(weights, payload)
         version = Version(self.version.round + 1, weights_sha256(weights))
         step = Step(progress.version.sha256, version, payload)
         progress = replace(
             progress,
             version=version,
-            experts=progress.experts | {n: replace(progress.experts[n], mixed=True) for n in added},
+            uploads=progress.uploads | {n: replace(progress.uploads[n], mixed=True) for n in added},
             notes=progress.notes | ({LAST_REMOVAL: version.round} if removed else {}),
         )
         waiting = {name: upload for name, upload in memory.items() if name not in added}
         self.state = GatewayState(progress, weights, waiting)
-        losses = [loss for name in added if (loss := progress.experts[name].loss) is not None]
+        losses = [loss for name in added if (loss := progress.uploads[name].loss) is not None]
         return [
             Commit(self.state, step, added, fmean(losses) if losses else None, seconds),
             Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
@@ -107,7 +103,7 @@ class OneShotCoordinator(Coordinator):
 
     def _expected(self) -> set[str]:
         """Who may yet upload. A device is `joining` until it knows whether it has data."""
-        settled = self.state.progress.experts.keys() | self._refused
+        settled = self.state.progress.uploads.keys() | self._refused
         return {
             name
             for name, member in self.roster.members.items()
@@ -115,7 +111,7 @@ class OneShotCoordinator(Coordinator):
         }
 
     def _removed(self) -> set[str]:
-        staying = {name for name, each in self.state.progress.experts.items() if each.mixed}
+        staying = {name for name, each in self.state.progress.uploads.items() if each.mixed}
         return part(self.state.weights, EXPERT).keys() - staying
 
     def _waits_for(self, device: str, member: RosterEntry) -> bool:
@@ -134,7 +130,7 @@ class OneShotCoordinator(Coordinator):
                 member.verdict = Verdict(update.id, "refused")
             return []
         try:
-            self.state = with_upload(self.state, self._method, device, member.signing_key, update)
+            self.state = with_upload(self.state, self._strategy, device, member.signing_key, update)
         except PayloadError as error:
             self._refused.add(device)
             member.verdict = Verdict(update.id, "refused")
@@ -201,16 +197,16 @@ class OneShotCoordinator(Coordinator):
         return gathered and enough and uploads >= quorum
 
     def _build(self, now: float) -> Actions:
-        _, shelf, waiting = self.state
+        _, expert_set, waiting = self.state
         change = _Change(tuple(sorted(waiting)) if self._may_add(now) else (), self._removed())
         if not any(change):
             return []
-        experts = {n: t for n, t in part(shelf, EXPERT).items() if n not in change.removed}
+        experts = {n: t for n, t in part(expert_set, EXPERT).items() if n not in change.removed}
         experts |= {name: waiting[name] for name in change.added}
         wanted = {EXPERT + name: upload for name, upload in experts.items()}
-        gateway, self._building = cast(OneShot, self._method).gateway, change
+        gateway, self._building = cast(OneShotStrategy, self._strategy).gateway, change
 
         def work(stopped: Callable[[], bool]) -> bytes:
-            return gateway.step(wanted, shelf, b"", stopped).payload
+            return gateway.step(wanted, expert_set, b"", stopped).payload
 
         return [*self._open(now), WorkOut(work)]

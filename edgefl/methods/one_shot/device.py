@@ -1,23 +1,44 @@
-"""The device's half. It trains from the job's first weights, however late it comes."""
+"""A device in a one-shot job."""
 
-from dataclasses import dataclass
+from random import Random
 
-from edgefl.methods.one_shot.assembly import MixtureAssembly
-from edgefl.rounds.strategy import Encoded
-from edgefl_models.weights import Weights, subtract
+from edgefl.roles.device import DeviceRole
+from edgefl.rounds.device_state import DeviceState, Pause
+from edgefl.rounds.participant import Actions, Participant
+from edgefl.rounds.strategy import Strategy
+from edgefl.wire.messages import Activity
 
 
-@dataclass(frozen=True)
-class OneShotDevice:
-    assembly: MixtureAssembly
+class OneShotParticipant(Participant):
+    """A device's rules. It stays `joining` until it has read its data, or a finished job
+    would send it away.
+    """
 
-    def model(self, shared: Weights, memory: Weights) -> Weights:
-        return self.assembly.first()
+    def __init__(
+        self, strategy: Strategy, state: DeviceState, random: Random, has_data: bool
+    ) -> None:
+        super().__init__(strategy, state, random)
+        self._reading = has_data
 
-    def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
-        first = self.assembly.first()
-        change = subtract({name: trained[name] for name in first}, first)
-        return Encoded(self.assembly.codec.encode(trained | change, plan), {})
+    @property
+    def activity(self) -> Activity:
+        # One that has uploaded, and is done, never reads its data again.
+        unsure = self._reading and not (self.state.ending and self.state.offered >= 0)
+        return "joining" if unsure else super().activity
 
-    def take_back(self, memory: Weights, payload: bytes) -> Weights:
-        return memory
+    @property
+    def done(self) -> bool:
+        """An ending that it has stored may be from before an expert came or went."""
+        return super().done and self._follower.want() is None
+
+    def on_capacity(self, rows: int, problem: str, pause: Pause | None, now: float) -> Actions:
+        self._reading = False
+        return super().on_capacity(rows, problem, pause, now)
+
+
+class OneShotDeviceRole(DeviceRole):
+    """One-shot learning's part in a device."""
+
+    def participant(self, state: DeviceState) -> Participant:
+        has_data = self.context.owner.training is not None
+        return OneShotParticipant(self.strategy, state, Random(), has_data)

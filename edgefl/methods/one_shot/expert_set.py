@@ -1,7 +1,7 @@
 """What the parties of a one-shot job hold in common: each expert's upload, and the gate.
 
 They stay compressed, as tensors of bytes, so that they are hashed, stored and sent as any other
-method's weights are. The shelf starts empty.
+method's weights are. The expert set starts empty.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.base import Codec
 from edgefl_models.weights import Weights
 
 FORMAT = b"\x01"
@@ -20,11 +21,8 @@ def as_tensors(contents: Mapping[str, bytes]) -> Weights:
     return {name: np.frombuffer(content, np.uint8) for name, content in contents.items()}
 
 
-class ExpertSetCodec:
-    """A step holds the entries that change. An empty one is taken off the shelf."""
-
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
+class ExpertSetCodec(Codec):
+    """The codec of a step, which holds the entries that change. An empty one is removed."""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         return FORMAT + safetensors.numpy.save(update)

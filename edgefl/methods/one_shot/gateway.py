@@ -1,47 +1,64 @@
-"""The gateway's half. It builds the gate from the uploads alone."""
+"""The gateway in a one-shot job."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import zstandard
+from edgefl.methods import method_of
+from edgefl.methods.one_shot.coordinator import LAST_REMOVAL, OneShotCoordinator
+from edgefl.methods.one_shot.intake import with_upload, without_revoked
+from edgefl.methods.one_shot.settings import OneShotSettings
+from edgefl.roles.gateway import GatewayRole
+from edgefl.rounds.coordinator import Coordinator
+from edgefl.wire.errors import Dropped
+from edgefl.wire.messages import Update, Version
+from edgefl_models.errors import EdgeflError
 
-from edgefl.methods.one_shot.assembly import MixtureAssembly
-from edgefl.methods.one_shot.expert_set import ExpertSetCodec, as_tensors, changes
-from edgefl.rounds.strategy import Encoded
-from edgefl_models.mixture_layout import GATE, GRAPH
-from edgefl_models.weights import Weights
 
+class OneShotGatewayRole(GatewayRole):
+    """One-shot learning's part in the gateway."""
 
-@dataclass(frozen=True)
-class OneShotGateway:
-    assembly: MixtureAssembly
-    code: Path | None
+    def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
+        return OneShotCoordinator(*arguments, paused=paused)
 
-    def step(
-        self, mean: Weights, memory: Weights, plan: bytes, stopped: Callable[[], bool] = bool
-    ) -> Encoded:
-        """`mean` is the experts that the shelf is to hold, and `memory` the shelf as it is.
+    def check_more_rounds(self) -> None:
+        raise EdgeflError(
+            "Each device of this job trains only once, so it can have no more rounds. "
+            "`edgefl gateway new-job` has them train again."
+        )
 
-        It may take minutes. Once `stopped` is true it hurries, and its result is of no use.
-        """
-        shelf = mean | self._gate(mean, stopped) if mean else {}
-        return Encoded(ExpertSetCodec().encode(changes(memory, shelf), plan), {})
+    def check_rollback(self, earlier: Version, *, retrain: bool) -> None:
+        if earlier.round < self.store.progress().notes.get(LAST_REMOVAL, 0):
+            raise EdgeflError(
+                f"{self.store.folder}: the earlier release holds a revoked device's expert."
+            )
 
-    def _gate(self, experts: Weights, stopped: Callable[[], bool]) -> Weights:
-        assembly, settings = self.assembly, self.assembly.settings
-        if settings.gate == "average":
-            return {}
-        # Imported late: a device that only serves has neither torch nor onnx.
-        from edgefl.methods.one_shot.model.graph import mixture_graph
+    def revocation_note(self, device: str) -> str:
+        has_expert = device in self.store.progress().uploads
+        return "Its expert goes when the gateway next runs a round." if has_expert else ""
 
-        mixture, learned = assembly.mixture(experts), {}
-        if settings.gate == "generator" and mixture.size > 1:
-            from edgefl.methods.one_shot.model.generator_gate import train_gate
+    def take_upload(self, device: str, key: bytes, update: Update) -> str:
+        state = without_revoked(self.store.state(), self.store.enrolled())
+        if counted := state.progress.counted.get(device):
+            if counted.id != update.id:
+                raise Dropped("refused", f"{device} has an expert already")
+            return f"The expert of {device} was in already."
+        strategy = method_of(self.job).strategy(self.context.package)
+        self.store.keep_upload(with_upload(state, strategy, device, key, update), device)
+        return f"Took the expert of {device}."
 
-            steps, seed = settings.generator_steps, assembly.seed
-            assert steps
-            learned = train_gate(assembly.package, mixture, steps, seed, self.code, stopped)
-            mixture = mixture._replace(gate=learned)
-        graph = zstandard.compress(mixture_graph(assembly.package, mixture), 15)
-        return {GATE + name: each for name, each in learned.items()} | as_tensors({GRAPH: graph})
+    def status(self, status: dict[str, Any]) -> dict[str, Any]:
+        uploads, enrolled = self.store.progress().uploads, self.store.enrolled()
+        mixed = {name for name, upload in uploads.items() if upload.mixed}
+        valid = {name for name, upload in uploads.items() if enrolled.get(name) == upload.key}
+        gate, arriving, leaving = OneShotSettings.of(self.job).gate, valid - mixed, mixed - valid
+        changes = f", {len(arriving)} to add and {len(leaving)} to remove" * (mixed != valid)
+        return {
+            "done": status["done"] and mixed == valid,
+            "rounds": max(status["rounds"], status["round"]),
+            "mixture": {
+                "gate": gate,
+                "experts": sorted(mixed),
+                "arriving": sorted(arriving),
+                "leaving": sorted(leaving),
+            },
+            "method_summary": [f"Mixture: {len(mixed)} expert(s){changes}; the gate is {gate}"],
+        }

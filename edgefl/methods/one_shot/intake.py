@@ -26,29 +26,29 @@ MAX_UPLOAD_BYTES = MAX_MESSAGE_BYTES * 9 // 10
 
 
 def with_upload(
-    state: GatewayState, method: Strategy, device: str, key: bytes, update: Update
+    state: GatewayState, strategy: Strategy, device: str, key: bytes, update: Update
 ) -> GatewayState:
     """Raises PayloadError if it is unusable. `key` is the device's signing key."""
     progress, weights, memory = state
     held = sum(tensor.nbytes for tensor in (*weights.values(), *memory.values()))
-    room = min(MAX_EXPERTS, MAX_VALUES // value_count(method.shapes))
-    if len(progress.experts) >= room or held + len(update.payload) > MAX_UPLOAD_BYTES:
-        raise PayloadError(f"the mixture is full, with {len(progress.experts)} experts")
+    room = min(MAX_EXPERTS, MAX_VALUES // value_count(strategy.shapes))
+    if len(progress.uploads) >= room or held + len(update.payload) > MAX_UPLOAD_BYTES:
+        raise PayloadError(f"the mixture is full, with {len(progress.uploads)} experts")
     if not math.isfinite(update.loss or 0):
         raise PayloadError("its loss is not finite")
-    check_values(method.up.decode(update.payload))
+    check_values(strategy.up.decode(update.payload))
     progress = replace(
         progress,
         counted=progress.counted | {device: Counted(update.id, update.base.round)},
-        experts=progress.experts | {device: KeptUpload(key, update.loss)},
+        uploads=progress.uploads | {device: KeptUpload(key, update.loss)},
     )
     return GatewayState(progress, weights, memory | as_tensors({device: update.payload}))
 
 
 def without_revoked(state: GatewayState, enrolled: Mapping[str, bytes]) -> GatewayState:
-    """A name that has passed to other keys counts as revoked. The shelf changes in a round."""
+    """A name that has passed to other keys counts as revoked. The expert set changes in a round."""
     progress, weights, memory = state
-    experts = {n: each for n, each in progress.experts.items() if enrolled.get(n) == each.key}
+    experts = {n: each for n, each in progress.uploads.items() if enrolled.get(n) == each.key}
     counted = {name: progress.counted[name] for name in experts}
     waiting = {name: upload for name, upload in memory.items() if name in experts}
-    return GatewayState(replace(progress, counted=counted, experts=experts), weights, waiting)
+    return GatewayState(replace(progress, counted=counted, uploads=experts), weights, waiting)

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from edgefl.codecs import Codec, PayloadError, make_exchange
 from edgefl.codecs.payload import Reader, finite
 from edgefl.job import Job
+from edgefl.methods import trainables_of
 from edgefl.methods.one_shot.model.gates import CENTROIDS
-from edgefl.rounds.strategy import Learnable
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
 FORMAT = 1
@@ -21,15 +22,12 @@ LEVELS = 16
 
 
 @dataclass(frozen=True)
-class UploadCodec:
-    """Only a centroid's direction counts, so it travels as 8 bits a value without a scale."""
+class UploadCodec(Codec):
+    """The weights' change and the centroids. Of those only directions count: 8 bits, no scale."""
 
     weights: Codec
     centroids: int
     width: int
-
-    def plan(self, weights: Weights, round_number: int) -> bytes:
-        return b""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         table = finite(update.get(CENTROIDS, np.zeros((0, self.width), np.float32)))
@@ -51,12 +49,9 @@ class UploadCodec:
         return {**self.weights.decode(bytes(reader.rest)), CENTROIDS: table}
 
 
-def upload_codec(job: Job, model: Learnable, centroids: int) -> UploadCodec:
-    settings = replace(
-        job.exchange,
-        keep_up=job.exchange.keep_up or 1.0,
-        centroids=job.exchange.centroids or LEVELS,
-    )
-    exchange = make_exchange(settings, model.shapes, adapters=model.adapters, seed=job.seed)
-    width = model.shapes["head.weight"][1] if centroids else 0
+def upload_codec(job: Job, package: ModelPackage, centroids: int) -> UploadCodec:
+    given = job.exchange
+    settings = replace(given, keep_up=given.keep_up or 1.0, centroids=given.centroids or LEVELS)
+    exchange = make_exchange(replace(job, exchange=settings), trainables_of(package))
+    width = package.shapes["head.weight"][1] if centroids else 0
     return UploadCodec(exchange.up, centroids, width)

@@ -7,10 +7,10 @@ from contextlib import closing
 from msgspec import Struct, structs
 
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage, Expert
+from edgefl.roles.device import METHOD_STATE, DeviceFolder
 from edgefl.storage.database import Database
 from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.transport.calls.calling import Closed
-from edgefl_device.store import POOL, DeviceStore
 from edgefl_models.weights import Weights
 
 
@@ -33,13 +33,13 @@ class _Kept(Struct, frozen=True):
 
 
 class PoolCheckpoint:
-    """For any thread."""
+    """A device's backbone and experts on disk, for any thread."""
 
-    def __init__(self, store: DeviceStore, package: BackbonePackage, seed: int) -> None:
-        (store.folder / POOL).mkdir(mode=0o700, exist_ok=True)
-        self._files, self._database = TensorFiles(store.folder / POOL), store.database.path
+    def __init__(self, store: DeviceFolder, package: BackbonePackage, seed: int) -> None:
+        (store.folder / METHOD_STATE).mkdir(mode=0o700, exist_ok=True)
+        self._files, self._database = TensorFiles(store.folder / METHOD_STATE), store.database.path
         self._package, self._seed = package, seed
-        self._kept = store.database.get(POOL, _Kept) or _Kept()
+        self._kept = store.database.get(METHOD_STATE, _Kept) or _Kept()
         self._lock, self._closed = threading.Lock(), False
 
     @property
@@ -75,6 +75,6 @@ class PoolCheckpoint:
             raise Closed
         kept = structs.replace(self._kept, **changes)
         with closing(Database(self._database)) as database:
-            database.put(POOL, kept)
+            database.put(METHOD_STATE, kept)
         self._kept = kept
         self._files.keep_only({kept.backbone, *kept.experts.values()})

@@ -1,20 +1,19 @@
-"""The gateway's rules for pooled experts: deals them once, names the peers, and calls the turns."""
+"""The gateway's rules for pooled experts: places them, names the peers, and calls the turns."""
 
 from collections.abc import Callable
-from random import Random
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from edgefl.job import Job
 from edgefl.methods.pooled_experts.placement import Footprint, place_experts
 from edgefl.methods.pooled_experts.records import ExpertPlacement, Peer, Pool, pack
-from edgefl.methods.pooled_experts.round import PooledRollout, PooledRound
-from edgefl.rounds.catch_up import History
+from edgefl.methods.pooled_experts.round import PooledRound
+from edgefl.methods.pooled_experts.settings import PooledSettings
 from edgefl.rounds.coordinator import Actions, Coordinator
-from edgefl.rounds.gateway_state import GatewayState, PeerTraffic, SaveDeal, Send
+from edgefl.rounds.gateway_state import PeerTraffic, RoleAction, Send
 from edgefl.rounds.open_round import Opening, OpenRound
-from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import PublicKeys
 from edgefl.wire.messages import Notice
 
@@ -22,8 +21,15 @@ from edgefl.wire.messages import Notice
 SHARE_FOR_A_DOUBT = 0.25
 
 
+@dataclass(frozen=True)
+class SavePlacement(RoleAction):
+    """Saves the experts' hosts. Must be on disk before later actions."""
+
+    placement: ExpertPlacement
+
+
 class Pooling(NamedTuple):
-    """`placement` is the one on disk, if any. `keys_of` gives an enrolled device's keys."""
+    """What the rules know of a pool: the placement on disk, if any, and each device's keys."""
 
     footprint: Footprint
     placement: ExpertPlacement | None
@@ -31,23 +37,13 @@ class Pooling(NamedTuple):
 
 
 class PooledCoordinator(Coordinator):
-    def __init__(
-        self,
-        job: Job,
-        method: Strategy,
-        state: GatewayState,
-        rollout: PooledRollout,
-        history: History,
-        now: float,
-        random: Random,
-        *,
-        paused: bool = False,
-        pooling: Pooling,
-    ) -> None:
+    """The gateway's rules for pooled experts. Its other arguments are a Coordinator's."""
+
+    def __init__(self, job: Job, *arguments: Any, pooling: Pooling, paused: bool = False) -> None:
         # A report from an earlier round must not stand for this round's turn.
         job = replace(job, round=replace(job.round, staleness=0))
-        super().__init__(job, method, state, rollout, history, now, random, paused=paused)
-        self._pooling, self._deal = pooling, pooling.placement
+        super().__init__(job, *arguments, paused=paused)
+        self._pooling, self._placement = pooling, pooling.placement
         self._announced: Pool | None = None
         self._shortage = ""
         self._reported: set[str] = set()  # silent to a peer, and not yet asked about it
@@ -58,24 +54,24 @@ class PooledCoordinator(Coordinator):
         return self._shortage
 
     def on_tick(self, now: float) -> Actions:
-        self._find_the_lost(now, self._job.pooled.patience_s)
+        self._find_the_lost(now, PooledSettings.of(self._job).patience_s)
         return super().on_tick(now)
 
     def _begin_next(self, now: float) -> Actions:
-        if self._deal:
+        if self._placement:
             return super()._begin_next(now)
         footprint, members = self._pooling.footprint, self.roster.members
         rooms = {n: footprint.room(members[n].status.memory_limit_mb) for n in self.ready}
-        dealt, self._shortage = place_experts(footprint, rooms), ""
-        if dealt is None and len(rooms) >= self.needed:
+        placed, self._shortage = place_experts(footprint, rooms), ""
+        if placed is None and len(rooms) >= self.needed:
             self._shortage = (
                 f"Waiting for more devices or memory: those present have room for "
                 f"{sum(rooms.values())} of {footprint.layers * footprint.experts} experts."
             )
-        if dealt is None or not (opened := super()._begin_next(now)):
+        if placed is None or not (opened := super()._begin_next(now)):
             return []
-        self._deal = dealt
-        return [SaveDeal(dealt), *opened]
+        self._placement = placed
+        return [SavePlacement(placed), *opened]
 
     def _new_round(self, opening: Opening) -> OpenRound:
         return PooledRound(opening, self._reported.update)
@@ -101,7 +97,9 @@ class PooledCoordinator(Coordinator):
         new = {name for name in self._reported if name in members and members[name].present}
         self._reported.clear()
         for name in new:
-            members[name].asked_at = now - self._job.pooled.patience_s * (1 - SHARE_FOR_A_DOUBT)
+            members[name].asked_at = now - PooledSettings.of(self._job).patience_s * (
+                1 - SHARE_FOR_A_DOUBT
+            )
         self._doubted = {name for name in self._doubted | new if members[name].asked_at is not None}
         return new
 
@@ -110,9 +108,9 @@ class PooledCoordinator(Coordinator):
         return replace(notice, request=pack(pool)) if pool and device in pool.peers else notice
 
     def _pool(self) -> Pool | None:
-        if self._deal is None:
+        if self._placement is None:
             return None
-        hosts, turn = {host for layer in self._deal for host in layer}, ""
+        hosts, turn = {host for layer in self._placement for host in layer}, ""
         turns = self.state.progress.notes
         if isinstance(self.round, PooledRound):
             turns, turn = self.round.notes(), self.round.turn
@@ -125,4 +123,4 @@ class PooledCoordinator(Coordinator):
             for name, member in self.roster.members.items()
             if member.rows or name in hosts
         }
-        return Pool(1, self._deal, peers, turn)
+        return Pool(1, self._placement, peers, turn)

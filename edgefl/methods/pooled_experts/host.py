@@ -20,6 +20,7 @@ from edgefl.methods.pooled_experts.records import (
     pack,
     read_question,
 )
+from edgefl.methods.pooled_experts.settings import PooledSettings
 from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import Bits, NotFinite, decode_matrix, encode_matrix, encoded_bytes
 from edgefl_models.training.adam_state import state_shapes
@@ -41,7 +42,9 @@ class WeightStore(Protocol):
 
 def wire_bits(job: Job, caller: str, host: str) -> Bits:
     """What stays on one device is never rounded."""
-    return 32 if caller == host else job.pooled.bits or (32 if job.train.bits == 32 else 8)
+    return (
+        32 if caller == host else PooledSettings.of(job).bits or (32 if job.train.bits == 32 else 8)
+    )
 
 
 def max_call_bytes(package: BackbonePackage) -> int:
@@ -50,14 +53,14 @@ def max_call_bytes(package: BackbonePackage) -> int:
 
 
 class Host:
-    """Serves one turn at a time, from any thread. `experts` are those that it was dealt."""
+    """A host of experts, for any thread, one turn at a time. `experts` are those placed on it."""
 
     def __init__(
-        self, job: Job, package: BackbonePackage, name: str, shelf: WeightStore, shares: bool
+        self, job: Job, package: BackbonePackage, name: str, store: WeightStore, shares: bool
     ) -> None:
         self.experts: frozenset[Expert] = frozenset()
         self.share: ExpertShare | None = None
-        self._job, self._package, self._name, self._shelf = job, package, name, shelf
+        self._job, self._package, self._name, self._store = job, package, name, store
         self._shares = shares
         self._round, self._turn, self._unsaved = 0, "", False
         self._lock = threading.RLock()
@@ -69,7 +72,7 @@ class Host:
             except (Dropped, NotFinite) as why:
                 return pack(Response(refusal=str(why)[:500]))
 
-    def settle(self, done: int | None = None) -> None:
+    def save_through(self, done: int | None = None) -> None:
         """Saves the experts, unless they are in a round after `done`."""
         if self.share is None or (done is not None and self._round > done):
             return
@@ -81,7 +84,7 @@ class Host:
 
     def _save(self) -> None:
         if (share := self.share) and self._unsaved:
-            self._shelf.save_experts(share.states().items())
+            self._store.save_experts(share.states().items())
             self._unsaved = False
 
     def _answer(self, caller: str, question: Question) -> tuple[bytes, ...]:
@@ -106,7 +109,7 @@ class Host:
         if number != self._round:
             self._save()
         if self.share is None or self.share.experts != self.experts:
-            self.share = ExpertShare(self._package, self.experts, self._shelf.expert)
+            self.share = ExpertShare(self._package, self.experts, self._store.expert)
         self.share.discard()
         self._round, self._turn = number, caller
         return ()
@@ -138,13 +141,13 @@ class Host:
         self._save()
         # A bundle of 8 bits has these very levels, so rounding here loses nothing.
         bits: Bits = 8 if self._package.spec.train.bits == 8 else 32
-        weights = self._shelf.expert(expert)
+        weights = self._store.expert(expert)
         return tuple(encode_matrix(weights[matrix], bits) for matrix in MATRICES)
 
     def _lend(self) -> tuple[bytes, ...]:
-        if self._job.pooled.backbone != "relay":
+        if PooledSettings.of(self._job).backbone != "relay":
             raise Dropped("refused", "in this job a backbone stays on its device")
-        state, names = self._shelf.backbone(), state_shapes(self._package.shapes)
+        state, names = self._store.backbone(), state_shapes(self._package.shapes)
         if state.keys() != names.keys():
             raise Dropped("refused", "it has taken no turn")
         return tuple(encode_matrix(state[name].reshape(1, -1), 32) for name in names)

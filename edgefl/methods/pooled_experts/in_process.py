@@ -38,12 +38,12 @@ class _InMemoryStore:
 class TablePool:
     def __init__(self, job: Job, package_folder: Path, names: Sequence[str]) -> None:
         self.job, self.package = job, BackbonePackage(package_folder)
-        dealt = place_experts(Footprint.of(self.package), dict.fromkeys(names, 10**6))
-        assert dealt
+        placed = place_experts(Footprint.of(self.package), dict.fromkeys(names, 10**6))
+        assert placed
         peers = {name: Peer(Identity.generate().public, True) for name in names}
-        self.pool = Pool(1, dealt, peers, names[0])
-        self.shelves = {name: _InMemoryStore(self.package, job.seed) for name in names}
-        self.hosts = {n: Host(job, self.package, n, self.shelves[n], True) for n in names}
+        self.pool = Pool(1, placed, peers, names[0])
+        self.stores = {name: _InMemoryStore(self.package, job.seed) for name in names}
+        self.hosts = {n: Host(job, self.package, n, self.stores[n], True) for n in names}
         for name, host in self.hosts.items():
             host.experts = frozenset(self.pool.experts_of(name))
 
@@ -51,14 +51,14 @@ class TablePool:
         return {name: self.hosts[name].serve(caller, request) for name, request in requests.items()}
 
     def device(self, name: str) -> tuple[RemoteExperts, Trainer]:
-        experts = RemoteExperts(self.job, name, self.pool.deal, partial(self.exchange, name))
+        experts = RemoteExperts(self.job, name, self.pool.placement, partial(self.exchange, name))
         return experts, backbone_trainer(self.package, experts)
 
     def stacked(self, *, gradients: bool = False) -> Weights:
         """The experts' weights or gradients, under the names that the whole model gives them."""
 
         def of(expert: Expert) -> Weights:
-            share = self.hosts[self.pool.deal[expert.layer][expert.number]].share
+            share = self.hosts[self.pool.placement[expert.layer][expert.number]].share
             assert share
             return share.gradients(expert) if gradients else share.states()[expert]
 

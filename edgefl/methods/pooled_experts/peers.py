@@ -3,36 +3,35 @@
 import threading
 from collections.abc import Mapping
 
-from edgefl.job import Job
 from edgefl.methods.pooled_experts.asking import borrow_backbone
 from edgefl.methods.pooled_experts.checkpoint import PoolCheckpoint
 from edgefl.methods.pooled_experts.host import Host, max_call_bytes
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
 from edgefl.methods.pooled_experts.records import Pool, Response, pack
+from edgefl.methods.pooled_experts.settings import PooledSettings
+from edgefl.roles.device import DeviceContext
 from edgefl.transport.calls.caller import Failure
 from edgefl.transport.calls.calling import Calling
 from edgefl.transport.calls.frames import FRAMES
 from edgefl.transport.link import Packet
-from edgefl.uplink.session import Session
 from edgefl.wire import topics
-from edgefl.wire.errors import Dropped
 from edgefl.wire.peer_channel import PeerChannel
-from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.weights import Weights
 
 
 class Peers:
-    """`failure` is an error of this device's own, met while it served another."""
+    """A device's link to the pool. `failure` is an error of its own, met serving another."""
 
-    def __init__(
-        self, job: Job, store: DeviceStore, session: Session, shares_experts: bool
-    ) -> None:
+    def __init__(self, context: DeviceContext) -> None:
+        job, store, session = context.job, context.store, context.session
         membership = store.membership()
-        assert membership.offer
+        assert membership.offer and session
         self.name, self._fleet = membership.invitation.device, membership.invitation.fleet
-        self.package = BackbonePackage(store.folder / PACKAGE)
+        self.package = BackbonePackage(context.package.folder)
         self.checkpoint = PoolCheckpoint(store, self.package, job.seed)
-        self.host = Host(job, self.package, self.name, self.checkpoint, shares_experts)
+        self.host = Host(
+            job, self.package, self.name, self.checkpoint, context.owner.shares_weights
+        )
         self.failure: Exception | None = None
         self._job, self._session = job, session
         self._pool: Pool | None = None
@@ -44,7 +43,7 @@ class Peers:
             self._publish,
             self._serve,
             max_bytes=max_call_bytes(self.package),
-            patience_s=job.pooled.patience_s,
+            patience_s=PooledSettings.of(job).patience_s,
         )
         session.link.subscribe(topics.peer(self._fleet, "+", self.name))
 
@@ -59,13 +58,9 @@ class Peers:
             self._pool = pool
 
     def receive(self, packet: Packet) -> None:
-        if self._pool is None:
-            return  # the caller tries again, and the gateway's notice is on its way
-        sender = topics.sender_of(packet.topic)
-        try:
-            self.calling.receive(sender, packet.payload)
-        except Dropped as dropped:
-            self._session.endpoint.count_drop(sender, dropped)
+        """Raises Dropped. Before the gateway has named the peers, a caller has to try again."""
+        if self._pool:
+            self.calling.receive(topics.sender_of(packet.topic), packet.payload)
 
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes | Failure]:
         """The device's own experts work while the others' messages travel."""
@@ -80,13 +75,13 @@ class Peers:
     def backbone(self) -> tuple[Weights, int]:
         """The one to train or to serve, and the number of turns that it has been through."""
         turns, borrowed = self.checkpoint.turn.turns, None
-        if self._job.pooled.backbone == "relay":
+        if PooledSettings.of(self._job).backbone == "relay":
             borrowed = borrow_backbone(self.exchange, self.pool(), self.package.shapes, turns)
         return borrowed or (self.checkpoint.backbone(), turns)
 
     def close(self) -> None:
         self.calling.close()
-        self.host.settle()
+        self.host.save_through()
         self.checkpoint.close()
 
     def _serve(self, caller: str, request: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Deals the experts out among the devices, by the memory that each has for them."""
+"""Places the experts on the devices, by the memory that each has for them."""
 
 import heapq
 from collections.abc import Mapping

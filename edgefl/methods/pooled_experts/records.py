@@ -27,13 +27,13 @@ class Pool(Record, frozen=True):
     """Comes with every notice, under the gateway's signature. `turn` names who trains now."""
 
     format: Format
-    deal: ExpertPlacement
+    placement: ExpertPlacement
     peers: dict[str, Peer]
     turn: str
 
     @property
     def hosts(self) -> set[str]:
-        return {host for layer in self.deal for host in layer}
+        return {host for layer in self.placement for host in layer}
 
     @property
     def present(self) -> set[str]:
@@ -42,7 +42,7 @@ class Pool(Record, frozen=True):
     def experts_of(self, host: str) -> list[Expert]:
         return [
             Expert(layer, number)
-            for layer, hosts in enumerate(self.deal)
+            for layer, hosts in enumerate(self.placement)
             for number, name in enumerate(hosts)
             if name == host
         ]

@@ -26,9 +26,9 @@ Routes = dict[str, NDArray[np.intp]]
 class RemoteExperts:
     """Reaches no expert before `begin`. Its methods raise Unanswered."""
 
-    def __init__(self, job: Job, name: str, deal: ExpertPlacement, exchange: Exchange) -> None:
+    def __init__(self, job: Job, name: str, placement: ExpertPlacement, exchange: Exchange) -> None:
         self.hosts: set[str] = set()
-        self._job, self._name, self._deal, self._exchange = job, name, deal, exchange
+        self._job, self._name, self._placement, self._exchange = job, name, placement, exchange
         self._tickets = itertools.count()
         self._routes: dict[int, Routes] = {}
 
@@ -41,13 +41,13 @@ class RemoteExperts:
         ask(self._exchange, dict.fromkeys(sorted(self.hosts), Apply()))
 
     def reachable(self, layer: int) -> list[bool]:
-        return [host in self.hosts for host in self._deal[layer]]
+        return [host in self.hosts for host in self._placement[layer]]
 
     def forward(self, layer: int, counts: list[int], rows: Matrix) -> tuple[int, Matrix]:
         by_host: dict[str, dict[int, int]] = {}
         for number, count in enumerate(counts):
             if count:
-                by_host.setdefault(self._deal[layer][number], {})[number] = count
+                by_host.setdefault(self._placement[layer][number], {})[number] = count
         ticket, experts = next(self._tickets), np.repeat(np.arange(len(counts)), counts)
         self._routes[ticket] = routes = {
             host: np.flatnonzero(np.isin(experts, [*own])) for host, own in by_host.items()

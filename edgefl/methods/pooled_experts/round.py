@@ -8,6 +8,7 @@ import numpy as np
 from edgefl.codecs import PayloadError
 from edgefl.methods.pooled_experts import FINGERPRINT
 from edgefl.methods.pooled_experts.records import TurnReport
+from edgefl.methods.pooled_experts.settings import PooledSettings
 from edgefl.rounds.gateway_state import GatewayAction
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.rounds.rollout import Rollout
@@ -52,7 +53,10 @@ class PooledRound(OpenRound):
             key=lambda name: (members[name].status.activity != "training", name),
             default="",
         )
-        allowed_s = DEADLINES_PER_TURN * self._job.round.deadline_s + self._job.pooled.patience_s
+        allowed_s = (
+            DEADLINES_PER_TURN * self._job.round.deadline_s
+            + PooledSettings.of(self._job).patience_s
+        )
         self._turn_ends_at = now + allowed_s
         return self.awaited
 

@@ -1,82 +1,116 @@
-"""Split training (FedBERT, VFLAIR-LLM): devices hold a model's ends, and the gateway the rest.
+"""Split learning (FedBERT, VFLAIR-LLM): devices hold a model's ends, and the gateway the rest."""
 
-The gateway's weights are the whole model's. Only the ends are common to the fleet, and they
-travel as in a federated job.
-"""
+from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from edgefl.codecs import make_exchange
-from edgefl.codecs.none import NoneCodec
 from edgefl.job import Job
-from edgefl.methods.federated.device import FederatedDevice
-from edgefl.methods.federated.gateway import FederatedGateway
-from edgefl.methods.split.model.cut import Placement
-from edgefl.rounds.strategy import Held, Learnable, Strategy
+from edgefl.methods import Method
+from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.defences.catalogue import NONE, check_fit
+from edgefl.methods.split.model.cut import SIDES, Side
+from edgefl.methods.split.settings import SplitSettings, conflicts_of
+from edgefl.methods.split.strategy import SplitStrategy, split_strategy
+from edgefl.wire.chunks import MAX_MESSAGE_BYTES
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Examples
 from edgefl_models.package import ModelPackage
-from edgefl_models.weights import Shapes, Weights
+from edgefl_models.scores import Score
+from edgefl_models.spec import SIDE_FILE
+from edgefl_models.weights import Weights
 
-# The gateway's layers learn from the ends as trained, so the ends must arrive nearly whole.
-# That costs little beside the activations.
-CENTROIDS = 16
-
-_OWN = "own/"
-
-
-class SplitDevice(FederatedDevice):
-    def take_back(self, memory: Weights, payload: bytes) -> Weights:
-        """The gateway has dropped its part of that turn, so the device's part goes too."""
-        return {}
+if TYPE_CHECKING:
+    from edgefl.roles.device import DeviceContext, DeviceFolder, DeviceRole
+    from edgefl.roles.gateway import GatewayContext, GatewayRole
+    from edgefl_models.serving import Predictor
+    from edgefl_models.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class SplitGateway(FederatedGateway):
-    """`own` names the tensors that only the gateway holds."""
+class SplitLearning(Method):
+    """The method for a model that is too large for a device, whose middle the gateway runs."""
 
-    own: Shapes
+    Settings = SplitSettings
+    device_model = "this device's part of the job's model"
+    traffic_note = "That includes activations and gradients."
+    conflicts = staticmethod(conflicts_of)
 
-    def step_all(
-        self, mean: Weights, memory: Weights, plan: bytes
-    ) -> tuple[bytes, Weights, Weights]:
-        """The ends' step, the change of the gateway's own tensors, and the next memory."""
-        ends = {name: change for name, change in mean.items() if name not in self.own}
-        before = {key.removeprefix(_OWN): memory[key] for key in memory if key.startswith(_OWN)}
-        payload, ends_memory = self.step(ends, memory, plan)
-        exact = FederatedGateway(NoneCodec(self.own), self.momentum)
-        moved, after = exact.step({name: mean[name] for name in self.own}, before, plan)
-        own_memory = {_OWN + key: tensor for key, tensor in after.items()}
-        return payload, exact.codec.decode(moved), ends_memory | own_memory
+    @classmethod
+    def adjusted(cls, job: Job, given: Collection[str]) -> Job:
+        if job.model.layers == 1 and "split.head_layers" not in given:
+            return job.with_table(replace(SplitSettings.of(job), head_layers=0))
+        return job
+
+    def strategy(self, package: ModelPackage) -> SplitStrategy:
+        return split_strategy(self.job, package)
+
+    def write_parts(self, package: ModelPackage) -> None:
+        from edgefl.methods.split.model.side_package import write_side_package
+
+        crossing = Crossing(self.job, package)
+        check_fit(SplitSettings.of(self.job).defence, placement := crossing.placement)
+        if not any(placement.learns(side, name) for side in SIDES for name in package.shapes):
+            raise EdgeflError(
+                'With split.tune "device" nothing would learn, as a device has no trainable '
+                "weight. Raise split.head_layers."
+            )
+        if crossing.max_request_bytes > MAX_MESSAGE_BYTES:
+            raise EdgeflError(
+                f"A batch's activations may take {crossing.max_request_bytes / 1e6:,.0f} MB, and a "
+                f"message carries {MAX_MESSAGE_BYTES / 1e6:,.0f}. Lower train.batch or "
+                "data.max_tokens."
+            )
+        for side in SIDES:
+            write_side_package(placement, side, _folder_of(package, side))
+
+    def parts(self, package: ModelPackage) -> dict[str, ModelPackage]:
+        return {side: ModelPackage(_folder_of(package, side)) for side in SIDES}
+
+    def trainer(self, package: ModelPackage, **options: Any) -> Trainer:
+        from edgefl.methods.split.model.trainer import Absent, EndsTrainer
+
+        trainer = EndsTrainer(package, SplitSettings.of(self.job).cut, **options)
+        trainer.remote = Absent()  # until a turn begins
+        return trainer
+
+    def evaluate(
+        self, trainer: Trainer, model: Weights, examples: Examples, note: Callable[[str], None]
+    ) -> Score:
+        from edgefl.methods.split.model.joined import Joined
+
+        if (split := SplitSettings.of(self.job)).defence == NONE:
+            return trainer.evaluate(model, examples)
+        note("The score is under the defence. The bundle and the curve are without it.")
+        joined = Joined(trainer.package, split.cut)
+        joined.device.guard = make_defence(split.defence, split.strength, joined.device)
+        return joined.evaluate(model, examples)
+
+    def gateway_role(self, context: GatewayContext) -> GatewayRole:
+        from edgefl.methods.split.gateway import SplitGatewayRole
+
+        return SplitGatewayRole(context)
+
+    def device_role(self, context: DeviceContext) -> DeviceRole:
+        from edgefl.methods.split.device import SplitDeviceRole
+
+        return SplitDeviceRole(context)
+
+    @classmethod
+    def open_part(
+        cls,
+        bundle: Path,
+        folder: Callable[[], AbstractContextManager[DeviceFolder]],
+        threads: int | None,
+    ) -> Predictor | None:
+        from edgefl.methods.split.predictor import SplitPredictor
+
+        return SplitPredictor(bundle, folder, threads) if (bundle / SIDE_FILE).exists() else None
 
 
-class Split(Strategy):
-    gateway: SplitGateway
-
-    def common(self, held: dict[str, Held]) -> dict[str, Held]:
-        return {name: each for name, each in held.items() if name not in self.gateway.own}
-
-
-def split(job: Job, model: Learnable) -> Strategy:
-    """For the gateway's package, or for a device's, which has only the ends."""
-    assert isinstance(model, ModelPackage)
-    placement, settings = Placement(model, job.split.cut), job.exchange
-    ends = {each.name: each.shape for each in placement.parameters("device")}
-    settings = replace(
-        settings,
-        codec=settings.codec if ends else "none",
-        keep_up=settings.keep_up or 1.0,
-        keep_down=settings.keep_down or 1.0,
-        centroids=settings.centroids or CENTROIDS,
-        momentum=0.0 if job.split.schedule == "sequential" else settings.momentum,
-    )
-    exchange = make_exchange(settings, ends, adapters=model.adapters, seed=job.seed)
-    own = {name: shape for name, shape in model.shapes.items() if name not in ends}
-    return Split(
-        model.shapes,
-        lambda: model.initial_weights(job.seed),
-        exchange.up,
-        exchange.down,
-        SplitGateway(exchange.down, exchange.momentum, own),
-        SplitDevice(exchange.up),
-    )
+def _folder_of(whole: ModelPackage, side: Side) -> Path:
+    return whole.folder.with_name(f"{side}-kit")

@@ -3,18 +3,22 @@
 A *caller* is "DEVICE/LANE": a device's training, or one of its processes that predict.
 """
 
+import logging
 import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
-from edgefl.methods.split.answering import answer
-from edgefl.methods.split.channel import call_channel
+import msgspec
+
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
-from edgefl.methods.split.engines import Engines
+from edgefl.methods.split.gateway_client import call_channel
 from edgefl.methods.split.inference import Inference
-from edgefl.methods.split.records import Infer, Question, Response
+from edgefl.methods.split.records import Infer, Question, Response, read_question
+from edgefl.methods.split.settings import SplitSettings
+from edgefl.roles.gateway import GatewayContext
 from edgefl.transport.calls.calling import Calling
 from edgefl.transport.calls.frames import TO_CALLEE
 from edgefl.transport.link import Packet
@@ -22,32 +26,32 @@ from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import PublicKeys
 from edgefl.wire.messages import Message
-from edgefl_gateway.store import GatewayStore
+from edgefl.wire.tensors import NotFinite
 
 MAX_CALLERS_PER_DEVICE = 8
 IDLE_CALLER_S = 600.0
 
 
 class CallServer:
-    """`publish` takes a topic and a packet. Only `_serve` and `seal` run on other threads."""
+    """The server of devices' calls. Only `_serve` and `seal` run on other threads."""
 
     def __init__(
-        self, store: GatewayStore, copies: Copies, publish: Callable[[str, bytes], object]
+        self,
+        context: GatewayContext,
+        crossing: Crossing,
+        copies: Copies,
+        inference: Inference,
+        publish: Callable[[str, bytes], object],
     ) -> None:
-        setup, assignment = store.setup(), store.assignment()
-        self.engines = Engines(store)
-        self.engines.follow()
-        self._store, self._fleet, self._copies = store, setup.fleet, copies
-        self._link_publish = publish
-        crossing = Crossing(assignment.job, store.package())
-        self._inference = Inference(crossing, self.engines.engine_for)
+        self._store, self._fleet, self._link_publish = context.store, context.fleet, publish
+        self._copies, self._inference = copies, inference
         self._keys: dict[str, PublicKeys] = {}
         self._channel = call_channel(
-            setup.fleet, topics.GATEWAY, setup.identity, assignment.package, TO_CALLEE
+            context.fleet, topics.GATEWAY, context.identity, context.package_hash, TO_CALLEE
         )
         self._channel.keys = self._keys
         self._heard_at: dict[str, float] = {}  # the longest silent comes first
-        self._idle_s = max(IDLE_CALLER_S, assignment.job.round.deadline_s)
+        self._idle_s = max(IDLE_CALLER_S, context.job.round.deadline_s)
         self._lanes: Counter[str] = Counter()
         self._sent_bytes = self._counted_bytes = 0
         self._calling = Calling(
@@ -55,7 +59,7 @@ class CallServer:
             self._publish,
             self._serve,
             max_bytes=crossing.max_request_bytes,
-            patience_s=assignment.job.split.patience_s,
+            patience_s=SplitSettings.of(context.job).patience_s,
             workers=os.cpu_count() or 1,
         )
 
@@ -110,13 +114,29 @@ class CallServer:
         self._sent_bytes += len(packet) * (lane == topics.CALLS)
 
     def _serve(self, caller: str, request: bytes) -> bytes:
-        def serve(question: Question) -> Response:
-            if isinstance(question, Infer):
-                return self._inference.serve(caller, question)
-            return self._copies.serve(_device_of(caller), question)
+        return answer(request, partial(self._respond, caller))
 
-        return answer(request, serve)
+    def _respond(self, caller: str, question: Question) -> Response:
+        if isinstance(question, Infer):
+            return self._inference.serve(caller, question)
+        return self._copies.serve(_device_of(caller), question)
 
 
 def _device_of(caller: str) -> str:
     return caller.partition("/")[0]
+
+
+log = logging.getLogger(__name__)
+
+
+def answer(request: bytes, serve: Callable[[Question], Response]) -> bytes:
+    try:
+        response = serve(read_question(request))
+    except Dropped as why:
+        response = Response(refusal=str(why)[:500])
+    except NotFinite as why:
+        response = Response(refusal=f"its part has diverged, as {why}. Lower train.lr")
+    except Exception as error:  # one device's request must not end the fleet's job
+        log.error("a device's call failed: %r", error)
+        response = Response(refusal="its part failed, and its log says why")
+    return msgspec.msgpack.encode(response)

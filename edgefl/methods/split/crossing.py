@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from edgefl.job import Job
 from edgefl.methods.split.model.cut import Placement
 from edgefl.methods.split.records import Labels, Output
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import Bits, Matrix, decode_matrix, encode_matrix
 from edgefl_models.examples import NO_TARGET, Batch
@@ -25,9 +26,12 @@ class Crossing:
     """Whatever it reads is checked against the job, or raises Dropped."""
 
     def __init__(self, job: Job, package: ModelPackage) -> None:
-        self.placement, self._spec = Placement(package, job.split.cut), package.spec
-        self.bits, self._language = job.split.bits(package.spec.train.bits), package.language
-        text = package.spec.input_kind == "text"
+        self.placement, self._spec = Placement(package, SplitSettings.of(job).cut), package.spec
+        self.bits, self._language = (
+            SplitSettings.of(job).bits(package.spec.train.bits),
+            package.language,
+        )
+        text = package.spec.modality == "text"
         self.max_tokens = package.spec.max_tokens if text else Tuning.patches
 
     @property

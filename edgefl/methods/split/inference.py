@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from edgefl.methods.split.asking import Call, Forgotten, ask
 from edgefl.methods.split.crossing import Crossing, read_output, write_output
+from edgefl.methods.split.gateway_client import Call, Forgotten, ask
 from edgefl.methods.split.model.relay import LocalStage, Outputs
 from edgefl.methods.split.records import Infer, Response
 from edgefl.wire.errors import Dropped

@@ -3,8 +3,8 @@
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from edgefl.job import Job
@@ -15,14 +15,14 @@ from edgefl.methods.split.gateway_client import GatewayClient
 from edgefl.methods.split.inference import CalledStage
 from edgefl.methods.split.model.cut import Part, Placement
 from edgefl.methods.split.model.relay import LocalStage, Relay, Stage
+from edgefl.methods.split.settings import SplitSettings
+from edgefl.roles.device import DeviceFolder
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.uplink.membership import Membership
 from edgefl.uplink.offers import job_in
 from edgefl.uplink.routes import Routes
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
-from edgefl_device.accounts import has_ceiling
-from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.graphs import Engine
 from edgefl_models.serving import Predictor
@@ -31,11 +31,16 @@ from edgefl_models.weights_file import read_weights
 
 
 class SplitPredictor(Predictor):
-    """For a bundle in a device's folder. It connects when first asked, and anew after a failure."""
+    """A predictor for a device's release. It connects when asked, and anew after a failure."""
 
-    def __init__(self, bundle: Path, *, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Path,
+        folder: Callable[[], AbstractContextManager[DeviceFolder]],
+        threads: int | None,
+    ) -> None:
         super().__init__(bundle, threads=threads)
-        self._threads = threads
+        self._device_folder, self._threads = folder, threads
         self._one_at_a_time = threading.Lock()
         self._relay: Relay | None = None
 
@@ -57,9 +62,8 @@ class SplitPredictor(Predictor):
                 raise
 
     def _engine(self) -> Engine:
-        store = DeviceStore(self._package.folder.parents[1])
-        with closing(store.database):
-            if has_ceiling(store.database):
+        with self._device_folder() as store:
+            if store.has_ceiling():
                 raise Unavailable(
                     "A split model shows the gateway each row that it answers, which this device's "
                     "privacy ceiling rules out. `edgefl device run --max-epsilon inf` lifts it."
@@ -67,37 +71,34 @@ class SplitPredictor(Predictor):
             self._relay = self._relay or self._connect(store)
         return self._relay
 
-    def _connect(self, store: DeviceStore) -> Relay:
-        bundle, membership, standing = self._package.folder, store.membership(), store.standing()
-        offer = membership.offer
-        kept = [each for each in (standing.served, standing.previous) if each]
-        release = next((each for each in kept if each.name == bundle.name), None)
-        if not (offer and release and release.package == offer.package):
+    def _connect(self, store: DeviceFolder) -> Relay:
+        membership, version = store.membership(), store.version_in(self._package.folder)
+        if not (membership.offer and version):
             raise Unavailable(
                 "The fleet has a new job, so the gateway no longer has its part of this model. "
                 "Wait for the new job's first release."
             )
-        job = job_in(offer)
+        job = job_in(membership.offer)
         crossing = Crossing(job, self._package)
         placement, engine = crossing.placement, self._ends(job, crossing.placement)
         stages: dict[Part, Stage] = {
             part: LocalStage(engine, placement, part) for part in placement.parts("device")
         }
-        line, link = _dial(store, membership, job)
-        stages[placement.remote] = CalledStage(crossing, line.call, release.version)
+        client, link = _dial(store, membership, job)
+        stages[placement.remote] = CalledStage(crossing, client.call, version)
         relay = Relay(placement, stages)
         weakref.finalize(relay, link.__exit__)
         return relay
 
     def _ends(self, job: Job, placement: Placement) -> Engine:
         """A defence works inside the torch model, which then takes the place of the graphs."""
-        if job.split.defence == NONE:
+        if (split := SplitSettings.of(job)).defence == NONE:
             return self._sessions
         try:
             import torch
         except ImportError as error:
             raise EdgeflError(
-                f'This job\'s split.defence "{job.split.defence}" needs torch to predict. '
+                f'This job\'s split.defence "{split.defence}" needs torch to predict. '
                 "Install edgefl as for a device that trains."
             ) from error
         from edgefl.methods.split.model.parts import Parts
@@ -109,11 +110,11 @@ class SplitPredictor(Predictor):
         parts = Parts(placement, "device", Runtime(threads=threads)).eval()
         weights = read_weights(self._package.folder / WEIGHTS_FILE, self._package.spec.parameters)
         load_weights(parts, parts.spec, weights)
-        parts.guard = make_defence(job.split.defence, job.split.strength, parts)
+        parts.guard = make_defence(split.defence, split.strength, parts)
         return parts
 
 
-def _dial(store: DeviceStore, membership: Membership, job: Job) -> tuple[GatewayClient, Link]:
+def _dial(store: DeviceFolder, membership: Membership, job: Job) -> tuple[GatewayClient, Link]:
     """On a connection and a lane of its own, as `device run` may be on the broker too."""
     suffix, connected = secrets.token_hex(4), threading.Event()
 
@@ -122,15 +123,17 @@ def _dial(store: DeviceStore, membership: Membership, job: Job) -> tuple[Gateway
             connected.set()
         else:
             with suppress(Dropped):
-                line.receive(event.payload)
+                client.receive(event.payload)
 
     client_id = membership.identity.client_id[: -len(suffix)] + suffix
     link = Link(lambda failed: route, client_id, post)
-    line = GatewayClient(membership, f"{topics.CALLS}-{suffix}", job.split.patience_s, link.publish)
-    route = Routes(store, membership).main._replace(subscriptions=[line.topic])
+    client = GatewayClient(
+        membership, f"{topics.CALLS}-{suffix}", SplitSettings.of(job).patience_s, link.publish
+    )
+    route = Routes(store, membership).main._replace(subscriptions=[client.topic])
     link.__enter__()
-    if not connected.wait(job.split.patience_s):
+    if not connected.wait(SplitSettings.of(job).patience_s):
         link.__exit__()
         cause = link.problem or "The broker does not answer."
         raise Unavailable(f"The gateway runs a part of this model. {cause}")
-    return line, link
+    return client, link

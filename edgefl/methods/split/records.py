@@ -22,18 +22,18 @@ class Labels(Record, frozen=True):
     in_context: bytes = b""
 
 
-class _Tagged(Record, frozen=True, tag=True):
+class _Tagged(Record, frozen=True):
     format: Format
 
 
-class Begin(_Tagged, frozen=True):
+class Begin(_Tagged, frozen=True, tag="Begin"):
     """Starts a turn afresh. Nothing of an earlier `attempt` counts after it."""
 
     attempt: Token
     base: Version
 
 
-class Forward(_Tagged, frozen=True):
+class Forward(_Tagged, frozen=True, tag="Forward"):
     """A micro-batch, after `steps` finished steps. With labels, the gateway also goes backward."""
 
     attempt: Token
@@ -44,12 +44,12 @@ class Forward(_Tagged, frozen=True):
     labels: Labels | None = None
 
 
-class Backward(_Tagged, frozen=True):
+class Backward(_Tagged, frozen=True, tag="Backward"):
     attempt: Token
     gradient: bytes
 
 
-class End(_Tagged, frozen=True):
+class End(_Tagged, frozen=True, tag="End"):
     """What the gateway's part has learned counts together with this `update`, or not at all."""
 
     attempt: Token
@@ -57,7 +57,7 @@ class End(_Tagged, frozen=True):
     update: Token
 
 
-class Infer(_Tagged, frozen=True):
+class Infer(_Tagged, frozen=True, tag="Infer"):
     """One example, for the release of `version`. A decoder has had `earlier` positions."""
 
     version: Version

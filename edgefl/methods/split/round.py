@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from edgefl.aggregation.running_sum import check_values
 from edgefl.codecs.sparse import Sparse, every_value
 from edgefl.job import Job
-from edgefl.methods.split import Split
 from edgefl.methods.split.copies import Start
+from edgefl.methods.split.settings import SplitSettings
+from edgefl.methods.split.strategy import SplitStrategy
 from edgefl.rounds.coordinator import Actions, Coordinator
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.rounds.plain_round import PlainRound
@@ -31,7 +32,7 @@ class ParallelRound(PlainRound):
     def __init__(self, opening: Opening, weights: Weights, places: ModelCopies) -> None:
         super().__init__(opening)
         self._start, self._places = Start(self.call.base, weights), places
-        self._at_once = self._job.split.at_once
+        self._at_once = SplitSettings.of(self._job).at_once
         # For each device whose turn it is: its furthest step, and when it got there.
         self._turns: dict[str, tuple[int, float]] = {}
         self._first_called_at: dict[str, float] = {}
@@ -90,7 +91,7 @@ class ParallelRound(PlainRound):
     def _whole_change(self, device: str, update: Update) -> Weights:
         """A tied tensor that lies on both sides gets both changes."""
         ends, own = (
-            self._method.up.decode(update.payload),
+            self._strategy.up.decode(update.payload),
             self._places.change_of(device, update.id),
         )
         assert own is not None
@@ -102,12 +103,12 @@ class SequentialRound(ParallelRound):
 
     def __init__(self, opening: Opening, weights: Weights, places: ModelCopies) -> None:
         super().__init__(opening, weights, places)
-        self._at_once, self._first, self._so_far = 1, weights, zeros(self._method.shapes)
+        self._at_once, self._first, self._so_far = 1, weights, zeros(self._strategy.shapes)
 
     def _add(self, device: str, update: Update) -> None:
-        so_far, method = add(self._so_far, self._whole_change(device, update)), self._method
+        so_far, strategy = add(self._so_far, self._whole_change(device, update)), self._strategy
         check_values(so_far)
-        handed_on = method.down.encode(method.common(so_far), self.call.plan)
+        handed_on = strategy.down.encode(strategy.common(so_far), self.call.plan)
         self._so_far = so_far
         self._start = Start(self.call.base, add(self._first, so_far), handed_on)
 
@@ -119,9 +120,9 @@ class SequentialRound(ParallelRound):
 
 
 class SplitCoordinator(Coordinator):
-    """Its other arguments are a Coordinator's."""
+    """The gateway's rules for a split job. Its other arguments are a Coordinator's."""
 
-    _method: Split
+    _strategy: SplitStrategy
 
     def __init__(
         self, job: Job, *arguments: Any, places: ModelCopies, paused: bool = False
@@ -131,17 +132,23 @@ class SplitCoordinator(Coordinator):
         self._places = places
 
     def on_tick(self, now: float) -> Actions:
-        self._find_the_lost(now, self._job.split.patience_s)
+        self._find_the_lost(now, SplitSettings.of(self._job).patience_s)
         return super().on_tick(now)
 
     def _new_round(self, opening: Opening) -> OpenRound:
-        kind = SequentialRound if self._job.split.schedule == "sequential" else ParallelRound
+        kind = (
+            SequentialRound
+            if SplitSettings.of(self._job).schedule == "sequential"
+            else ParallelRound
+        )
         return kind(opening, self.state.weights, self._places)
 
     def _stepped(self, closing: OpenRound) -> tuple[bytes, Weights, Weights]:
         assert isinstance(closing, ParallelRound)
         closing.end_turns()
-        method, weights, memory = self._method, self.state.weights, dict(self.state.memory)
-        payload, moved, memory = method.gateway.step_all(closing.mean(), memory, closing.call.plan)
-        ends = method.apply(method.common(weights), payload)
+        strategy, weights, memory = self._strategy, self.state.weights, dict(self.state.memory)
+        payload, moved, memory = strategy.gateway.step_all(
+            closing.mean(), memory, closing.call.plan
+        )
+        ends = strategy.apply(strategy.common(weights), payload)
         return payload, weights | ends | add(moved, weights), memory

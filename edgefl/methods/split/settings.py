@@ -1,63 +1,72 @@
-"""Settings that a split model rules out, each with its reason."""
+"""The job's [split] table, and what a split model rules out."""
 
 from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from edgefl.job import Job
+from msgspec import Meta
+
+from edgefl.job import BASELINES, Job
+from edgefl.job.conflicts import ruled_out
 from edgefl.methods.split.defences.catalogue import NONE, objections
+from edgefl.methods.split.model.cut import Cut, Shape, Tune
+from edgefl.wire.tensors import Bits
 from edgefl_models.architectures import code_file
+from edgefl_models.plugins import PluginSettings
 
 METHOD = 'method "split"'
 
+Layers = Annotated[int, Meta(ge=0, le=1000)]
+Traffic = Literal["float32", "8-bit", "kmeans"]
 
-def of_defence(job: Job) -> Iterator[str]:
-    """A baseline takes a split job's file as it is, and sends nothing to defend."""
-    yield from objections(job.split.defence, job.split.strength)
-    if job.split.defence != NONE and job.method not in ("split", "local", "central"):
-        yield f'split.defence would protect nothing under method "{job.method}". Remove it.'
-
-
-def with_split(job: Job) -> Iterator[str]:
-    yield from _of_privacy(job)
-    yield from _of_the_cut(job)
-    yield from _of_task(job, job.data.task)
-    for key in ("buffer", "staleness"):
-        if getattr(job.round, key):
-            yield f"Under {METHOD} a turn ends with its round, so none is late. Remove round.{key}."
-    if job.exchange.codec == "trustformer":
-        yield f'{METHOD} trains one model, and codec "trustformer" one for each device. Keep one.'
-    if job.simulate.bad.scaled or job.simulate.bad.noise:
-        yield f"With {METHOD}, simulate.bad can only flip labels. Remove its other keys."
-    if job.split.schedule == "sequential":
-        for key, value in (
-            ("aggregate.rule", job.aggregate.rule != "mean"),
-            ("aggregate.norm_bound", job.aggregate.norm_bound),
-            ("exchange.momentum", job.exchange.momentum),
-        ):
-            if value:
-                yield f'split.schedule "sequential" averages nothing, so {key} cannot apply.'
+_BITS: dict[Traffic, Bits] = {"float32": 32, "8-bit": 8, "kmeans": 4}
+_RULED_OUT = {
+    "privacy.secure_sum privacy.epsilon": "shows the gateway each token's activations",
+    "train.update": "takes its own local steps",
+    "round.buffer round.staleness": "ends a turn with its round, and none is late",
+    "simulate.bad.scaled simulate.bad.noise": "can only have bad devices flip labels",
+}
+_NOT_AVERAGED = "aggregate.rule aggregate.norm_bound aggregate.optimizer exchange.momentum"
 
 
-def _of_task(job: Job, task: str | None) -> Iterator[str]:
+class SplitSettings(PluginSettings, frozen=True, kw_only=True):
+    """The [split] table."""
+
+    table = "split"
+
+    shape: Shape = "head-body-tail"
+    head_layers: Layers = 1
+    tail_layers: Layers = 0
+    tune: Tune = "all"
+    schedule: Literal["parallel", "sequential"] = "parallel"
+    at_once: Annotated[int, Meta(ge=1, le=1000)] = 8
+    traffic: Traffic | None = None  # None is float32 where train.bits is 32, and 8-bit otherwise
+    patience_s: Annotated[float, Meta(ge=1, le=10**5)] = 20.0
+    defence: str = NONE
+    strength: Annotated[float, Meta(ge=0, le=10**6)] | None = None  # None is the defence's own
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.shape, self.head_layers, self.tail_layers, self.tune)
+
+    def bits(self, train_bits: int) -> Bits:
+        """Of each activation and gradient on the wire."""
+        return _BITS[self.traffic or ("float32" if train_bits == 32 else "8-bit")]
+
+    def conflicts(self, job: Job) -> Iterator[str]:
+        """A baseline takes a split job's file as it is, and sends nothing to defend."""
+        yield from objections(self.defence, self.strength)
+        if self.defence != NONE and job.method not in ("split", *BASELINES):
+            yield f'split.defence would protect nothing under method "{job.method}". Remove it.'
+
+
+def conflicts_of(job: Job) -> Iterator[str]:
     """A task that the job leaves open is checked with its package."""
-    if task == "seq2seq":
-        yield f'{METHOD} cuts one stack of layers, and "seq2seq" has two. Choose another method.'
-    if task == "causal-lm" and job.split.shape == "head-tail" and job.split.defence != NONE:
-        yield (
-            'With split.shape "head-tail" the gateway gets the labels, which for "causal-lm" are '
-            'the text itself, so split.defence would hide nothing. Choose "head-body-tail".'
+    split, model, task = SplitSettings.of(job), job.model, job.data.task
+    yield from ruled_out(job, METHOD, _RULED_OUT)
+    if split.schedule == "sequential":
+        yield from ruled_out(
+            job, 'split.schedule "sequential"', {_NOT_AVERAGED: "averages nothing"}
         )
-
-
-def _of_privacy(job: Job) -> Iterator[str]:
-    seen = f"{METHOD} shows the gateway each token's activations"
-    if job.privacy.secure_sum:
-        yield f"{seen}, which privacy.secure_sum cannot hide. Keep one."
-    if job.privacy.epsilon is not None:
-        yield f"{seen}, which privacy.epsilon cannot cover. Keep one."
-
-
-def _of_the_cut(job: Job) -> Iterator[str]:
-    split, model = job.split, job.model
     if code_file(model.name):
         yield f"{METHOD} cannot cut a model of your own code. Choose a built-in or pretrained one."
     if split.shape == "head-tail" and split.tail_layers:
@@ -67,4 +76,11 @@ def _of_the_cut(job: Job) -> Iterator[str]:
         yield (
             f"split.head_layers is {split.head_layers} and split.tail_layers is "
             f"{split.tail_layers}, but model.layers is only {model.layers}. Leave the gateway one."
+        )
+    if task == "seq2seq":
+        yield f'{METHOD} cuts one stack of layers, and "seq2seq" has two. Choose another method.'
+    if task == "causal-lm" and split.shape == "head-tail" and split.defence != NONE:
+        yield (
+            'With split.shape "head-tail" the gateway gets the labels, which for "causal-lm" are '
+            'the text itself, so split.defence would hide nothing. Choose "head-body-tail".'
         )

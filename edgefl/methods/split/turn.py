@@ -7,11 +7,12 @@ from torch import Tensor
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
-from edgefl.methods.split.asking import Call, ask
 from edgefl.methods.split.crossing import Crossing, read_output
 from edgefl.methods.split.defences import make_defence
+from edgefl.methods.split.gateway_client import Call, ask
 from edgefl.methods.split.model.trainer import EndsTrainer, Stepping
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Labels, Response
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.rounds.device_state import Contribution, Train
 from edgefl.rounds.strategy import Strategy
 from edgefl.seeds import derive_seed
@@ -30,10 +31,10 @@ class CalledPart:
         self._crossing, self._call = crossing, call
         self._attempt, self._steps = secrets.token_bytes(8), 0
 
-    def begin(self, order: Train, method: Strategy) -> Weights:
+    def begin(self, order: Train, strategy: Strategy) -> Weights:
         """The ends to train from."""
         handed_on = ask(self._call, Begin(1, self._attempt, order.call.base)).handed_on
-        return method.apply(order.weights, handed_on) if handed_on else order.weights
+        return strategy.apply(order.weights, handed_on) if handed_on else order.weights
 
     def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
         return _like(x, self._forward(x, mask, share, None))
@@ -72,17 +73,19 @@ def _like(sent: Tensor, response: Response) -> Tensor:
 class Turns:
     """One device's. Its defence lasts from turn to turn, as some learn while they work."""
 
-    def __init__(self, job: Job, method: Strategy, trainer: EndsTrainer, device: str) -> None:
-        self._job, self._method, self._trainer, self._device = job, method, trainer, device
-        self._guard = make_defence(job.split.defence, job.split.strength, trainer.parts)
+    def __init__(self, job: Job, strategy: Strategy, trainer: EndsTrainer, device: str) -> None:
+        self._job, self._strategy, self._trainer, self._device = job, strategy, trainer, device
+        self._guard = make_defence(
+            SplitSettings.of(job).defence, SplitSettings.of(job).strength, trainer.parts
+        )
 
     def take(self, call: Call, order: Train, examples: Examples) -> Contribution:
         """Raises Unavailable if the turn is lost. Then nothing of it counts, on either side."""
-        job, method, trainer = self._job, self._method, self._trainer
+        job, strategy, trainer = self._job, self._strategy, self._trainer
         remote, done = CalledPart(Crossing(job, trainer.package), call), order.call.base.round
         trainer.remote, trainer.parts.guard = remote, self._guard
         try:
-            first = remote.begin(order, method)
+            first = remote.begin(order, strategy)
             trained, loss = trainer.train(
                 first,
                 examples,
@@ -90,7 +93,9 @@ class Turns:
                 progress=job.progress(done),
                 local_update=Stepping(trainer),
             )
-            made = order._replace(weights=first).contribution(method, trained, len(examples), loss)
+            made = order._replace(weights=first).contribution(
+                strategy, trained, len(examples), loss
+            )
         except (NotFinite, PayloadError) as error:
             raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
         except Dropped as why:

@@ -5,32 +5,25 @@ A device clusters its own rows, and moves each by (shared centroid - its own cen
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from edgefl.codecs import Codec
 from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.row_clusters import cluster_means, cluster_rows
-from edgefl.job import Job
-from edgefl.rounds.strategy import Encoded, Learnable, Strategy
+from edgefl.job import BASELINES, Job
+from edgefl.job.conflicts import ruled_out
+from edgefl.methods import Method
+from edgefl.rounds.strategy import AveragingGateway, DeviceHalf, Encoded, Strategy
+from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Shapes, Weights, subtract, zeros
 
 
 @dataclass(frozen=True)
-class TrustformerGateway:
-    codec: Codec
+class TrustformerDevice(DeviceHalf):
+    """A device that remembers each row's cluster, and its offset from its own centroid."""
 
-    def step(self, mean: Weights, memory: Weights, plan: bytes) -> Encoded:
-        return Encoded(self.codec.encode(mean, plan), {})
-
-
-@dataclass(frozen=True)
-class TrustformerDevice:
-    """Remembers each row's cluster, and its offset from the device's own centroid."""
-
-    codec: Codec
     tables: Shapes
     initial: Callable[[], Weights]
     seed: int
@@ -59,12 +52,33 @@ class TrustformerDevice:
         return memory
 
 
-def trustformer(job: Job, model: Learnable) -> Strategy:
-    tables: Shapes = {
-        name: (max(1, round(job.exchange.ratio * math.prod(shape[:-1]))), math.prod(shape[-1:]))
-        for name, shape in model.shapes.items()
-    }
-    codec = NoneCodec(tables)
-    device = TrustformerDevice(codec, tables, lambda: model.initial_weights(job.seed), job.seed)
-    gateway = TrustformerGateway(codec)
-    return Strategy(tables, lambda: zeros(tables), codec, codec, gateway, device, personal=True)
+class Trustformer(Method):
+    """The method behind exchange.codec "trustformer"."""
+
+    only_simulated = (
+        'exchange.codec "trustformer" gives each device a different model, so it is for '
+        '`edgefl simulate` only. Deploy "kmeans" or "rows".'
+    )
+
+    @classmethod
+    def conflicts(cls, job: Job) -> Iterator[str]:
+        codec = 'exchange.codec "trustformer"'
+        if job.method not in ("federated", *BASELINES):
+            yield f'{codec} trains a model for each device, unlike method "{job.method}". Keep one.'
+        if job.privacy.protects_devices:
+            yield (
+                f"{codec} releases the weights of one device, which get no noise at the gateway. "
+                'Choose another codec, or set privacy.unit to "record".'
+            )
+        yield from ruled_out(job, codec, {"aggregate.optimizer": "only averages"})
+
+    def strategy(self, package: ModelPackage) -> Strategy:
+        ratio, seed = self.job.exchange.ratio, self.job.seed
+        tables: Shapes = {
+            name: (max(1, round(ratio * math.prod(shape[:-1]))), math.prod(shape[-1:]))
+            for name, shape in package.shapes.items()
+        }
+        codec = NoneCodec(tables)
+        device = TrustformerDevice(codec, tables, lambda: package.initial_weights(seed), seed)
+        gateway = AveragingGateway(codec)
+        return Strategy(tables, lambda: zeros(tables), codec, codec, gateway, device, personal=True)

@@ -43,59 +43,59 @@ class Neighbour(Struct, frozen=True, array_like=True):
     advert: Signed
 
 
-class Request(Struct, frozen=True, array_like=True, tag=True):
+class Request(Struct, frozen=True, array_like=True, tag="Request"):
     attempt: Attempt
 
 
-class AskKeys(Request, frozen=True):
+class AskKeys(Request, frozen=True, tag="AskKeys"):
     pass
 
 
-class AskShares(Request, frozen=True):
+class AskShares(Request, frozen=True, tag="AskShares"):
     size: Annotated[int, Meta(ge=2, le=MAX_PLACES)]
     place: Place
     group: dict[Place, Neighbour]
 
 
-class AskUpdate(Request, frozen=True):
+class AskUpdate(Request, frozen=True, tag="AskUpdate"):
     sharers: Bitmap
     sealed: dict[Place, SealedShares]
     weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)]
     bits: Annotated[int, Meta(ge=1, le=32)]
 
 
-class AskConsent(Request, frozen=True):
+class AskConsent(Request, frozen=True, tag="AskConsent"):
     survivors: Bitmap
 
 
-class AskReveal(Request, frozen=True):
+class AskReveal(Request, frozen=True, tag="AskReveal"):
     consents: dict[Place, Signature]
 
 
-class Reply(Struct, frozen=True, array_like=True, tag=True):
+class Reply(Struct, frozen=True, array_like=True, tag="Reply"):
     attempt: Attempt
 
 
-class Keys(Reply, frozen=True):
+class Keys(Reply, frozen=True, tag="Keys"):
     advert: Signed
 
 
-class Shares(Reply, frozen=True):
+class Shares(Reply, frozen=True, tag="Shares"):
     sealed: dict[Place, SealedShares]
 
 
-class Consent(Reply, frozen=True):
+class Consent(Reply, frozen=True, tag="Consent"):
     signature: Signature
 
 
-class Reveal(Reply, frozen=True):
+class Reveal(Reply, frozen=True, tag="Reveal"):
     """For each neighbour, a share of its seed if it survived, and of its masking key if not."""
 
     seed: Secret
     shares: dict[Place, Secret]
 
 
-class Withdrawal(Reply, frozen=True):
+class Withdrawal(Reply, frozen=True, tag="Withdrawal"):
     reason: Annotated[str, Meta(max_length=200)]
 
 

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from edgefl.wire.envelope import MAX_BODY_BYTES
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Count, Message, Token
+from edgefl.wire.messages import Count, Message, Token, by_kind
 
 # Leaves room for a part's other fields, and for a post-quantum seal.
 SLICE_BYTES = MAX_BODY_BYTES - 256
@@ -21,10 +21,12 @@ Indexes = Annotated[tuple[Count, ...], Meta(max_length=MAX_NAMED)]
 
 
 class Dial(Message, frozen=True):
+    wire_name = "dial"
     challenge: Token
 
 
 class Line(Message, frozen=True):
+    wire_name = "line"
     challenge: Token
     line: Token
 
@@ -32,6 +34,7 @@ class Line(Message, frozen=True):
 class Hangup(Message, frozen=True):
     """The callee does not know this line, and has forgotten what was said on it."""
 
+    wire_name = "hangup"
     line: Token
 
 
@@ -44,16 +47,17 @@ class Part(Message, frozen=True):
 
 
 class Request(Part, frozen=True):
-    pass
+    wire_name = "request"
 
 
 class Reply(Part, frozen=True):
-    pass
+    wire_name = "reply"
 
 
 class Probe(Message, frozen=True):
     """Asks where a call stands, and for the `wanted` parts of its reply."""
 
+    wire_name = "probe"
     line: Token
     call: Count
     turn: Count
@@ -66,6 +70,7 @@ class CallState(Message, frozen=True):
     `missing` names parts of the request. Turn 0 answers no probe: a long request is coming in.
     """
 
+    wire_name = "standing"
     line: Token
     call: Count
     turn: Count
@@ -75,9 +80,7 @@ class CallState(Message, frozen=True):
 
 TO_CALLEE = (Dial, Request, Probe)
 TO_CALLER = (Line, Hangup, Reply, CallState)
-FRAMES: dict[str, type[Message]] = {
-    kind.__name__.lower(): kind for kind in (*TO_CALLEE, *TO_CALLER)
-}
+FRAMES = by_kind(*TO_CALLEE, *TO_CALLER)
 
 
 def part_count(size: int) -> int:

@@ -54,6 +54,6 @@ def revoke(
     from edgefl_gateway.store import GatewayStore
 
     store = GatewayStore(folder)
-    has_expert = name in store.progress().experts
+    note = store.role().revocation_note(name)
     membership.revoke(store, name)
-    print(f"Revoked {name}." + " Its expert goes when the gateway next runs a round." * has_expert)
+    print(f"Revoked {name}. {note}".rstrip())

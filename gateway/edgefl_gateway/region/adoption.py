@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from edgefl.job import Job
 from edgefl.job.file import load_job
-from edgefl.methods import CODEC_METHODS
-from edgefl.rounds.gateway_state import UplinkState
+from edgefl.job.plugins import AGGREGATORS, METHODS
+from edgefl.methods import method_of
+from edgefl.regions.state import UplinkState
 from edgefl.uplink import download
 from edgefl.uplink.offers import job_in
 from edgefl.wire.messages import Offer
@@ -42,11 +43,12 @@ def regional_job(offer: Offer, settings: dict[str, int | float]) -> Job:
     """Raises EdgeflError if a region cannot carry it."""
     try:
         job = job_in(offer)
+        AGGREGATORS[job.aggregate.rule]
     except EdgeflError as error:
-        raise EdgeflError(f"The root's job needs a newer edgefl: {error}") from error
+        raise EdgeflError(f"This gateway cannot take the root's job: {error}") from error
     for what, used in (
-        (f'method "{job.method}"', job.method != "federated"),
-        (f'exchange.codec "{job.exchange.codec}"', job.exchange.codec in CODEC_METHODS),
+        (f'method "{job.method}"', not METHODS[job.method].passes_regions),
+        (f'exchange.codec "{job.exchange.codec}"', not method_of(job).passes_regions),
         ("privacy.secure_sum", job.privacy.secure_sum),
         ('privacy.unit "device"', job.privacy.protects_devices),
         ("round.buffer", job.round.buffer),
@@ -70,14 +72,14 @@ def adopt_offer(home: RootHome) -> None:
         return
     job = regional_job(offer, region.settings)
     if known and has_package_of(known, offer):
-        assignment = replace(store.assignment(), job=job)
+        assignment = replace(store.assignment(), table=job.to_table())
     elif not (fetched := home.download_folder(offer) / download.PACKAGE).exists():
-        return  # a backup leaves it out; the line fetches it again
+        return  # a backup leaves it out; the uplink fetches it again
     else:
         with new_folder(store.job_folder(offer.number)) as folder:
             shutil.copytree(fetched, folder / PACKAGE)
             package = archive_package(ModelPackage(folder / PACKAGE), folder / PACKAGE_ARCHIVE)
-        assignment = Assignment(offer.number, job, package)
+        assignment = Assignment(offer.number, job.to_table(), package)
     assignment = replace(assignment, paused=bool(known) and store.assignment().paused)
     restored = known is not None and known.era != offer.era
     goes_on = has_package_of(known, offer) and not restored

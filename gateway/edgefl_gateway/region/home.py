@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgefl.rounds.gateway_state import SaveStanding, UplinkState
+from edgefl.regions.state import SaveUplink, UplinkState
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Offer
 from edgefl_gateway.store import GatewayStore
@@ -55,14 +55,14 @@ class RootHome:
     def standing(self) -> UplinkState:
         return self.store.database.get("standing", UplinkState) or UplinkState()
 
-    def save_standing(self, save: SaveStanding) -> None:
+    def save_standing(self, save: SaveUplink) -> None:
         store = self.store
         checkpoint = replace(store.checkpoint(), progress=save.progress)
         if save.memory is not None:
             checkpoint = replace(checkpoint, memory=store.tensors.save(save.memory))
         with store.database.transaction():
             store.database.put("checkpoint", checkpoint)
-            store.database.put("standing", save.standing)
+            store.database.put("standing", save.uplink)
         store.prune()
 
     def download_folder(self, offer: Offer) -> Path:

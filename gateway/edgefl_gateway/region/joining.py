@@ -53,15 +53,17 @@ def _check_brokers_fit(own: BrokerRecord, invitation: Invitation) -> None:
 
 def _fetch_job(home: RootHome) -> str:
     events, heard_at = Events(), time.monotonic()
-    line = RootUplink(home, events.post, lambda: None)
-    with line.session.link, closing(events):
-        while not (line.has_new_job or line.objection):
+    uplink = RootUplink(home, events.post, lambda: None)
+    with uplink.session.link, closing(events):
+        while not (uplink.has_new_job or uplink.objection):
             if (now := time.monotonic()) > heard_at + SILENCE_S:
-                return line.problem or "The root does not answer. Is `edgefl gateway run` running?"
-            line.on_tick(now)
+                return (
+                    uplink.problem or "The root does not answer. Is `edgefl gateway run` running?"
+                )
+            uplink.on_tick(now)
             if isinstance(event := events.next(), Packet | Connected):
-                line.handle(event)
+                uplink.handle(event)
                 heard_at = now if isinstance(event, Packet) else heard_at
-        if line.has_new_job:
-            line.session.send(Status("stopped", serial=line.session.first_serial))
-    return line.objection
+        if uplink.has_new_job:
+            uplink.session.send(Status("stopped", serial=uplink.session.first_serial))
+    return uplink.objection

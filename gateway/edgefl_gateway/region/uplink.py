@@ -1,4 +1,4 @@
-"""A regional gateway's line to its root, over which it also fetches each new job."""
+"""A regional gateway's uplink to its root, over which it also fetches each new job."""
 
 import logging
 import time

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import tracemalloc
 from random import Random
@@ -8,12 +9,12 @@ from scipy.stats import trim_mean
 
 from edgefl.aggregation import kept_updates
 from edgefl.aggregation.running_sum import RunningSum, mean_of
-from edgefl.aggregation.settings import AggregateSettings
 from edgefl.codecs import PayloadError
 from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.sparse import every_value
-from edgefl.harness.rehearsal.toy import METHOD
+from edgefl.harness.rehearsal.toy import STRATEGY
 from edgefl.job import Job
+from edgefl.job.tables import AggregateSettings
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.roster import Remembered, Roster
@@ -26,7 +27,7 @@ BASE = Version(0, bytes(32))
 def held(updates, *, order=None, notes=None, size=None, **settings):
     """A round that holds these updates, from devices named by their places."""
     codec = NoneCodec({"w": (size or len(updates[0]),)})
-    method = METHOD._replace(shapes=codec.shapes, up=codec)
+    method = dataclasses.replace(STRATEGY, shapes=codec.shapes, up=codec)
     roster = Roster({"0": Remembered(rows=10)}, 0, Random(0))
     job = Job(aggregate=AggregateSettings(**settings))
     round_ = PlainRound(Opening(job, method, Call(BASE, b""), notes or {}, roster, 0))

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 
-from edgefl.codecs import CODECS, ExchangeSettings, PayloadError, make_exchange
+from edgefl.codecs import PayloadError, make_exchange
+from edgefl.codecs.base import Trainables
+from edgefl.job import Job
+from edgefl.job.tables import ExchangeSettings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import shapes_of
 
 SHAPES = {"weight": (60, 20), "bias": (20,), "gain": ()}
-every_codec = pytest.mark.parametrize("name", CODECS)
+every_codec = pytest.mark.parametrize("name", ["kmeans", "rows", "grid", "coarse", "none", "auto"])
 
 
 def normal(shapes=SHAPES):
@@ -15,9 +18,8 @@ def normal(shapes=SHAPES):
 
 
 def exchange(name="kmeans", shapes=SHAPES, adapters=False, **settings):
-    return make_exchange(
-        ExchangeSettings(codec=name, **settings), shapes, adapters=adapters, seed=0
-    )
+    job = Job(exchange=ExchangeSettings(codec=name, **settings))
+    return make_exchange(job, Trainables(shapes, adapters))
 
 
 def encode(codec, update):
@@ -75,7 +77,7 @@ def test_none_loses_nothing():
 
 
 def test_an_unknown_codec_is_refused_with_the_choices():
-    with pytest.raises(EdgeflError, match=r'"zip".*kmeans, rows, grid, coarse, none'):
+    with pytest.raises(EdgeflError, match=r'"zip".*coarse, grid, kmeans, none, rows'):
         exchange("zip")
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from edgefl.codecs import PayloadError
-from edgefl.codecs.grid import LEVELS, GridCodec
+from edgefl.codecs.base import FULL_LEVELS
+from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.rotating_subset import RotatingSubset
 from edgefl.codecs.rows import RowsCodec
 
@@ -31,7 +32,7 @@ def test_values_past_the_grid_stop_at_its_edge():
     codec = GridCodec(SHAPES)
     plan = codec.with_spacings(codec.plan({}, 1), [1e-6, 1e-6])
     _, numbers = codec.numbers(codec.encode(update(1), plan))
-    assert set(numbers.tolist()) == {-LEVELS, LEVELS}
+    assert set(numbers.tolist()) == {-FULL_LEVELS, FULL_LEVELS}
     with pytest.raises(PayloadError, match="spacing"):
         codec.encode(update(1), codec.with_spacings(plan, [-1, 1]))
 

@@ -6,11 +6,7 @@ from edgefl.audit.defences import summed
 from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.job.file import load_job
-from edgefl.job.needs import BUDGETS, needs_of
-from edgefl.methods import make_strategy
-from edgefl.methods.federated.budgets import with_budgets
-
-SPEC = SimpleNamespace(format=1, task="seq2seq")
+from edgefl.methods import method_of
 
 
 def model(rows=8000, adapters=False, language=True):
@@ -32,20 +28,17 @@ def model(rows=8000, adapters=False, language=True):
         (model(), "method=split", (None, None)),
     ],
 )
-def test_a_new_job_gets_budgets_where_they_suit_and_then_needs_them_of_devices(
-    package, settings, budgets
-):
-    job = with_budgets(load_job(None, settings.split()), package)
+def test_a_new_job_gets_budgets_where_they_suit(package, settings, budgets):
+    job = method_of(load_job(None, settings.split())).resolved(package)
     assert (job.exchange.kb_up, job.exchange.kb_down) == budgets
-    assert (BUDGETS in needs_of(job, SPEC)) == any(budgets)
 
 
 @pytest.mark.parametrize("codec", ["kmeans", "auto"])
 def test_the_audit_sums_a_budgeted_job_on_a_grid_as_a_secure_sum_would(codec):
     job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
-    assert isinstance(make_strategy(with_budgets(job, model()), model()).up, GridCodec)
+    assert isinstance(method_of(method_of(job).resolved(model())).strategy(model()).up, GridCodec)
 
 
 def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():
-    method = make_strategy(load_job(None), model())
-    assert isinstance(method.up, KMeansCodec) and isinstance(method.down, KMeansCodec)
+    strategy = method_of(load_job(None)).strategy(model())
+    assert isinstance(strategy.up, KMeansCodec) and isinstance(strategy.down, KMeansCodec)

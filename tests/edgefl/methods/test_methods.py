@@ -8,7 +8,7 @@ from edgefl.aggregation.running_sum import RunningSum, mean_of
 from edgefl.codecs import PayloadError
 from edgefl.codecs.sparse import decode_sparse, every_value
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
 
 SHAPES = {"matrix": (12, 4), "bias": (4,)}
@@ -20,9 +20,9 @@ def drawn(seed, shapes=SHAPES):
     return {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
 
 
-def method_of(*settings, shapes=SHAPES, adapters=False):
+def strategy_of(*settings, shapes=SHAPES, adapters=False):
     model = SimpleNamespace(shapes=shapes, adapters=adapters, language=False, initial_weights=drawn)
-    return make_strategy(load_job(None, settings), model)
+    return method_of(load_job(None, settings)).strategy(model)
 
 
 def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():
@@ -49,7 +49,7 @@ def test_a_value_that_could_overflow_the_sum_is_refused_whole(value):
 
 
 def test_thinned_updates_sum_to_the_bits_of_their_dense_forms_however_many_wait():
-    codec = method_of("exchange.keep_up=0.1").up
+    codec = strategy_of("exchange.keep_up=0.1").up
     thinned, whole = RunningSum(SHAPES), RunningSum(SHAPES)
     for seed in range(9):
         payload = codec.encode(drawn(seed), b"")
@@ -60,70 +60,70 @@ def test_thinned_updates_sum_to_the_bits_of_their_dense_forms_however_many_wait(
 
 @pytest.mark.parametrize("keep", [0.1, 1])
 def test_a_thinned_step_gives_the_bits_of_its_dense_form_with_signed_zeros_too(keep):
-    method, shared = method_of(f"exchange.keep_down={keep}"), drawn(1)
+    strategy, shared = strategy_of(f"exchange.keep_down={keep}"), drawn(1)
     shared["matrix"][::2] = -0.0
-    step = method.down.encode(drawn(2), b"")
-    expected = add(shared, method.down.decode(step))
-    assert weights_sha256(method.apply(shared, step)) == weights_sha256(expected)
+    step = strategy.down.encode(drawn(2), b"")
+    expected = add(shared, strategy.down.decode(step))
+    assert weights_sha256(strategy.apply(shared, step)) == weights_sha256(expected)
 
 
 @pytest.mark.parametrize("setting", ["exchange.keep_up=0.1", "exchange.kb_up=1"])
 def test_what_was_sent_and_the_residual_add_up_to_what_was_learned(setting):
-    method = method_of(setting)
+    strategy = strategy_of(setting)
     shared, memory, sent, learned = drawn(9), {}, zeros(SHAPES), zeros(SHAPES)
     for seed in range(5):
-        trained = add(method.device.model(shared, memory), drawn(seed))
-        payload, memory = method.device.update(shared, memory, trained, b"")
-        sent, learned = add(sent, method.up.decode(payload)), add(learned, drawn(seed))
+        trained = add(strategy.device.model(shared, memory), drawn(seed))
+        payload, memory = strategy.device.update(shared, memory, trained, b"")
+        sent, learned = add(sent, strategy.up.decode(payload)), add(learned, drawn(seed))
     assert norm(memory) > 0.01
     assert norm(subtract(add(sent, memory), learned)) < 1e-5
 
 
 def test_on_a_tight_budget_a_device_trains_from_half_its_residual_and_keeps_nine_tenths():
-    method = method_of("exchange.kb_up=1", shapes=LARGE)
+    strategy = strategy_of("exchange.kb_up=1", shapes=LARGE)
     shared, residual, learned = (drawn(seed, LARGE) for seed in range(3))
-    first = method.device.model(shared, residual)
+    first = strategy.device.model(shared, residual)
     np.testing.assert_allclose(first["matrix"], shared["matrix"] + residual["matrix"] / 2)
-    payload, left = method.device.update(shared, residual, add(first, learned), b"")
-    unsent = subtract(add(residual, learned), method.up.decode(payload))
+    payload, left = strategy.device.update(shared, residual, add(first, learned), b"")
+    unsent = subtract(add(residual, learned), strategy.up.decode(payload))
     np.testing.assert_allclose(left["matrix"], 0.9 * unsent["matrix"], atol=1e-5)
-    assert weights_sha256(method.served(shared, residual)) == weights_sha256(shared)
+    assert weights_sha256(strategy.served(shared, residual)) == weights_sha256(shared)
 
 
 @pytest.mark.parametrize(("kb_up", "adapters"), [(1.3, False), (1, True)])
 def test_a_wider_budget_or_adapters_train_from_the_shared_weights(kb_up, adapters):
-    method = method_of(f"exchange.kb_up={kb_up}", shapes=LARGE, adapters=adapters)
+    strategy = strategy_of(f"exchange.kb_up={kb_up}", shapes=LARGE, adapters=adapters)
     shared, residual = drawn(1, LARGE), drawn(2, LARGE)
-    assert weights_sha256(method.device.model(shared, residual)) == weights_sha256(shared)
+    assert weights_sha256(strategy.device.model(shared, residual)) == weights_sha256(shared)
 
 
 def test_a_late_update_returns_to_the_residual_without_making_it_grow():
-    method = method_of("exchange.keep_up=0.1")
-    payload, residual = method.device.update(zeros(SHAPES), {}, drawn(1), b"")
-    back = method.device.take_back(residual, payload)
-    assert norm(back) == pytest.approx(max(norm(residual), norm(method.up.decode(payload))))
+    strategy = strategy_of("exchange.keep_up=0.1")
+    payload, residual = strategy.device.update(zeros(SHAPES), {}, drawn(1), b"")
+    back = strategy.device.take_back(residual, payload)
+    assert norm(back) == pytest.approx(max(norm(residual), norm(strategy.up.decode(payload))))
     np.testing.assert_allclose(
         back["matrix"] / norm(back), drawn(1)["matrix"] / norm(drawn(1)), atol=1e-5
     )
 
 
 def test_the_gateway_steps_with_nesterov_momentum():
-    method, update = method_of("exchange.codec=none", "exchange.momentum=0.5"), drawn(1)
-    first, memory = method.gateway.step(dict(update), {}, b"")
-    second, _ = method.gateway.step(dict(update), memory, b"")
+    strategy, update = strategy_of("exchange.codec=none", "exchange.momentum=0.5"), drawn(1)
+    first, memory = strategy.gateway.step(dict(update), {}, b"")
+    second, _ = strategy.gateway.step(dict(update), memory, b"")
     for payload, factor in ((first, 1.5), (second, 1.75)):
         np.testing.assert_allclose(
-            method.down.decode(payload)["bias"], factor * update["bias"], 1e-6
+            strategy.down.decode(payload)["bias"], factor * update["bias"], 1e-6
         )
 
 
 def test_trustformer_moves_each_row_by_shared_minus_own_centroid():
-    method, trained = method_of("exchange.codec=trustformer", "exchange.ratio=0.25"), drawn(5)
-    assert method.shapes["matrix"] == (3, 4)
-    payload, memory = method.device.update(method.first_weights(), {}, trained, b"")
-    own = method.up.decode(payload)
+    strategy, trained = strategy_of("exchange.codec=trustformer", "exchange.ratio=0.25"), drawn(5)
+    assert strategy.shapes["matrix"] == (3, 4)
+    payload, memory = strategy.device.update(strategy.first_weights(), {}, trained, b"")
+    own = strategy.up.decode(payload)
     shift = np.arange(3, dtype=np.float32)[:, None]
-    model = method.device.model(own | {"matrix": own["matrix"] + shift}, memory)
+    model = strategy.device.model(own | {"matrix": own["matrix"] + shift}, memory)
     clusters = np.rint((model["matrix"] - trained["matrix"])[:, 0]).astype(int)
     np.testing.assert_allclose(model["matrix"], trained["matrix"] + shift[clusters], atol=1e-5)
     for cluster in range(3):

@@ -6,8 +6,10 @@ import pytest
 from deployment import TINY_JOB, write_rows
 from edgefl.harness.rehearsal.gateway import Disk, unsigned
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.methods.one_shot.coordinator import OneShotCoordinator
+from edgefl.methods.one_shot.device import OneShotParticipant
+from edgefl.methods.one_shot.settings import OneShotSettings
 from edgefl.rounds.device_state import DeviceState, LastRelease
 from edgefl.rounds.gateway_state import (
     Candidate,
@@ -20,7 +22,6 @@ from edgefl.rounds.gateway_state import (
     Send,
     WorkOut,
 )
-from edgefl.rounds.one_shot_participant import OneShotParticipant
 from edgefl.rounds.rollout import Rollout
 from edgefl.training.packages import build_job_package
 from edgefl.wire.messages import Ending, Notice, Status, Update, Version
@@ -42,7 +43,7 @@ class Table:
     def __init__(self, package, *settings):
         usual = "method=one-shot one_shot.gate=average exchange.codec=none release.canaries=0"
         self.job = load_job(None, [*usual.split(), *settings])
-        self.method, self.keys = make_strategy(self.job, package), {}
+        self.strategy, self.keys = method_of(self.job).strategy(package), {}
         self.disk = Disk(GatewayState(JobProgress(Version(0, weights_sha256({}))), {}, {}))
         self.now, self.commits, self.notices = 0.0, [], {}
         self.restart()
@@ -50,7 +51,7 @@ class Table:
     def restart(self):
         rollout, self.work = Rollout(self.job, self.disk.releases, unsigned, self.now), None
         self.rules = OneShotCoordinator(
-            self.job, self.method, self.disk.state, rollout, self.disk, self.now, Random(0)
+            self.job, self.strategy, self.disk.state, rollout, self.disk, self.now, Random(0)
         )
         self.rules.expect(self.keys, self.now)
         self.wait(0)
@@ -91,18 +92,18 @@ class Table:
             key: np.full(shape, value, np.float32) for key, shape in self.package_shapes.items()
         }
         update = Update(
-            b"%a" % value, self.rules.version, 10, 1.0, self.method.up.encode(change, b"")
+            b"%a" % value, self.rules.version, 10, 1.0, self.strategy.up.encode(change, b"")
         )
         self.perform(self.rules.on_message(name, update, self.now))
         return self.notices[name].verdict.outcome
 
     @property
     def package_shapes(self):
-        return self.method.gateway.assembly.package.shapes
+        return self.strategy.gateway.assembly.package.shapes
 
     @property
     def bias(self):
-        return self.method.served(self.disk.state.weights, {})["head.bias"][0]
+        return self.strategy.served(self.disk.state.weights, {})["head.bias"][0]
 
 
 def test_nobody_is_called_before_min_devices_and_nobody_twice(package):
@@ -190,7 +191,7 @@ def test_a_replaced_board_loses_its_expert_and_the_new_one_is_called(package):
 def test_a_device_that_was_done_stays_for_the_mixture_that_it_missed(package):
     first, second = Version(1, bytes(32)), Version(2, bytes(range(32)))
     state = DeviceState(first, {}, {}, None, LastRelease(1), Ending(1), offered=0)
-    device = OneShotParticipant(Table(package).method, state, Random(0), has_data=True)
+    device = OneShotParticipant(Table(package).strategy, state, Random(0), has_data=True)
     device.on_session(0, now=0)
     assert device.done and device.activity == "idle"
     device.on_message(Notice(1, 1, False, second, None, None, None, ending=Ending(2)), now=0)
@@ -223,6 +224,5 @@ def test_what_cannot_hold_with_one_upload_is_refused_with_the_reason(settings, r
 
 def test_under_differential_privacy_a_device_sends_no_centroids(package):
     job = load_job(None, ["method=one-shot", "privacy.epsilon=4"])
-    method = make_strategy(job, package)
-    assert method.settled(job).one_shot.gate != "centroids"
-    assert method.summary(None, None, 0) == {}
+    assert OneShotSettings.of(method_of(job).resolved(package)).gate not in (None, "centroids")
+    assert method_of(job).strategy(package).summary(None, None, 0) == {}

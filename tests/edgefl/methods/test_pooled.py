@@ -96,7 +96,7 @@ def test_a_host_that_restarts_from_its_checkpoint_goes_on_bit_for_bit(model):
     for restarts, pool in pools.items():
         take_turn(pool, model)
         if restarts:
-            pool.hosts["b"].settle()
+            pool.hosts["b"].save_through()
             pool.hosts["b"].share = None
         take_turn(pool, model)
     assert weights_sha256(pools[True].stacked()) == weights_sha256(pools[False].stacked())
@@ -113,7 +113,7 @@ def test_routing_goes_on_without_a_host_that_falls_silent_mid_step(model):
     turn, _ = take_turn(pool, model)
     first, now = model[0].initial_weights(0), pool.stacked()
     moved = {
-        pool.pool.deal[layer][number]
+        pool.pool.placement[layer][number]
         for layer, stack in enumerate(each["up"].name for each in pool.package.stacks)
         for number in np.flatnonzero((now[stack] != first[stack]).any(axis=(1, 2)))
     }
@@ -154,13 +154,13 @@ def test_a_host_refuses_what_it_should_not_do(model, caller, question, reason):
 
 def test_a_relay_borrows_the_most_trained_backbone_that_is_present(model):
     table = pool_of(model, "pooled.backbone=relay")
-    peers, table.shelves["b"].trained = table.pool.peers, take_turn(table, model)[1]
+    peers, table.stores["b"].trained = table.pool.peers, take_turn(table, model)[1]
     peers |= {"b": replace(peers["b"], turns=4), "c": replace(peers["c"], turns=5, present=False)}
     borrow = partial(
         borrow_backbone, partial(table.exchange, "a"), table.pool, table.package.shapes
     )
     weights, turns = borrow(3)
-    assert (weights_sha256(weights), turns) == (weights_sha256(table.shelves["b"].trained), 4)
+    assert (weights_sha256(weights), turns) == (weights_sha256(table.stores["b"].trained), 4)
     assert borrow(4) is None
 
 
@@ -202,8 +202,8 @@ def test_experts_are_dealt_by_memory_in_every_layer_and_never_beyond_it():
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
-        ("privacy.secure_sum=true", "would hide nothing"),
-        ("privacy.epsilon=1", "cannot cover"),
+        ("privacy.secure_sum=true", "sums no updates"),
+        ("privacy.epsilon=1", "each token's hidden state"),
         ("model.name=transformer", 'Set model.name to "moe"'),
         ("exchange.codec=trustformer", "Use pooled.bits"),
         ("aggregate.rule=median", "combines no updates"),

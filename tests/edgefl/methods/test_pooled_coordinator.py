@@ -1,8 +1,8 @@
 from random import Random
 
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
-from edgefl.methods.pooled_experts.coordinator import PooledCoordinator, Pooling
+from edgefl.methods import method_of
+from edgefl.methods.pooled_experts.coordinator import PooledCoordinator, Pooling, SavePlacement
 from edgefl.methods.pooled_experts.placement import MB, Footprint
 from edgefl.methods.pooled_experts.records import Pool, TurnReport, pack
 from edgefl.methods.pooled_experts.round import PooledRollout
@@ -12,7 +12,6 @@ from edgefl.rounds.gateway_state import (
     JobProgress,
     PeerTraffic,
     Releases,
-    SaveDeal,
     Send,
 )
 from edgefl.wire.keys import Identity, unpack
@@ -25,14 +24,14 @@ KEYS = Identity.generate().public
 class Scene:
     """Eight experts of 10 MB. The devices that are `alive` answer when they are asked."""
 
-    def __init__(self, memory_mb=1000, deal=None):
+    def __init__(self, memory_mb=1000, placement=None):
         job = load_job(None, ["method=pooled-experts", "model.name=moe", "round.min_devices=3"])
-        method, self.now, self.actions, self.notices = make_strategy(job, None), 0.0, [], {}
-        weights, self.alive = method.first_weights(), {}
+        strategy, self.now, self.actions, self.notices = method_of(job).strategy(None), 0.0, [], {}
+        weights, self.alive = strategy.first_weights(), {}
         state = GatewayState(JobProgress(Version(0, weights_sha256(weights))), weights, {})
         self.rules = PooledCoordinator(
-            *(job, method, state, PooledRollout(job, Releases(), None, 0), None, 0, Random(0)),
-            pooling=Pooling(Footprint(2, 4, 0, 10 * MB, 0), deal, lambda name: KEYS),
+            *(job, strategy, state, PooledRollout(job, Releases(), None, 0), None, 0, Random(0)),
+            pooling=Pooling(Footprint(2, 4, 0, 10 * MB, 0), placement, lambda name: KEYS),
         )
         for name in "abc":
             self.arrive(name, memory_mb)
@@ -76,7 +75,7 @@ def test_devices_are_called_one_at_a_time_and_the_round_counts_their_traffic():
         assert (scene.called(), scene.of_kind(Commit)) == ([name], [])
         scene.report(name)
     assert [commit.devices for commit in scene.of_kind(Commit)] == [("a", "b", "c")]
-    assert (scene.of_kind(PeerTraffic), len(scene.of_kind(SaveDeal))) == ([(3000,)], 1)
+    assert (scene.of_kind(PeerTraffic), len(scene.of_kind(SavePlacement))) == ([(3000,)], 1)
 
 
 def test_a_job_waits_for_room_and_says_so():
@@ -88,8 +87,8 @@ def test_a_job_waits_for_room_and_says_so():
 
 
 def test_a_deal_stands_after_a_restart():
-    scene = Scene(deal=(("b",) * 4, ("gone",) * 4))
-    assert (scene.pool("a").hosts, scene.of_kind(SaveDeal)) == ({"b", "gone"}, [])
+    scene = Scene(placement=(("b",) * 4, ("gone",) * 4))
+    assert (scene.pool("a").hosts, scene.of_kind(SavePlacement)) == ({"b", "gone"}, [])
 
 
 def test_a_silent_device_loses_its_turn_and_a_slow_one_keeps_it():

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.privacy.differential import second_opinion
 from edgefl.job.file import load_job
-from edgefl.methods import make_strategy
+from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import EPSILON, next_noise, small_fleet_warning
+from edgefl.rounds.noised_round import NoisedRound
 from edgefl.rounds.open_round import Opening
-from edgefl.rounds.opening import open_round
 from edgefl.rounds.roster import Roster
 from edgefl.wire.messages import Call, Update, Version
 
@@ -23,12 +23,14 @@ def job_with(*changes):
 
 
 def round_of(job, values, notes=None, done=0):
-    method = make_strategy(job, SimpleNamespace(shapes=SHAPES, adapters=False, language=False))
+    strategy = method_of(job).strategy(
+        SimpleNamespace(shapes=SHAPES, adapters=False, language=False)
+    )
     base = Version(done, bytes(32))
     roster = Roster({}, 0.0, Random(0))
-    current = open_round(Opening(job, method, Call(base, b""), notes or {}, roster, 0.0))
+    current = NoisedRound(Opening(job, strategy, Call(base, b""), notes or {}, roster, 0.0))
     for number, value in enumerate(values):
-        payload = method.up.encode({"w": np.full(SIZE, value, np.float32)}, b"")
+        payload = strategy.up.encode({"w": np.full(SIZE, value, np.float32)}, b"")
         current.hold(f"device-{number}", Update(b"id", base, 10**number, 1.0, payload))
     return current
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from edgefl.harness.rehearsal.gateway import Disk, unsigned
-from edgefl.harness.rehearsal.toy import CODEC, METHOD, SIZE, SUMMABLE_METHOD, identity_of
-from edgefl.job import Job, RoundSettings
+from edgefl.harness.rehearsal.toy import CODEC, LINEAR_STRATEGY, SIZE, STRATEGY, identity_of
+from edgefl.job import Job
+from edgefl.job.tables import PrivacySettings, RoundSettings
 from edgefl.privacy.secure_aggregation import records
 from edgefl.privacy.secure_aggregation.client import MaskingClient
-from edgefl.privacy.settings import PrivacySettings
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import Commit, GatewayState, JobProgress, Send
 from edgefl.rounds.rollout import Rollout
@@ -22,12 +22,12 @@ class Table:
     """A coordinator, with the named devices present."""
 
     def __init__(self, names, secure_sum=False, **settings):
-        weights = METHOD.first_weights()
+        weights = STRATEGY.first_weights()
         self.first = Version(0, weights_sha256(weights))
         self.disk = Disk(GatewayState(JobProgress(self.first), weights, {}))
         settings = RoundSettings(**{"min_devices": len(names), "release_every": 99} | settings)
         self.job = Job(round=settings, privacy=PrivacySettings(secure_sum=secure_sum))
-        self.method = SUMMABLE_METHOD if secure_sum else METHOD
+        self.strategy = LINEAR_STRATEGY if secure_sum else STRATEGY
         self.now, self.commits, self.notices = 0.0, [], {}
         self.restart()
         for name in names:
@@ -36,7 +36,7 @@ class Table:
     def restart(self):
         rollout = Rollout(self.job, self.disk.releases, unsigned, 0)
         self.rules = Coordinator(
-            self.job, self.method, self.disk.state, rollout, self.disk, 0, Random(0)
+            self.job, self.strategy, self.disk.state, rollout, self.disk, 0, Random(0)
         )
         self.wait(0)
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from edgefl.harness.rehearsal.toy import METHOD, SIZE, train
+from edgefl.harness.rehearsal.toy import SIZE, STRATEGY, train
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import DeviceState, LastRelease, Pause, SavePending, Tell, Train
 from edgefl.rounds.participant import Participant
 from edgefl.wire.messages import Call, Notice, Step, Steps, Verdict, Version, Want
 from edgefl_models.weights import weights_sha256
 
-FIRST = Version(0, weights_sha256(METHOD.first_weights()))
+FIRST = Version(0, weights_sha256(STRATEGY.first_weights()))
 serials = itertools.count(1)
 
 
@@ -22,15 +22,15 @@ def notice(verdict=None, call=None, answers=10**6):
 
 @pytest.fixture
 def device():
-    state = DeviceState(FIRST, METHOD.first_weights(), {}, None, LastRelease())
-    rules = Participant(METHOD, state, Random(0))
+    state = DeviceState(FIRST, STRATEGY.first_weights(), {}, None, LastRelease())
+    rules = Participant(STRATEGY, state, Random(0))
     rules.on_capacity(10, "", None, 0)
     return rules
 
 
 def contribute(device):
     (order,) = device.on_message(notice(call=Call(FIRST, b"")), 0)
-    return device.on_trained(order.contribution(METHOD, train(order.weights, "a", 1), 10, 1.0), 0)
+    return device.on_trained(order.contribution(STRATEGY, train(order.weights, "a", 1), 10, 1.0), 0)
 
 
 def test_update_is_saved_before_it_is_sent(device):
@@ -51,7 +51,7 @@ def test_late_update_goes_back_into_the_residual_once(device):
     update = contribute(device)[0].pending
     late = Verdict(update.id, "late")
     (saved,) = device.on_message(notice(late), 1)
-    learned = train(METHOD.first_weights(), "a", 1)["w"]
+    learned = train(STRATEGY.first_weights(), "a", 1)["w"]
     assert saved.pending is None and np.allclose(saved.memory["w"], learned, atol=0.01)
     assert device.on_message(notice(late), 2) == []
 
@@ -90,6 +90,6 @@ def test_backoff_grows_with_jitter_and_shrinks_with_progress():
 
 def test_device_waits_out_the_gateways_backlog_before_it_asks(device):
     (order,) = device.on_message(structs.replace(notice(call=Call(FIRST, b"")), backlog_s=10), 0)
-    device.on_trained(order.contribution(METHOD, train(order.weights, "a", 1), 10, 1.0), 0)
+    device.on_trained(order.contribution(STRATEGY, train(order.weights, "a", 1), 10, 1.0), 0)
     assert not any(told.message.ask for told in device.on_tick(11))
     assert any(told.message.ask for told in device.on_tick(12))

@@ -13,18 +13,13 @@ from edgefl.harness.rehearsal.gateway import Gateway, unsigned
 from edgefl.harness.rehearsal.play import Play
 from edgefl.harness.rehearsal.promise import Promise
 from edgefl.harness.rehearsal.schedule import Board, Schedule, Storm, draw_schedule
-from edgefl.harness.rehearsal.toy import METHOD
-from edgefl.job import Job, RoundSettings
+from edgefl.harness.rehearsal.toy import STRATEGY
+from edgefl.job import Job
+from edgefl.job.tables import RoundSettings
 from edgefl.regions.coordinator import RegionalCoordinator
 from edgefl.regions.rollout import RegionalRollout
-from edgefl.rounds.gateway_state import (
-    Candidate,
-    Commit,
-    SaveStanding,
-    SkipTo,
-    TellRoot,
-    UplinkState,
-)
+from edgefl.regions.state import SaveUplink, SkipTo, TellRoot, UplinkState
+from edgefl.rounds.gateway_state import Candidate, Commit
 from edgefl.wire.messages import read_release
 from edgefl_models.weights import weights_sha256
 
@@ -73,7 +68,7 @@ class Region(Gateway):
         disk, now = self.disk, self.world.now
         rollout = RegionalRollout(self._job, disk.releases, unsigned, now)
         self.rules = RegionalCoordinator(
-            *(self._job, METHOD, disk.state, rollout, disk, now, self.world.random),
+            *(self._job, STRATEGY, disk.state, rollout, disk, now, self.world.random),
             standing=self.standing,
         )
         self.rules.roster.expect(disk.enrolled, now)
@@ -82,13 +77,13 @@ class Region(Gateway):
 
     def _perform(self, actions):
         for action in actions:
-            if not isinstance(action, TellRoot | SaveStanding | SkipTo | Commit):
+            if not isinstance(action, TellRoot | SaveUplink | SkipTo | Commit):
                 super()._perform([action])
                 continue
             self.world.maybe_crash()
             if isinstance(action, TellRoot):
                 self.uplink._send(action.message)
-            elif isinstance(action, SaveStanding):
+            elif isinstance(action, SaveUplink):
                 self._save_standing(action)
             else:
                 self.promise.on_weights_saved(action.state.progress.version, action.state.weights)
@@ -99,7 +94,7 @@ class Region(Gateway):
                     self.disk.state, self.disk.steps = action.state, {}
 
     def _save_standing(self, save):
-        state, pending, name = self.disk.state, save.standing.pending, self.uplink.name
+        state, pending, name = self.disk.state, save.uplink.pending, self.uplink.name
         before, counted = state.progress.counted, save.progress.counted
         new = [device for device in counted if counted[device] != before.get(device)]
         for device in new:
@@ -112,7 +107,7 @@ class Region(Gateway):
         else:
             assert not new, "devices were told that they count, and nothing went to the root"
         memory = state.memory if save.memory is None else save.memory
-        self.standing = save.standing
+        self.standing = save.uplink
         self.disk.state = state._replace(progress=save.progress, memory=memory)
 
     def _save_releases(self, save):

@@ -1,1 +1,0 @@
-"""A device in a job of pooled experts."""

@@ -1,1 +1,0 @@
-"""A device's side of a split model."""

@@ -1,0 +1,102 @@
+"""The plugins that a job chooses, and what a device must have installed to take part."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
+from typing import Any
+
+from edgefl.job import BASELINES, Job
+from edgefl.job.tables import AUTO
+from edgefl_models.architectures import ARCHITECTURES, architecture_name
+from edgefl_models.modalities import MODALITIES
+from edgefl_models.plugins import MissingPlugin, PluginSettings, Registry
+from edgefl_models.spec import FORMAT, ModelSpec
+from edgefl_models.tasks import TASKS
+from edgefl_models.training.local_update import LOCAL_UPDATES
+
+METHODS: Registry[Any] = Registry("edgefl.methods", "method", also=BASELINES)
+CODECS: Registry[Any] = Registry("edgefl.codecs", "exchange.codec", also=(AUTO,))
+AGGREGATORS: Registry[Any] = Registry("edgefl.aggregators", "aggregate.rule")
+SERVER_OPTIMIZERS: Registry[Any] = Registry("edgefl.server_optimizers", "aggregate.optimizer")
+# Tables that no key chooses, such as [simulate].
+JOB_TABLES: Registry[type[PluginSettings]] = Registry("edgefl.job_tables", "a table's name")
+
+# The registries that a device draws on, by their prefix in a job's needs.
+_NEEDED: dict[str, Registry[Any]] = {
+    "task": TASKS,
+    "method": METHODS,
+    "codec": CODECS,
+    "update": LOCAL_UPDATES,
+    "modality": MODALITIES,
+    "architecture": ARCHITECTURES,
+}
+_PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
+# Every device that speaks protocol 1 has these, and some would not know them by these names.
+_PART_OF_THE_PROTOCOL = frozenset(
+    {
+        "method:federated",
+        "update:plain",
+        "exchange:budgets",
+        *(f"codec:{name}" for name in ("auto", "kmeans", "rows", "grid", "coarse", "none")),
+        *(f"modality:{name}" for name in ("text", "table", "series")),
+        *(f"architecture:{name}" for name in ("transformer", "moe", "hf", "custom")),
+    }
+)
+
+
+def chosen_plugins(job: Job, *, on_device: bool = False) -> Iterator[Any]:
+    """All but the model's own, which its package names. Raises MissingPlugin."""
+    choices: list[tuple[Registry[Any], str]] = [
+        (METHODS, job.method),
+        (CODECS, job.exchange.codec),
+        (LOCAL_UPDATES, job.train.update),
+    ]
+    if not on_device:
+        choices += [(AGGREGATORS, job.aggregate.rule), (SERVER_OPTIMIZERS, job.aggregate.optimizer)]
+    return (registry[name] for registry, name in choices if name not in registry.also)
+
+
+def plugin_tables() -> Iterator[type[PluginSettings]]:
+    """Those of every installed plugin. The ones that are slow to import come last."""
+    yield from JOB_TABLES.values()
+    for registry in (
+        METHODS,
+        CODECS,
+        AGGREGATORS,
+        SERVER_OPTIMIZERS,
+        LOCAL_UPDATES,
+        MODALITIES,
+        TASKS,
+        ARCHITECTURES,
+    ):
+        for name in registry:
+            try:
+                settings = getattr(registry[name], "Settings", None)
+            except MissingPlugin:  # a broken plugin must fail only the jobs that choose it
+                continue
+            if settings:
+                yield settings
+
+
+def needs_of(job: Job, spec: ModelSpec) -> tuple[str, ...]:
+    """A job key that a device must not ignore belongs here, whenever the job sets it."""
+    privacy = job.privacy
+    needs = chain(
+        (f"kit:{spec.format}", f"task:{spec.task}"),
+        compress(
+            _PRIVACY, (privacy.secure_sum, privacy.protects_records, privacy.protects_devices)
+        ),
+        (f"method:{job.method}", f"codec:{job.exchange.codec}", f"update:{job.train.update}"),
+        (f"modality:{spec.modality}", f"architecture:{architecture_name(spec.model.name)}"),
+    )
+    return tuple(need for need in needs if need not in _PART_OF_THE_PROTOCOL)
+
+
+def lacking(needs: Iterable[str]) -> list[str]:
+    """Those of a job's needs that this install does not meet."""
+    installed = {f"{kind}:{name}" for kind, registry in _NEEDED.items() for name in registry}
+    return sorted(set(needs) - installed - _PART_OF_THE_PROTOCOL - {f"kit:{FORMAT}", *_PRIVACY})
+
+
+def known_codecs() -> list[str]:
+    """For a hello, whose format never changes."""
+    return [*CODECS, AUTO]

@@ -1,0 +1,40 @@
+"""Every record that travels keeps the bytes, the order of fields and the name that it had.
+
+messages-1.json holds one of each, as the release of format 1 encoded it. It is never replaced.
+"""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from edgefl.methods.pooled_experts import records as pooled
+from edgefl.methods.split import records as split
+from edgefl.privacy.secure_aggregation import records as secure
+from edgefl.transport.calls import frames
+from edgefl.wire import envelope, invitation, messages, parcels
+
+RECORDED = json.loads(Path(__file__).with_name("messages-1.json").read_text())
+MODULES = {
+    "message": messages,
+    "envelope": envelope,
+    "invitation": invitation,
+    "parcel": parcels,
+    "call": frames,
+    "secure": secure,
+    "pooled": pooled,
+    "split": split,
+}
+CLASS_NAMES = {"call/Standing": "CallState", "secure/Peer": "Neighbour"}
+
+
+@pytest.mark.parametrize("key", RECORDED)
+def test_a_released_record_is_read_and_written_as_it_was(key):
+    (module, name), (fields, recorded) = key.split("/"), RECORDED[key]
+    kind = getattr(MODULES[module], CLASS_NAMES.get(key, name))
+    record = msgspec.msgpack.decode(bytes.fromhex(recorded), type=kind)
+    assert msgspec.msgpack.encode(record).hex() == recorded
+    assert kind.__struct_fields__ == tuple(fields.split())
+    if issubclass(kind, messages.Message):
+        assert kind.wire_name == name.lower()
