@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from edgefl_models.bundle import check_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.mixture_layout import EXPERTS
+from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import (
     BASE_FILE,
@@ -55,7 +56,8 @@ def inherit_inputs(earlier: ModelPackage, folder: Path, spec: ModelSpec) -> Mode
         shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
     if _same_outputs(old, spec):
         spec = replace(spec, target_scaling=old.target_scaling)
-    return replace(spec, vocabulary=old.vocabulary, input_scaling=old.input_scaling)
+    fitted = ("vocabulary", "input_scaling", "input_metadata")
+    return replace(spec, **{name: getattr(old, name) for name in fitted})
 
 
 def inherit_weights(earlier: ModelPackage, package: ModelPackage) -> None:
@@ -101,11 +103,9 @@ def _same_base(first: Path, second: Path) -> bool:
 
 def _inputs_and_model(spec: ModelSpec) -> str:
     model = spec.model
-    inputs = "text" if spec.input_kind == "text" else ", ".join(spec.inputs)
-    window = f" in windows of {spec.data.window}" if spec.data.window else ""
     sized = not model.pretrained
     size = f" with {model.layers} layers and {model.heads} heads" if sized else ""
-    return f'"{model.name}"{size} on {inputs}{window}'
+    return f'"{model.name}"{size} on {modality_of(spec).describe()}'
 
 
 def _same_outputs(old: ModelSpec, new: ModelSpec) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import Modality
 from edgefl_models.spec import FORMAT, INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
@@ -21,6 +22,8 @@ class _Versioned(msgspec.Struct):
 
 
 class ModelPackage:
+    """A model package or a bundle on disk: its spec, its task, and its first weights."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.spec = _read_spec(folder / SPEC_FILE)
@@ -31,6 +34,10 @@ class ModelPackage:
     @cached_property
     def task(self) -> Task:
         return TASKS[self.spec.task](self.spec, self.folder)
+
+    @property
+    def modality(self) -> Modality:
+        return self.task.modality
 
     @property
     def language(self) -> bool:

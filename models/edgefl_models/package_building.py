@@ -1,4 +1,4 @@
-"""Settles what a job leaves open, and writes its package."""
+"""Resolves what a job leaves open, and writes its package."""
 
 import logging
 from pathlib import Path
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from edgefl_models.architectures import architecture, code_file
-from edgefl_models.architectures.base import Runtime, recipe_of
+from edgefl_models.architectures.base import Runtime
 from edgefl_models.data import guess_data
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.checking import write_checked_graphs
@@ -15,6 +15,7 @@ from edgefl_models.export.tracing import write_graphs
 from edgefl_models.heads.base import Network, load_network
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
 from edgefl_models.package import ModelPackage
+from edgefl_models.parameters import recipe_of
 from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.spec import INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
@@ -59,8 +60,7 @@ def build_package(
     spec = replace(spec, parameters=_parameters(network, train.bits))
     (folder / SPEC_FILE).write_bytes(spec.encode())
     package = ModelPackage(folder)
-    if spec.input_kind == "text":
-        package.task.encoder.room(len(spec.inputs))
+    package.modality.load()
     if runtime.code is not None:
         seeded = Runtime(code=runtime.code, building_seed=seed % 2**63)
         _keep_built_values(folder, load_network(folder, spec, seeded))
@@ -84,8 +84,7 @@ def _keep_built_values(folder: Path, network: Network) -> None:
 
 
 def _resolve_data(data: DataSettings, sample: Path | None) -> DataSettings:
-    if data.task is not None:
-        TASKS[data.task]
+    TASKS[data.task or "classify"]  # refuses an unknown one before the sample is read
     if sample is not None:
         data = guess_data(sample, data)
     data = replace(data, task=data.task or "classify")

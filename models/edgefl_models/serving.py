@@ -30,8 +30,7 @@ class Predictor:
         self._has_base = (self._package.folder / BASE_FILE).exists()
         self._is_part = (self._package.folder / SIDE_FILE).exists()
         self._task = self._package.task
-        if self._package.spec.input_kind == "text":
-            _ = self._task.encoder  # now, as a newer release may replace the folder
+        self._task.modality.load()
 
     def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
         """One answer for each row, or for each window of sensor readings."""

@@ -1,9 +1,12 @@
 """Everything about a job's model that all parties must agree on, apart from its weights."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
@@ -51,10 +54,21 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
 
 
 class Scaling(Struct, frozen=True):
-    """Numbers enter a model as (value - centre) / spread, column by column."""
+    """The standardization of numbers: (value - centre) / spread, along their last axis."""
 
     centre: tuple[float, ...]
     spread: tuple[float, ...]
+
+    @classmethod
+    def fit(cls, columns: Iterable[NDArray[np.float32]]) -> "Scaling":
+        """The mean and the standard deviation of each column's finite values, or else 0 and 1."""
+        centres, spreads = [], []
+        for column in columns:
+            values = column[np.isfinite(column)]
+            centres.append(float(values.mean(dtype=np.float64)) if len(values) else 0.0)
+            varies = len(values) and values.min() < values.max()
+            spreads.append(float(values.std(dtype=np.float64)) if varies else 1.0)
+        return cls(tuple(centres), tuple(spreads))
 
 
 class Parameter(Struct, frozen=True, kw_only=True):
@@ -69,6 +83,8 @@ class Parameter(Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A job's model, with every open setting resolved: its inputs, outputs and parameters."""
+
     format: int = FORMAT
     data: DataSettings
     model: ModelSettings
@@ -79,12 +95,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     vocabulary: Vocabulary | None = None
     code_sha256: str | None = None
     parameters: tuple[Parameter, ...] = ()
+    input_metadata: dict[str, Any] = {}  # what a plugin's modality learned from the sample
     tables: Tables = {}  # plugins' settings; read them with PluginSettings.of
 
     def encode(self) -> bytes:
         """The content of SPEC_FILE. Fields newer than the format are left out while unset."""
         fields = msgspec.to_builtins(self)
-        for holder, key in ((fields["data"], "modality"), (fields, "tables")):
+        newer = (fields["data"], "modality"), (fields, "input_metadata"), (fields, "tables")
+        for holder, key in newer:
             if not holder[key]:
                 del holder[key]
         return msgspec.json.encode(fields)

@@ -117,7 +117,7 @@ def write_csv():
 
 @pytest.fixture(scope="session")
 def make_package(tmp_path_factory):
-    def make(sample, data=None, *, train=None, seed=0, start_from=None, **model):
+    def make(sample, data=None, *, train=None, seed=0, start_from=None, tables=None, **model):
         return build_package(
             tmp_path_factory.mktemp("kit"),
             data or DataSettings(),
@@ -126,6 +126,7 @@ def make_package(tmp_path_factory):
             sample=sample,
             seed=seed,
             start_from=start_from,
+            tables=tables,
         )
 
     return make

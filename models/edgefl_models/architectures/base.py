@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
+from msgspec.structs import replace
 from torch import Tensor, nn
 
+from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.text.vocabulary import write_tokenizer
+from edgefl_models.spec import ModelSpec, Role
 from edgefl_models.training.choices import Choices
 from edgefl_models.training.defaults import AdamSettings
 
@@ -55,27 +59,15 @@ class Runtime:
         return checkpoint(repeatable, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a trainable tensor starts, learns and is stored."""
-
-    std: float = 0.0
-    fill: float = 0.0
-    quantized: bool = False  # held in train.bits, scaled along its last axis
-    lr_scale: float = 1.0
-    as_built: bool = False  # starts from the values that its module gave it
-
-
-def parameter(
-    *shape: int, std: float = 0.0, fill: float = 0.0, quantized: bool = False, lr_scale: float = 1.0
-) -> nn.Parameter:
-    tensor = nn.Parameter(torch.zeros(shape))
-    tensor.recipe = Recipe(std, fill, quantized, lr_scale)  # type: ignore[attr-defined]
-    return tensor
-
-
-def recipe_of(tensor: Tensor) -> Recipe:
-    return getattr(tensor, "recipe", Recipe())
+def prepare_from_scratch(
+    folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]
+) -> ModelSpec:
+    """An architecture's `prepare` for a model that is not pretrained: trains a tokenizer."""
+    modality, train = modality_of(spec), spec.train
+    if modality.reads_tokens:
+        vocabulary = write_tokenizer(folder, texts(), role, modality.tuning.vocabulary)
+        spec = replace(spec, vocabulary=vocabulary)
+    return replace(spec, train=replace(train, lora_rank=0, lr=train.lr or modality.tuning.lr))
 
 
 class Packing:
@@ -133,7 +125,7 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def encode_numbers(self, values: Tensor) -> Tensor:
-        """Scaled rows (B, columns) or windows (B, window, columns) -> (B, W)."""
+        """Standardized values of any modality but text: (B, *its shape) -> (B, W)."""
         raise NotImplementedError
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:

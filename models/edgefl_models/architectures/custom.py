@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from edgefl_models.architectures import code_file
-from edgefl_models.architectures.base import Backbone, Recipe, Runtime
+from edgefl_models.architectures.base import Backbone, Runtime, prepare_from_scratch
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import Recipe
 from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.text.vocabulary import write_tokenizer
-from edgefl_models.training.defaults import tuning
 
 SHORTEST_QUANTIZED_ROW = 16  # a scale for fewer values saves little
 
@@ -33,24 +33,21 @@ class Sizes(NamedTuple):
     window: int | None
     vocabulary: int | None
     max_tokens: int
+    shape: tuple[int, ...]  # of one example
 
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
-    name, train, tuned = spec.model.name, spec.train, tuning(spec)
-    if role != "encoder" or train.lora_rank:
+    name = spec.model.name
+    if role != "encoder" or spec.train.lora_rank:
         raise EdgeflError(
             f'"{name}" is your own model. It can do classify, regress and span-qa, and takes no '
             "train.lora_rank. Change the job, or use a built-in or pretrained model."
         )
     path = code_file(name)
     assert path is not None
-    if spec.input_kind == "text":
-        vocabulary = write_tokenizer(folder, texts(), role, tuned.vocabulary)
-        spec = replace(spec, vocabulary=vocabulary)
     return replace(
-        spec,
+        prepare_from_scratch(folder, spec, role, texts),
         model=replace(spec.model, name=f"{path.name}:{name.rpartition(':')[2]}"),
-        train=replace(train, lora_rank=0, lr=train.lr or tuned.lr),
         code_sha256=hashlib.sha256(_read(path)).hexdigest(),
     )
 
@@ -70,7 +67,13 @@ def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbon
             "Copy the file that the gateway was given."
         )
     vocabulary = spec.vocabulary.size if spec.vocabulary else None
-    shape = (len(spec.inputs), spec.data.window, vocabulary, spec.max_tokens)
+    shape = (
+        len(spec.inputs),
+        spec.data.window,
+        vocabulary,
+        spec.max_tokens,
+        modality_of(spec).shape,
+    )
     torch.backends.mha.set_fastpath_enabled(False)  # its fused operators cannot be exported
     if (beside := str(path.absolute().parent)) not in sys.path:
         sys.path.append(beside)
@@ -108,7 +111,7 @@ class OwnModel(Backbone):
             raise TypeError(f"it returns {type(module).__name__}, not a torch.nn.Module")
         if any(getattr(each, "track_running_stats", False) for each in module.modules()):
             raise TypeError("running statistics are not shared: use GroupNorm or LayerNorm")
-        self.module, self.tuning = module, tuning(spec)
+        self.module, self.tuning = module, modality_of(spec).tuning
         self.label_smoothing, self.head_std = self.tuning.label_smoothing, self.tuning.head_std
         for name, tensor in module.named_parameters():
             if tensor.requires_grad and tensor.dtype != torch.float32:
@@ -128,13 +131,10 @@ class OwnModel(Backbone):
 
     @torch.no_grad()
     def _measure_width(self, spec: ModelSpec) -> int:
-        if spec.input_kind == "text":
-            ids = torch.zeros(3, spec.max_tokens, dtype=torch.int64)
-            output, leading = self.encode(ids, ids == 0), list(ids.shape)
-        else:
-            window = [spec.data.window] if spec.data.window else []
-            values = torch.zeros(3, *window, len(spec.inputs))
-            output, leading = self.encode_numbers(values), [3]
+        modality = modality_of(spec)
+        inputs = [*map(torch.from_numpy, modality.largest_batch(3).values())]
+        output = self.module(*inputs)
+        leading = [3, modality.max_tokens] if modality.reads_tokens else [3]
         if not isinstance(output, Tensor):
             raise TypeError(f"its output is a {type(output).__name__}, not a tensor")
         if output.dtype != torch.float32:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import Packing, parameter
+from edgefl_models.architectures.base import Packing
+from edgefl_models.parameters import parameter
 from edgefl_models.training.defaults import Tuning
 
 

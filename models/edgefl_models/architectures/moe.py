@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edgefl_models.architectures import transformer
-from edgefl_models.architectures.base import Backbone, Runtime, parameter
+from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import parameter
 from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.training.defaults import tuning
 
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
@@ -36,7 +37,7 @@ class Mixture(nn.Module):
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, holds_experts: bool = True) -> None:
         super().__init__()
-        model, tuned = spec.model, tuning(spec)
+        model, tuned = spec.model, modality_of(spec).tuning
         self.experts, self.top_k, self.width = model.experts, model.top_k, model.width
         self.runtime = runtime
         width, hidden = model.width, tuned.expert_feed_forward * model.width

@@ -5,20 +5,25 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from msgspec.structs import replace
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Runtime, Stretch, parameter
-from edgefl_models.architectures.embeddings import PatchTokens, RowTokens
+from edgefl_models.architectures.base import (
+    WHOLE,
+    Backbone,
+    Packing,
+    Runtime,
+    Stretch,
+    prepare_from_scratch,
+)
 from edgefl_models.architectures.layers import Attention, FeedForward, Layout, Norm, Rotation
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import parameter
 from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.text.vocabulary import write_tokenizer
-from edgefl_models.training.defaults import tuning
 
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
-    model, train, tuned = spec.model, spec.train, tuning(spec)
+    model, train = spec.model, spec.train
     if model.width % model.heads:
         raise EdgeflError(
             f"model.width is {model.width}. Make it a multiple of model.heads, {model.heads}."
@@ -28,14 +33,11 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
             f'train.lora_rank needs a pretrained model, and "{model.name}" is not one. '
             "Remove it, or set model.name to hf:NAME."
         )
-    if spec.input_kind == "text":
-        vocabulary = write_tokenizer(folder, texts(), role, tuned.vocabulary)
-        spec = replace(spec, vocabulary=vocabulary)
-    return replace(spec, train=replace(train, lora_rank=0, lr=train.lr or tuned.lr))
+    return prepare_from_scratch(folder, spec, role, texts)
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
-    width, tuned = spec.model.width, tuning(spec)
+    width, tuned = spec.model.width, modality_of(spec).tuning
     return Transformer(spec, role, runtime, lambda: FeedForward(width, tuned))
 
 
@@ -44,7 +46,7 @@ class Block(nn.Module):
         self, spec: ModelSpec, runtime: Runtime, feed_forward: nn.Module, *, cross: bool
     ) -> None:
         super().__init__()
-        width, heads, tuned = spec.model.width, spec.model.heads, tuning(spec)
+        width, heads, tuned = spec.model.width, spec.model.heads, modality_of(spec).tuning
         self.runtime, self.dropout = runtime, tuned.dropout
         self.attention_norm, self.attention = Norm(width), Attention(width, heads, tuned)
         if cross:
@@ -96,10 +98,11 @@ class Transformer(Backbone):
         feed_forward: Callable[[], nn.Module],
     ) -> None:
         super().__init__()
-        model, tuned, columns = spec.model, tuning(spec), len(spec.inputs)
+        model, modality = spec.model, modality_of(spec)
+        tuned = modality.tuning
         self.width, self.runtime, self.tuning = model.width, runtime, tuned
         self.depth = model.layers * (2 if role == "encoder-decoder" else 1)
-        self.reads_text, self.causal = spec.input_kind == "text", role == "decoder"
+        self.reads_text, self.causal = modality.reads_tokens, role == "decoder"
         self.cache_shape = (2 * model.layers, model.heads, model.width // model.heads)
         self.head_lr_scale, self.weight_decay = tuned.head_lr_scale, tuned.weight_decay
         self.label_smoothing, self.head_std = tuned.label_smoothing, tuned.head_std
@@ -118,13 +121,11 @@ class Transformer(Backbone):
             ]
             return Stack(blocks, model.width, runtime)
 
-        if window := spec.data.window:
-            self.numbers: nn.Module = PatchTokens(window, columns, model.width, tuned)
-        elif spec.input_kind == "rows":
-            self.numbers = RowTokens(columns, model.width, tuned)
+        if not self.reads_text:
+            self.numbers = modality.first_layer()
         else:
             self.embedding = table(spec.tokens.size)
-            if columns == 2:
+            if len(spec.inputs) == 2:
                 self.segments = table(2)
         if role != "decoder":
             self.encoder = stack(cross=False)

@@ -3,9 +3,10 @@
 from edgefl_models.data.guessing import guess_data
 from edgefl_models.data.reading import column_kinds, is_plain_text, read_table
 from edgefl_models.data.splitting import Share, hold_out, partition
-from edgefl_models.data.table import Table, TextColumn
+from edgefl_models.data.table import Columns, Table, TextColumn
 
 __all__ = [
+    "Columns",
     "Share",
     "Table",
     "TextColumn",

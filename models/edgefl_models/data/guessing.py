@@ -1,8 +1,10 @@
 """Choosing a task, inputs and a target from a file's names and cells."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
+from typing import Literal, Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from edgefl_models.data.names import ColumnNames, folded, listed
 from edgefl_models.data.reading import first_rows, is_plain_text, kind_of, read_table
 from edgefl_models.data.table import TextColumn
 from edgefl_models.errors import EdgeflError
+from edgefl_models.plugins import Registry
 from edgefl_models.settings import DataSettings
 
 WINDOW = 128
@@ -30,6 +33,29 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(id|index|idx|time|timestamp|date|datetime)|time(stamp)?_.*|unnamed.*"
     r"|row|subject|user|device|recording|session|trial"
 )
+
+
+Cells = Literal["text", "number", "path"]
+
+
+class _Modality(Protocol):
+    """What this package needs to know of a modality, which is built on top of it."""
+
+    cells: Cells
+    reads_tokens: bool
+
+
+def named_modality(data: DataSettings) -> _Modality | None:
+    modalities: Registry[_Modality] = Registry("edgefl.modalities", "data.modality")
+    return modalities[data.modality] if data.modality else None
+
+
+def input_cells(data: DataSettings, kinds: Mapping[str, str]) -> Cells:
+    """What the input columns hold: as the job's modality says, or else as the file suggests."""
+    if modality := named_modality(data):
+        return modality.cells
+    numeric = [kinds.get(name) == "number" for name in data.inputs or ()]
+    return "number" if data.window or len(numeric) > 2 or all(numeric) else "text"
 
 
 class _Columns:
@@ -112,10 +138,10 @@ def _task(columns: _Columns, target: str) -> str:
     return "classify" if len(values) <= limit and (whole or named) else "regress"
 
 
-def _inputs(columns: _Columns, task: str, window: int | None) -> tuple[str, ...]:
-    free = columns.free()
+def _inputs(columns: _Columns, task: str, data: DataSettings) -> tuple[str, ...]:
+    free, modality = columns.free(), named_modality(data)
     numeric = tuple(name for name in free if columns.is_numeric(name))
-    if window is None:
+    if modality.cells != "number" if modality else data.window is None:
         for names in _TEXTS:
             if (found := columns.find(*names)) and set(found) <= set(free) - set(numeric):
                 return found if task in ("classify", "regress") else found[:1]
@@ -123,9 +149,20 @@ def _inputs(columns: _Columns, task: str, window: int | None) -> tuple[str, ...]
         prose = [name for name in texts if columns.is_prose(name)]
         if task not in ("classify", "regress"):
             return tuple(prose or texts)[:1]
-        if prose or not numeric:
+        if prose or not numeric or modality:
             return tuple(prose[:2] or texts[:1])
     return numeric
+
+
+def _with_encoded_input(columns: _Columns, data: DataSettings) -> DataSettings:
+    """Cells that a plugin parses could pass for labels, but they differ from row to row."""
+    modality = named_modality(data)
+    if data.inputs or not modality or modality.cells == "number" or modality.reads_tokens:
+        return data
+    if not (texts := [name for name in columns.free() if not columns.is_numeric(name)]):
+        raise columns.cannot_choose("inputs")
+    columns.taken.add(chosen := max(texts, key=lambda name: len(set(columns.cells[name]))))
+    return replace(data, inputs=(chosen,))
 
 
 def _with_windows(columns: _Columns, data: DataSettings) -> DataSettings:
@@ -166,6 +203,7 @@ def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
     if not any(columns.cells.values()):
         read_table(path, text=named)
         raise EdgeflError(f"{path} has a header but no rows. Add some.")
+    data = _with_encoded_input(columns, data)
     answers = columns.find("question", "context", "answer")
     if data.task == "span-qa" or (not data.task and answers and columns.taken <= set(answers)):
         return _question_answering(columns, data)
@@ -178,8 +216,8 @@ def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
         columns.taken.add(columns.spelled(target))
     task = data.task or ("classify" if data.labels else None)
     task = task or (_task(columns, target) if target else "causal-lm")
-    inputs = data.inputs or _inputs(columns, task, data.window)
+    inputs = data.inputs or _inputs(columns, task, data)
     if not inputs:
         raise columns.cannot_choose("inputs")
     guessed = replace(data, task=task, inputs=inputs, target=target)
-    return guessed if data.inputs else _with_windows(columns, guessed)
+    return guessed if data.inputs or data.modality else _with_windows(columns, guessed)

@@ -15,7 +15,7 @@ from edgefl_models.data.lines import HALF_WRITTEN, BadRow, Batch, DataFile, Sour
 from edgefl_models.data.names import ColumnNames, listed
 from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
 from edgefl_models.data.plain_text import PlainText
-from edgefl_models.data.table import Places, Table, TextColumnBuilder
+from edgefl_models.data.table import Columns, Places, Table, TextColumnBuilder
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
@@ -56,28 +56,34 @@ def _growing_sources(
 
 
 def named_batches(
-    file: DataFile, source: Source, names: Sequence[str], optional: Collection[str]
+    file: DataFile,
+    source: Source,
+    names: Sequence[str],
+    optional: Collection[str],
+    paths: Collection[str],
 ) -> Iterator[Batch]:
-    """Batches with a column for each name. An optional one that the file lacks is empty."""
+    """A column for each name. An optional one that the file lacks is empty. Paths get absolute."""
+    folder = file.path.absolute().parent
     header = ColumnNames(file.path, source.names)
     present = [name for name in names if name in header or name not in optional]
     for lines, columns in source.batches([header.position(name) for name in present]):
         cells = dict(zip(present, columns, strict=True))
+        for name in cells.keys() & paths:
+            cells[name] = [cell and str(folder / cell) for cell in map(str.strip, cells[name])]
         yield Batch(lines, [cells.get(name) or [""] * len(lines) for name in names])
 
 
 class _TableBuilder:
-    def __init__(self, text: Sequence[str], numbers: Sequence[str]) -> None:
-        self.text = {name: TextColumnBuilder() for name in text}
+    def __init__(self, columns: Columns) -> None:
+        self._optional, self._paths = columns.optional, columns.paths
+        self.text = {name: TextColumnBuilder() for name in columns.text}
         # An array grows in place, where joining parts would need the memory twice.
-        self.numbers = {name: array("f") for name in numbers}
+        self.numbers = {name: array("f") for name in columns.numbers}
         self.places = Places()
 
-    def add_file(
-        self, file: DataFile, source: Source, optional: Collection[str], strip: bool
-    ) -> None:
-        mark = None
-        for lines, columns in named_batches(file, source, [*self.text, *self.numbers], optional):
+    def add_file(self, file: DataFile, source: Source, strip: bool) -> None:
+        mark, names = None, [*self.text, *self.numbers]
+        for lines, columns in named_batches(file, source, names, self._optional, self._paths):
             texts, digits = columns[: len(self.text)], columns[len(self.text) :]
             mark = mark or decimal_mark(digits, source.delimiter)
             failures: dict[int, BadRow] = {}
@@ -109,18 +115,19 @@ def read_table(
     text: Sequence[str] = (),
     numbers: Sequence[str] = (),
     optional: Collection[str] = (),
+    paths: Collection[str] = (),
     growing: bool = False,
     unread: Collection[str] = (),
     tidy: bool = False,
 ) -> Table:
-    """Reads the named columns. Those of them that are `optional` may be missing.
+    """Reads the named columns. `optional` and `paths` are as in Columns.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
     `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
     header. `tidy` takes blank lines and outer spaces from plain text, as from any table.
     """
     required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
-    builder = _TableBuilder(text, numbers)
+    builder = _TableBuilder(Columns(*map(tuple, (text, numbers, optional, paths))))
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
@@ -134,7 +141,7 @@ def read_table(
         if source:
             header = ColumnNames(file.path, source.names)
             present.update(name for name in optional if name in header)
-            builder.add_file(file, source, optional, tidy or not isinstance(source, PlainText))
+            builder.add_file(file, source, tidy or not isinstance(source, PlainText))
         skipped += file.skipped
         first_error = first_error or file.first_error
     rows = builder.places.rows
@@ -151,6 +158,7 @@ def read_table(
         },
         dict(skipped),
         builder.places,
+        growing,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from edgefl_models.data import partitioning
-from edgefl_models.data.guessing import guess_data, named_columns
+from edgefl_models.data.guessing import guess_data, input_cells, named_columns
 from edgefl_models.data.names import folded
 from edgefl_models.data.partitioning import Integers, Units
 from edgefl_models.data.reading import (
@@ -44,8 +44,9 @@ class _Rows:
         inputs = data.inputs or ()
         self.used = named_columns(data) + ([by] if by else [])
         self.kinds = column_kinds(path, self.used)
-        numeric = all(self.kinds.get(name) == "number" for name in inputs)
-        numbers = list(inputs) if numeric or data.window or len(inputs) > 2 else []
+        cells = input_cells(data, self.kinds)
+        numbers = list(inputs) if cells == "number" else []
+        self.paths = inputs if cells == "path" else ()  # a copy lies elsewhere than its original
         self.label = data.target if data.task == "classify" else None
         self.together = data.group
         if data.task == "regress" and data.target:
@@ -82,7 +83,7 @@ class _Rows:
         begun: set[Path] = set()
         start = 0
         for number, (file, source) in enumerate(sources(self.path, self.used), 1):
-            for lines, columns in named_batches(file, source, names, optional=names):
+            for lines, columns in named_batches(file, source, names, names, self.paths):
                 span = slice(start, start := start + len(lines))
                 cells = dict(zip(names, columns, strict=True))
                 for name, values in self.table.numbers.items():

@@ -2,13 +2,22 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import overload
+from typing import NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Columns(NamedTuple):
+    """The names of the columns to read from a file, by how each is read."""
+
+    text: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # of those above, the ones that a file may lack
+    paths: tuple[str, ...] = ()  # of `text`, the ones that hold paths relative to the file
 
 
 class TextColumn(Sequence[str]):
@@ -86,18 +95,30 @@ class Places:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns are keyed by their names as asked for. An empty cell is "" or NaN."""
+    """Columns read from a file, under the names asked for. An empty cell is "" or NaN."""
 
     rows: int
     text: dict[str, TextColumn]
     numbers: dict[str, NDArray[np.float32]]
     skipped: dict[str, int]
     places: Places = field(repr=False)
+    growing: bool = False  # a device's live file, whose bad rows are left out and not refused
 
     @property
     def gaps(self) -> list[int]:
         """The rows that do not follow on from the one before: a file ended, or a row was bad."""
         return sorted({row for row in self.places.gaps if 0 < row < self.rows})
+
+    def filled(self, names: Iterable[str]) -> NDArray[np.bool_]:
+        """Which rows have something in every one of these columns."""
+        rows = np.ones(self.rows, bool)
+        for name in names:
+            if name in self.numbers:
+                rows &= np.isfinite(self.numbers[name])
+            else:
+                column = self.text[name]
+                rows &= np.array([bool(text.strip()) for text in column.values], bool)[column.codes]
+        return rows
 
     def place(self, row: int) -> str:
         return self.places.describe(int(row))

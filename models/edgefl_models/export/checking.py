@@ -9,7 +9,7 @@ from edgefl_models.architectures.custom import blaming
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.tracing import write_graphs
-from edgefl_models.graphs import made_up_input
+from edgefl_models.graphs import dynamic_axes, made_up_input
 from edgefl_models.heads.base import Network, load_network
 from edgefl_models.package import ModelPackage
 from edgefl_models.sessions import Sessions
@@ -59,8 +59,7 @@ def _check_graphs(package: ModelPackage, network: Network) -> None:
         sessions = Sessions(Path(bundle), threads=1)
     for file, graph in network.graphs().items():
         inputs = {name: made_up_input(name, package.spec, network)[1:] for name in graph.inputs}
-        if package.spec.input_kind == "text":
-            inputs = {name: array[:, 1:] for name, array in inputs.items()}
+        inputs |= {name: array[:, 1:] for name, array in inputs.items() if 1 in dynamic_axes(name)}
         ours, served = network.run(file, inputs)[0], sessions.run(file, inputs)[0]
         if ours.shape != served.shape or not np.allclose(ours, served, rtol=1e-2, atol=1e-3):
             raise ValueError("its graph and its code disagree on an input of another size")

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from edgefl_models.architectures import architecture
-from edgefl_models.architectures.base import Backbone, Runtime, parameter
+from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import CacheShape
+from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import parameter
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
 
@@ -48,14 +51,8 @@ class Network(nn.Module):
 
     def largest_row(self) -> Tensors:
         """A made-up training batch of one row, which needs as much memory as any row can."""
-        data, device = self.spec.data, self.runtime.device
-        if self.spec.input_kind == "text":
-            ids = torch.zeros(1, self.spec.max_tokens, dtype=torch.int64, device=device)
-            row = {"ids": ids, "mask": ids == 0}
-        else:
-            window = [data.window] if data.window else []
-            row = {"values": torch.zeros(1, *window, len(self.spec.inputs), device=device)}
-        return {**row, "target": torch.zeros(1, dtype=torch.int64, device=device)}
+        row = modality_of(self.spec).largest_batch(1)
+        return self.tensors({**row, "target": np.zeros(1, np.int64)})
 
     @property
     def cache_shape(self) -> CacheShape:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.heads.base import Graph, Network, Readout, Tensors
+from edgefl_models.modalities import modality_of
 from edgefl_models.spec import GRAPH_FILE, ModelSpec, Scaling
 
 # Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
@@ -29,9 +30,7 @@ class Pooled(Network):
         raise NotImplementedError
 
     def input_names(self) -> list[str]:
-        if self.spec.input_kind != "text":
-            return ["values"]
-        return ["ids", "mask", "segments"][: 1 + len(self.spec.inputs)]
+        return [*modality_of(self.spec).input_names]
 
     def forward(self, batch: Tensors) -> Tensor:
         return self.head(batch["features"] if "features" in batch else self.features(batch))

@@ -2,47 +2,48 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
-from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from edgefl_models.data import Table, read_table
+from edgefl_models.data import Columns, Table, read_table
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, Examples
+from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.given_rows import table_of
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.text import TextModality
+from edgefl_models.modalities.text.encoding import TextEncoder
 from edgefl_models.scores import Score
 from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.text.encoding import TextEncoder
 
 Answer = dict[str, object]
 
 EMPTY_CELL = "empty cell"
 
 
-class Columns(NamedTuple):
-    text: tuple[str, ...] = ()
-    numbers: tuple[str, ...] = ()
-    optional: tuple[str, ...] = ()
-
-
 class Task(ABC):
+    """What a model learns: its targets, its score and its answers. It needs no torch.
+
+    A plugin subclasses it, or PooledTask to give one answer for an input of any modality.
+    """
+
     role: ClassVar[Role]
-    head: ClassVar[str]  # the torch module that puts outputs and a loss on a backbone
+    head: ClassVar[str]  # "module:Class" of the Network that has its outputs and its loss
     default_inputs: ClassVar[tuple[str, ...]] = ("text",)
     default_target: ClassVar[str | None] = None  # None: the task has no target column
     default_max_tokens: ClassVar[int] = 128
     scoring_batch: ClassVar[int] = 32
+    running_text: ClassVar[bool] = False  # an example may cut a row, or run on into the next
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        self.spec, self.folder = spec, folder
+        self.spec, self.modality = spec, modality_of(spec, folder)
 
-    @cached_property
+    @property
     def encoder(self) -> TextEncoder:
-        return TextEncoder(self.folder, self.spec)
+        assert isinstance(self.modality, TextModality)
+        return self.modality.encoder
 
     @property
     def target(self) -> str:
@@ -52,19 +53,21 @@ class Task(ABC):
     def resolve_columns(self, sample: Path | None) -> ModelSpec:
         """Checks the job's columns, and decides what kind of input they are."""
         spec, wanted = self.spec, len(self.default_inputs)
+        if spec.data.modality not in (None, "text"):
+            raise EdgeflError(f"The task {spec.task} takes text. Remove data.modality.")
         if len(spec.inputs) != wanted or spec.data.window:
             raise EdgeflError(
                 f"The task {spec.task} takes {wanted} text column(s) and no data.window. "
                 f"Set data.inputs, as in {list(self.default_inputs)}."
             )
-        return replace(spec, input_kind="text")
+        return spec.with_modality("text")
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         """Fixes what devices must agree on, such as labels and scaling."""
-        return self.spec
+        return self.modality.fit(sample)
 
     def input_columns(self) -> Columns:
-        return Columns(text=self.spec.inputs)
+        return self.modality.columns()
 
     def columns(self) -> Columns:
         """The inputs and the target."""
@@ -77,6 +80,21 @@ class Task(ABC):
         """What a vocabulary is trained on."""
         return [text for name in self.spec.inputs for text in sample.text[name].values]
 
+    def made_up_examples(self) -> Examples:
+        """A few that are as large as the job allows, for trying what a step costs."""
+        modality, columns = self.modality, self.columns()
+
+        def take(indexes: Indexes, _: object) -> Batch:
+            return {**modality.probe_batch(len(indexes)), "target": np.zeros_like(indexes)}
+
+        if not modality.reads_tokens:  # only a plugin knows what its cells look like
+            return Examples(4, take)
+        row: dict[str, object] = dict.fromkeys(columns.text, "a " * self.spec.max_tokens)
+        row |= dict.fromkeys(columns.numbers, 0.5)
+        if self.spec.labels:
+            row[self.target] = self.spec.labels[0]
+        return self.examples(table_of([row] * 4, columns, strip=True))
+
     @abstractmethod
     def examples(self, table: Table) -> Examples:
         """The rows that can be learned from. The others are counted in `skipped`."""
@@ -87,15 +105,3 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score: ...
-
-
-def filled(table: Table, names: Iterable[str]) -> NDArray[np.bool_]:
-    """Which rows have something in every one of these columns."""
-    rows = np.ones(table.rows, bool)
-    for name in names:
-        if name in table.numbers:
-            rows &= np.isfinite(table.numbers[name])
-        else:
-            column = table.text[name]
-            rows &= np.array([bool(text.strip()) for text in column.values], bool)[column.codes]
-    return rows

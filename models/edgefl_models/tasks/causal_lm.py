@@ -8,12 +8,12 @@ import numpy as np
 from edgefl_models.data import Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.text.encoding import CHARACTERS_PER_TOKEN, padded
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
-from edgefl_models.tasks.base import Answer, Task, filled
+from edgefl_models.tasks.base import Answer, Task
+from edgefl_models.tasks.generation import empty_past, generate
 from edgefl_models.tasks.logits import LOGITS_AT_ONCE, cross_entropy, language_score
-from edgefl_models.text.encoding import CHARACTERS_PER_TOKEN, padded
-from edgefl_models.text.generation import empty_past, generate
 
 LINES_AT_ONCE = 256
 MAX_NEW_TOKENS = 32
@@ -21,6 +21,7 @@ MAX_NEW_TOKENS = 32
 
 class CausalLanguage(Task):
     role = "decoder"
+    running_text = True
     head = "edgefl_models.heads.language:NextToken"
 
     def texts(self, sample: Table) -> list[str]:
@@ -28,7 +29,7 @@ class CausalLanguage(Task):
 
     def examples(self, table: Table) -> Examples:
         stream, size = array("i"), self.spec.max_tokens
-        if filled(table, self.spec.inputs).any():
+        if table.filled(self.spec.inputs).any():
             for passage in self._passages(table):
                 stream.extend(self.encoder.all_ids(passage))
 

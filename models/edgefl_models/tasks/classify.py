@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.data import Table
+from edgefl_models.data import Columns, Table
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
-from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, filled
+from edgefl_models.tasks.base import EMPTY_CELL, Answer
 from edgefl_models.tasks.logits import cross_entropy, log_softmax
 from edgefl_models.tasks.pooled import PooledTask
 
@@ -39,23 +39,19 @@ class Classify(PooledTask):
 
     def columns(self) -> Columns:
         inputs = self.input_columns()
-        return Columns(tuple(dict.fromkeys([*inputs.text, self.target])), inputs.numbers)
+        return inputs._replace(text=tuple(dict.fromkeys([*inputs.text, self.target])), optional=())
 
     def examples(self, table: Table) -> Examples:
         column = table.text[self.target]
         places = {label: place for place, label in enumerate(self.spec.labels)}
         classes = np.array([places.get(label, -1) for label in column.values], np.int64)
-        whole = filled(table, [*self.spec.inputs, self.target])
+        whole = table.filled([*self.spec.inputs, self.target])
         usable = whole & (classes >= 0)[column.codes]
         skipped = {
             EMPTY_CELL: table.rows - int(whole.sum()),
             "unknown label": int(whole.sum() - usable.sum()),
         }
-
-        def targets(rows: Indexes) -> Indexes:
-            return classes[column.codes[rows]]
-
-        return self.select(table, usable, targets, skipped)
+        return self.select(table, usable, lambda rows: classes[column.codes[rows]], skipped)
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
         for batch in self.questions(table).batches(1):

@@ -8,11 +8,11 @@ import numpy as np
 from edgefl_models.data import Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.text.encoding import padded
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.tasks.base import Answer, Task
 from edgefl_models.tasks.logits import cross_entropy, language_score
-from edgefl_models.text.encoding import padded
 
 BLANK = "[MASK]"
 # BERT's recipe: of the hidden tokens, some are shown as they are and some as a random token.
@@ -24,6 +24,7 @@ class MaskedLanguage(Task):
     role = "masked-encoder"
     head = "edgefl_models.heads.language:HiddenTokens"
     scoring_batch = 8
+    running_text = True
 
     @property
     def mask(self) -> int:

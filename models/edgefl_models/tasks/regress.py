@@ -5,28 +5,29 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.data import Table
+from edgefl_models.data import Columns, Table
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.table import column_scaling
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
-from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, filled
-from edgefl_models.tasks.pooled import PooledTask, fit_scaling
+from edgefl_models.tasks.base import EMPTY_CELL, Answer
+from edgefl_models.tasks.pooled import PooledTask
 
 
 class Regress(PooledTask):
     head = "edgefl_models.heads.pooled:Regressor"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
-        scaling = fit_scaling(sample, (self.target,))
+        scaling = column_scaling(sample, (self.target,))
         return replace(super().resolve_values(sample), target_scaling=scaling)
 
     def columns(self) -> Columns:
         inputs = self.input_columns()
-        return Columns(inputs.text, (*inputs.numbers, self.target))
+        return inputs._replace(numbers=(*inputs.numbers, self.target), optional=())
 
     def examples(self, table: Table) -> Examples:
-        usable = filled(table, [*self.spec.inputs, self.target])
+        usable = table.filled([*self.spec.inputs, self.target])
         skipped = {EMPTY_CELL: table.rows - int(usable.sum())}
         return self.select(table, usable, table.numbers[self.target].__getitem__, skipped)
 

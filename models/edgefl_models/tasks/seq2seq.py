@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.data import Table
+from edgefl_models.data import Columns, Table
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.text.encoding import padded
 from edgefl_models.scores import Score
 from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
-from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, Task, filled
-from edgefl_models.text.encoding import padded
-from edgefl_models.text.generation import generate
+from edgefl_models.tasks.base import EMPTY_CELL, Answer, Task
+from edgefl_models.tasks.generation import generate
 
 
 class SequenceToSequence(Task):
@@ -28,7 +28,7 @@ class SequenceToSequence(Task):
 
     def examples(self, table: Table) -> Examples:
         sources, references = (table.text[name] for name in self.columns().text)
-        kept = np.flatnonzero(filled(table, self.columns().text))
+        kept = np.flatnonzero(table.filled(self.columns().text))
         tokens, limit = self.spec.tokens, self.spec.max_tokens
         start, end = tokens.start, tokens.end
         assert start is not None and end is not None

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from edgefl_models.data import Table
+from edgefl_models.data import Columns, Table
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.text.encoding import Framed
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
-from edgefl_models.tasks.base import EMPTY_CELL, Answer, Columns, Task, filled
-from edgefl_models.text.encoding import Framed
+from edgefl_models.tasks.base import EMPTY_CELL, Answer, Task
 
 START_COLUMN = "answer_start"
 LONGEST_ANSWER = 30  # tokens
@@ -38,7 +38,7 @@ class SpanAnswers(Task):
     def examples(self, table: Table) -> Examples:
         questions, contexts, answers = (table.text[name] for name in self.columns().text)
         hints = np.nan_to_num(table.numbers.get(START_COLUMN, np.zeros(table.rows)))
-        whole = np.flatnonzero(filled(table, self.columns().text)).tolist()
+        whole = np.flatnonzero(table.filled(self.columns().text)).tolist()
         located = ((row, _locate(answers[row], contexts[row], int(hints[row]))) for row in whole)
         kept = [(row, begin) for row, begin in located if begin >= 0]
 

@@ -1,17 +1,12 @@
 """How models that start from scratch are initialized and trained, unless the job says otherwise."""
 
 import math
-from dataclasses import dataclass, replace
-
-from edgefl_models.spec import ModelSpec
-
-GRADIENT_NORM_LIMIT = 1.0
-EPSILON_BY_WIDTH = 0.064  # a clipped gradient's values shrink as the width grows
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class AdamSettings:
-    """Adam starts afresh in every round."""
+    """The hyperparameters of a device's Adam, which starts afresh in every round."""
 
     betas: tuple[float, float] = (0.9, 0.99)
     epsilon: float = 1e-8
@@ -20,6 +15,8 @@ class AdamSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """The hyperparameters that a job has no key for. Each modality chooses its own."""
+
     adam: AdamSettings = AdamSettings()
     lr: float = 2e-3
     decay_from: float = 0.5  # the share of the rounds after which the rate falls
@@ -50,25 +47,3 @@ class Tuning:
     def lr_factor(self, progress: float) -> float:
         late = max(0.0, progress - self.decay_from) / (1 - self.decay_from)
         return 1 - (1 - self.final_lr_share) * (1 - math.cos(math.pi * late)) / 2
-
-
-def tuning(spec: ModelSpec) -> Tuning:
-    if spec.input_kind != "text":
-        noisy = spec.input_kind == "windows"
-        return Tuning(label_smoothing=0.05, input_noise=0.2 * noisy, dropout=0.1 * noisy)
-    # The softmax gives each absent token a tiny, steady gradient. A fresh Adam has never seen that
-    # token's large ones, and would follow it at the full rate, but for a large epsilon.
-    adam = AdamSettings((0.7, 0.99), EPSILON_BY_WIDTH / spec.model.width, warmup_steps=3)
-    language = Tuning(adam=adam, lr=1e-3, embedding_lr_scale=6.0, head_lr_scale=10.0)
-    if spec.task == "seq2seq":
-        return replace(language, vocabulary=4096, label_smoothing=0.1)
-    if spec.task in ("causal-lm", "masked-lm"):
-        return replace(language, vocabulary=2048)
-    return Tuning(
-        lr=1.5e-3,
-        embedding_lr_scale=4.0,
-        head_lr_scale=2.0,
-        decay_from=0.6,
-        token_dropout=0.1,
-        label_smoothing=0.1,
-    )

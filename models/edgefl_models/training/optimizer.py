@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from edgefl_models.architectures.base import recipe_of
 from edgefl_models.heads.base import Network
+from edgefl_models.parameters import recipe_of
 from edgefl_models.spec import ModelSpec
-from edgefl_models.training import defaults
 from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import SMALLEST_SCALE, top_level
+
+GRADIENT_NORM_LIMIT = 1.0
 
 
 def load_weights(network: Network, spec: ModelSpec, weights: Weights) -> None:
@@ -72,7 +73,7 @@ class QuantizedAdam:
         if not gradients:  # one side of a split model may have nothing to learn
             return
         norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
-        excess = (norm / defaults.GRADIENT_NORM_LIMIT).clamp(min=1)
+        excess = (norm / GRADIENT_NORM_LIMIT).clamp(min=1)
         if (warmup := self._settings.warmup_steps) > 1:
             lr *= min(1, (max(float(slot.steps) for slot in self._slots.values()) + 1) / warmup)
         for (lr_scale, decay), group in self._groups.items():

@@ -10,12 +10,10 @@ import numpy as np
 from edgefl_models.data import Table, TextColumn
 from edgefl_models.data.table import Places
 from edgefl_models.examples import Batch, Examples, Indexes, load_examples
+from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
-from edgefl_models.tasks.base import filled
-
-# Their usual examples cut a row in several, or run on from one row into the next.
-_RUNNING_TEXT = ("causal-lm", "masked-lm")
+from edgefl_models.tasks import TASKS
 
 
 class _Lines(Examples):
@@ -24,10 +22,10 @@ class _Lines(Examples):
 
 def load_records(package: ModelPackage, path: Path) -> Examples:
     """The file may be growing."""
-    if package.spec.task not in _RUNNING_TEXT:
+    if not package.task.running_text:
         return load_examples(package, path, growing=True)
     table, (name,) = package.task.read(path, growing=True), package.spec.inputs
-    lines, kept = table.text[name], np.flatnonzero(filled(table, [name]))
+    lines, kept = table.text[name], np.flatnonzero(table.filled([name]))
 
     def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
         alone = TextColumn(np.zeros(1, np.uint8), [lines[kept[indexes.item()]]])
@@ -44,7 +42,6 @@ def take_record(
     spec: ModelSpec, records: Examples, index: int, random: np.random.Generator
 ) -> Batch:
     """A batch of one, which holds nothing of another record. It may be empty."""
-    if spec.task in _RUNNING_TEXT and not isinstance(records, _Lines):
+    if TASKS[spec.task].running_text and not isinstance(records, _Lines):
         raise TypeError(f"the examples of {spec.task} are not records: use load_records")
-    # Given a generator, a window would slide into its neighbour.
-    return records.take(np.array([index]), None if spec.input_kind == "windows" else random)
+    return modality_of(spec).record(records, index, random)

@@ -4,7 +4,7 @@ import pytest
 from edgefl_models.errors import EdgeflError
 from edgefl_models.sessions import Sessions
 from edgefl_models.spec import GRAPH_FILE
-from edgefl_models.text.generation import empty_past, generate
+from edgefl_models.tasks.generation import empty_past, generate
 
 
 def answer(toy, **row):

@@ -11,12 +11,25 @@ from edgefl_models.graphs import made_up_input
 from edgefl_models.sessions import Sessions
 from edgefl_models.weights import weights_sha256
 
-PASS_MARKS = {"accuracy": 0.9, "pearson": 0.95, "bleu": 90, "f1": 0.9, "loss": 0.7}
+PASS_MARKS = {
+    "accuracy": (0.9, 1),
+    "pearson": (0.95, 1),
+    "bleu": (90, 100.01),
+    "f1": (0.9, 1),
+    "loss": (0, 0.7),
+}
 
 
 def test_model_learns_its_task(each_toy):
     score = each_toy.predictor.score_file(each_toy.test_file)
-    assert (score.value > PASS_MARKS[score.metric]) == score.higher_is_better, score
+    assert score.higher_is_better == (score.metric != "loss")
+    low, high = PASS_MARKS[score.metric]
+    assert low <= score.value <= high, score
+
+
+def test_made_up_examples_can_be_trained_on(each_toy):
+    examples, first = each_toy.package.task.made_up_examples(), each_toy.weights
+    assert each_toy.trainer.train(first, examples, seed=0, progress=0, steps=1).loss > 0
 
 
 def test_bundle_scores_as_torch_does(each_toy):
@@ -42,7 +55,7 @@ def test_no_rows_give_no_answers(each_toy):
 
 def test_empty_and_long_cells_still_get_an_answer(each_toy):
     spec = each_toy.package.spec
-    long = "the lamp 灯 [END] " * 300 if spec.input_kind == "text" else 1e30
+    long = "the lamp 灯 [END] " * 300 if spec.modality == "text" else 1e30
     rows = [{**each_toy.test_rows[0], **dict.fromkeys(spec.inputs, c)} for c in (None, long)]
     answers = each_toy.predictor.predict(rows * (spec.data.window or 1))
     assert len(answers) == 2

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edgefl_models.heads.base import Tensors
+from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
 
@@ -35,8 +36,7 @@ class NumberGenerator(Generator):
     """Each column gets the centre and the spread that the job's scaling records."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        window = [spec.data.window] if spec.data.window else []
-        self.shape = (*window, len(spec.inputs))
+        self.shape = modality_of(spec).shape
         super().__init__(spec, math.prod(self.shape))
         assert spec.input_scaling
         self.scaling = spec.input_scaling
@@ -71,5 +71,5 @@ class TextGenerator(Generator):
 
 
 def generator_for(package: ModelPackage) -> Generator:
-    text = package.spec.input_kind == "text"
+    text = package.modality.reads_tokens
     return TextGenerator(package) if text else NumberGenerator(package.spec)

@@ -11,8 +11,8 @@ from edgefl_models.spec import Parameter
 from edgefl_models.weights import Weights
 
 MATRICES = ("up", "down")
-# A row or a window of numbers becomes fewer tokens than this.
-_MAX_NUMERIC_TOKENS = 32
+# Released devices allow an example of numbers this many tokens, and experts are placed by it.
+_MIN_NUMERIC_TOKENS = 32
 
 
 class Expert(NamedTuple):
@@ -42,8 +42,8 @@ class BackbonePackage(ModelPackage):
     @property
     def max_rows(self) -> int:
         """The most hidden states that one step sends to the experts of one layer."""
-        spec = self.spec
-        tokens = spec.max_tokens if spec.input_kind == "text" else _MAX_NUMERIC_TOKENS
+        spec, tokens = self.spec, self.modality.max_tokens
+        tokens = tokens if self.modality.reads_tokens else max(tokens, _MIN_NUMERIC_TOKENS)
         return spec.train.batch * tokens * spec.model.top_k
 
     def initial_expert(self, expert: Expert, seed: int) -> Weights:

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from edgefl.methods.pooled_experts.model.layout import MATRICES, BackbonePackage, Expert
 from edgefl.methods.pooled_experts.model.routing import Rows
-from edgefl_models.architectures.base import Backbone, Runtime, parameter
+from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.architectures.moe import expert_output
 from edgefl_models.heads.base import Network
+from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import parameter
 from edgefl_models.training.adam_state import STATE_PREFIXES
-from edgefl_models.training.defaults import tuning
 from edgefl_models.training.optimizer import QuantizedAdam
 from edgefl_models.weights import Weights
 
@@ -32,7 +33,7 @@ class ExpertShare:
     ) -> None:
         self.experts = frozenset(experts)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        tuned, holder, stored = tuning(package.spec), Backbone(), []
+        tuned, holder, stored = modality_of(package.spec).tuning, Backbone(), []
         weights: Weights = {}
         holder.weight_decay, holder.adam = tuned.weight_decay, tuned.adam
         self._network = Network(holder, package.spec, Runtime(device=self._device))

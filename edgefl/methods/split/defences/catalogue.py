@@ -68,7 +68,7 @@ def objections(name: str, strength: float | None) -> Iterator[str]:
 def misfit(name: str, placement: Placement) -> str | None:
     """Why a defence cannot work on a model, if it cannot."""
     entry = DEFENCES[name]
-    if entry.needs_text and placement.package.spec.input_kind != "text":
+    if entry.needs_text and not placement.package.modality.reads_tokens:
         return "It works on tokens, and the inputs are numbers."
     if placement.causal and placement.remote != "body":
         return 'With shape "head-tail" the gateway gets the targets, which are the text.'

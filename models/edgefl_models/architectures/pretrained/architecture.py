@@ -15,6 +15,7 @@ from edgefl_models.architectures.pretrained.layout import Layout, read_layout, w
 from edgefl_models.architectures.pretrained.matrices import Holding
 from edgefl_models.architectures.pretrained.published import Published
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
 from edgefl_models.settings import TrainSettings
 from edgefl_models.spec import BASE_FILE, INITIAL_FILE, TOKENIZER_FILE, ModelSpec, Role, Vocabulary
 
@@ -26,8 +27,8 @@ HEAD_LR = 1e-2  # at either default; a job's own train.lr scales it along
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
     name = spec.model.name
-    if spec.input_kind != "text":
-        raise EdgeflError(f'{name} reads text, not numbers. Use model.name = "transformer".')
+    if not modality_of(spec).reads_tokens:
+        raise EdgeflError(f'{name} reads only text. Use model.name = "transformer".')
     train = _decide_training(spec, role)
     published = Published(name)
     layout = published.layout

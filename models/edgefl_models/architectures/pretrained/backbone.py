@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Stretch, parameter
+from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Stretch
 from edgefl_models.architectures.pretrained.attention import CrossAttention
 from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, Mixture
 from edgefl_models.architectures.pretrained.layout import Layout
@@ -13,6 +13,7 @@ from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
 from edgefl_models.architectures.pretrained.norms import Norm
 from edgefl_models.architectures.pretrained.scratch import scratch
 from edgefl_models.architectures.pretrained.stack import Stack
+from edgefl_models.parameters import parameter
 from edgefl_models.spec import Role
 
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgefl_models.architectures.base import Runtime, parameter
+from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained.graph import ExportedProduct, exported_unpack
 from edgefl_models.architectures.pretrained.kernels import kernel_for, scaled_product
 from edgefl_models.architectures.pretrained.quantization import GROUP, quantize, unpack
 from edgefl_models.architectures.pretrained.scratch import scratch
+from edgefl_models.parameters import parameter
 
 # An adapter's second matrix starts at zero, and gains from learning faster than its first (LoRA+).
 UP_LR_SCALE = 4.0

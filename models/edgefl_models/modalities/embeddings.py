@@ -1,20 +1,20 @@
-"""How the built-in models turn numbers into tokens."""
+"""The first layers with which the built-in models turn numbers into tokens."""
 
 import math
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import parameter
+from edgefl_models.parameters import parameter
 from edgefl_models.training.defaults import Tuning
 
 
-class RowTokens(nn.Module):
-    """Each token is its own learned view of the whole row."""
+class RowEmbedding(nn.Module):
+    """An embedding of a vector, as a few tokens that are each a projection of all of it."""
 
-    def __init__(self, columns: int, width: int, tuning: Tuning) -> None:
+    def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
         super().__init__()
-        self.tokens, self.width = tuning.row_tokens, width
+        (columns,), self.tokens, self.width = shape, tuning.row_tokens, width
         std = tuning.input_gain / columns**0.5
         self.weight = parameter(columns, self.tokens * width, std=std, quantized=True)
         self.positions = parameter(self.tokens, width, std=tuning.position_std, quantized=True)
@@ -23,11 +23,12 @@ class RowTokens(nn.Module):
         return (values @ self.weight).view(-1, self.tokens, self.width) + self.positions
 
 
-class PatchTokens(nn.Module):
-    """Each token is a short stretch of the window."""
+class PatchEmbedding(nn.Module):
+    """An embedding of an array, as a token for each short patch along its first axis."""
 
-    def __init__(self, window: int, columns: int, width: int, tuning: Tuning) -> None:
+    def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
         super().__init__()
+        window, columns = shape[0], math.prod(shape[1:])
         readings = math.ceil(window / tuning.patches)
         self.tokens, self.patch = math.ceil(window / readings), readings * columns
         self.missing = self.tokens * readings - window
@@ -37,5 +38,5 @@ class PatchTokens(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         if self.missing:
-            values = F.pad(values, (0, 0, 0, self.missing))
+            values = F.pad(values, (0, 0) * (values.ndim - 2) + (0, self.missing))
         return values.reshape(-1, self.tokens, self.patch) @ self.weight + self.positions
