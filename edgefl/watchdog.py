@@ -9,7 +9,7 @@ BEATS_PER_TIMEOUT = 4
 
 
 class Watchdog:
-    """Does nothing unless systemd started the program with `Type=notify`."""
+    """The client of systemd's watchdog. It does nothing unless the unit has `Type=notify`."""
 
     def __init__(self) -> None:
         name = os.environ.get("NOTIFY_SOCKET", "")

@@ -21,7 +21,7 @@ TOTAL, UNPROTECTED = "privacy total", "unprotected job"
 
 
 class Declined(Exception):
-    """Privacy rules this job out. Its text says why, and tells nothing of the data."""
+    """The error that privacy rules a job out. Its text says why, and nothing of the data."""
 
 
 def set_ceiling(database: Database, epsilon: float | None, delta: float | None) -> None:
@@ -51,6 +51,8 @@ def _job_key(membership: Membership) -> str:
 
 
 class Accounts:
+    """A device's privacy accounts, as one job sees them."""
+
     def __init__(self, store: DeviceStore, job: Job) -> None:
         self._path, self._job, self._key = store.database.path, job, _job_key(store.membership())
         self._ceiling = store.database.get(CEILING, Guarantee)

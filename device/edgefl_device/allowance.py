@@ -24,6 +24,8 @@ THERMAL_ZONES = Path("/sys/class/thermal")
 
 @dataclass(frozen=True)
 class Limits:
+    """The owner's limits on a day's bytes, the board's temperature and others' load."""
+
     sent_per_day: int | None = None
     written_per_day: int | None = None
     hottest_c: float | None = None
@@ -31,6 +33,8 @@ class Limits:
 
 
 class Spending(Struct):
+    """The bytes that a device has sent and written today."""
+
     day_began: float
     sent: int = 0
     written: int = 0
@@ -60,6 +64,8 @@ def _cpu_ticks() -> tuple[int, int]:
 
 
 class Allowance:
+    """The check of a device's spending, and of its board, against the owner's limits."""
+
     def __init__(self, limits: Limits, database: Database) -> None:
         self.spending = database.get("spending", Spending) or Spending(time.time())
         self._limits, self._database = limits, database

@@ -75,7 +75,7 @@ class TrainingResult(NamedTuple):
 
 
 class Learner:
-    """Reads a device's data and has its role train, within the privacy ledger."""
+    """The reader of a device's data, which has its role train within the privacy ledger."""
 
     def __init__(
         self,

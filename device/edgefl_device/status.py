@@ -11,6 +11,8 @@ from edgefl_device.store import DeviceStore
 
 
 class LiveDevice(Struct, frozen=True):
+    """What only the running device knows, in the form that it leaves for `status`."""
+
     state: str = "joining"
     rows: int = 0
     skipped: dict[str, int] = {}
@@ -70,7 +72,7 @@ def parting_words(store: DeviceStore) -> str:
     standing = store.standing()
     if standing.ending is None:
         return f"Stopped after round {standing.version.round if standing.version else 0}."
-    settled = standing.release.refusal or f"release {standing.release.number} is in place"
+    outcome = standing.release.refusal or f"release {standing.release.number} is in place"
     if standing.ending.refusal:
-        settled = f"its release was refused: {standing.ending.refusal}"
-    return f"Done: round {standing.ending.round} is committed, and {settled}."
+        outcome = f"its release was refused: {standing.ending.refusal}"
+    return f"Done: round {standing.ending.round} is committed, and {outcome}."

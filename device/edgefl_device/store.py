@@ -36,7 +36,7 @@ STEPS_PER_CHECKPOINT = 32
 
 
 class StoredBundle(Struct, frozen=True):
-    """`name` is its folder under releases/, and `number` the last release that named it."""
+    """A bundle on the device: its folder under releases/, and the last release that named it."""
 
     name: str
     number: int
@@ -46,7 +46,7 @@ class StoredBundle(Struct, frozen=True):
 
 
 class DeviceRecord(Struct, frozen=True):
-    """Names the files in use. Without a checkpoint, the steps start from the job's seed."""
+    """A device's committed state. Without a checkpoint, its steps start from the job's seed."""
 
     version: Version | None = None
     checkpoint: str = NOTHING

@@ -25,7 +25,7 @@ class Combined(NamedTuple):
 
 
 class Aggregator(ABC):
-    """Combines one round's updates. Register a subclass under `edgefl.aggregators`.
+    """The combiner of one round's updates. Register a subclass under `edgefl.aggregators`.
 
     It must give the same bits whatever the order of arrival.
     """

@@ -1,4 +1,4 @@
-"""Every update of a round, for the rules that compare them. A thinned one stays small."""
+"""Every update of a round, for the rules that compare them. A sparse one stays small."""
 
 import math
 import statistics
@@ -46,9 +46,9 @@ class KeptUpdates(Aggregator):
     def add(self, device: str, update: Sparse, weight: UpdateWeight) -> None:
         values = np.concatenate(flat_tensors(dense(update, self.shapes), self.shapes))
         sent = np.flatnonzero(values).astype(np.int32)
-        thin = 2 * len(sent) < len(values)
+        is_sparse = 2 * len(sent) < len(values)
         self._kept[device] = (
-            _Kept(sent, values[sent], weight) if thin else _Kept(None, values, weight)
+            _Kept(sent, values[sent], weight) if is_sparse else _Kept(None, values, weight)
         )
 
     def combine(self) -> Combined:

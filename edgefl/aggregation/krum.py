@@ -6,6 +6,8 @@ from edgefl.aggregation.kept_updates import Floats, KeptUpdates
 
 
 class Krum(KeptUpdates):
+    """The Multi-Krum aggregator (Blanchard et al., 2017)."""
+
     def _change(self) -> Floats:
         count, bad = len(self._kept), self._max_bad()
         products = np.zeros((count, count))

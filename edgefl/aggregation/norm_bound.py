@@ -14,6 +14,8 @@ LOWEST_BAND = 2.0**-12
 
 
 class NormBound:
+    """One round's norm clipping, to a stated bound or to one that follows the usual norm."""
+
     def __init__(self, setting: float | None, usual_before: float | None) -> None:
         self._setting, self._usual_before = setting, usual_before
         self._norms: dict[str, float] = {}

@@ -30,7 +30,7 @@ def _add_to(total: NDArray[np.int64], entries: Entries, factor: float, weight: i
 
 
 class RunningSum:
-    """Thinned updates wait as they came, for as long as that takes less memory than their sum."""
+    """A weighted sum in fixed point. Sparse updates wait as they came while that saves memory."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes

@@ -1,6 +1,6 @@
 """The trimmed mean and the median, weight by weight.
 
-A thinned update leaves most weights out, so the plain median of nearly every weight is zero. Here
+A sparse update leaves most weights out, so the plain median of nearly every weight is zero. Here
 only those who sent a value vote on it, and the result counts by their share of the round. Where
 all sent one, these are the textbook rules.
 """
@@ -12,6 +12,8 @@ from edgefl.aggregation.kept_updates import Floats, KeptUpdates
 
 
 class TrimmedMean(KeptUpdates):
+    """The coordinate-wise trimmed mean (Yin et al., 2018)."""
+
     def _change(self) -> Floats:
         count, factors = len(self._kept), self._factors()
         # A value with few voters cannot be outvoted. So none may be larger than a good device's.
@@ -35,5 +37,7 @@ class TrimmedMean(KeptUpdates):
 
 
 class Median(TrimmedMean):
+    """The coordinate-wise median."""
+
     def _max_bad(self) -> int:
         return (len(self._kept) - 1) // 2

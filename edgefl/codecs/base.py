@@ -34,7 +34,7 @@ class Exchange(NamedTuple):
 
 
 class Codec(ABC):
-    """Turns an update into bytes and back. Register a subclass under `edgefl.codecs`.
+    """A way to turn an update into bytes and back. Register a subclass under `edgefl.codecs`.
 
     It holds no state: the caller keeps what a lossy codec leaves out, for error feedback.
     """

@@ -20,7 +20,10 @@ Levels = NDArray[np.int8]
 
 
 class Factors(NamedTuple):
-    """Of a matrix with at least as many rows as columns. `rows` marks those that `left` covers."""
+    """A low-rank approximation.
+
+    Of a matrix with at least as many rows as columns. `rows` marks those that `left` covers.
+    """
 
     scale: np.float32
     gains: NDArray[np.uint8]  # (rank,)

@@ -35,7 +35,7 @@ from edgefl.job import Job
 from edgefl.job.tables import ExchangeSettings
 from edgefl_models.weights import Shapes, Weights
 
-# What a device keeps by default of a whole model's update. Small models bear less thinning.
+# What a device keeps by default of a whole model's update. Small models bear less sparsification.
 MIN_SHARE = 0.04
 LANGUAGE_SHARE = 0.2
 MIN_KEPT = 36_000

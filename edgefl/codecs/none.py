@@ -14,7 +14,7 @@ from edgefl_models.weights import Weights
 
 
 class NoneCodec(Codec):
-    """No compression."""
+    """The codec that does not compress."""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         tensors = flat_tensors(update, self.shapes)

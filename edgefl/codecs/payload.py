@@ -27,6 +27,8 @@ class PayloadError(ValueError):
 
 
 class Kind(IntEnum):
+    """The codec that made a payload, as its header names it."""
+
     NONE = 0
     KMEANS = 1
     ROWS = 2
@@ -41,7 +43,7 @@ def header(kind: Kind, shapes: Shapes) -> bytes:
 
 
 class Reader:
-    """Reads arrays from untrusted bytes, without copying and never past their end."""
+    """A reader of arrays from untrusted bytes, which never copies or passes their end."""
 
     def __init__(self, content: bytes) -> None:
         self.rest = memoryview(content)

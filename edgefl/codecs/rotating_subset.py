@@ -12,7 +12,7 @@ from edgefl_models.weights import Shapes, Weights
 
 @dataclass(frozen=True)
 class RotatingSubset:
-    """Stands in for `rows` on a grid. A plan is one byte: the first position that is left out."""
+    """A projection that leaves out every nth value. A plan is one byte: the first such position."""
 
     shapes: Shapes
     every: int

@@ -26,12 +26,16 @@ from edgefl_models.weights import Shapes, Weights
 
 
 class Clustering(NamedTuple):
+    """The cluster of each row of a matrix."""
+
     clusters: int
     assignment: NDArray[np.integer]
 
 
 @dataclass(frozen=True)
 class RowsCodec(Codec):
+    """The codec that sends `ratio` times as many mean rows as a matrix has rows."""
+
     shapes: Shapes
     ratio: float
     seed: int

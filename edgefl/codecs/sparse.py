@@ -10,7 +10,7 @@ from edgefl_models.weights import Shapes, Weights, zeros
 
 
 class Entries(NamedTuple):
-    """Values, and where they belong in a flattened tensor. No position comes twice."""
+    """A tensor's values, and where they belong when it is flat. No position comes twice."""
 
     positions: NDArray[np.int32] | slice
     values: NDArray[np.float32]
@@ -22,7 +22,7 @@ EVERYWHERE = slice(None)
 
 
 def decode_sparse(codec: Codec, payload: bytes) -> Sparse:
-    """As `codec.decode`. A codec that thins updates offers `entries`, which is quicker."""
+    """As `codec.decode`. A codec that sparsifies updates offers `entries`, which is quicker."""
     if entries := getattr(codec, "entries", None):
         return entries(payload)
     return every_value(codec.decode(payload))

@@ -25,7 +25,7 @@ JobDict = dict[str, Any]
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Every key of a job file, as an attribute.
+    """A job file's settings, with each key as an attribute.
 
     `tables` holds the tables that belong to plugins. Read one with `MySettings.of(job)`.
     """

@@ -80,7 +80,7 @@ def _of_privacy(job: Job) -> Iterator[str]:
     if job.privacy.secure_sum:
         yield from _with_secure_sum(job)
     elif job.privacy.threshold != Job().privacy.threshold:
-        yield "privacy.threshold is for a secure sum. Set privacy.secure_sum, or leave it out."
+        yield "privacy.threshold is for secure aggregation. Set privacy.secure_sum, or remove it."
     yield from _of_differential_privacy(job)
 
 

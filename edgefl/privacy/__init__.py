@@ -1,1 +1,1 @@
-"""Secure sum, differential privacy, and a measure of what a job exposes."""
+"""Secure aggregation, and the accounting of differential privacy."""

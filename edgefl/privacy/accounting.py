@@ -21,7 +21,7 @@ FREE: Costs = (0.0,) * len(ORDERS)
 
 
 class Charge(Struct, frozen=True):
-    """`steps` sums over Poisson samples at `rate`, with `noise` times the bound as deviation."""
+    """A use of the Gaussian mechanism: `steps` Poisson samples at `rate`, at multiplier `noise`."""
 
     noise: float
     rate: float = 1.0

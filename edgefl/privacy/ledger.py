@@ -29,12 +29,14 @@ USUAL_RATE = 0.02
 
 
 class Guarantee(Struct, frozen=True):
+    """An (epsilon, delta) guarantee."""
+
     epsilon: float
     delta: float
 
 
 class Account(Struct, frozen=True):
-    """One job's. `rounds` is its length when the device joined; `records` is a noised count."""
+    """One job's privacy account. `rounds` is its length on joining; `records` is a noised count."""
 
     epsilon: float
     delta: float
@@ -63,8 +65,9 @@ class Spent(Exception):
 
 
 class Ledger:
-    """`save` must put an account on disk before it returns. Without one, all stays in memory.
+    """A device's privacy accountant for one job.
 
+    `save` must put an account on disk before it returns. Without one, all stays in memory.
     `ceiling` is the owner's, for this job and the others together.
     """
 

@@ -39,7 +39,10 @@ MAX_ROWS = 2**62
 
 
 class RegionalCoordinator(Coordinator):
-    """Its memory is the residual of what it sends up. `uplink` is its half as a device."""
+    """A regional gateway's rules.
+
+    Its memory is the residual of what it sends up. `uplink` is its half as a device.
+    """
 
     rollout: RegionalRollout
 

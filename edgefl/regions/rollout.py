@@ -10,8 +10,10 @@ from edgefl_models.weights import Weights
 
 
 class RegionalRollout(Rollout):
+    """The rollout of a region, which follows its root's releases and trials."""
+
     def is_due(self, done: int) -> bool:
-        awaits_the_last = self._job.ends_with(done) and done > self.releases.settled
+        awaits_the_last = self._job.ends_with(done) and done > self.releases.decided
         return self.trial is not None or awaits_the_last
 
     def advance(
@@ -30,7 +32,7 @@ class RegionalRollout(Rollout):
         """For every device at once."""
         done, self.canaries = release.version.round, set()
         releases = reissued(self.releases, release, self._sign)
-        self._adopt(replace(releases, trial=None, settled=max(done, releases.settled), refusal=""))
+        self._adopt(replace(releases, trial=None, decided=max(done, releases.decided), refusal=""))
         return [SaveReleases(self.releases, "current", done, releases.last_number, None, weights)]
 
     def end_trial(self, roster: Roster, refusal: str = "") -> list[GatewayAction]:
@@ -43,6 +45,6 @@ class RegionalRollout(Rollout):
     def end(self, ending: Ending, roster: Roster) -> list[GatewayAction]:
         actions = self.end_trial(roster, ending.refusal)
         if ending.refusal not in ("", self.releases.refusal) or self.is_due(ending.round):
-            self._adopt(replace(self.releases, settled=ending.round, refusal=ending.refusal))
+            self._adopt(replace(self.releases, decided=ending.round, refusal=ending.refusal))
             actions.append(SaveReleases(self.releases, "refused", ending.round, None, None))
         return actions

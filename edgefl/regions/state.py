@@ -20,7 +20,7 @@ class UplinkState(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class SaveUplink(RoleAction):
-    """Saves all in one transaction, before later actions. A memory of None stays as it is."""
+    """An order to save all this at once, before later actions. A memory of None stays as it is."""
 
     uplink: UplinkState
     progress: JobProgress
@@ -29,13 +29,13 @@ class SaveUplink(RoleAction):
 
 @dataclass(frozen=True)
 class SkipTo(RoleAction):
-    """Commits weights to which no step leads."""
+    """An order to commit weights to which no step leads."""
 
     state: GatewayState
 
 
 @dataclass(frozen=True)
 class TellRoot(RoleAction):
-    """Sends a message to the root."""
+    """An order to send a message to the root."""
 
     message: Message

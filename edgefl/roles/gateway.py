@@ -57,7 +57,7 @@ class GatewayContext(NamedTuple):
 
 
 class GatewayRole:
-    """A method's part in the gateway: its rules, its own I/O, and its say in commands.
+    """A method's part in the gateway: its rules, its own I/O, and its checks of commands.
 
     One is made for each command and each start of the gateway. Only a start calls `start`.
     """

@@ -6,7 +6,7 @@ from random import Random
 
 
 class Backoff:
-    """Doubles its delay each time it fires. Jitter keeps a fleet from trying in step.
+    """A timer whose delay doubles each time it fires. Jitter keeps a fleet from trying in step.
 
     `slack_s` is added to every delay, for the time that an answer is known to take.
     """

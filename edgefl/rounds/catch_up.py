@@ -15,6 +15,8 @@ BATCH_BYTES = 256 * 1024
 
 
 class History(Protocol):
+    """The steps and released weights that the gateway keeps."""
+
     def step_sizes(self) -> dict[int, int]:
         """The payload's size for each round whose step is kept."""
 

@@ -16,7 +16,7 @@ from edgefl_models.weights import Weights
 
 
 class LastRelease(Struct, frozen=True):
-    """The newest release that the device has dealt with. `refusal` says why it is not served."""
+    """The newest release that the device has handled. `refusal` says why it is not served."""
 
     number: int = 0
     refusal: str = ""
@@ -25,9 +25,10 @@ class LastRelease(Struct, frozen=True):
 
 @dataclass
 class DeviceState:
-    """`bundled` holds the versions whose bundles are on disk.
+    """A device's stored state, as its rules see it.
 
-    `offered` is the latest round from whose weights it has sent an update.
+    `bundled` holds the versions whose bundles are on disk. `offered` is the latest round from whose
+    weights it has sent an update.
     """
 
     version: Version
@@ -41,44 +42,54 @@ class DeviceState:
 
 
 class Pause(NamedTuple):
-    """A paused device does not train. A `frozen` one also stores nothing and only heartbeats."""
+    """A reason not to train. A `frozen` device also stores nothing, and only sends heartbeats."""
 
     reason: str
     frozen: bool = False
 
 
 class Tell(NamedTuple):
+    """An order to send a message to the gateway."""
+
     message: Message
 
 
 class SaveStep(NamedTuple):
+    """An order to save a step, with the weights that it leads to."""
+
     step: Step
     weights: Weights
 
 
 class SaveSnapshot(NamedTuple):
+    """An order to save weights to which no saved step leads."""
+
     version: Version
     weights: Weights
 
 
 class SavePending(NamedTuple):
-    """Both in one transaction. A memory of None stays as it is."""
+    """An order to save both in one transaction. A memory of None stays as it is."""
 
     pending: Update | None
     memory: Weights | None
 
 
 class SaveEnding(NamedTuple):
+    """An order to save whether, and how, the job has ended."""
+
     ending: Ending | None
 
 
 class Contribution(NamedTuple):
+    """A device's update, and its memory once that is on its way."""
+
     update: Update
     memory: Weights
 
 
 class Train(NamedTuple):
-    """The program trains apart from its network loop, and answers with `on_trained`.
+    """An order to train, apart from the network loop. The program answers with `on_trained`.
 
     With `fresh_draws`, it must not repeat the update that the job's seed would give.
     """
@@ -98,7 +109,7 @@ class Train(NamedTuple):
 
 
 class Install(NamedTuple):
-    """The program builds and checks the bundle, and answers with `on_installed`.
+    """An order to build and check a bundle. The program answers with `on_installed`.
 
     Without a model, the bundle is one that the device has kept.
     """
@@ -109,7 +120,7 @@ class Install(NamedTuple):
 
 
 class RefuseRelease(NamedTuple):
-    """The program records that a release cannot be served, and answers with `on_installed`."""
+    """An order to record that a release cannot be served. The answer is `on_installed`."""
 
     release: Signed
     why: Exception

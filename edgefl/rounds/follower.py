@@ -11,7 +11,7 @@ from edgefl_models.weights import Weights, weights_sha256
 
 
 class Follower:
-    """`diverged` means that no step can repair the weights: it takes a snapshot."""
+    """A device's copy of the shared weights. Once `diverged`, only a snapshot can repair it."""
 
     def __init__(self, strategy: Strategy, state: DeviceState) -> None:
         self.latest = state.version

@@ -23,7 +23,7 @@ class KeptUpload(Struct, frozen=True):
 
 
 class JobProgress(Struct, frozen=True):
-    """`earlier` holds the versions from which a late update still counts."""
+    """How far a job has come. `earlier` holds the versions from which a late update counts."""
 
     version: Version
     earlier: tuple[Version, ...] = ()
@@ -34,18 +34,22 @@ class JobProgress(Struct, frozen=True):
 
 
 class GatewayState(NamedTuple):
+    """What the gateway commits with each round."""
+
     progress: JobProgress
     weights: Weights
     memory: Weights
 
 
 class Send(NamedTuple):
+    """An order to send a message to a device, or to everyone."""
+
     recipient: str
     message: Message
 
 
 class Commit(NamedTuple):
-    """Must be on disk before any later action is carried out."""
+    """An order to commit a round, before any later action."""
 
     state: GatewayState
     step: Step
@@ -55,14 +59,14 @@ class Commit(NamedTuple):
 
 
 class Keep(NamedTuple):
-    """Saves a device's upload without ending the round. Must be on disk before later actions."""
+    """An order to save a device's upload without ending the round, before any later action."""
 
     state: GatewayState
     device: str
 
 
 class WorkOut(NamedTuple):
-    """The program runs `work` apart from its network loop, and answers with `on_worked_out`.
+    """An order to run `work` apart from the network loop, and answer with `on_worked_out`.
 
     `work` takes a test of whether it should give up, and returns a step's payload.
     """
@@ -71,14 +75,14 @@ class WorkOut(NamedTuple):
 
 
 class Releases(Struct, frozen=True):
-    """`current` is for everyone and `trial` for a few. `settled` is the last round decided on."""
+    """A job's releases: `current` for everyone, `trial` for a few, up to the round `decided`."""
 
     last_number: int = 0
     current: Signed | None = None
     trial: Signed | None = None
     score: float | None = None  # of `current`, on the gateway's validation file
     trial_score: float | None = None
-    settled: int = 0
+    decided: int = field(default=0, name="settled")
     refusal: str = ""  # why the round last decided on was not released
 
 
@@ -91,14 +95,14 @@ class Candidate(NamedTuple):
 
 
 class Evaluate(NamedTuple):
-    """The program answers with `on_candidate`."""
+    """An order to score and probe a round's weights. The program answers with `on_candidate`."""
 
     version: Version
     weights: Weights
 
 
 class SaveReleases(NamedTuple):
-    """Must be on disk before any later action is carried out."""
+    """An order to save the releases, before any later action."""
 
     releases: Releases
     event: Literal["trial", "current", "refused"]
@@ -109,6 +113,8 @@ class SaveReleases(NamedTuple):
 
 
 class Opened(NamedTuple):
+    """The news that a round has opened."""
+
     round: int
 
 
@@ -123,6 +129,8 @@ class PeerTraffic(NamedTuple):
 
 
 class Reject(NamedTuple):
+    """The news that a message was unusable."""
+
     sender: str
     why: Dropped
 

@@ -1,4 +1,4 @@
-"""A device's rules under secure sum. No update leaves it unmasked, and none leaves it twice."""
+"""Secure aggregation on a device. No update leaves it unmasked, and none leaves it twice."""
 
 import hashlib
 from random import Random
@@ -26,6 +26,8 @@ from edgefl_models.weights import Weights
 
 
 class MaskedParticipant(Participant):
+    """A device's side of the protocol under secure aggregation."""
+
     def __init__(
         self,
         strategy: Strategy,
@@ -36,7 +38,7 @@ class MaskedParticipant(Participant):
     ) -> None:
         super().__init__(strategy, state, random)
         self._identity, self._threshold = identity, threshold
-        self._summand: MaskingClient | None = None
+        self._client: MaskingClient | None = None
         self._masks_for: Call | None = None
         self._training_for: Call | None = None
 
@@ -54,21 +56,21 @@ class MaskedParticipant(Participant):
         return [*actions, Tell(Answer(records.pack(reply)))] if reply else actions
 
     def _reply(self, request: Request) -> records.Reply | None:
-        if self._summand is None or self._summand.attempt != request.attempt:
-            self._summand, pending = None, self.state.pending
+        if self._client is None or self._client.attempt != request.attempt:
+            self._client, pending = None, self.state.pending
             if isinstance(request, AskUpdate) and pending and pending.id[:16] == request.attempt:
                 return None  # masked before a restart, and still good
             if not isinstance(request, AskKeys):
                 return Withdrawal(request.attempt, "it has restarted")
-            self._summand = MaskingClient(request.attempt, self._identity, self._threshold)
+            self._client = MaskingClient(request.attempt, self._identity, self._threshold)
         try:
-            return self._summand.answer(request)
+            return self._client.answer(request)
         except Refused as refusal:
-            self._summand = None
+            self._client = None
             return Withdrawal(request.attempt, str(refusal)[:200])
 
     def _has_masks_for(self, call: Call | None) -> bool:
-        unused = self._summand and self._summand.terms and not self._summand.has_masked
+        unused = self._client and self._client.terms and not self._client.has_masked
         return bool(unused) and call is not None and call == self._masks_for
 
     def _order(self, call: Call) -> Train | None:
@@ -86,12 +88,12 @@ class MaskedParticipant(Participant):
         return super().on_trained(contribution._replace(update=masked), now)
 
     def _masked(self, update: Update) -> Update:
-        codec, summand = self._strategy.up, self._summand
-        assert isinstance(codec, LinearCodec) and summand and summand.terms
-        numbers = codec.numbers(update.payload)[1].astype(np.int32) * np.int32(summand.terms.weight)
-        loss = np.int32(whole_loss(update.loss or 0.0, summand.size))
-        payload = summand.mask(np.append(numbers, loss))
-        name = summand.attempt + hashlib.sha256(payload).digest()[:8]
+        codec, client = self._strategy.up, self._client
+        assert isinstance(codec, LinearCodec) and client and client.terms
+        numbers = codec.numbers(update.payload)[1].astype(np.int32) * np.int32(client.terms.weight)
+        loss = np.int32(whole_loss(update.loss or 0.0, client.size))
+        payload = client.mask(np.append(numbers, loss))
+        name = client.attempt + hashlib.sha256(payload).digest()[:8]
         return Update(name, update.base, update.rows, None, payload)
 
     def _taken_back(self, late: Update) -> Weights:

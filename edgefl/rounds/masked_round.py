@@ -1,4 +1,4 @@
-"""A round under secure sum: whom each phase waits for, and when to start another attempt."""
+"""Secure aggregation on the gateway: whom each phase waits for, and when to start again."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ SECRETS_AT_A_TIME = 4
 
 
 class MaskedRound(OpenRound):
-    """`chosen` holds the devices that are still in the attempt."""
+    """A round under secure aggregation. `chosen` holds the devices still in the attempt."""
 
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
@@ -46,29 +46,29 @@ class MaskedRound(OpenRound):
         self._begin_attempt(opening.now)
 
     def _begin_attempt(self, now: float) -> None:
-        self._collector = MaskingServer(self._length)
+        self._server = MaskingServer(self._length)
         self._phase_at = now
         self._total: np.ndarray | None = None
         self.chosen, self.held = set(), {}
 
     @property
     def quorum(self) -> int:
-        collector = self._collector
-        if collector.phase == "keys":
+        server = self._server
+        if server.phase == "keys":
             return max(super().quorum, self._job.privacy.threshold)
-        if collector.phase in ("shares", "update"):
-            return max(self._min_summed, collector.size // 2 + 1)
-        return ring.majority(collector.size)
+        if server.phase in ("shares", "update"):
+            return max(self._min_summed, server.size // 2 + 1)
+        return ring.majority(server.size)
 
     @property
     def awaited(self) -> set[str]:
-        return self.chosen - self._collector.answered
+        return self.chosen - self._server.answered
 
     def awaits(self, device: str) -> bool:
-        return device in self.chosen and device not in self._collector.answered
+        return device in self.chosen and device not in self._server.answered
 
     def call_to(self, device: str) -> Call | None:
-        call = super().call_to(device) if self._collector.phase == "update" else None
+        call = super().call_to(device) if self._server.phase == "update" else None
         if call is None or not self._coarse:
             return call
         # A finer spacing weighs a device more, and unlike a factor adds no bits to the sum.
@@ -77,15 +77,15 @@ class MaskedRound(OpenRound):
 
     def request_to(self, device: str, nudging: bool) -> bytes:
         # A long request may still be on its way. If it was lost, an idle device's reply brings it.
-        long = self._collector.phase in ("shares", "reveal")
+        long = self._server.phase in ("shares", "reveal")
         idle = self._roster.members[device].status.activity == "idle"
         if not self.awaits(device) or (nudging and long and idle):
             return b""
-        return records.pack(self._collector.request(device))
+        return records.pack(self._server.request(device))
 
     def wants(self, device: str, update_id: bytes) -> bool:
-        ours = update_id.startswith(self._collector.attempt)
-        return ours and self._collector.phase == "update" and device in self.chosen
+        ours = update_id.startswith(self._server.attempt)
+        return ours and self._server.phase == "update" and device in self.chosen
 
     def on_answer(self, device: str, content: bytes) -> None:
         try:
@@ -96,31 +96,31 @@ class MaskedRound(OpenRound):
     def _on_reply(self, device: str, reply: Request | Reply) -> None:
         if not isinstance(reply, Reply):
             raise Refused("it is a request")
-        if reply.attempt != self._collector.attempt or not self.awaits(device):
+        if reply.attempt != self._server.attempt or not self.awaits(device):
             return
-        if isinstance(reply, Withdrawal) and self._collector.phase != "keys":
+        if isinstance(reply, Withdrawal) and self._server.phase != "keys":
             self.chosen.remove(device)
         else:
-            self._collector.take(device, self._roster.members[device].signing_key, reply)
+            self._server.take(device, self._roster.members[device].signing_key, reply)
 
     def _add(self, device: str, update: Update) -> None:
         try:
-            self._collector.add(device, update.payload)
+            self._server.add(device, update.payload)
         except Refused as error:
             raise PayloadError(str(error)) from error
 
     def choose(self, available: set[str], now: float) -> set[str]:
         """Also moves on to the next phase or attempt. Returns those who have a new request."""
-        if self._collector.phase != "keys" and not self._goes_on(available, now):
+        if self._server.phase != "keys" and not self._goes_on(available, now):
             self._begin_attempt(now)
-        called = super().choose(available, now) if self._collector.phase == "keys" else set()
-        done = self.chosen & self._collector.answered
+        called = super().choose(available, now) if self._server.phase == "keys" else set()
+        done = self.chosen & self._server.answered
         deadline_s = self._job.round.deadline_s
-        training = self._collector.phase == "update"
+        training = self._server.phase == "update"
         patience_s = deadline_s if training else max(MIN_PATIENCE_S, deadline_s / 10)
         if len(done) < self.quorum or (self.awaited and now < self._phase_at + patience_s):
             return called
-        if self._collector.phase != "reveal":
+        if self._server.phase != "reveal":
             self._next_phase(done, now)
             return set(done)
         if not self._unmask():
@@ -129,21 +129,21 @@ class MaskedRound(OpenRound):
         return set()
 
     def _goes_on(self, available: set[str], now: float) -> bool:
-        collector, members = self._collector, self._roster.members
-        if collector.phase in ("consent", "reveal"):  # for which a device need not train
+        server, members = self._server, self._roster.members
+        if server.phase in ("consent", "reveal"):  # for which a device need not train
             available = {n for n in self.chosen if not (members[n].absent or members[n].has_left)}
-        self.chosen &= (available - self._excused(now)) | collector.answered
+        self.chosen &= (available - self._excused(now)) | server.answered
         give_up_at = self._phase_at + max(MIN_GIVE_UP_S, self._job.round.deadline_s)
-        if collector.phase != "update" and now >= give_up_at:
-            self.chosen &= collector.answered
+        if server.phase != "update" and now >= give_up_at:
+            self.chosen &= server.answered
         return len(self.chosen) >= self.quorum
 
     def _next_phase(self, done: set[str], now: float) -> None:
-        collector = self._collector
-        if collector.phase == "keys":
+        server = self._server
+        if server.phase == "keys":
             self._min_summed = self.quorum
-            collector.ask_shares(done)
-        elif collector.phase == "shares":
+            server.ask_shares(done)
+        elif server.phase == "shares":
             shares = {name: self._weight(self._roster.members[name].rows) for name in done}
             weights = {name: max(1, round(MAX_WEIGHT * share)) for name, share in shares.items()}
             if self._coarse:
@@ -152,19 +152,19 @@ class MaskedRound(OpenRound):
                 weights = dict.fromkeys(done, 1)
             else:
                 self._shares = dict(weights)
-            collector.ask_updates(weights, self._codec.levels)
-        elif collector.phase == "update":
-            collector.ask_consent()
+            server.ask_updates(weights, self._codec.levels)
+        elif server.phase == "update":
+            server.ask_consent()
         else:
-            collector.ask_reveal()
+            server.ask_reveal()
         self.chosen, self._phase_at = done, now
 
     def _unmask(self) -> bool:
         """False if this attempt can give no sum."""
-        if not self._collector.can_unmask:
+        if not self._server.can_unmask:
             return bool(self.awaited)
         try:
-            self._total = self._collector.unmask(SECRETS_AT_A_TIME)
+            self._total = self._server.unmask(SECRETS_AT_A_TIME)
         except Refused:
             return False
         return True
@@ -176,7 +176,7 @@ class MaskedRound(OpenRound):
     def loss(self) -> float | None:
         if self._total is None or self._job.privacy.protects_records:
             return None
-        return mean_loss(int(self._total[-1]), len(self.held), self._collector.size)
+        return mean_loss(int(self._total[-1]), len(self.held), self._server.size)
 
     def mean(self) -> Weights:
         return self._codec.update(self._values(), self.call.plan)

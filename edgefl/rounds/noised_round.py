@@ -20,13 +20,15 @@ ROUNDING_ROOM = 1.000001
 
 
 class NoisedRound(OpenRound):
+    """A round of DP-FedAvg."""
+
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
         job, shapes, notes = opening.job, opening.strategy.shapes, opening.notes
         self._bound = job.privacy.update_bound(job.train, shapes)
         self._noise = next_noise(job, notes, self.number - 1)
         self._sums = {name: np.zeros(shape) for name, shape in shapes.items()}
-        # Settled before any update comes. It only grows with the fleet: dropouts count as zeros.
+        # Fixed before any update comes. It only grows with the fleet: dropouts count as zeros.
         fleet = max(len(opening.roster.available()), job.round.min_devices or 1)
         divisor = max(min(fleet, job.round.sample or fleet), notes.get(DIVISOR, 0))
         self._notes = notes | {DIVISOR: divisor}

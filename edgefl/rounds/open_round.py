@@ -35,6 +35,8 @@ class Opening(NamedTuple):
 
 
 class OpenRound(ABC):
+    """The base of every kind of round: whom it waits for, what it holds, and when it closes."""
+
     def __init__(self, opening: Opening) -> None:
         job, strategy, call = opening.job, opening.strategy, opening.call
         self.call = call

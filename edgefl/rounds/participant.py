@@ -47,6 +47,8 @@ Actions = list[DeviceAction]
 
 
 class Participant:
+    """A device's side of the protocol. A method whose rounds differ subclasses it."""
+
     def __init__(self, strategy: Strategy, state: DeviceState, random: Random) -> None:
         self.state = state
         self.training = False
@@ -101,7 +103,7 @@ class Participant:
         if (self._can_train, self._frozen) != before:
             self._call = None
             return self.on_contact(now)
-        return self._settle(now)
+        return self._advance(now)
 
     def on_message(self, message: Message, now: float) -> Actions:
         if self._frozen:
@@ -120,9 +122,9 @@ class Participant:
             self._changed(now)
             if not isinstance(message, Steps) or message.wanted:
                 actions += self._request()
-        actions += self._settle(now)
+        actions += self._advance(now)
         if isinstance(message, Notice) and message.ask:
-            actions.append(self._report(now, ask=not self._settled))
+            actions.append(self._report(now, ask=not self._up_to_date))
         return actions
 
     def on_progress(self, now: float) -> None:
@@ -132,13 +134,13 @@ class Participant:
         """None if training failed, after `on_capacity` has said why."""
         self.training, self._call = False, None
         if contribution is None:
-            return self._settle(now)
+            return self._advance(now)
         self.state.pending, self.state.memory = contribution
         self._held = False
         self._changed(now)
         if self._reported:  # the update itself says that training is over
             self._reported = structs.replace(self._reported, activity="idle", rows=self._rows)
-        return [SavePending(*contribution), Tell(contribution.update), *self._settle(now)]
+        return [SavePending(*contribution), Tell(contribution.update), *self._advance(now)]
 
     def on_installed(self, release: LastRelease, bundled: tuple[Version, ...], now: float) -> None:
         self.state.release, self.state.bundled = release, bundled
@@ -162,7 +164,7 @@ class Participant:
         return self._pause is not None and self._pause.frozen
 
     @property
-    def _settled(self) -> bool:
+    def _up_to_date(self) -> bool:
         answered = self.state.pending is None or self._held
         return self._frozen or (self.in_touch and answered and self._follower.want() is None)
 
@@ -211,7 +213,7 @@ class Participant:
         self._fresh_from = self._serial + 1
         self._asking.restart(now)
 
-    def _settle(self, now: float) -> Actions:
+    def _advance(self, now: float) -> Actions:
         state, call = self.state, self._call
         actions: Actions = []
         free = not (self.training or state.pending or self._follower.diverged)
@@ -222,13 +224,15 @@ class Participant:
         if self._ending != state.ending and not (self._ending and self._follower.want()):
             state.ending = self._ending
             actions.append(SaveEnding(state.ending))
-        self._asking.run_while(not self._settled, now)
-        if self._reported and self._gist(self._reported) != self._gist(self._status(ask=False)):
+        self._asking.run_while(not self._up_to_date, now)
+        if self._reported and self._reportable(self._reported) != self._reportable(
+            self._status(ask=False)
+        ):
             self._report_at = min(self._report_at, now + REPORT_CHANGE_AFTER_S)
         return actions
 
     @staticmethod
-    def _gist(status: Status) -> tuple[object, ...]:
+    def _reportable(status: Status) -> tuple[object, ...]:
         return status.activity, status.rows, status.release, status.ended, status.problem
 
     def _report(self, now: float, ask: bool) -> Tell:

@@ -15,6 +15,8 @@ USUAL_NORM = "usual_norm"
 
 
 class PlainRound(OpenRound):
+    """A round whose updates go to the job's aggregator as they are."""
+
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
         settings = opening.job.aggregate

@@ -35,6 +35,8 @@ def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
 
 
 class Rollout:
+    """The staged rollout of releases: a validation score, a few canary devices, then everyone."""
+
     def __init__(self, job: Job, releases: Releases, sign: Sign, now: float) -> None:
         self.canaries: set[str] = set()
         self.margin = job.release.margin
@@ -46,7 +48,7 @@ class Rollout:
 
     def is_due(self, done: int) -> bool:
         regular = done % self._job.round.release_every == 0 or done >= self._job.rounds
-        return self.trial is not None or (done > self.releases.settled and regular)
+        return self.trial is not None or (done > self.releases.decided and regular)
 
     def offer_to(self, device: str) -> tuple[int, Signed | None]:
         if self.trial and device in self.canaries:
@@ -75,7 +77,7 @@ class Rollout:
         ):
             fault = f"its validation {score.metric} is {value:.4f}, after {before:.4f}"
         if fault:
-            self._adopt(replace(self.releases, settled=version.round, refusal=fault))
+            self._adopt(replace(self.releases, decided=version.round, refusal=fault))
             return [SaveReleases(self.releases, "refused", version.round, None, value)]
         number = self.releases.last_number + 1
         signed = self._sign(number, version, candidate.probe)
@@ -125,7 +127,7 @@ class Rollout:
 
     def _conclude(self, trial: Release, objection: str) -> SaveReleases:
         tried, done = self.releases, trial.version.round
-        releases = replace(tried, trial=None, trial_score=None, settled=done, refusal=objection)
+        releases = replace(tried, trial=None, trial_score=None, decided=done, refusal=objection)
         if not objection:
             releases = replace(releases, current=tried.trial, score=tried.trial_score)
         elif self.current:

@@ -27,6 +27,8 @@ class Remembered(Struct, frozen=True):
 
 @dataclass
 class RosterEntry:
+    """What the gateway knows of one device."""
+
     status: Status
     nudge: Backoff
     heard_at: float
@@ -61,7 +63,10 @@ class RosterEntry:
 
 
 class Roster:
-    """Between ticks only the member last heard may change, so a message costs no pass over all."""
+    """The fleet's devices.
+
+    Between ticks only the member last heard may change, so a message costs no pass over all.
+    """
 
     def __init__(self, remembered: dict[str, Remembered], now: float, random: Random) -> None:
         self.members: dict[str, RosterEntry] = {}

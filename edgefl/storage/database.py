@@ -33,6 +33,8 @@ Key = str | int
 
 
 class Damaged(EdgeflError):
+    """The error that a stored file fails its checks."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             f"{path} is damaged ({cause}). It was left as it is. Restore the folder from a "
@@ -42,7 +44,7 @@ class Damaged(EdgeflError):
 
 
 class Database:
-    """Records by kind and key. Each has a checksum, as SQLite notices only broken structure."""
+    """A store of records by kind and key. Each has a checksum, as SQLite checks only structure."""
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self.path = path

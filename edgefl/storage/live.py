@@ -12,6 +12,8 @@ MIN_INTERVAL_S = 1.0
 
 
 class LiveFile:
+    """The writer of a program's live view, at most once a second and only when it changes."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         self._shown = b""

@@ -40,6 +40,8 @@ def _pieces_of(weights: Weights) -> list[memoryview]:
 
 
 class TensorFiles:
+    """A folder of tensor files."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

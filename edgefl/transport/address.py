@@ -11,9 +11,10 @@ _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
 
 
 class Address(NamedTuple):
-    """`authority` holds PEM certificates to trust in place of the system's.
+    """A broker's address, and how to log in there.
 
-    `certificate` and `key` are paths of the PEM files with which a client proves who it is.
+    `authority` holds PEM certificates to trust in place of the system's. `certificate` and `key`
+    are paths of the PEM files with which a client proves who it is.
     """
 
     host: str

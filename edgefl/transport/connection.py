@@ -24,6 +24,8 @@ Stage = Literal["dns", "connection", "tls", "login", "topics"]
 
 
 class BrokerError(EdgeflError):
+    """The error that a broker cannot be used, with the stage that failed and its fix."""
+
     def __init__(self, address: Address, stage: Stage, cause: str, fix: str) -> None:
         super().__init__(f"Cannot use the broker at {address}: {cause}. {fix}")
         self.stage, self.cause, self.fix = stage, cause, fix
@@ -56,9 +58,10 @@ def _tune_socket(client: Client, userdata: None, connection: Any) -> None:
 
 
 class Connection:
-    """Connects and subscribes, or raises BrokerError. Once `lost` is set it is of no more use.
+    """A subscribed connection to a broker, of no more use once `lost` is set.
 
-    `on_packet` runs on the network thread and should only enqueue.
+    Making one may raise BrokerError. `on_packet` runs on the network thread and should only
+    enqueue.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class Connection:
         self.lost = threading.Event()
         self._address = address
         self._subscriptions = subscriptions
-        self._settled = threading.Event()
+        self._finished = threading.Event()
         self._error: BrokerError | None = BrokerError(
             address,
             "connection",
@@ -128,7 +131,7 @@ class Connection:
         except EdgeflError as error:
             raise BrokerError(address, "tls", str(error).rstrip("."), "Replace it.") from error
         self._client.loop_start()
-        self._settled.wait(CONNECT_TIMEOUT_S)
+        self._finished.wait(CONNECT_TIMEOUT_S)
         if self._error:
             self.close()
             raise self._error
@@ -137,21 +140,21 @@ class Connection:
         if reason.is_failure:
             cause = f"it refused the login ({reason})"
             fix = "Give a user and password that it knows: mqtts://USER:PASSWORD@HOST:PORT."
-            self._settle(BrokerError(self._address, "login", cause, fix))
+            self._finish(BrokerError(self._address, "login", cause, fix))
         elif self._subscriptions:
             client.subscribe([(topic, 1) for topic in self._subscriptions])
         else:
-            self._settle(None)
+            self._finish(None)
 
     def _on_subscribe(self, client: Client, _: None, mid: int, reasons: Any, __: Any) -> None:
         cause = f"it denies a subscription to {' or '.join(self._subscriptions)}"
         denied = BrokerError(self._address, "topics", cause, "Allow it in the broker's ACL.")
-        self._settle(denied if any(reason.is_failure for reason in reasons) else None)
+        self._finish(denied if any(reason.is_failure for reason in reasons) else None)
 
     def _on_disconnect(self, *_: Any) -> None:
         self.lost.set()
-        self._settled.set()
+        self._finished.set()
 
-    def _settle(self, error: BrokerError | None) -> None:
+    def _finish(self, error: BrokerError | None) -> None:
         self._error = error
-        self._settled.set()
+        self._finished.set()

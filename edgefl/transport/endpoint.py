@@ -15,12 +15,17 @@ log = logging.getLogger(__name__)
 
 
 class Channel(Protocol):
+    """What seals and opens one party's messages."""
+
     def seal(self, recipient: str, message: Message) -> bytes: ...
     def open(self, sender: str, packet: bytes) -> Message: ...
 
 
 class Endpoint:
-    """`publish` takes a recipient and a packet. `on_progress` hears that a transfer moved."""
+    """One party's sender and receiver of whole messages.
+
+    `publish` takes a recipient and a packet. `on_progress` hears that a transfer moved.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ def _size(event: object) -> int:
 
 
 class Events:
-    """When it is full, the network thread waits, and TCP holds the broker back."""
+    """A program's event queue. When it is full, the network thread waits, and so does TCP."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()

@@ -18,22 +18,28 @@ LAST_RETRY_S = 60.0
 
 
 class Packet(NamedTuple):
+    """An MQTT message that has arrived."""
+
     topic: str
     payload: bytes
 
 
 class Route(NamedTuple):
+    """A way to the broker, and what to subscribe to there."""
+
     address: Address
     subscriptions: Sequence[str]
     lane: str = MAIN
 
 
 class Connected(NamedTuple):
+    """The news that a link is up."""
+
     lane: str
 
 
 class Link:
-    """Reconnects with a jittered back-off. What is published while it is down is discarded.
+    """A connection that comes back by itself. What is published while it is down is discarded.
 
     `route` is asked before each attempt, and is told the route that has just failed, if one has.
     """

@@ -11,6 +11,8 @@ from edgefl.wire.envelope import MAX_PACKET_BYTES
 
 
 class Spool:
+    """A folder of the chunks of messages that are not yet whole."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(exist_ok=True)

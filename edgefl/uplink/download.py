@@ -19,6 +19,8 @@ PACKAGE_PARTIAL = "kit.partial"
 
 
 class Download:
+    """A resumable download of a job's model package."""
+
     def __init__(self, folder: Path, offer: Offer) -> None:
         self.retry = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
         self._package = folder / PACKAGE

@@ -11,7 +11,10 @@ from edgefl.wire.messages import Offer
 
 
 class Membership(Struct, frozen=True):
-    """`client_files` are the owner's certificate and key. The rest comes with a welcome."""
+    """A party's invitation, keys and job.
+
+    `client_files` are the owner's certificate and key. The rest comes with a welcome.
+    """
 
     invitation: Invitation
     identity: Identity
@@ -23,6 +26,8 @@ class Membership(Struct, frozen=True):
 
 
 class Home(Protocol):
+    """A folder that keeps a membership."""
+
     folder: Path
 
     def membership(self) -> Membership: ...

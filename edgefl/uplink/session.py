@@ -36,7 +36,10 @@ class Contact(NamedTuple):
 
 
 class Session:
-    """`offer` and `first_serial` are from the last welcome, and `refusal` from the last refusal."""
+    """A party's conversation with its gateway.
+
+    `offer` and `first_serial` are from the last welcome, and `refusal` from the last refusal.
+    """
 
     def __init__(
         self,

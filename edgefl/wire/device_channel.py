@@ -33,8 +33,9 @@ class _Session:
 
 
 class DeviceChannel:
-    """Adopts an incarnation of the gateway only from a signed answer to its own challenge.
+    """A device's end of the sealed channel to its gateway.
 
+    Adopts an incarnation of the gateway only from a signed answer to its own challenge.
     `certificate` is the newest one seen, and None until the device is enrolled.
     """
 

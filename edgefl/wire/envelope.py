@@ -28,12 +28,16 @@ _NONCE = bytes(12)
 
 
 class Suite(enum.IntEnum):
+    """How an envelope's body is encrypted."""
+
     SIGNED_ONLY = 0
     HPKE = 1
     FLEET_KEY = 2
 
 
 class Header(Record, frozen=True):
+    """The signed, unencrypted part of an envelope."""
+
     suite: Suite
     fleet: Text
     sender: Text

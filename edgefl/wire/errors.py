@@ -6,7 +6,7 @@ Cause = Literal["misshapen", "oversized", "forged", "replayed", "stale", "unknow
 
 
 class Dropped(Exception):
-    """`reply` is a packet that tells an honest sender what to do next."""
+    """The error that a packet is not accepted. `reply` tells an honest sender what to do."""
 
     def __init__(self, cause: Cause, detail: str, reply: bytes | None = None) -> None:
         super().__init__(detail)

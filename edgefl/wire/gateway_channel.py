@@ -29,14 +29,16 @@ _SEQUENCE_LEAP = 2**16
 
 
 class Registration(NamedTuple):
-    """`bar` is a reason to refuse the device, such as its revocation."""
+    """A device's token secret and keys. `bar` is a reason to refuse it, such as its revocation."""
 
     secret: bytes
     keys: PublicKeys | None
     bar: str = ""
 
 
-class Registry(Protocol):
+class DeviceDirectory(Protocol):
+    """The gateway's list of invited and enrolled devices."""
+
     def registration(self, device: str) -> Registration | None: ...
     def enrol(self, device: str, keys: PublicKeys) -> None: ...
 
@@ -49,7 +51,7 @@ class GatewayChannel:
     """
 
     def __init__(
-        self, fleet: str, identity: Identity, certificate: Signed, registry: Registry
+        self, fleet: str, identity: Identity, certificate: Signed, registry: DeviceDirectory
     ) -> None:
         self.subscriptions = [topics.up(fleet, "+", "+")]
         self._fleet = fleet

@@ -14,7 +14,10 @@ MAX_TOKEN_BYTES = 2**20
 
 
 class Invitation(Record, frozen=True):
-    """`enrolment` is the URL of a listener where a device gets its certificate for `broker`."""
+    """What a token holds.
+
+    `enrolment` is the URL of a listener where a device gets its certificate for `broker`.
+    """
 
     fleet: str
     device: str

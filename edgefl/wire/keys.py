@@ -58,7 +58,10 @@ def verify(key: bytes, purpose: Purpose, content: bytes, signature: bytes) -> No
 
 
 class PublicKeys(Struct, frozen=True, array_like=True):
-    """`lattice` is an ML-KEM-768 key, in a fleet that seals against quantum computers too."""
+    """A party's public keys.
+
+    `lattice` is an ML-KEM-768 key, in a fleet that seals against quantum computers too.
+    """
 
     signing: Key
     sealing: Key
@@ -85,6 +88,8 @@ class Certificate(Struct, frozen=True, array_like=True):
 
 
 class Identity(Struct, frozen=True):
+    """A party's private keys."""
+
     signing: Key
     sealing: Key
     chunking: Key

@@ -21,7 +21,7 @@ Outcome = Literal["missing", "held", "counted", "late", "refused"]
 
 
 class Record(Struct, frozen=True, array_like=True):
-    pass
+    """The base of all that travels."""
 
 
 class Version(Record, frozen=True):
@@ -32,25 +32,29 @@ class Version(Record, frozen=True):
 
 
 class Step(Record, frozen=True):
+    """What takes the weights with the hash `parent` to the next version."""
+
     parent: Key
     version: Version
     payload: bytes
 
 
 class Call(Record, frozen=True):
-    """Asks a device to train from `base`."""
+    """A request that a device train from `base`."""
 
     base: Version
     plan: bytes
 
 
 class Verdict(Record, frozen=True):
+    """What has become of an update."""
+
     update: Token
     outcome: Outcome
 
 
 class Release(Record, frozen=True):
-    """Says which weights to serve. `probe` holds outputs that the built bundle must give."""
+    """The weights to serve. `probe` holds outputs that the built bundle must give."""
 
     number: Count
     version: Version
@@ -64,7 +68,7 @@ def read_release(signed: Signed) -> Release:
 
 
 class Ending(Record, frozen=True):
-    """The job's last round is settled. `refusal` says why its model was not released."""
+    """The word that a job is over. `refusal` says why its last model was not released."""
 
     round: Count
     refusal: str = ""
@@ -78,7 +82,10 @@ class Trial(Record, frozen=True):
 
 
 class Vitals(Record, frozen=True):
-    """`run` is random for each start of the program. `validates`: it has held-out examples."""
+    """A device's readings.
+
+    `run` is random for each start of the program. `validates`: it has held-out examples.
+    """
 
     run: Token = b""
     validates: bool = False
@@ -88,6 +95,8 @@ class Vitals(Record, frozen=True):
 
 
 class Enrolment(Record, frozen=True):
+    """A new device's keys, and the proof that it holds its token."""
+
     keys: PublicKeys
     proof: Key
 
@@ -102,7 +111,7 @@ class Message(Record, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """Starts every conversation, so that its format never changes."""
+    """The first message of every conversation, whose format therefore never changes."""
 
     wire_name = "hello"
     challenge: Token
@@ -130,10 +139,12 @@ class Status(Message, frozen=True):
     ended: Count = 0
     trial: Trial | None = None
     vitals: Vitals = Vitals()
-    memory_limit_mb: Reading = 0  # only where experts are dealt by it
+    memory_limit_mb: Reading = 0  # only where experts are placed by it
 
 
 class Update(Message, frozen=True):
+    """A device's encoded change to the weights of `base`."""
+
     wire_name = "update"
     id: Token
     base: Version
@@ -143,14 +154,14 @@ class Update(Message, frozen=True):
 
 
 class Answer(Message, frozen=True):
-    """To the `request` in a notice."""
+    """A device's reply to the `request` in a notice."""
 
     wire_name = "answer"
     content: bytes
 
 
 class Want(Message, frozen=True):
-    """Asks for the way from `have` to round `target`. Without `have`, for a snapshot."""
+    """A request for the way from `have` to round `target`. Without `have`, for a snapshot."""
 
     wire_name = "want"
     have: Version | None
@@ -158,6 +169,8 @@ class Want(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
+    """A request for the model package, from a byte on."""
+
     wire_name = "fetch"
     offset: Count
 
@@ -181,11 +194,15 @@ class Offer(Record, frozen=True):
 
 
 class Credential(Record, frozen=True):
+    """A TLS certificate for the fleet's own broker."""
+
     certificate: str
     expires: Count
 
 
 class Welcome(Message, frozen=True):
+    """The answer to a hello that is accepted."""
+
     wire_name = "welcome"
     challenge: Token
     protocol: int
@@ -196,13 +213,15 @@ class Welcome(Message, frozen=True):
 
 
 class Refusal(Message, frozen=True):
+    """The answer to a hello that is not."""
+
     wire_name = "refusal"
     challenge: Token
     reason: Text
 
 
 class Knock(Message, frozen=True):
-    """Asks a device to speak up, as the gateway was away. With `greet`, by a new hello."""
+    """A request that a device speak up, as the gateway was away. With `greet`, by a new hello."""
 
     wire_name = "knock"
     greet: bool = False
@@ -211,7 +230,7 @@ class Knock(Message, frozen=True):
 class Notice(Message, frozen=True):
     """Where the job stands for one device. With `ask`, the device answers by a status.
 
-    `request` is for a round that takes more than one exchange, such as a secure sum.
+    `request` is for a round that takes more than one exchange, such as secure aggregation.
     `backlog_s` is how much longer than usual the device should wait before it asks again.
     """
 
@@ -230,6 +249,8 @@ class Notice(Message, frozen=True):
 
 
 class Steps(Message, frozen=True):
+    """Consecutive steps, with any release among them. `wanted` marks the answer to a Want."""
+
     wire_name = "steps"
     steps: tuple[Step, ...]
     release: Signed | None
@@ -237,12 +258,16 @@ class Steps(Message, frozen=True):
 
 
 class Snapshot(Message, frozen=True):
+    """The whole weights of a version, as safetensors."""
+
     wire_name = "snapshot"
     version: Version
     tensors: bytes
 
 
 class Piece(Message, frozen=True):
+    """A part of the model package."""
+
     wire_name = "piece"
     offset: Count
     content: bytes
@@ -252,6 +277,8 @@ class Piece(Message, frozen=True):
 
 
 class Manifest(Message, frozen=True):
+    """The signed list of a large message's chunks, and the key that opens them."""
+
     wire_name = "manifest"
     kind: Text
     size: Count
@@ -261,6 +288,8 @@ class Manifest(Message, frozen=True):
 
 
 class Receipt(Message, frozen=True):
+    """A request for the chunks that are still missing."""
+
     wire_name = "receipt"
     transfer: Token
     turn: Count
@@ -268,7 +297,7 @@ class Receipt(Message, frozen=True):
 
 
 class Poll(Message, frozen=True):
-    """Follows the chunks that a receipt wanted, so any that has not come by now is lost."""
+    """A marker behind the chunks that a receipt wanted: any that has not come by now is lost."""
 
     wire_name = "poll"
     transfer: Token

@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 class Delivery(Message, frozen=True):
-    """To a device: the job and its package, the id of its counted upload, and any release."""
+    """A parcel for a device: the job, its package, the id of its counted upload, any release."""
 
     wire_name = "delivery"
     offer: Offer
@@ -30,7 +30,7 @@ class Delivery(Message, frozen=True):
 
 
 class Upload(Message, frozen=True):
-    """From a device. `hello` is the packet with which it would have enrolled over the network."""
+    """A parcel from a device. `hello` is the packet with which it would have enrolled online."""
 
     wire_name = "upload"
     hello: bytes

@@ -9,9 +9,10 @@ from edgefl.wire.messages import Message
 
 
 class PeerChannel:
-    """`keys` are from the gateway's newest word. `job` tells this job's messages from another's.
+    """A sealed channel for calls.
 
-    It keeps no replay window: the `kinds` of message must be safe to repeat, as a call's are.
+    `keys` are from the gateway's newest word. `job` tells this job's messages from another's. It
+    keeps no replay window: the `kinds` of message must be safe to repeat, as a call's are.
     """
 
     def __init__(

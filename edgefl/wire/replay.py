@@ -8,6 +8,8 @@ WINDOW = 128
 
 
 class ReplayWindow:
+    """The sequence numbers that have been seen."""
+
     def __init__(self, floor: int = 0) -> None:
         self.floor = floor
         self._recent: list[int] = []

@@ -19,6 +19,8 @@ RENEWAL_SHARE = 1 / 2
 
 
 class Admission:
+    """What the gateway has for a device that arrives."""
+
     def __init__(self, store: GatewayStore) -> None:
         setup, assignment = store.setup(), store.assignment()
         self._archive = store.job_folder() / PACKAGE_ARCHIVE

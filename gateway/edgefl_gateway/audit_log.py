@@ -20,6 +20,8 @@ BLOCKS_KEPT = 4096
 
 
 class LogBlock(Struct, frozen=True):
+    """Compressed entries, with the chain's hash at each end."""
+
     before: bytes
     lines: bytes
     after: bytes
@@ -30,6 +32,8 @@ def _chained(before: bytes, line: bytes) -> bytes:
 
 
 class AuditLog:
+    """The gateway's hash-chained log."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -8,10 +8,14 @@ from edgefl.rounds.gateway_state import WorkOut
 
 
 class WorkedOut(NamedTuple):
+    """The result of a WorkOut."""
+
     result: bytes | Exception
 
 
 class Builder:
+    """The thread that runs a WorkOut."""
+
     def __init__(self, post: Callable[[WorkedOut], None]) -> None:
         self._post = post
         self._stop = threading.Event()

@@ -32,6 +32,8 @@ def new_key() -> str:
 
 
 class Authority:
+    """A fleet's certificate authority."""
+
     def __init__(self, fleet: str, key: str) -> None:
         loaded = serialization.load_pem_private_key(key.encode(), None)
         assert isinstance(loaded, ec.EllipticCurvePrivateKey)

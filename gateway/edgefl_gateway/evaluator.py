@@ -24,7 +24,7 @@ MAX_SCORED_EXAMPLES = 1000
 
 
 class Evaluated(NamedTuple):
-    """`result` is an error if the gateway, and not the model, is at fault."""
+    """A round's evaluation. `result` is an error if the gateway, and not the model, is at fault."""
 
     round: int
     for_release: bool

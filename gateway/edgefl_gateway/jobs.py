@@ -28,6 +28,8 @@ from edgefl_models.weights import Shapes, weights_sha256
 
 
 class JobSource(NamedTuple):
+    """What a new job is made from."""
+
     job: Job
     sample: Path | None
     validation: Path | None

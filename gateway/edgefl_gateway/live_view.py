@@ -16,6 +16,8 @@ MAX_NAMED = 5
 
 
 class DeviceView(Struct, frozen=True):
+    """One device's line in the status."""
+
     state: str = "absent"
     rows: int = 0
     round: int | None = None
@@ -31,6 +33,8 @@ class DeviceView(Struct, frozen=True):
 
 
 class LiveFleet(Struct, frozen=True):
+    """The part of the status that the running gateway writes."""
+
     devices: dict[str, DeviceView] = {}
     present: int = 0
     needed: int = 0

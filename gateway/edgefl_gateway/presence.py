@@ -16,6 +16,8 @@ CLONE_FORGOTTEN_AFTER_S = 86_400
 
 @dataclass
 class Presence:
+    """When a device was last heard, and whether two copies of it are running."""
+
     last_seen: float = 0.0
     runtime: str = ""
     runs: deque[bytes] = field(default_factory=lambda: deque(maxlen=8))
@@ -28,6 +30,8 @@ class Presence:
 
 
 class Presences(dict[str, Presence]):
+    """The presence of each device."""
+
     def see(self, device: str, message: Message) -> None:
         presence = self.setdefault(device, Presence())
         presence.last_seen = time.time()

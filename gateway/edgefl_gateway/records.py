@@ -10,7 +10,7 @@ from edgefl.wire.keys import Identity, PublicKeys, Signed
 
 
 class PrivateAuthority(Struct, frozen=True):
-    """For the fleet's own Mosquitto. Its certificate is `Broker.authority`."""
+    """The secrets of the fleet's own Mosquitto. Its certificate is `BrokerRecord.authority`."""
 
     key: str
     enrolment_password: str
@@ -18,7 +18,7 @@ class PrivateAuthority(Struct, frozen=True):
 
 
 class BrokerRecord(Struct, frozen=True):
-    """`certificate` and `key` are paths of the operator's own files."""
+    """The fleet's broker. `certificate` and `key` are paths of the operator's own files."""
 
     url: str
     authority: str = ""
@@ -53,7 +53,7 @@ class Assignment(Struct, frozen=True):
 
 
 class EnrolmentRecord(Struct, frozen=True):
-    """Without keys, it is an open invitation."""
+    """An invited device. Without keys, its invitation is still open."""
 
     secret: bytes
     expires: float
@@ -62,6 +62,8 @@ class EnrolmentRecord(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
+    """The last committed round, and the names of its tensor files."""
+
     progress: JobProgress
     weights: str
     memory: str
@@ -76,6 +78,8 @@ class Kept(Struct, frozen=True):
 
 
 class ReleaseNote(Struct, frozen=True):
+    """One line in the status's list of releases."""
+
     number: int | None
     round: int
     state: Literal["trial", "current", "previous", "replaced", "refused"]
@@ -85,7 +89,7 @@ class ReleaseNote(Struct, frozen=True):
 
 
 class ReleaseBook(Struct, frozen=True):
-    """`weights` is the current release's file."""
+    """A job's releases and their history. `weights` is the current release's file."""
 
     releases: Releases = Releases()
     weights: str = ""
@@ -94,7 +98,10 @@ class ReleaseBook(Struct, frozen=True):
 
 
 class RoundRecord(Struct):
-    """Bytes are MQTT payload for the whole fleet, with a broadcast once per enrolled device."""
+    """One round's figures.
+
+    Bytes are MQTT payload for the whole fleet, with a broadcast once per enrolled device.
+    """
 
     round: int
     devices: int = 0

@@ -78,7 +78,7 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
         reissued(book.releases, earlier, signer(store)),
         trial=None,
         score=book.previous.score,
-        settled=done + retrain,
+        decided=done + retrain,
         refusal="the operator rolled it back",
     )
     assert releases.current

@@ -9,7 +9,7 @@ from edgefl_models.scores import Score
 
 
 class RoundLog:
-    """Bytes belong to a round until the next one opens."""
+    """The records of recent rounds. Bytes belong to a round until the next one opens."""
 
     def __init__(
         self, records: dict[int, RoundRecord], done: int, announce: Callable[[RoundRecord], None]

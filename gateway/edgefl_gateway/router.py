@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Router:
+    """The gateway's endpoint on the broker."""
+
     def __init__(
         self,
         store: GatewayStore,

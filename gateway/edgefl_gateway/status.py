@@ -42,7 +42,7 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         "running": running,
         "paused": assignment.paused,
         "continuous": job.round.new_rows is not None,
-        "done": job.ends_with(version.round) and releases.settled >= version.round,
+        "done": job.ends_with(version.round) and releases.decided >= version.round,
         "round": version.round,
         "rounds": job.rounds,
         "weights_sha256": version.sha256.hex(),

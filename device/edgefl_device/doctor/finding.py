@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Finding(Struct, frozen=True):
+    """The result of one of the doctor's checks."""
+
     name: str
     state: Literal["ok", "warning", "failed", "skipped"]
     detail: str

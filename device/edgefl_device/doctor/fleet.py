@@ -22,6 +22,8 @@ _NOT_YET_VALID, _EXPIRED = 9, 10
 
 
 class Holdings(NamedTuple):
+    """What a device's folder has for the later checks."""
+
     broker: Address | None = None
     package: Path | None = None
     bundle: Path | None = None

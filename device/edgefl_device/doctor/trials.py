@@ -30,6 +30,8 @@ JETSON_MARK = Path("/etc/nv_tegra_release")
 
 
 class TrialSpec(Struct, frozen=True):
+    """A check for a child process to run, and the files that it needs."""
+
     name: str
     package: str | None = None
     bundle: str | None = None

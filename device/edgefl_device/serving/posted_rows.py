@@ -56,7 +56,7 @@ def _flat(row: object, number: int) -> Row:
 
 
 class JobColumns:
-    """Follows the package in a folder, which arrives after enrolment and changes with the job."""
+    """The task of the package in a folder, which comes after enrolment and changes with the job."""
 
     def __init__(self, package_folder: Path) -> None:
         self._folder = package_folder

@@ -26,7 +26,7 @@ _SEGMENT = re.compile(r"rows-(\d{9})\.(jsonl|old)")
 
 
 class TooManyRows(EdgeflError):
-    pass
+    """The error that one request's rows exceed the whole folder's limit."""
 
 
 def _segments(folder: Path) -> list[Path]:
@@ -51,7 +51,7 @@ def prepare_row_folder(folder: Path) -> None:
 
 
 class RowFolder:
-    """Its one writer, which must hold the folder's lock."""
+    """The one writer of a folder of rows. It must hold the folder's lock."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder, self.max_bytes = folder, max_bytes

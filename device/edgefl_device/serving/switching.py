@@ -15,20 +15,25 @@ RETRY_AFTER_S = 30.0
 
 
 class BundleStamp(NamedTuple):
-    """A damaged release is written again under its old name, hence the time."""
+    """A bundle's path and time. A damaged one is written again under its old name."""
 
     path: Path
     written_ns: int
 
 
 class Loaded(NamedTuple):
+    """A release that is ready to answer."""
+
     release: int
     bundle: BundleStamp
     predictor: Predictor
 
 
 class Switch:
-    """A request takes `loaded` once, and so finishes on the model with which it began."""
+    """The holder of the release that answers.
+
+    A request takes `loaded` once, and so finishes on the model with which it began.
+    """
 
     def __init__(self, threads: int) -> None:
         self.loaded: Loaded | None = None

@@ -103,11 +103,11 @@ class OneShotCoordinator(Coordinator):
 
     def _expected(self) -> set[str]:
         """Who may yet upload. A device is `joining` until it knows whether it has data."""
-        settled = self.state.progress.uploads.keys() | self._refused
+        answered = self.state.progress.uploads.keys() | self._refused
         return {
             name
             for name, member in self.roster.members.items()
-            if name not in settled and (member.available or member.state == "joining")
+            if name not in answered and (member.available or member.state == "joining")
         }
 
     def _removed(self) -> set[str]:
@@ -153,8 +153,8 @@ class OneShotCoordinator(Coordinator):
         return replace(super()._notice(device, ask), call=call)
 
     def _advance(self, now: float) -> Actions:
-        unsettled = self.state.memory or self._building or self._removed() or self._expected()
-        self._busy = bool(unsettled) or now < self._listens_until
+        pending = self.state.memory or self._building or self._removed() or self._expected()
+        self._busy = bool(pending) or now < self._listens_until
         actions = self._call_newcomers(now)
         if self.rollout.is_due(self.version.round):
             # No score may keep a revoked device's expert in service.

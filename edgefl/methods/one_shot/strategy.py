@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MixtureAssembly:
-    """Builds the served model from the expert set, with NumPy alone."""
+    """The builder of the served model from the expert set. It needs only NumPy."""
 
     package: ModelPackage
     seed: int

@@ -17,7 +17,7 @@ Shape = tuple[int, int]
 
 
 class Unanswered(Exception):
-    """`reasons` has an entry for each device that failed."""
+    """The error that some peers gave no usable response. `reasons` has an entry for each."""
 
     def __init__(self, reasons: dict[str, str]) -> None:
         super().__init__("; ".join(f"{name}: {reasons[name]}" for name in sorted(reasons)))

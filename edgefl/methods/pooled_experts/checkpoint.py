@@ -15,7 +15,7 @@ from edgefl_models.weights import Weights
 
 
 class LastTurn(Struct, frozen=True):
-    """`without` names the hosts whose experts its last step had to do without."""
+    """A device's latest turn. `without` names the hosts that its last step had to do without."""
 
     round: int = 0
     turns: int = 0

@@ -41,7 +41,10 @@ log = logging.getLogger(__name__)
 
 
 class ExpertCollector(threading.Thread):
-    """Goes `without` the hosts named. When it has ended, `error` is set if there is no bundle."""
+    """The thread that builds a device's own bundle.
+
+    Goes `without` the hosts named. When it has ended, `error` is set if there is no bundle.
+    """
 
     def __init__(self, peers: Peers, bundle: Path, without: Collection[str]) -> None:
         super().__init__(daemon=True, name=f"{peers.name} collecting")

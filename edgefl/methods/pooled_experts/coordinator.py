@@ -23,7 +23,7 @@ SHARE_FOR_A_DOUBT = 0.25
 
 @dataclass(frozen=True)
 class SavePlacement(RoleAction):
-    """Saves the experts' hosts. Must be on disk before later actions."""
+    """An order to save the experts' hosts, before any later action."""
 
     placement: ExpertPlacement
 

@@ -36,6 +36,8 @@ class _InMemoryStore:
 
 
 class TablePool:
+    """A pool whose hosts are all in this process, for tests, audits and benchmarks."""
+
     def __init__(self, job: Job, package_folder: Path, names: Sequence[str]) -> None:
         self.job, self.package = job, BackbonePackage(package_folder)
         placed = place_experts(Footprint.of(self.package), dict.fromkeys(names, 10**6))

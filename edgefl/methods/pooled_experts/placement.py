@@ -18,7 +18,10 @@ WIDTHS_PER_ROW = 6
 
 
 class Footprint(NamedTuple):
-    """An expert takes `resting_bytes`, and in a step `step_bytes` more."""
+    """The memory that a mixture takes on a device.
+
+    An expert takes `resting_bytes`, and in a step `step_bytes` more.
+    """
 
     layers: int
     experts: int  # in each layer

@@ -16,7 +16,7 @@ Format = Literal[1]
 
 
 class Peer(Record, frozen=True):
-    """`turns` counts those that its backbone has been through."""
+    """A device in the pool. `turns` counts those that its backbone has been through."""
 
     keys: PublicKeys
     present: bool
@@ -24,7 +24,7 @@ class Peer(Record, frozen=True):
 
 
 class Pool(Record, frozen=True):
-    """Comes with every notice, under the gateway's signature. `turn` names who trains now."""
+    """The pool as the gateway announces it with every notice. `turn` names who trains now."""
 
     format: Format
     placement: ExpertPlacement
@@ -62,13 +62,13 @@ class TurnReport(Record, frozen=True):
 
 
 class Begin(Record, frozen=True, tag=1):
-    """Takes the host's experts for a turn, and drops any gradient that has not been applied."""
+    """A request for the host's experts for a turn. It drops any gradient not yet applied."""
 
     round: Annotated[int, Meta(ge=1, le=2**62)]
 
 
 class Forward(Record, frozen=True, tag=2):
-    """`counts` says how many of the rows, in order, are for each of the layer's experts."""
+    """A request to run a layer's experts. `counts` says how many rows, in order, are for each."""
 
     ticket: Count
     layer: Count
@@ -77,28 +77,32 @@ class Forward(Record, frozen=True, tag=2):
 
 
 class Backward(Record, frozen=True, tag=3):
+    """A request for the backward pass of an earlier Forward."""
+
     ticket: Count
     gradient: bytes
 
 
 class Apply(Record, frozen=True, tag=4):
-    """Ends a step. Every host has by now given all its gradients."""
+    """A request to end a step. Every host has by now given all its gradients."""
 
 
 class Collect(Record, frozen=True, tag=5):
-    """Asks for an expert's weights. Without one, only whether the host would give them."""
+    """A request for an expert's weights. Without one, only whether the host would give them."""
 
     expert: tuple[Count, Count] | None = None
 
 
 class Borrow(Record, frozen=True, tag=6):
-    """Asks for the backbone and Adam's state of it, in a job that relays it."""
+    """A request for the backbone and Adam's state of it, in a job that relays it."""
 
 
 Question = Begin | Forward | Backward | Apply | Collect | Borrow
 
 
 class Response(Record, frozen=True):
+    """A host's answer to any request."""
+
     matrices: tuple[bytes, ...] = ()
     refusal: Text = ""
 

@@ -24,7 +24,7 @@ Routes = dict[str, NDArray[np.intp]]
 
 
 class RemoteExperts:
-    """Reaches no expert before `begin`. Its methods raise Unanswered."""
+    """The pool's experts as one device calls them, after `begin`. Its methods raise Unanswered."""
 
     def __init__(self, job: Job, name: str, placement: ExpertPlacement, exchange: Exchange) -> None:
         self.hosts: set[str] = set()

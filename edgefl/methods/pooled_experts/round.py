@@ -23,7 +23,10 @@ DEADLINES_PER_TURN = 2
 
 
 class PooledRound(OpenRound):
-    """Its notes count each backbone's turns. `doubt` hears of the hosts that a turn lost."""
+    """A round in which the devices take turns.
+
+    Its notes count each backbone's turns. `doubt` hears of the hosts that a turn lost.
+    """
 
     def __init__(self, opening: Opening, doubt: Callable[[Iterable[str]], None]) -> None:
         super().__init__(opening)
@@ -81,16 +84,16 @@ class PooledRound(OpenRound):
 
 
 class PooledRollout(Rollout):
-    """The job ends only when all have collected, as a host may leave at its end."""
+    """The rollout of a pool. It ends only when all have collected, as a host may then leave."""
 
     def is_due(self, done: int) -> bool:
-        return self.trial is not None or (done > self.releases.settled and done >= self._job.rounds)
+        return self.trial is not None or (done > self.releases.decided and done >= self._job.rounds)
 
     def _follow_trial(self, trial: Release, roster: Roster, now: float) -> list[GatewayAction]:
         members = roster.members
         self.canaries = {name for name, member in members.items() if member.present}
-        settled = {name for name in members if members[name].status.release == trial.number}
+        collected = {name for name in members if members[name].status.release == trial.number}
         overdue = now >= self._began_at + self._job.round.deadline_s
         # Each model is its device's own, so one that cannot be collected holds no other back.
-        over = settled and (overdue or self.canaries <= settled)
+        over = collected and (overdue or self.canaries <= collected)
         return [self._conclude(trial, "")] if over else []

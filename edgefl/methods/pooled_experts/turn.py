@@ -30,7 +30,10 @@ class _OutOfTime(Exception):
 
 
 class Turn(LocalUpdate):
-    """`pool` gives the gateway's newest word. Once `overdue`, the turn takes no further step."""
+    """One device's local steps with the pool's experts.
+
+    `pool` gives the gateway's newest word. Once `overdue`, the turn takes no further step.
+    """
 
     def __init__(
         self,

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class Start(NamedTuple):
-    """`weights` are the whole model's. `handed_on` takes a device's ends from `base` to them."""
+    """Where a device's turn starts.
+
+    `weights` are the whole model's. `handed_on` takes a device's ends from `base` to them.
+    """
 
     base: Version
     weights: Weights
@@ -48,7 +51,10 @@ class _Place:
 
 
 class Copies:
-    """`serve` may run on several threads, beside the rules' own. `new_part` builds a copy."""
+    """The gateway's layers, copied for each device in its turn.
+
+    `serve` may run on several threads, beside the rules' own. `new_part` builds a copy.
+    """
 
     def __init__(self, job: Job, crossing: Crossing, new_part: Callable[[], RemotePart]) -> None:
         self._job, self._crossing, self._new_part = job, crossing, new_part

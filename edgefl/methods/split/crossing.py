@@ -23,7 +23,7 @@ _SPARE_BYTES = 2**16
 
 
 class Crossing:
-    """Whatever it reads is checked against the job, or raises Dropped."""
+    """The codec of what crosses a cut. What it reads fits the job, or raises Dropped."""
 
     def __init__(self, job: Job, package: ModelPackage) -> None:
         self.placement, self._spec = Placement(package, SplitSettings.of(job).cut), package.spec

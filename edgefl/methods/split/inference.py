@@ -43,7 +43,7 @@ class CalledStage:
 
 
 class Inference:
-    """Runs the gateway's part. `engine_for` gives a release's, or None if it is not kept."""
+    """The gateway's side of predictions. `engine_for` gives a release's part, if it is kept."""
 
     def __init__(self, crossing: Crossing, engine_for: Callable[[Version], Engine | None]) -> None:
         self._crossing, self._engine_for = crossing, engine_for

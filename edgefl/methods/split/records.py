@@ -16,7 +16,7 @@ Length = Annotated[int, Meta(ge=1, le=8192)]
 
 
 class Labels(Record, frozen=True):
-    """For a tail on the gateway. `in_context` has a bit for each token of a span's example."""
+    """The targets for a tail on the gateway. `in_context` has a bit for each token of a span."""
 
     targets: tuple[int | float, ...]
     in_context: bytes = b""
@@ -27,7 +27,7 @@ class _Tagged(Record, frozen=True):
 
 
 class Begin(_Tagged, frozen=True, tag="Begin"):
-    """Starts a turn afresh. Nothing of an earlier `attempt` counts after it."""
+    """A request to start a turn afresh. Nothing of an earlier `attempt` counts after it."""
 
     attempt: Token
     base: Version
@@ -45,12 +45,17 @@ class Forward(_Tagged, frozen=True, tag="Forward"):
 
 
 class Backward(_Tagged, frozen=True, tag="Backward"):
+    """A request for the backward pass of the last Forward."""
+
     attempt: Token
     gradient: bytes
 
 
 class End(_Tagged, frozen=True, tag="End"):
-    """What the gateway's part has learned counts together with this `update`, or not at all."""
+    """A request to end a turn.
+
+    What the gateway's part learned counts with `update`, or not at all.
+    """
 
     attempt: Token
     steps: Count
@@ -71,14 +76,17 @@ Question = Begin | Forward | Backward | End | Infer
 
 
 class Output(Record, frozen=True):
+    """A tensor that the gateway returns."""
+
     shape: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=3)]
     matrix: bytes
 
 
 class Response(Record, frozen=True):
-    """`handed_on` is what earlier turns of the round did to the ends.
+    """The gateway's answer to any request.
 
-    A refusal is `passing` if the same work may succeed in another turn.
+    `handed_on` is what earlier turns of the round did to the ends. A refusal is `passing` if the
+    same work may succeed in another turn.
     """
 
     format: Format = 1

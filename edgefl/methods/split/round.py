@@ -27,7 +27,7 @@ class ModelCopies(Protocol):
 
 
 class ParallelRound(PlainRound):
-    """Every turn starts from the round's weights, and the changes are averaged."""
+    """A round whose turns all start from its weights, and whose changes are averaged."""
 
     def __init__(self, opening: Opening, weights: Weights, places: ModelCopies) -> None:
         super().__init__(opening)
@@ -99,7 +99,7 @@ class ParallelRound(PlainRound):
 
 
 class SequentialRound(ParallelRound):
-    """One turn at a time, each from where the last one ended."""
+    """A round with one turn at a time, each from where the last one ended."""
 
     def __init__(self, opening: Opening, weights: Weights, places: ModelCopies) -> None:
         super().__init__(opening, weights, places)

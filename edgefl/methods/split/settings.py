@@ -23,7 +23,7 @@ _RULED_OUT = {
     "privacy.secure_sum privacy.epsilon": "shows the gateway each token's activations",
     "train.update": "takes its own local steps",
     "round.buffer round.staleness": "ends a turn with its round, and none is late",
-    "simulate.bad.scaled simulate.bad.noise": "can only have bad devices flip labels",
+    "simulate.bad.scaled simulate.bad.noise": "can only have Byzantine devices flip labels",
 }
 _NOT_AVERAGED = "aggregate.rule aggregate.norm_bound aggregate.optimizer exchange.momentum"
 

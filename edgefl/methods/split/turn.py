@@ -71,7 +71,7 @@ def _like(sent: Tensor, response: Response) -> Tensor:
 
 
 class Turns:
-    """One device's. Its defence lasts from turn to turn, as some learn while they work."""
+    """One device's turns. Its defence lasts from one to the next, as some defences learn."""
 
     def __init__(self, job: Job, strategy: Strategy, trainer: EndsTrainer, device: str) -> None:
         self._job, self._strategy, self._trainer, self._device = job, strategy, trainer, device

@@ -44,20 +44,26 @@ class Neighbour(Struct, frozen=True, array_like=True):
 
 
 class Request(Struct, frozen=True, array_like=True, tag="Request"):
+    """The base of what the gateway asks of a device in an attempt at a sum."""
+
     attempt: Attempt
 
 
 class AskKeys(Request, frozen=True, tag="AskKeys"):
-    pass
+    """A request for a device's fresh keys."""
 
 
 class AskShares(Request, frozen=True, tag="AskShares"):
+    """A request to share its secrets among its neighbours."""
+
     size: Annotated[int, Meta(ge=2, le=MAX_PLACES)]
     place: Place
     group: dict[Place, Neighbour]
 
 
 class AskUpdate(Request, frozen=True, tag="AskUpdate"):
+    """A request for its masked update."""
+
     sharers: Bitmap
     sealed: dict[Place, SealedShares]
     weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)]
@@ -65,37 +71,54 @@ class AskUpdate(Request, frozen=True, tag="AskUpdate"):
 
 
 class AskConsent(Request, frozen=True, tag="AskConsent"):
+    """A request to sign the list of those whose updates arrived."""
+
     survivors: Bitmap
 
 
 class AskReveal(Request, frozen=True, tag="AskReveal"):
+    """A request for the shares that take the masks off the sum."""
+
     consents: dict[Place, Signature]
 
 
 class Reply(Struct, frozen=True, array_like=True, tag="Reply"):
+    """The base of what a device answers."""
+
     attempt: Attempt
 
 
 class Keys(Reply, frozen=True, tag="Keys"):
+    """The answer to AskKeys."""
+
     advert: Signed
 
 
 class Shares(Reply, frozen=True, tag="Shares"):
+    """The answer to AskShares."""
+
     sealed: dict[Place, SealedShares]
 
 
 class Consent(Reply, frozen=True, tag="Consent"):
+    """The answer to AskConsent."""
+
     signature: Signature
 
 
 class Reveal(Reply, frozen=True, tag="Reveal"):
-    """For each neighbour, a share of its seed if it survived, and of its masking key if not."""
+    """The answer to AskReveal.
+
+    For each neighbour, a share of its seed if it survived, and of its masking key if not.
+    """
 
     seed: Secret
     shares: dict[Place, Secret]
 
 
 class Withdrawal(Reply, frozen=True, tag="Withdrawal"):
+    """A device's word that it leaves the attempt, and why."""
+
     reason: Annotated[str, Meta(max_length=200)]
 
 

@@ -32,7 +32,10 @@ from edgefl.wire.keys import verify
 
 
 class MaskingServer:
-    """`answered` holds the devices that have done their part in this phase."""
+    """The gateway's side of one attempt at secure aggregation.
+
+    `answered` holds the devices that have done their part in this phase.
+    """
 
     def __init__(self, length: int) -> None:
         self.attempt = secrets.token_bytes(16)

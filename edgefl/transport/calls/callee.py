@@ -29,7 +29,7 @@ class Incoming(NamedTuple):
 
 
 class Callee:
-    """Answers one party. `token` draws random bytes."""
+    """The answering side of one party's calls. `token` draws random bytes."""
 
     def __init__(self, token: Callable[[], bytes], max_bytes: int) -> None:
         self._token, self._max_bytes = token, max_bytes

@@ -20,12 +20,14 @@ PROBE_AFTER_S = 0.3
 
 
 class Failure(Enum):
+    """Why a call got no reply."""
+
     SILENT = "it did not answer"
     FORGOTTEN = "it has restarted"
 
 
 class Caller:
-    """Calls one party. `outcome` is None while a call is open. `token` draws random bytes."""
+    """The calling side, towards one party. `outcome` is None while a call is open."""
 
     def __init__(self, token: Callable[[], bytes], max_bytes: int, patience_s: float) -> None:
         self.outcome: bytes | Failure | None = b""

@@ -27,10 +27,11 @@ def _token() -> bytes:
 
 
 class Calling:
-    """One thread at a time may call. `serve` answers others, on `workers` threads.
+    """One party's calls, both ways.
 
-    `serve` takes a caller's name and its request, and must not raise. `moved_bytes` counts the
-    packets of this party's own calls, both ways.
+    One thread at a time may call. `serve` answers others, on `workers` threads. `serve` takes a
+    caller's name and its request, and must not raise. `moved_bytes` counts the packets of this
+    party's own calls, both ways.
     """
 
     def __init__(

@@ -21,24 +21,30 @@ Indexes = Annotated[tuple[Count, ...], Meta(max_length=MAX_NAMED)]
 
 
 class Dial(Message, frozen=True):
+    """A caller's request for a line."""
+
     wire_name = "dial"
     challenge: Token
 
 
 class Line(Message, frozen=True):
+    """The answer to a Dial."""
+
     wire_name = "line"
     challenge: Token
     line: Token
 
 
 class Hangup(Message, frozen=True):
-    """The callee does not know this line, and has forgotten what was said on it."""
+    """The callee's word that it does not know this line, nor what was said on it."""
 
     wire_name = "hangup"
     line: Token
 
 
 class Part(Message, frozen=True):
+    """One packet's slice of a request or a reply."""
+
     line: Token
     call: Count
     size: Count
@@ -47,15 +53,19 @@ class Part(Message, frozen=True):
 
 
 class Request(Part, frozen=True):
+    """A part of a request."""
+
     wire_name = "request"
 
 
 class Reply(Part, frozen=True):
+    """A part of a reply."""
+
     wire_name = "reply"
 
 
 class Probe(Message, frozen=True):
-    """Asks where a call stands, and for the `wanted` parts of its reply."""
+    """A question of where a call stands, which also asks for the `wanted` parts of its reply."""
 
     wire_name = "probe"
     line: Token
@@ -65,9 +75,10 @@ class Probe(Message, frozen=True):
 
 
 class CallState(Message, frozen=True):
-    """Travels behind what was sent before, so whatever has not come by now is lost.
+    """The answer to a Probe.
 
-    `missing` names parts of the request. Turn 0 answers no probe: a long request is coming in.
+    Travels behind what was sent before, so whatever has not come by now is lost. `missing` names
+    parts of the request. Turn 0 answers no probe: a long request is coming in.
     """
 
     wire_name = "standing"

@@ -15,7 +15,10 @@ FOLDER = "root"
 
 
 class Region(Struct, frozen=True):
-    """`settings` are its own keys of [round]. `adopted` is the offer that its job comes from."""
+    """What makes a gateway a region.
+
+    `settings` are its own keys of [round]. `adopted` is the offer that its job comes from.
+    """
 
     settings: dict[str, int | float]
     adopted: Offer | None = None
@@ -34,7 +37,10 @@ def check_leads(store: GatewayStore) -> None:
 
 
 class RootHome:
-    """The membership's offer is the newest one whose package is here."""
+    """A region's records of its root.
+
+    The membership's offer is the newest whose package is here.
+    """
 
     def __init__(self, store: GatewayStore) -> None:
         self.store, self.folder = store, store.folder / FOLDER

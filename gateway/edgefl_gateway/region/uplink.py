@@ -18,15 +18,18 @@ log = logging.getLogger(__name__)
 
 
 class RootPacket(Packet):
-    pass
+    """A packet from the root's broker."""
 
 
 class RootConnected(Connected):
-    pass
+    """The news that the link to the root is up."""
 
 
 class RootUplink:
-    """`has_new_job` means that `adopt_offer` is due. `objection` says why it cannot take one."""
+    """A region's session with its root.
+
+    `has_new_job` means that `adopt_offer` is due. `objection` says why it cannot take one.
+    """
 
     def __init__(
         self, home: RootHome, post: Callable[[object], None], on_progress: Callable[[], None]
