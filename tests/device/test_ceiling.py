@@ -9,7 +9,6 @@ import pytest
 from msgspec.structs import replace
 
 from deployment import TINY_JOB, in_process, write_rows
-from edgefl.methods.one_shot.settings import OneShotSettings
 from edgefl.transport.events import Events
 from edgefl.uplink.offers import job_in
 from edgefl.uplink.session import Contact
@@ -51,7 +50,7 @@ def claim_privacy(store, **changes):
     membership = store.membership()
     job = job_in(membership.offer)
     job = replace(job, privacy=replace(job.privacy, epsilon=1.0), **changes)
-    offer = replace(membership.offer, job=msgspec.json.encode(job))
+    offer = replace(membership.offer, job=msgspec.json.encode(job.to_table()))
     store.save_membership(replace(membership, offer=offer))
     return job
 
@@ -74,7 +73,7 @@ def test_centroids_do_not_leave_under_a_job_that_claims_an_epsilon(store, offere
 
 
 def test_a_private_upload_is_charged_and_cannot_be_trained_twice(store, offered):
-    claim_privacy(store, one_shot=OneShotSettings(gate="uniform"))
+    claim_privacy(store, tables={"one_shot": {"gate": "uniform"}})
     pack(store, offered / "rows.csv", "--max-epsilon", 3, "--threads", 1)
     assert 0.5 < privacy_status(store)["epsilon"] <= 1
     spent = privacy_status(store)

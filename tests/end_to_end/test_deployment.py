@@ -125,9 +125,7 @@ def test_a_refused_init_leaves_nothing(tmp_path, rows_file, change, cause):
 
 def test_a_device_stays_out_of_a_job_that_needs_what_it_does_not_know(deployment):
     deployment.init()
-    newer = (
-        "import edgefl.job.needs as f; f.needs_of = lambda *_: ('future',); import edgefl.__main__"
-    )
+    newer = "import edgefl.job.plugins as f; f.needs_of = lambda *_: ('future',); import edgefl.__main__"
     command = [sys.executable, "-c", newer, "gateway", "run", str(deployment.gateway)]
     deployment.enter_context(Child(command, log=deployment.folder / "gateway.log"))
     deployment.enrol("old")
@@ -135,3 +133,4 @@ def test_a_device_stays_out_of_a_job_that_needs_what_it_does_not_know(deployment
     wait_for(
         lambda: deployment.state_of("old") == deployment.status("old")["state"] == "needs-upgrade"
     )
+    assert "needs future" in deployment.status("old")["problem"]

@@ -137,7 +137,7 @@ def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_pa
         return in_process("gateway", "unpack", fleet, "up")
 
     training = "--data", "east.csv", "--threads", 1
-    assert "sends no expert" in there_and_back(gateway)
+    assert "sends no upload" in there_and_back(gateway)
     in_process("gateway", "backup", gateway, "backup.zip")
     assert "Took the expert" in there_and_back(gateway, *training)
     assert "in already" in there_and_back(gateway)
@@ -145,4 +145,4 @@ def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_pa
     assert "Took the expert" in there_and_back("restored")
     again = "--job", "job.toml", "--sample", "sample.csv", "--set", "method=one-shot"
     in_process("gateway", "new-job", "restored", *again)
-    assert "sends no expert" in there_and_back("restored")
+    assert "sends no upload" in there_and_back("restored")

@@ -39,7 +39,7 @@ class Scene(Deployment):
             setup, assignment = store.setup(), store.assignment()
             settings = RoundSettings(**{"min_devices": 1, "release_every": 2} | settings)
             job = structs.replace(assignment.job, rounds=rounds, round=settings)
-            store.database.put("assignment", structs.replace(assignment, job=job))
+            store.save_job(job)
             store.database.put(
                 "setup", structs.replace(setup, broker=BrokerRecord(self.broker_url))
             )

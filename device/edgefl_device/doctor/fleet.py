@@ -27,7 +27,7 @@ class Holdings(NamedTuple):
     broker: Address | None = None
     package: Path | None = None
     bundle: Path | None = None
-    job: str | None = None
+    job: str = "{}"
 
 
 def check_folder(folder: Path) -> tuple[Finding, Holdings]:
@@ -45,7 +45,7 @@ def check_folder(folder: Path) -> tuple[Finding, Holdings]:
         broker,
         package,
         status["bundle"] and Path(status["bundle"]),
-        offer.job.decode() if offer else None,
+        offer.job.decode() if offer else "{}",
     )
     detail = f"{status['name']} of {status['fleet']}: {status['state']}, round {status['round']}"
     if not status["enrolled"]:

@@ -37,7 +37,7 @@ class TrialSpec(Struct, frozen=True):
     bundle: str | None = None
     data: str | None = None
     code: str | None = None
-    job: str | None = None  # as JSON; there is one wherever there is a package
+    job: str = "{}"  # as JSON
 
 
 def _use(module: str) -> Any:
@@ -59,7 +59,6 @@ def _method(order: TrialSpec) -> "Method":
     from edgefl.job import Job
     from edgefl.methods import method_of
 
-    assert order.job
     return method_of(Job.from_table(msgspec.json.decode(order.job)))
 
 

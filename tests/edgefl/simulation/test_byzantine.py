@@ -3,7 +3,7 @@ import pytest
 
 from deployment import TINY_JOB, wait_for, write_rows
 from edgefl.job.file import load_job
-from edgefl.simulation.byzantine import SPOILERS
+from edgefl.simulation.byzantine import noise_update, scaled_update
 from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.preparation import prepare
 from edgefl_gateway.status import status_of
@@ -21,7 +21,7 @@ def prepared(folder, *changes, notes=None):
 
 def test_scaled_and_noisy_updates_are_ten_times_as_long():
     first, trained = {"w": np.ones(2500, np.float32)}, {"w": np.full(2500, 1.5, np.float32)}
-    scaled, noise = (SPOILERS[fault](first, trained, 7)["w"] - 1 for fault in ("scaled", "noise"))
+    scaled, noise = (fault(first, trained, 7)["w"] - 1 for fault in (scaled_update, noise_update))
     assert (scaled == -5).all()
     assert (noise.mean(), noise.std()) == pytest.approx((0, 5), abs=0.3)
 
