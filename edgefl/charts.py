@@ -26,7 +26,8 @@ def is_finite(value: object) -> bool:
 def format_score(metric: str | None, value: float | None) -> str:
     if value is None or not is_finite(value):
         return "none"
-    return f"{100 * value:.4g}%" if metric in _FRACTIONS and value <= 1.001 else f"{value:.4g}"
+    is_fraction = metric in _FRACTIONS and value < 2  # a chart's top tick may pass 1
+    return f"{100 * value:.4g}%" if is_fraction else f"{value:.4g}"
 
 
 def colour(index: int) -> str:
@@ -77,8 +78,10 @@ class _Scale(leather.Linear):
         low, high, whole = min(positions), max(positions), axis.whole or axis.log
         if whole:
             low, high = math.floor(low), max(math.ceil(high), math.floor(low) + 1)
+        elif low == high == 0:
+            high = 1
         else:  # leather cannot scale a flat line
-            high = max(high, low + (abs(low) / 100 or float(high == 0)))
+            low = min(low, high - abs(high) / 100)
         with decimal.localcontext(decimal.Context(prec=330)):  # the digits of any float
             super().__init__(low, high)
         ticks = [tick for tick in self.ticks() if not whole or tick == int(tick)]

@@ -39,10 +39,12 @@ _SCALE = (
 _STYLE = """
 dt + dd { font-size: 19px; }
 table { table-layout: fixed; }
+th { white-space: nowrap; }
 th:first-child { width: 19%; }
-th:nth-child(2) { width: 36%; }
+th:nth-child(2) { width: 30%; }
 @media (max-width: 620px) {
-  th:first-child { width: 26%; }
+  th { font-size: 11px; }
+  th:first-child { width: 29%; }
   th:nth-child(2) { width: 0; }
   th:nth-child(2), td:nth-child(2) { padding: 0; visibility: hidden; }
 }

@@ -217,7 +217,7 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
             wait_for(lambda: both_answer_with(last + 1))
         finally:
             stop.set()
-    assert asking.result() == sorted(asking.result())
+    assert asking.result() and asking.result() == sorted(asking.result())
     assert deployment.status("a")["rows"] == 60
     assert labels(newest) == LABELS
     assert follower.post("/predict", POINTS)[1]["predictions"] != newest["predictions"]

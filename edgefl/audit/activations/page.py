@@ -42,7 +42,7 @@ td:first-child { white-space: nowrap; }
 .excerpts td + td { width: 41%; }
 mark { background: #d9662b40; color: inherit; border-radius: 2px; }
 pre { margin: 10px 0 0; padding: 10px 12px; background: var(--page); border-radius: 6px; }
-svg { max-width: 640px; margin: auto; }
+svg { max-width: 640px; margin: 12px auto 0; }
 .curve path { stroke-width: 1; opacity: 0.6; }
 """
 

@@ -26,8 +26,10 @@ def render_overview(status: Record, chart_width: int) -> bytes:
         score, metric = loss, "loss"
     up = _series(status, "From devices", "up_bytes")
     down = _series(status, "To devices", "down_bytes")
-    scores = _chart(score.name, [score], Axis(partial(format_score, metric)), chart_width)
-    traffic = _chart("Bytes", [up, down], Axis(naturalsize, includes=(0,)), chart_width)
+    rounds = ROUNDS._replace(includes=tuple(record["round"] for record in status["history"]))
+    scores = _chart(score.name, [score], rounds, Axis(partial(format_score, metric)), chart_width)
+    sizes = Axis(naturalsize, includes=(0,), whole=True)
+    traffic = _chart("Bytes", [up, down], rounds, sizes, chart_width)
     return (
         f'<dl id="figures">{figures}</dl><div class="pair">'
         f'<section id="score">{scores}</section><section id="bytes">{traffic}</section></div>'
@@ -71,10 +73,10 @@ def _figures(status: Record) -> Iterator[tuple[str, str, str]]:
     yield "Last round", value, note
 
 
-def _chart(name: str, series: Sequence[Series], y: Axis, width: int) -> str:
+def _chart(name: str, series: Sequence[Series], x: Axis, y: Axis, width: int) -> str:
     title, keys, drawing = f"{name} by round", "", '<p class="empty">Nothing yet.</p>'
     if series[0].points:
-        drawing = line_chart(title, series, ROUNDS, y, width, CHART_HEIGHT)
+        drawing = line_chart(title, series, x, y, width, CHART_HEIGHT)
         if len(series) > 1:
             keys = "".join(
                 f'<span class="key curve-{index}">{escape(each.name)}</span>'
