@@ -43,6 +43,7 @@ th { white-space: nowrap; }
 th:first-child { width: 19%; }
 th:nth-child(2) { width: 30%; }
 @media (max-width: 620px) {
+  .headline { grid-template-columns: 1fr; }
   th { font-size: 11px; }
   th:first-child { width: 29%; }
   th:nth-child(2) { width: 0; }
