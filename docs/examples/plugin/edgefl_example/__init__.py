@@ -1,0 +1,1 @@
+"""A codec, a kind of input and a method for edgefl."""
