@@ -24,7 +24,7 @@ NO_TARGET = -100  # in a batch's "target": a position that the loss leaves out
 
 @dataclass
 class Examples:
-    """`take` builds a batch. Training gives it a generator, with which it may vary the rows."""
+    """A data set. `take` builds a batch, and may augment it if it is given a generator."""
 
     count: int
     take: Callable[[Indexes, np.random.Generator | None], Batch]

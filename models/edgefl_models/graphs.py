@@ -15,6 +15,8 @@ CacheShape = tuple[int, int, int]  # tensors, heads, head width
 
 
 class Engine(Protocol):
+    """Something that runs a model's graphs: a torch network, or ONNX Runtime's sessions."""
+
     @property
     def cache_shape(self) -> CacheShape: ...
 

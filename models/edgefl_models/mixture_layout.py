@@ -15,10 +15,11 @@ GRAPH, TOP_K = "graph", "top_k"
 
 
 class Mixture(NamedTuple):
-    """`experts` holds each of the job's parameters, stacked along a new first axis.
+    """The weights of a one-shot mixture: whole models as experts, behind a gate.
 
-    The gate reads the pooled features of the job's model under the weights `trunk`, in which an
-    adapter that is left out adds nothing. Without a gate, every expert has the same say.
+    `experts` holds each of the job's parameters, stacked along a new first axis. The gate reads
+    the pooled features of the job's model under the weights `trunk`, in which an adapter that is
+    left out adds nothing. Without a gate, the experts are weighted equally.
     """
 
     experts: Weights

@@ -4,6 +4,8 @@ from msgspec import Struct, field
 
 
 class Score(Struct):
+    """A model's result on a data set: its task's main metric, and others."""
+
     metric: str
     value: float
     higher_is_better: bool

@@ -16,6 +16,8 @@ PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
 class Sessions:
+    """An Engine with an ONNX Runtime session for each of a bundle's graphs."""
+
     def __init__(self, folder: Path, threads: int | None) -> None:
         files = [GRAPH_FILE, DECODER_FILE] if (folder / DECODER_FILE).exists() else [GRAPH_FILE]
         files = [file for file in PART_FILES if (folder / file).exists()] or files

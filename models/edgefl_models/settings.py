@@ -8,6 +8,8 @@ PRETRAINED_PREFIX = "hf:"
 
 
 class DataSettings(Struct, frozen=True, kw_only=True):
+    """The job's [data] table: the task, and the columns that it learns from."""
+
     task: str | None = None
     inputs: tuple[str, ...] | None = None
     target: str | None = None
@@ -19,6 +21,8 @@ class DataSettings(Struct, frozen=True, kw_only=True):
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
+    """The job's [model] table: the architecture and its sizes."""
+
     name: str = "transformer"
     width: Annotated[int, Meta(ge=4, le=4096)] = 64
     layers: Annotated[int, Meta(ge=1, le=48)] = 2
@@ -32,6 +36,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
 
 class TrainSettings(Struct, frozen=True, kw_only=True):
+    """The job's [train] table: how a device trains in a round."""
+
     bits: Literal[4, 8, 32] = 8
     lora_rank: Annotated[int, Meta(ge=0, le=256)] | None = None
     steps: Annotated[int, Meta(ge=1, le=1_000_000)] = 16

@@ -69,11 +69,15 @@ def read_weights(path: Path, parameters: Iterable[Parameter]) -> Weights:
     return {each.name: _unpack(content[each.offset : end_of(each)], each) for each in parameters}
 
 
+def scales_of(values: NDArray[np.float32], bits: int) -> NDArray[np.float32]:
+    largest = np.abs(values).max(axis=-1, keepdims=True)
+    return np.maximum(largest / np.float32(top_level(bits)), np.float32(SMALLEST_SCALE))
+
+
 def _pack(values: NDArray[np.float32], bits: int) -> bytes:
     if bits == 32:
         return values.astype("<f4").tobytes()
-    largest = np.abs(values).max(axis=-1, keepdims=True)
-    scales = np.maximum(largest / np.float32(top_level(bits)), np.float32(SMALLEST_SCALE))
+    scales = scales_of(values, bits)
     levels = np.rint(values / scales).astype(np.int8).ravel().view(np.uint8)
     if bits == 4:
         levels = np.pad(levels, (0, len(levels) % 2))

@@ -82,12 +82,12 @@ TOYS = {
     "windows": (recording, DataSettings(**WINDOWS), "transformer", 8, 100),
     "regress": (load, DataSettings(task="regress", target="watts"), "transformer", 8, 80),
     "seq2seq": (translation, DataSettings(task="seq2seq", max_tokens=12), "moe", 8, 150),
-    "causal-lm": (sentence, DataSettings(task="causal-lm", max_tokens=16), "moe", 8, 150),
+    "causal-lm": (sentence, DataSettings(task="causal-lm", max_tokens=16), "moe", 8, 200),
     "masked-lm": (sentence, DataSettings(task="masked-lm", max_tokens=16), "transformer", 8, 300),
     "span-qa": (question, DataSettings(task="span-qa", max_tokens=20), "transformer", 8, 60),
 }
-# At 0.01 a language toy can diverge, and a processor's rounding decides whether it does.
-GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.003, "masked-lm": 0.005}
+# At 0.01 a language toy can diverge or stall, and the seed decides whether it does.
+GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.001, "masked-lm": 0.005}
 
 
 class Toy(NamedTuple):
@@ -119,7 +119,7 @@ def write_csv():
 def make_package(tmp_path_factory):
     def make(sample, data=None, *, train=None, seed=0, start_from=None, tables=None, **model):
         return build_package(
-            tmp_path_factory.mktemp("kit"),
+            tmp_path_factory.mktemp("package"),
             data or DataSettings(),
             ModelSettings(**{"width": 32, "layers": 1, "heads": 2, "experts": 4, **model}),
             train or TrainSettings(batch=16, lr=0.01),
@@ -145,16 +145,16 @@ def make_bundle(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory, make_package, make_bundle):
     @functools.cache
-    def trained(name):
+    def trained(name, seed=0):
         rows_of, data, model, bits, steps = TOYS[name]
         draw, folder = random.Random(0), tmp_path_factory.mktemp(name)
         train, test = ([row for _ in range(n) for row in rows_of(draw)] for n in (300, 40))
         files = write_rows(folder / "train.csv", train), write_rows(folder / "test.csv", test)
         settings = TrainSettings(bits=bits, batch=16, steps=steps, lr=GENTLER_RATES.get(name, 0.01))
-        package = make_package(files[0], data, train=settings, name=model)
+        # One layer often fails to learn to look three words back.
+        layers = 2 if name == "causal-lm" else 1
+        package = make_package(files[0], data, train=settings, name=model, layers=layers)
         trainer, examples = Trainer(package), load_examples(package, files[0])
-        # From many seeds, a decoder of one layer never learns to look three words back.
-        seed = 2 if name == "causal-lm" else 0
         weights = trainer.train(
             package.initial_weights(seed), examples, seed=seed, progress=0
         ).weights
@@ -166,5 +166,10 @@ def toy(tmp_path_factory, make_package, make_bundle):
 
 
 @pytest.fixture(params=TOYS)
-def each_toy(request, toy):
-    return toy(request.param)
+def toy_name(request):
+    return request.param
+
+
+@pytest.fixture
+def each_toy(toy_name, toy):
+    return toy(toy_name)

@@ -21,6 +21,10 @@ from edgefl_models.training.choices import Choices
 from edgefl_models.training.defaults import AdamSettings
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 @dataclass
 class Runtime:
     """How this process runs a backbone. The trainer owns it, and reseeds its generator."""
@@ -71,7 +75,7 @@ def prepare_from_scratch(
 
 
 class Packing:
-    """Drops a batch's padding for the layers that treat tokens one by one."""
+    """The places of a batch's real tokens, so that layers can skip its padding."""
 
     def __init__(self, rows: int, length: int, mask: Tensor | None) -> None:
         """Without a mask, as in an export, every position is kept."""
@@ -100,11 +104,11 @@ WHOLE = Stretch()
 
 
 class Backbone(nn.Module):
-    """Implements the methods that its role needs. Padding is on the right; masks are boolean.
+    """A model without its task's head. A subclass implements the methods that its role needs.
 
-    Parameters that require a gradient are the job's weights. In an export, every other tensor
-    is looked up in the package's base file by its name within the backbone; those not there stay in
-    the graph.
+    Padding is on the right; masks are boolean. Parameters that require a gradient are the job's
+    weights. In an export, every other tensor is looked up in the package's base file by its name
+    within the backbone; those not there stay in the graph.
     """
 
     width: int
@@ -122,11 +126,11 @@ class Backbone(nn.Module):
 
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
         """(B, L) each -> (B, L, W). `segments` is 1 on the second text of a pair."""
-        raise NotImplementedError
+        return self.run_stretch(WHOLE, ids, mask, segments)[0]
 
     def encode_numbers(self, values: Tensor) -> Tensor:
         """Standardized values of any modality but text: (B, *its shape) -> (B, W)."""
-        raise NotImplementedError
+        return self.run_stretch(WHOLE, values, None)[0].mean(1)
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """(B, L, W) -> (B, W)."""

@@ -24,7 +24,7 @@ SHORTEST_QUANTIZED_ROW = 16  # a scale for fewer values saves little
 
 
 class Sizes(NamedTuple):
-    """What the user's function is given."""
+    """The job's sizes, which the user's function is given."""
 
     width: int
     layers: int
@@ -40,7 +40,7 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     name = spec.model.name
     if role != "encoder" or spec.train.lora_rank:
         raise EdgeflError(
-            f'"{name}" is your own model. It can do classify, regress and span-qa, and takes no '
+            f'"{name}" is a custom model. It can do classify, regress and span-qa, and takes no '
             "train.lora_rank. Change the job, or use a built-in or pretrained model."
         )
     path = code_file(name)
@@ -86,7 +86,7 @@ def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbon
         exec(compile(source, path, "exec"), vars(module))
         if not callable(build := getattr(module, function, None)):
             raise NameError(f"it defines no function {function}")
-        return OwnModel(build(Sizes(model.width, model.layers, model.heads, *shape)), spec)
+        return CustomModel(build(Sizes(model.width, model.layers, model.heads, *shape)), spec)
 
 
 @contextmanager
@@ -102,7 +102,9 @@ def blaming(path: Path) -> Iterator[None]:
         raise EdgeflError(f"{place}: {cause}. Fix the model.") from error
 
 
-class OwnModel(Backbone):
+class CustomModel(Backbone):
+    """A backbone around the module that the user's function builds."""
+
     quantized_head = True
 
     def __init__(self, module: nn.Module, spec: ModelSpec) -> None:

@@ -12,6 +12,8 @@ from edgefl_models.training.defaults import Tuning
 
 
 class Linear(nn.Module):
+    """A linear layer whose weight is quantized."""
+
     def __init__(self, inputs: int, outputs: int, gain: float) -> None:
         super().__init__()
         self.weight = parameter(outputs, inputs, std=gain / inputs**0.5, quantized=True)
@@ -21,7 +23,9 @@ class Linear(nn.Module):
         return F.linear(x, self.weight, self.bias)
 
 
-class Norm(nn.Module):
+class LayerNorm(nn.Module):
+    """Layer normalization."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
@@ -32,6 +36,8 @@ class Norm(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A two-layer perceptron with GELU."""
+
     def __init__(self, width: int, tuning: Tuning) -> None:
         super().__init__()
         self.up = Linear(width, tuning.feed_forward * width, tuning.inner_gain)
@@ -41,7 +47,7 @@ class FeedForward(nn.Module):
         return self.down(F.gelu(self.up(x)))
 
 
-class Rotation:
+class RotaryEmbedding:
     """Rotary positions: turns pairs of a head's values by an angle that grows with position."""
 
     def __init__(self, positions: Tensor, head_width: int) -> None:
@@ -61,16 +67,18 @@ class Rotation:
 
 
 @dataclass
-class Layout:
+class AttentionContext:
     """Where a batch's packed tokens lie, and which keys each may see."""
 
     packing: Packing
     visible: Tensor | None = None  # broadcasts to (B, heads, L, keys)
-    rotation: Rotation | None = None
+    rotation: RotaryEmbedding | None = None
     memory_visible: Tensor | None = None
 
 
 class Attention(nn.Module):
+    """Multi-head attention. Keys and values are made apart, so that they can be cached."""
+
     def __init__(self, width: int, heads: int, tuning: Tuning) -> None:
         super().__init__()
         self.heads, self.head_width = heads, width // heads
@@ -80,7 +88,7 @@ class Attention(nn.Module):
         self.out = Linear(width, width, tuning.output_gain)
 
     def keys_and_values(
-        self, x: Tensor, packing: Packing, rotation: Rotation | None = None
+        self, x: Tensor, packing: Packing, rotation: RotaryEmbedding | None = None
     ) -> list[Tensor]:
         return [self._split(self.key(x), packing, rotation), self._split(self.value(x), packing)]
 
@@ -90,13 +98,15 @@ class Attention(nn.Module):
         seen: list[Tensor],
         packing: Packing,
         visible: Tensor | None,
-        rotation: Rotation | None = None,
+        rotation: RotaryEmbedding | None = None,
     ) -> Tensor:
         queries = self._split(self.query(x), packing, rotation)
         mixed = F.scaled_dot_product_attention(queries, seen[0], seen[1], attn_mask=visible)
         return self.out(packing.pack(mixed.transpose(1, 2)).flatten(1))
 
-    def _split(self, x: Tensor, packing: Packing, rotation: Rotation | None = None) -> Tensor:
+    def _split(
+        self, x: Tensor, packing: Packing, rotation: RotaryEmbedding | None = None
+    ) -> Tensor:
         x = x.view(-1, self.heads, self.head_width)
         x = x if rotation is None else rotation(x)
         return packing.unpack(x).transpose(1, 2)  # (B, heads, L, head width)

@@ -33,7 +33,7 @@ def expert_output(tokens: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 
 class Mixture(nn.Module):
-    """Sends each token to its top k experts. An expert computes only the tokens sent to it."""
+    """A sparse MoE layer. Each token goes to its top k experts, and no other computes it."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, holds_experts: bool = True) -> None:
         super().__init__()
@@ -86,6 +86,8 @@ class Mixture(nn.Module):
 
 
 class MixtureTransformer(transformer.Transformer):
+    """A Transformer that adds up its MoE layers' balancing losses and loads."""
+
     def penalty(self) -> Tensor | float:
         mixtures = self._mixtures()
         total = sum(mixture.imbalance for mixture in mixtures)

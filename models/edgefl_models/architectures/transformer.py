@@ -15,7 +15,13 @@ from edgefl_models.architectures.base import (
     Stretch,
     prepare_from_scratch,
 )
-from edgefl_models.architectures.layers import Attention, FeedForward, Layout, Norm, Rotation
+from edgefl_models.architectures.layers import (
+    Attention,
+    AttentionContext,
+    FeedForward,
+    LayerNorm,
+    RotaryEmbedding,
+)
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import parameter
@@ -42,28 +48,30 @@ def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbon
 
 
 class Block(nn.Module):
+    """One layer: self-attention, cross-attention if asked for, and a feed-forward layer."""
+
     def __init__(
         self, spec: ModelSpec, runtime: Runtime, feed_forward: nn.Module, *, cross: bool
     ) -> None:
         super().__init__()
         width, heads, tuned = spec.model.width, spec.model.heads, modality_of(spec).tuning
         self.runtime, self.dropout = runtime, tuned.dropout
-        self.attention_norm, self.attention = Norm(width), Attention(width, heads, tuned)
+        self.attention_norm, self.attention = LayerNorm(width), Attention(width, heads, tuned)
         if cross:
-            self.cross_norm, self.cross = Norm(width), Attention(width, heads, tuned)
-        self.feed_forward_norm, self.feed_forward = Norm(width), feed_forward
+            self.cross_norm, self.cross = LayerNorm(width), Attention(width, heads, tuned)
+        self.feed_forward_norm, self.feed_forward = LayerNorm(width), feed_forward
 
     def forward(
-        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor]
+        self, x: Tensor, context: AttentionContext, past: list[Tensor], memory: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        packing, normed = layout.packing, self.attention_norm(x)
-        seen = self.attention.keys_and_values(normed, packing, layout.rotation)
+        packing, normed = context.packing, self.attention_norm(x)
+        seen = self.attention.keys_and_values(normed, packing, context.rotation)
         if past:
             seen = [torch.cat(parts, dim=2) for parts in zip(past, seen, strict=True)]
-        x = x + self._drop(self.attention(normed, seen, packing, layout.visible, layout.rotation))
+        x = x + self._drop(self.attention(normed, seen, packing, context.visible, context.rotation))
         if memory:
             x = x + self._drop(
-                self.cross(self.cross_norm(x), memory, packing, layout.memory_visible)
+                self.cross(self.cross_norm(x), memory, packing, context.memory_visible)
             )
         return x + self._drop(self.feed_forward(self.feed_forward_norm(x))), seen
 
@@ -71,23 +79,32 @@ class Block(nn.Module):
         return self.runtime.dropout(x, self.dropout if self.training else 0)
 
 
-class Stack(nn.Module):
+class BlockStack(nn.Module):
+    """The blocks of an encoder or a decoder, and its last norm."""
+
     def __init__(self, blocks: list[nn.Module], width: int, runtime: Runtime) -> None:
         super().__init__()
-        self.blocks, self.norm, self.runtime = nn.ModuleList(blocks), Norm(width), runtime
+        self.blocks, self.norm, self.runtime = nn.ModuleList(blocks), LayerNorm(width), runtime
 
     def forward(
-        self, x: Tensor, layout: Layout, past: list[Tensor], memory: list[Tensor], stretch: Stretch
+        self,
+        x: Tensor,
+        context: AttentionContext,
+        past: list[Tensor],
+        memory: list[Tensor],
+        stretch: Stretch,
     ) -> tuple[Tensor, list[Tensor]]:
         present: list[Tensor] = []
         for depth, block in enumerate([*self.blocks][stretch.layers]):
             own = slice(2 * depth, 2 * depth + 2)
-            x, seen = self.runtime.layer(block, x, layout, past[own], memory[own])
+            x, seen = self.runtime.layer(block, x, context, past[own], memory[own])
             present += seen
-        return layout.packing.unpack(self.norm(x) if stretch.leaves else x), present  # (B, L, W)
+        return context.packing.unpack(self.norm(x) if stretch.leaves else x), present  # (B, L, W)
 
 
 class Transformer(Backbone):
+    """The built-in backbone. `feed_forward` makes each block's feed-forward layer."""
+
     quantized_head = True
 
     def __init__(
@@ -112,14 +129,14 @@ class Transformer(Backbone):
             std, lr_scale = tuned.embedding_std, tuned.embedding_lr_scale
             return parameter(rows, model.width, std=std, quantized=True, lr_scale=lr_scale)
 
-        def stack(cross: bool) -> Stack:
+        def stack(cross: bool) -> BlockStack:
             blocks = [
                 nn.Module()
                 if depth in runtime.absent_layers
                 else Block(spec, runtime, feed_forward(), cross=cross)
                 for depth in range(model.layers)
             ]
-            return Stack(blocks, model.width, runtime)
+            return BlockStack(blocks, model.width, runtime)
 
         if not self.reads_text:
             self.numbers = modality.first_layer()
@@ -137,12 +154,6 @@ class Transformer(Backbone):
     def lr_factor(self, progress: float) -> float:
         return self.tuning.lr_factor(progress)
 
-    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
-        return self._encode(WHOLE, ids, mask, segments)
-
-    def encode_numbers(self, values: Tensor) -> Tensor:
-        return self._encode_numbers(WHOLE, values).mean(1)
-
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.embedding)
 
@@ -155,7 +166,7 @@ class Transformer(Backbone):
         past: list[Tensor] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         if self.causal:
-            return self._decode(stretch, x, mask, past)
+            return self.decode(x, mask, past, stretch=stretch)
         if not self.reads_text:
             return self._encode_numbers(stretch, x), []
         assert mask is not None
@@ -171,8 +182,8 @@ class Transformer(Backbone):
         if stretch.enters and segments is not None:
             x = x + F.embedding(packing.pack(segments), self.segments)
         positions = torch.arange(given.shape[1], device=given.device)
-        layout = Layout(packing, mask[:, None, None], self._rotation(positions, packing))
-        return self.encoder(x, layout, [], [], stretch)[0]
+        context = AttentionContext(packing, mask[:, None, None], self._rotation(positions, packing))
+        return self.encoder(x, context, [], [], stretch)[0]
 
     def _encode_numbers(self, stretch: Stretch, x: Tensor) -> Tensor:
         if stretch.enters:
@@ -181,7 +192,7 @@ class Transformer(Backbone):
                 x = x + self.tuning.input_noise * noise.to(x.device)
             x = self.numbers(x)  # (B, L, W)
         packing = self._packing(x, None)
-        return self.encoder(packing.pack(x), Layout(packing), [], [], stretch)[0]
+        return self.encoder(packing.pack(x), AttentionContext(packing), [], [], stretch)[0]
 
     def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
         packing = self._packing(encoded, mask)
@@ -196,28 +207,18 @@ class Transformer(Backbone):
         past: list[Tensor] | None = None,
         memory: list[Tensor] | None = None,
         memory_mask: Tensor | None = None,
+        stretch: Stretch = WHOLE,
     ) -> tuple[Tensor, list[Tensor]]:
-        return self._decode(WHOLE, ids, mask, past, memory, memory_mask)
-
-    def _decode(
-        self,
-        stretch: Stretch,
-        given: Tensor,
-        mask: Tensor | None,
-        past: list[Tensor] | None,
-        memory: list[Tensor] | None = None,
-        memory_mask: Tensor | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        packing, earlier = self._packing(given, mask), past[0].shape[2] if past else 0
-        keys = torch.arange(earlier + given.shape[1], device=given.device)
+        packing, earlier = self._packing(ids, mask), past[0].shape[2] if past else 0
+        keys = torch.arange(earlier + ids.shape[1], device=ids.device)
         positions = keys[earlier:]
-        layout = Layout(
+        context = AttentionContext(
             packing,
             visible=keys <= positions[:, None],  # which also hides padding, as it is on the right
             rotation=self._rotation(positions, packing),
             memory_visible=None if memory_mask is None else memory_mask[:, None, None],
         )
-        return self.decoder(self._packed(given, packing), layout, past or [], memory or [], stretch)
+        return self.decoder(self._packed(ids, packing), context, past or [], memory or [], stretch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding, self.logit_bias)
@@ -229,6 +230,6 @@ class Transformer(Backbone):
         x = packing.pack(given)
         return x if x.is_floating_point() else self.embed(x)
 
-    def _rotation(self, positions: Tensor, packing: Packing) -> Rotation:
+    def _rotation(self, positions: Tensor, packing: Packing) -> RotaryEmbedding:
         positions = positions.expand(packing.rows, packing.length)
-        return Rotation(packing.pack(positions).float(), self.cache_shape[2])
+        return RotaryEmbedding(packing.pack(positions).float(), self.cache_shape[2])

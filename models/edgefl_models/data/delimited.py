@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 
-from edgefl_models.data.layout import Layout
+from edgefl_models.data.header import Header
 from edgefl_models.data.lines import (
     HALF_WRITTEN,
     MAX_ROW_CHARACTERS,
     BadRow,
-    Batch,
     DataFile,
+    RowBlock,
     check_intact,
     is_damaged,
 )
@@ -28,11 +28,13 @@ def _bad_quote(what: str) -> BadRow:
 
 
 class Delimited:
-    def __init__(self, file: DataFile, layout: Layout) -> None:
-        self.names = layout.names
-        self.delimiter = layout.delimiter
+    """A reader of one file of delimited rows."""
+
+    def __init__(self, file: DataFile, header: Header) -> None:
+        self.names = header.names
+        self.delimiter = header.delimiter
         self._file = file
-        self._header_line = layout.line
+        self._header_line = header.line
         self._named = max(position for position, name in enumerate(self.names, 1) if name)
         self._blocks = file.blocks()
         self._waiting: deque[tuple[int, str]] = deque()
@@ -44,19 +46,19 @@ class Delimited:
         words = set(re.findall(r"[^\W_]+", " ".join(self.names).casefold()))
         self._header_words = sorted(words, key=len, reverse=True)[:8]
 
-    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[int]) -> Iterator[RowBlock]:
         for first, block in self._blocks:
             lines = block.split("\n")
             if first > self._header_line and self._is_regular(block, lines):
                 cells = block.replace("\n", self.delimiter).split(self.delimiter)
                 picked = [cells[self._order[column] :: len(self.names)] for column in columns]
-                yield Batch(range(first, first + len(lines)), picked)
+                yield RowBlock(range(first, first + len(lines)), picked)
                 continue
             self._waiting.extend(enumerate(lines, first))
             while self._waiting:
                 if rows := dict(self._rows(len(self._waiting))):
                     picked = [[row[column] for row in rows.values()] for column in columns]
-                    yield Batch(list(rows), picked)
+                    yield RowBlock(list(rows), picked)
 
     def _is_regular(self, block: str, lines: list[str]) -> bool:
         """Whether splitting at each delimiter is all that these lines need."""

@@ -1,17 +1,16 @@
 """Which files a path stands for, and the format of each."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from edgefl_models.data.delimited import Delimited
+from edgefl_models.data.header import SAMPLE_LINES, find_header, lacks_header
 from edgefl_models.data.json_lines import JsonLines
-from edgefl_models.data.layout import SAMPLE_LINES, find_layout, lacks_header
-from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, Source, check_intact
+from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, RowBlock, Source, check_intact
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import is_number
-from edgefl_models.data.plain_text import PlainText
 from edgefl_models.errors import EdgeflError
 
 Format = Literal["delimited", "json-lines", "plain"]
@@ -36,17 +35,17 @@ def _format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     if re.match(r'\s*\{\s*"', "".join(lines)):
         return "json-lines"
     columns = wanted if set(wanted) - {"text"} else ()
-    layout = find_layout(lines, columns)
-    if layout and columns and layout.has(columns):
+    header = find_header(lines, columns)
+    if header and columns and header.has(columns):
         # A lone word further down is a line of the text.
-        is_header = len(layout.names) > 1 or not "".join(lines[: layout.line - 1]).strip()
+        is_header = len(header.names) > 1 or not "".join(lines[: header.line - 1]).strip()
         return "delimited" if is_header else "plain"
     is_table = (
-        layout is not None
-        and len(layout.names) > 1
-        and layout.looks_named
-        and layout.regularity >= 0.9
-        and not _is_prose(lines[layout.line - 1 :], layout.delimiter)
+        header is not None
+        and len(header.names) > 1
+        and header.looks_named
+        and header.regularity >= 0.9
+        and not _is_prose(lines[header.line - 1 :], header.delimiter)
     )
     return "delimited" if is_table else "plain"
 
@@ -112,16 +111,40 @@ def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> S
 
 def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None:
     lines = file.head(SAMPLE_LINES)
-    layout = find_layout(lines, wanted)
-    if layout is None and len(lines) == SAMPLE_LINES:
+    header = find_header(lines, wanted)
+    if header is None and len(lines) == SAMPLE_LINES:
         raise EdgeflError(f"{file.path} starts with {SAMPLE_LINES} blank lines. Remove them.")
-    if layout is None:
+    if header is None:
         return None
     try:
-        check_intact(lines[layout.line - 1])
+        check_intact(lines[header.line - 1])
     except BadRow as bad:
-        raise file.error(layout.line, bad.message) from None
-    names_one = set(map(folded, wanted)) & set(map(folded, layout.names))
-    if not names_one and lacks_header(layout):
-        raise file.error(layout.line, "this is data, not a header. Add a line of column names.")
-    return Delimited(file, layout)
+        raise file.error(header.line, bad.message) from None
+    names_one = set(map(folded, wanted)) & set(map(folded, header.names))
+    if not names_one and lacks_header(header):
+        raise file.error(header.line, "this is data, not a header. Add a line of column names.")
+    return Delimited(file, header)
+
+
+class PlainText:
+    """A reader of plain text, as one column. It has no header, so any name fits it."""
+
+    delimiter = ""
+
+    def __init__(self, file: DataFile, wanted: Collection[str]) -> None:
+        self.names = list(wanted) if len(wanted) == 1 else ["text"]
+        self.keeps_blank_lines = True
+        self._file = file
+
+    def batches(self, columns: Sequence[int]) -> Iterator[RowBlock]:
+        for first, block in self._file.blocks():
+            rows = {}
+            for number, line in enumerate(block.split("\n"), first):
+                try:
+                    check_intact(line)
+                    if self.keeps_blank_lines or line.strip():
+                        rows[number] = line
+                except BadRow as bad:
+                    self._file.reject(number, bad)
+            if rows:
+                yield RowBlock(list(rows), [list(rows.values())] * len(columns))

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from edgefl_models.data.lines import BLOCK_CHARACTERS, BadRow, Batch, DataFile, check_intact, shown
+from edgefl_models.data.lines import (
+    BLOCK_CHARACTERS,
+    BadRow,
+    DataFile,
+    RowBlock,
+    check_intact,
+    shown,
+)
 from edgefl_models.data.names import folded
 
 KEY_LINES = 1000
@@ -46,7 +53,7 @@ def _cell(key: str, value: object) -> str:
 
 
 class JsonLines:
-    """The columns are the keys of the first lines. A key that a row lacks is an empty cell."""
+    """A reader of one JSON Lines file. Its columns are the keys of its first lines."""
 
     delimiter = ""
 
@@ -74,7 +81,7 @@ class JsonLines:
             except BadRow as bad:
                 raise file.error(number, bad.message) from None
 
-    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[int]) -> Iterator[RowBlock]:
         names = [self.names[column] for column in columns]
         wanted = set(names)
         for first, block in self._file.blocks():
@@ -90,7 +97,7 @@ class JsonLines:
             size = BLOCK_CHARACTERS // (len(names) + 1) + 1
             for start in range(0, len(numbers), size):
                 part = numbers[start : start + size]
-                yield Batch(part, [[rows[n].get(name, "") for n in part] for name in names])
+                yield RowBlock(part, [[rows[n].get(name, "") for n in part] for name in names])
 
     def _row(self, line: str, wanted: set[str]) -> dict[str, str]:
         row: dict[str, str] = {}

@@ -16,7 +16,7 @@ HALF_WRITTEN = "half-written last line"
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
 
 
-class Batch(NamedTuple):
+class RowBlock(NamedTuple):
     """Some rows, column by column, and the line on which each starts."""
 
     lines: Sequence[int]
@@ -29,11 +29,11 @@ class Source(Protocol):
     names: list[str]
     delimiter: str
 
-    def batches(self, columns: Sequence[int]) -> Iterator[Batch]: ...
+    def batches(self, columns: Sequence[int]) -> Iterator[RowBlock]: ...
 
 
 class BadRow(Exception):
-    """`cause` is short, for counting. `message` says what is wrong and what to do."""
+    """A row cannot be read. `cause` is short, for counting; `message` says what to do."""
 
     def __init__(self, cause: str, message: str) -> None:
         self.cause, self.message = cause, message
@@ -58,7 +58,7 @@ def check_intact(text: str) -> None:
 
 
 class DataFile:
-    """A bad row is an error, except in a growing file: nobody is at a device to mend it."""
+    """A file's lines. A bad row is an error, except in a growing file, which nobody tends."""
 
     def __init__(self, path: Path, growing: bool = False) -> None:
         self.path = path

@@ -22,6 +22,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 class ColumnNames:
+    """A header, in which a column is found whatever the case and spacing of its name."""
+
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         self._path = path
         self._names = names

@@ -55,14 +55,14 @@ def held_out(units: Units, share: float, random: np.random.Generator) -> Integer
     return owners[units.of_row]
 
 
-def dealt_evenly(units: Units, devices: int, random: np.random.Generator) -> Integers:
+def iid_owners(units: Units, devices: int, random: np.random.Generator) -> Integers:
     order = np.concatenate(units.by_class(random))
     owners = np.empty(len(order), np.int32)
     owners[order] = np.arange(len(order)) % devices
     return owners[units.of_row]
 
 
-def dealt_unevenly(
+def dirichlet_owners(
     units: Units, devices: int, alpha: float, random: np.random.Generator
 ) -> Integers:
     """Each class is shared out in proportions drawn from a Dirichlet distribution."""

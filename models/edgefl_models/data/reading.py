@@ -9,12 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from edgefl_models.data.formats import data_files, open_source
+from edgefl_models.data.formats import PlainText, data_files, open_source
 from edgefl_models.data.json_lines import JsonLines
-from edgefl_models.data.lines import HALF_WRITTEN, BadRow, Batch, DataFile, Source
+from edgefl_models.data.lines import HALF_WRITTEN, BadRow, DataFile, RowBlock, Source
 from edgefl_models.data.names import ColumnNames, listed
 from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
-from edgefl_models.data.plain_text import PlainText
 from edgefl_models.data.table import Columns, Places, Table, TextColumnBuilder
 from edgefl_models.errors import EdgeflError
 
@@ -61,7 +60,7 @@ def named_batches(
     names: Sequence[str],
     optional: Collection[str],
     paths: Collection[str],
-) -> Iterator[Batch]:
+) -> Iterator[RowBlock]:
     """A column for each name. An optional one that the file lacks is empty. Paths get absolute."""
     folder = file.path.absolute().parent
     header = ColumnNames(file.path, source.names)
@@ -70,7 +69,7 @@ def named_batches(
         cells = dict(zip(present, columns, strict=True))
         for name in cells.keys() & paths:
             cells[name] = [cell and str(folder / cell) for cell in map(str.strip, cells[name])]
-        yield Batch(lines, [cells.get(name) or [""] * len(lines) for name in names])
+        yield RowBlock(lines, [cells.get(name) or [""] * len(lines) for name in names])
 
 
 class _TableBuilder:

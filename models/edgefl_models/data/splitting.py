@@ -29,6 +29,8 @@ MAX_DEVICES = 10_000
 
 
 class Share(Struct, frozen=True):
+    """One device's partition of a data set: its file, and how many rows of each label."""
+
     name: str
     path: Path
     rows: int
@@ -203,10 +205,10 @@ def partition(
     for units in rows.units():
         if len(units.sizes) >= devices:
             if alpha:
-                return rows.shares(
-                    partitioning.dealt_unevenly(units, devices, alpha, random), names, folder
-                )
-            return rows.shares(partitioning.dealt_evenly(units, devices, random), names, folder)
+                owners = partitioning.dirichlet_owners(units, devices, alpha, random)
+            else:
+                owners = partitioning.iid_owners(units, devices, random)
+            return rows.shares(owners, names, folder)
     raise EdgeflError(
         f"{path} has only {len(units.sizes):,} {'windows' if data.window else 'rows'} for "
         f"{devices:,} devices. Lower simulate.devices, or add rows."

@@ -44,6 +44,8 @@ class TextColumn(Sequence[str]):
 
 
 class TextColumnBuilder:
+    """A TextColumn that is still being read."""
+
     def __init__(self) -> None:
         self._known: dict[str, int] = {}
         self._codes = array("B")

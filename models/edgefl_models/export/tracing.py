@@ -3,7 +3,10 @@
 import io
 import logging
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -54,16 +57,16 @@ def write_graphs(
         (folder / file).write_bytes(model.SerializeToString())
 
 
+def _exporter(module: nn.Module, inputs: tuple[Tensor, ...], graph: Graph) -> Callable[..., Any]:
+    names: dict[str, Any] = {"input_names": graph.inputs, "output_names": graph.outputs}
+    return partial(torch.onnx.export, module, inputs, opset_version=TRACED_OPSET, **names)
+
+
 def _trace(module: nn.Module, inputs: tuple[Tensor, ...], graph: Graph) -> onnx.ModelProto:
     content = io.BytesIO()
-    torch.onnx.export(
-        module,
-        inputs,
-        content,  # type: ignore[arg-type]
+    _exporter(module, inputs, graph)(
+        content,
         dynamo=False,
-        opset_version=TRACED_OPSET,
-        input_names=graph.inputs,
-        output_names=graph.outputs,
         dynamic_axes={name: dynamic_axes(name) for name in graph.inputs},
         # Every tensor of the network stays an input, under its own name.
         export_params=False,
@@ -78,13 +81,8 @@ def _export_symbolically(
 ) -> onnx.ModelProto:
     axes = [dict.fromkeys(dynamic_axes(name), torch.export.Dim.DYNAMIC) for name in graph.inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is missing
-    program = torch.onnx.export(
-        module,
-        inputs,
+    program = _exporter(module, inputs, graph)(
         dynamo=True,
-        opset_version=TRACED_OPSET,
-        input_names=graph.inputs,
-        output_names=graph.outputs,
         dynamic_shapes=(tuple(axes),),
         optimize=False,  # it would merge and rename weights
         verbose=False,

@@ -23,13 +23,15 @@ Tensors = dict[str, Tensor]
 
 
 class Graph(NamedTuple):
+    """A function to export to ONNX, with the names of its inputs and outputs."""
+
     function: Callable[[Tensors], list[Tensor]]
     inputs: list[str]
     outputs: list[str]
 
 
 class Network(nn.Module):
-    """Also an Engine, so that tasks score it as they score a bundle."""
+    """A task's torch model: a backbone, a head and a loss. It is an Engine too."""
 
     def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
@@ -75,6 +77,8 @@ class Network(nn.Module):
 
 
 class Readout(nn.Module):
+    """The linear output layer that a task adds to a backbone."""
+
     def __init__(self, backbone: Backbone, outputs: int) -> None:
         super().__init__()
         scale, quantized = backbone.head_lr_scale, backbone.quantized_head
@@ -92,6 +96,9 @@ def load_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
 
 
 def build_network(folder: Path, spec: ModelSpec, runtime: Runtime) -> Network:
-    task = TASKS[spec.task]
-    backbone = architecture(spec.model.name).load(folder, spec, task.role, runtime)
-    return pkgutil.resolve_name(task.head)(backbone, spec, runtime)
+    backbone = architecture(spec.model.name).load(folder, spec, TASKS[spec.task].role, runtime)
+    return with_head(backbone, spec, runtime)
+
+
+def with_head(backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> Network:
+    return pkgutil.resolve_name(TASKS[spec.task].head)(backbone, spec, runtime)

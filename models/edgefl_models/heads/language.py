@@ -11,7 +11,9 @@ from edgefl_models.tasks.logits import LOGITS_AT_ONCE
 MIN_TOKENS_AT_ONCE = 64
 
 
-class Language(Network):
+class LanguageModel(Network):
+    """A network that predicts tokens."""
+
     def token_loss(self, hidden: Tensor, target: Tensor) -> Tensor:
         """(B, L, W) and (B, L). All the logits can outweigh the model, so they come in slices."""
         real = (target != NO_TARGET).flatten().nonzero()[:, 0]
@@ -58,7 +60,9 @@ class Language(Network):
         return Graph(self.step, inputs, ["logits", *self.cache_names("present")])
 
 
-class HiddenTokens(Language):
+class MaskedLM(LanguageModel):
+    """A masked language model."""
+
     def graphs(self) -> dict[str, Graph]:
         return {GRAPH_FILE: Graph(self.fill, ["ids", "mask", "positions"], ["logits"])}
 
@@ -70,7 +74,9 @@ class HiddenTokens(Language):
         return self.token_loss(self.encoded(batch), batch["target"])
 
 
-class NextToken(Language):
+class NextToken(LanguageModel):
+    """A causal language model."""
+
     def graphs(self) -> dict[str, Graph]:
         return {GRAPH_FILE: self.step_graph()}
 
@@ -81,7 +87,9 @@ class NextToken(Language):
         return self.token_loss(hidden, batch["target"])
 
 
-class Translator(Language):
+class Translator(LanguageModel):
+    """A sequence-to-sequence model, exported as an encoder and a decoder."""
+
     def graphs(self) -> dict[str, Graph]:
         memory = self.cache_names("memory")
         return {

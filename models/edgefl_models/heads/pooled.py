@@ -21,13 +21,15 @@ def scaled(values: Tensor, scaling: Scaling) -> Tensor:
     return values.clamp(-LARGEST_INPUT, LARGEST_INPUT)
 
 
-class Pooled(Network):
+class PooledNetwork(Network):
+    """A network that pools an input's tokens into one vector, and answers from that."""
+
     def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(backbone, spec, runtime)
         self.head = Readout(backbone, self.outputs())
 
     def outputs(self) -> int:
-        raise NotImplementedError
+        return 1
 
     def input_names(self) -> list[str]:
         return [*modality_of(self.spec).input_names]
@@ -43,7 +45,9 @@ class Pooled(Network):
         return self.backbone.encode_numbers(scaled(batch["values"], scaling))
 
 
-class Classifier(Pooled):
+class Classifier(PooledNetwork):
+    """A network with a logit for each label."""
+
     def outputs(self) -> int:
         return len(self.spec.labels)
 
@@ -55,9 +59,8 @@ class Classifier(Pooled):
         return F.cross_entropy(self(batch), batch["target"], label_smoothing=smoothing)
 
 
-class Regressor(Pooled):
-    def outputs(self) -> int:
-        return 1
+class Regressor(PooledNetwork):
+    """A network that predicts one number. It learns it standardized."""
 
     def graphs(self) -> dict[str, Graph]:
         return {GRAPH_FILE: Graph(lambda batch: [self.value(batch)], self.input_names(), ["value"])}

@@ -10,6 +10,8 @@ from edgefl_models.spec import GRAPH_FILE, ModelSpec
 
 
 class SpanFinder(Network):
+    """A network that scores each token as an answer's first, and as its last."""
+
     def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(backbone, spec, runtime)
         self.head = Readout(backbone, 2)

@@ -20,6 +20,8 @@ MAX_NEW_TOKENS = 32
 
 
 class CausalLanguage(Task):
+    """Causal language modelling, scored by its loss."""
+
     role = "decoder"
     running_text = True
     head = "edgefl_models.heads.language:NextToken"

@@ -19,6 +19,8 @@ MAX_LABELS = 20_000
 
 
 class Classify(PooledTask):
+    """Classification, scored by accuracy."""
+
     head = "edgefl_models.heads.pooled:Classifier"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:

@@ -21,8 +21,10 @@ UNCHANGED_SHARE = RANDOM_SHARE = 0.1
 
 
 class MaskedLanguage(Task):
+    """Masked language modelling, scored by its loss."""
+
     role = "masked-encoder"
-    head = "edgefl_models.heads.language:HiddenTokens"
+    head = "edgefl_models.heads.language:MaskedLM"
     scoring_batch = 8
     running_text = True
 

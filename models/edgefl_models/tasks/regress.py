@@ -16,6 +16,8 @@ from edgefl_models.tasks.pooled import PooledTask
 
 
 class Regress(PooledTask):
+    """Regression, scored by Pearson's correlation."""
+
     head = "edgefl_models.heads.pooled:Regressor"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:

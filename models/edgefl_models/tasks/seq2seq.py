@@ -15,6 +15,8 @@ from edgefl_models.tasks.generation import generate
 
 
 class SequenceToSequence(Task):
+    """Sequence-to-sequence generation, scored by BLEU."""
+
     role = "encoder-decoder"
     head = "edgefl_models.heads.language:Translator"
     default_inputs = ("source",)

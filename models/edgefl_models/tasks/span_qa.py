@@ -20,6 +20,8 @@ LONGEST_ANSWER = 30  # tokens
 
 
 class SpanAnswers(Task):
+    """Extractive question answering, scored by F1."""
+
     role = "encoder"
     head = "edgefl_models.heads.span:SpanFinder"
     default_inputs = ("question", "context")

@@ -15,6 +15,8 @@ from edgefl_models.weights import Weights
 
 @dataclass(frozen=True)
 class BlurLus(LocalUpdate):
+    """Local steps with a penalty on updates longer than `bound`, and a sparsified result."""
+
     bound: float
     penalty: float = 0.4
     keep: float = 0.3
@@ -33,7 +35,7 @@ class BlurLus(LocalUpdate):
             first, slope = local.first[name], weight.grad
             worth = np.abs((trained[name] - first) * (0 if slope is None else slope.cpu().numpy()))
             dropped = worth.size - math.ceil(self.keep * worth.size)
-            minimum = np.argpartition(worth, dropped, axis=None)[:dropped]
-            trained[name].flat[minimum] = first.flat[minimum]
+            least_useful = np.argpartition(worth, dropped, axis=None)[:dropped]
+            trained[name].flat[least_useful] = first.flat[least_useful]
             weight.grad = None
         return trained

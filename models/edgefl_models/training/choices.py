@@ -18,6 +18,8 @@ class _Stored(msgspec.Struct):
 
 
 class Choices:
+    """A store of decisions, each made once. Without a path, it lasts as long as the process."""
+
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._made: dict[str, int | str] = {}

@@ -21,7 +21,7 @@ ROUNDING_ROOM = 1.0001  # for a norm that is summed in float32
 
 @dataclass(frozen=True)
 class DpSgd(LocalUpdate):
-    """`noise` is in units of `clip`. The loss is withheld: it reads as 0."""
+    """Local steps of DP-SGD. `noise` is in units of `clip`. The loss is withheld, as 0."""
 
     rate: float
     noise: float

@@ -5,16 +5,18 @@ import hashlib
 import torch
 
 from edgefl_models.heads.base import Network, Tensors
-from edgefl_models.heads.pooled import Pooled
+from edgefl_models.heads.pooled import PooledNetwork
 
 ENTRY_OVERHEAD_BYTES = 150
 
 
 class FrozenFeatures:
+    """A cache of a frozen backbone's features, by input."""
+
     def __init__(self, network: Network, max_bytes: int) -> None:
         spec = network.spec
         frozen = spec.model.pretrained and spec.train.only == "head"
-        self._network = network if frozen and isinstance(network, Pooled) else None
+        self._network = network if frozen and isinstance(network, PooledNetwork) else None
         self._limit = max_bytes // (4 * network.backbone.width + ENTRY_OVERHEAD_BYTES)
         self._known: dict[bytes, bytes] = {}
 

@@ -20,12 +20,14 @@ ACTIVATION_MARGIN = 2.0
 SPARE_BYTES = 32 * MB
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
+    """How a batch is made to fit in memory."""
+
     micro_batch: int
     checkpointing: bool
 
 
-def fit_memory(network: Network, limit_mb: int) -> Plan:
+def fit_memory(network: Network, limit_mb: int) -> MemoryPlan:
     """The plan changes a round's bits, so it is made once for each limit and remembered."""
 
     def choose() -> str:
@@ -35,10 +37,10 @@ def fit_memory(network: Network, limit_mb: int) -> Plan:
     train = network.spec.train
     key = f"rows of {train.batch} in {limit_mb} MB"
     rows, manner = network.runtime.choices.remember(key, choose).split()
-    return Plan(int(rows), manner == "checkpointing")
+    return MemoryPlan(int(rows), manner == "checkpointing")
 
 
-def _plan(network: Network, limit_mb: int) -> Plan:
+def _plan(network: Network, limit_mb: int) -> MemoryPlan:
     """Splits the batch before it turns to checkpointing, which costs a third more work."""
     weights = sum(each.nbytes for each in network.trainable().values())
     network.train()
@@ -56,8 +58,8 @@ def _plan(network: Network, limit_mb: int) -> Plan:
         )
     fitting, batch = int((limit_mb * MB - needed) / per_row), network.spec.train.batch
     if fitting == 0:
-        return Plan(1, checkpointing=True)
-    return Plan(math.ceil(batch / math.ceil(batch / fitting)), checkpointing=False)
+        return MemoryPlan(1, checkpointing=True)
+    return MemoryPlan(math.ceil(batch / math.ceil(batch / fitting)), checkpointing=False)
 
 
 def _saved_bytes(network: Network) -> int:

@@ -46,7 +46,10 @@ class _Slot:
 
 
 class QuantizedAdam:
-    """Starts afresh, unless `weights` is an earlier one's `state`, whose moments it takes over."""
+    """Adam for quantization-aware training.
+
+    It starts afresh, unless `weights` is an earlier one's `state`, whose moments it takes over.
+    """
 
     def __init__(self, network: Network, spec: ModelSpec, weights: Weights) -> None:
         tensors = network.trainable()

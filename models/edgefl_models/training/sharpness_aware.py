@@ -9,7 +9,7 @@ from edgefl_models.training.local_update import LocalRound, LocalUpdate
 
 @dataclass(frozen=True)
 class SharpnessAware(LocalUpdate):
-    """Takes each gradient `radius` uphill of the weights, which doubles a step's work."""
+    """Local steps that take each gradient `radius` uphill, which doubles their work."""
 
     radius: float = 0.5
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from edgefl_models.architectures.base import Runtime
+from edgefl_models.architectures.base import Runtime, best_device
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.heads.base import Network, Tensors, load_network
@@ -24,12 +24,17 @@ from edgefl_models.weights import Weights
 
 
 class Trained(NamedTuple):
+    """The result of a round's local steps: the weights, and the mean loss."""
+
     weights: Weights
     loss: float
 
 
 class Trainer:
-    """No call changes the result of the next, so it may serve several devices in turn."""
+    """A model loaded for local training and scoring.
+
+    No call changes the result of the next, so it may serve several devices in turn.
+    """
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class Trainer:
         self.package = package
         self.runtime = Runtime(
             threads=threads,
-            device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+            device=best_device(),
             choices=choices or Choices(),
             code=code,
         )

@@ -65,4 +65,4 @@ def test_padding_is_neither_computed_nor_seen(toy):
         together = network.run(GRAPH_FILE, batch)[0]
     assert seen == [batch["mask"].sum()]
     alone = network.run(GRAPH_FILE, encoder.batch(["lamp"]))[0]
-    np.testing.assert_allclose(together[:1], alone, atol=1e-5)
+    np.testing.assert_allclose(together[:1], alone, atol=1e-5, equal_nan=False)

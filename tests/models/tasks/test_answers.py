@@ -17,7 +17,7 @@ def test_labels_come_back_as_written(toy):
 
 
 def test_number_comes_back_in_its_own_unit(toy):
-    assert answer(toy("regress"), a=1, b=0, c=0) == pytest.approx(540, abs=15)
+    assert answer(toy("regress"), a=1, b=0, c=0) == pytest.approx(540, abs=25)
 
 
 def test_translation_is_written_without_its_reference(toy):

@@ -16,15 +16,25 @@ PASS_MARKS = {
     "pearson": (0.95, 1),
     "bleu": (90, 100.01),
     "f1": (0.9, 1),
-    "loss": (0, 0.7),
+    "loss": (0, 0.35),
 }
 
 
-def test_model_learns_its_task(each_toy):
-    score = each_toy.predictor.score_file(each_toy.test_file)
+def check_learned(toy):
+    score = toy.predictor.score_file(toy.test_file)
     assert score.higher_is_better == (score.metric != "loss")
     low, high = PASS_MARKS[score.metric]
     assert low <= score.value <= high, score
+
+
+def test_model_learns_its_task(each_toy):
+    check_learned(each_toy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_model_learns_its_task_from_other_seeds(toy, toy_name, seed):
+    check_learned(toy(toy_name, seed))
 
 
 def test_made_up_examples_can_be_trained_on(each_toy):

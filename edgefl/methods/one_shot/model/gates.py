@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from edgefl_models.weights import Weights
 
-# A gate is centroids, or a linear layer with a weight for each expert's word on each label.
+# A gate is centroids, or a linear layer with a weight for each expert's vote on each label.
 CENTROIDS = "centroids"
 WEIGHT, BIAS, TRUST = "weight", "bias", "trust"
 

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.methods.one_shot.model.gates import BIAS, TRUST, WEIGHT
-from edgefl.methods.one_shot.model.generators import Generator, generator_for
-from edgefl.methods.one_shot.model.panel import Panel
+from edgefl.methods.one_shot.model.generators import ExpertEnsemble, Generator, generator_for
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.heads.base import Tensors, load_network
 from edgefl_models.mixture_layout import Mixture
@@ -33,6 +32,8 @@ GATE_ITERATIONS = 30
 
 
 class SamplePool(NamedTuple):
+    """Generated inputs, as the gate learns from them."""
+
     features: Tensor  # (N, W)
     labels: Tensor  # (N,)
     votes: Tensor  # (N, E): each expert's log-chance of the row's label
@@ -48,23 +49,29 @@ def train_gate(
 ) -> Weights:
     """The same arguments give the same gate on one machine."""
     torch.set_num_threads(1)
-    panel = Panel(load_network(package.folder, package.spec, Runtime(code=code)), mixture)
+    experts = ExpertEnsemble(
+        load_network(package.folder, package.spec, Runtime(code=code)), mixture
+    )
     labels = len(package.spec.labels)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        pool = _make_pool(generator_for(package), panel, labels, steps, stopped)
+        pool = _make_pool(generator_for(package), experts, labels, steps, stopped)
     gate = _fit_routes(pool) | {TRUST: _trust(pool, labels)}
     return {name: tensor.detach().numpy() for name, tensor in gate.items()}
 
 
 def _make_pool(
-    generator: Generator, panel: Panel, labels: int, steps: int, stopped: Callable[[], bool]
+    generator: Generator,
+    experts: ExpertEnsemble,
+    labels: int,
+    steps: int,
+    stopped: Callable[[], bool],
 ) -> SamplePool:
     optimizer, parts = torch.optim.Adam(generator.parameters(), GENERATOR_LR), []
     for step in range(steps):
         wanted = torch.randint(labels, (BATCH,))
         made_up = generator(wanted)
-        chances = panel.log_chances(made_up)  # (N, E, K)
+        chances = experts.log_chances(made_up)  # (N, E, K)
         votes = chances[torch.arange(BATCH), :, wanted]
         losses = -(CONSENSUS * votes).logsumexp(1) / CONSENSUS
         disagreement = chances.detach().exp().var(1).sum(1) + 1e-12
@@ -74,7 +81,7 @@ def _make_pool(
         last = stopped()
         if last or step >= max(int(WARM_UP_SHARE * steps), steps - MAX_POOLED_STEPS):
             parts.append(
-                SamplePool(F.normalize(panel.features(made_up), dim=1), wanted, votes.detach())
+                SamplePool(F.normalize(experts.features(made_up), dim=1), wanted, votes.detach())
             )
         if last:
             break

@@ -1,12 +1,19 @@
-"""Networks that make up an input for a chosen label. Shapes: B rows, L tokens, V vocabulary."""
+"""Networks that make up an input for a chosen label, and the experts that judge it.
+
+Shapes: B rows, L tokens, V vocabulary, E experts, K labels.
+"""
 
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from edgefl_models.heads.base import Tensors
+from edgefl.methods.one_shot.model.reference import load_trunk
+from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
+from edgefl_models.heads.base import Network, Tensors
+from edgefl_models.mixture_layout import Mixture
 from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
@@ -14,9 +21,12 @@ from edgefl_models.spec import ModelSpec
 NOISE = 32
 HIDDEN = 128
 TOKENS = 8  # in each made-up text
+EMBEDDING = "backbone.embedding"
 
 
 class Generator(nn.Module):
+    """A conditional generator: a small network from noise and a label to raw outputs."""
+
     def __init__(self, spec: ModelSpec, outputs: int) -> None:
         super().__init__()
         self.labels = nn.Embedding(len(spec.labels), NOISE)
@@ -33,7 +43,7 @@ class Generator(nn.Module):
 
 
 class NumberGenerator(Generator):
-    """Each column gets the centre and the spread that the job's scaling records."""
+    """A generator of values, with the centre and the spread that the job's scaling records."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.shape = modality_of(spec).shape
@@ -49,7 +59,7 @@ class NumberGenerator(Generator):
 
 
 class TextGenerator(Generator):
-    """Soft tokens: each is one real token on the way forward, and a softmax on the way back."""
+    """A generator of texts. Each token is real on the way forward, and soft on the way back."""
 
     def __init__(self, package: ModelPackage) -> None:
         spec = package.spec
@@ -73,3 +83,60 @@ class TextGenerator(Generator):
 def generator_for(package: ModelPackage) -> Generator:
     text = package.modality.reads_tokens
     return TextGenerator(package) if text else NumberGenerator(package.spec)
+
+
+class _GivenRows(nn.Module):
+    """Stands in for a pretrained model's embedding."""
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.rows = rows
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.rows[ids]
+
+
+class ExpertEnsemble:
+    """A mixture's frozen experts, as the critics of a generator.
+
+    A batch of text holds `tokens`, (B, L, V), whose product with an embedding is the input.
+    """
+
+    def __init__(self, network: Network, mixture: Mixture) -> None:
+        self.width = network.backbone.width
+        self._network = load_trunk(network, mixture.trunk).requires_grad_(False)
+        self._experts = [
+            {name: torch.from_numpy(tensor) for name, tensor in mixture.expert(index).items()}
+            for index in range(mixture.size)
+        ]
+        self._frozen_table: Tensor | None = None
+        if isinstance(backbone := network.backbone, PretrainedBackbone):
+            self._frozen_table = backbone.tokens.look_up(torch.arange(backbone.tokens.shape[0]))
+
+    @torch.no_grad()
+    def features(self, batch: Tensors) -> Tensor:
+        return self._network.features(batch)
+
+    def log_chances(self, batch: Tensors) -> Tensor:
+        """(B, E, K)."""
+        ask = self._ask_of_text if "tokens" in batch else self._ask
+        return torch.stack(ask(batch), 1).log_softmax(2)
+
+    def _ask(self, batch: Tensors) -> list[Tensor]:
+        return [functional_call(self._network, expert, (batch,)) for expert in self._experts]
+
+    def _ask_of_text(self, batch: Tensors) -> list[Tensor]:
+        """Each position gets a row of its own in a table that takes the embedding's place."""
+        network, tokens = self._network, batch["tokens"].flatten(0, 1)
+        batch = {**batch, "ids": torch.arange(len(tokens)).view_as(batch["ids"])}
+        if self._frozen_table is None:
+            return [
+                functional_call(network, expert | {EMBEDDING: tokens @ expert[EMBEDDING]}, (batch,))
+                for expert in self._experts
+            ]
+        own = network.backbone.tokens
+        network.backbone.tokens = _GivenRows(tokens @ self._frozen_table)
+        try:
+            return self._ask(batch)
+        finally:
+            network.backbone.tokens = own

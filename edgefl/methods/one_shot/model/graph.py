@@ -12,16 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from edgefl.methods.one_shot.model.gates import (
-    BIAS,
-    CENTROIDS,
-    FADE,
-    MIN_CHANCE,
-    MIN_FADE,
-    TEMPERATURE,
-    TRUST,
-    WEIGHT,
-)
+from edgefl.methods.one_shot.model import gates
 from edgefl_models.export.linking import link_parameter
 from edgefl_models.export.tracing import PREFIX
 from edgefl_models.mixture_layout import EXPERTS, GATE, TRUNK, Mixture, stored_parameters
@@ -58,19 +49,19 @@ def mixture_graph(package: ModelPackage, mixture: Mixture) -> bytes:
         op.nodes += link_parameter(graph, stored.name, stored)
     rows = op("Shape", graph.input[0].name, end=1)
     if mixture.gate:
-        says = _says(op, _scores(op, _features(op, single, mixture), mixture), mixture)
+        routing = _routing(op, _scores(op, _features(op, single, mixture), mixture), mixture)
     else:
         shape = op("Concat", rows, op.constant([mixture.size]), axis=0)
-        says = op("Expand", op.constant(1 / mixture.size, np.float32), shape)
-    says = op("Transpose", says)  # (E, B)
-    chosen = _places(op, op("ReduceMax", says, op.constant([1]), keepdims=0))
+        routing = op("Expand", op.constant(1 / mixture.size, np.float32), shape)
+    routing = op("Transpose", routing)  # (E, B)
+    chosen = _places(op, op("ReduceMax", routing, op.constant([1]), keepdims=0))
     classifies = package.spec.task == "classify"
     width = op.constant([len(package.spec.labels) if classifies else 1])
     nothing = op("ConstantOfShape", op("Concat", rows, width, axis=0))
-    body = _one_expert(single, graph, package, mixture, says, chosen)
+    body = _one_expert(single, graph, package, mixture, routing, chosen)
     total = op("Loop", op("Size", chosen), "", nothing, body=body)
     if classifies:  # the logarithms of chances serve as logits
-        op("Log", op("Add", total, op.constant(MIN_CHANCE, np.float32)))
+        op("Log", op("Add", total, op.constant(gates.MIN_CHANCE, np.float32)))
     else:
         op("Squeeze", total, op.constant([1]))
     op.nodes[-1].output[0] = graph.output[0].name
@@ -121,26 +112,28 @@ def _scores(op: _Writer, features: str, mixture: Mixture) -> str:
     """(B, W) -> (B, E)."""
     length = op("ReduceL2", features, op.constant([1]))
     features = op("Div", features, op("Max", length, op.constant(1e-12, np.float32)))
-    if CENTROIDS in mixture.gate:
-        count, centroids, width = mixture.gate[CENTROIDS].shape
-        table = op("Reshape", GATE + CENTROIDS, op.constant([-1, width]))
-        cosines = op("Gemm", features, table, transB=1, alpha=1 / TEMPERATURE)
+    if gates.CENTROIDS in mixture.gate:
+        count, centroids, width = mixture.gate[gates.CENTROIDS].shape
+        table = op("Reshape", GATE + gates.CENTROIDS, op.constant([-1, width]))
+        cosines = op("Gemm", features, table, transB=1, alpha=1 / gates.TEMPERATURE)
         cosines = op("Reshape", cosines, op.constant([-1, count, centroids]))
         return op("ReduceMax", cosines, op.constant([2]), keepdims=0)
-    return op("Gemm", features, GATE + WEIGHT, GATE + BIAS, transB=1)
+    return op("Gemm", features, GATE + gates.WEIGHT, GATE + gates.BIAS, transB=1)
 
 
-def _says(op: _Writer, scores: str, mixture: Mixture) -> str:
-    """As `reference.says_of`."""
+def _routing(op: _Writer, scores: str, mixture: Mixture) -> str:
+    """As `reference.routing_weights`."""
     if (top_k := mixture.top_k) >= mixture.size:
         return op("Softmax", scores)
     best, chosen = op.several(2, "TopK", scores, op.constant([top_k + 1]))
     kept, next_best = op.several(2, "Split", best, op.constant([top_k, 1]), axis=1)
-    bounds = (op.constant(bound, np.float32) for bound in (MIN_FADE, FADE))
-    says = op("Mul", op("Softmax", kept), op("Clip", op("Sub", kept, next_best), *bounds))
-    says = op("Div", says, op("ReduceSum", says, op.constant([1])))
+    bounds = (op.constant(bound, np.float32) for bound in (gates.MIN_FADE, gates.FADE))
+    routing = op("Mul", op("Softmax", kept), op("Clip", op("Sub", kept, next_best), *bounds))
+    routing = op("Div", routing, op("ReduceSum", routing, op.constant([1])))
     chosen = op("Gather", chosen, op.constant(range(top_k)), axis=1)
-    return op("ScatterElements", op("ConstantOfShape", op("Shape", scores)), chosen, says, axis=1)
+    return op(
+        "ScatterElements", op("ConstantOfShape", op("Shape", scores)), chosen, routing, axis=1
+    )
 
 
 def _places(op: _Writer, values: str) -> str:
@@ -152,14 +145,14 @@ def _one_expert(
     outer: onnx.GraphProto,
     package: ModelPackage,
     mixture: Mixture,
-    says: str,
+    routing: str,
     chosen: str,
 ) -> onnx.GraphProto:
     """The loop's body: adds one expert's weighted answers to the total."""
     op = _Writer("turn:")
     expert = op("Gather", chosen, "turn")
-    say = op("Gather", says, expert)  # (B,)
-    rows = _places(op, say)
+    weight = op("Gather", routing, expert)  # (B,)
+    rows = _places(op, weight)
     names = {value.name: op("Gather", value.name, rows) for value in outer.input}
     used = {name for node in single for name in _inputs(node)}
     for name in package.shapes:
@@ -169,9 +162,9 @@ def _one_expert(
     answers, column = f"expert:{outer.output[0].name}", op.constant([1])
     classifies = package.spec.task == "classify"
     answers = op("Softmax", answers) if classifies else op("Unsqueeze", answers, column)
-    if TRUST in mixture.gate:
-        answers = op("Mul", answers, op("Gather", GATE + TRUST, expert))
-    answers = op("Mul", answers, op("Unsqueeze", op("Gather", say, rows), column))
+    if gates.TRUST in mixture.gate:
+        answers = op("Mul", answers, op("Gather", GATE + gates.TRUST, expert))
+    answers = op("Mul", answers, op("Unsqueeze", op("Gather", weight, rows), column))
     total = op("ScatterND", "total", op("Unsqueeze", rows, column), answers, reduction="add")
     value = helper.make_tensor_value_info
     inputs = [

@@ -8,31 +8,22 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgefl.methods.one_shot.model.gates import (
-    BIAS,
-    CENTROIDS,
-    FADE,
-    MIN_CHANCE,
-    MIN_FADE,
-    TEMPERATURE,
-    TRUST,
-    WEIGHT,
-)
+from edgefl.methods.one_shot.model import gates
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import CacheShape
 from edgefl_models.heads.base import Network, Tensors
-from edgefl_models.heads.pooled import Pooled
+from edgefl_models.heads.pooled import PooledNetwork
 from edgefl_models.mixture_layout import EXPERTS, Mixture, mixture_in, stored_parameters
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights, zeros
-from edgefl_models.weights_file import SMALLEST_SCALE, top_level
+from edgefl_models.weights_file import scales_of
 
 
-def load_trunk(network: Network, trunk: Weights) -> Pooled:
-    assert isinstance(network, Pooled)
+def load_trunk(network: Network, trunk: Weights) -> PooledNetwork:
+    assert isinstance(network, PooledNetwork)
     spec = network.spec
     nothing = zeros({each.name: each.shape for each in spec.parameters})
     load_weights(network, spec, nothing | trunk)
@@ -42,13 +33,13 @@ def load_trunk(network: Network, trunk: Weights) -> Pooled:
 def gate_scores(gate: Tensors, features: Tensor) -> Tensor:
     """(B, W) -> (B, E)."""
     features = F.normalize(features, dim=1)
-    if CENTROIDS in gate:
-        cosines = torch.einsum("bw,ecw->bec", features, gate[CENTROIDS])
-        return cosines.amax(2) / TEMPERATURE
-    return F.linear(features, gate[WEIGHT], gate[BIAS])
+    if gates.CENTROIDS in gate:
+        cosines = torch.einsum("bw,ecw->bec", features, gate[gates.CENTROIDS])
+        return cosines.amax(2) / gates.TEMPERATURE
+    return F.linear(features, gate[gates.WEIGHT], gate[gates.BIAS])
 
 
-def says_of(scores: Tensor, top_k: int) -> Tensor:
+def routing_weights(scores: Tensor, top_k: int) -> Tensor:
     """Each row's weights, which sum to 1 over its top k experts.
 
     One that barely leads the first expert left out is faded, so nothing jumps where two change
@@ -57,12 +48,16 @@ def says_of(scores: Tensor, top_k: int) -> Tensor:
     if top_k >= scores.shape[1]:
         return scores.softmax(1)
     best, chosen = scores.topk(top_k + 1)
-    says = best[:, :-1].softmax(1) * (best[:, :-1] - best[:, -1:]).clamp(MIN_FADE, FADE)
-    return torch.zeros_like(scores).scatter(1, chosen[:, :-1], says / says.sum(1, keepdim=True))
+    routing = best[:, :-1].softmax(1) * (best[:, :-1] - best[:, -1:]).clamp(
+        gates.MIN_FADE, gates.FADE
+    )
+    return torch.zeros_like(scores).scatter(
+        1, chosen[:, :-1], routing / routing.sum(1, keepdim=True)
+    )
 
 
 class TorchMixture:
-    """An Engine. `counts` adds up the rows that each expert has answered."""
+    """An Engine that runs a mixture with torch. `counts` has the rows of each expert so far."""
 
     def __init__(self, network: Network, mixture: Mixture) -> None:
         self.counts = np.zeros(mixture.size, np.int64)
@@ -76,21 +71,21 @@ class TorchMixture:
     def run(self, graph: str, inputs: Batch) -> list[NDArray[Any]]:
         network, mixture = self._network, self._mixture
         batch, classifies = network.tensors(inputs), network.spec.task == "classify"
-        says = self._says(batch)
+        routing = self._routing(batch)
         labels = len(network.spec.labels)
-        total = says.new_zeros(len(says), labels if classifies else 1)
-        for index in says.any(0).nonzero()[:, 0].tolist():
-            rows = says[:, index].nonzero()[:, 0]
+        total = routing.new_zeros(len(routing), labels if classifies else 1)
+        for index in routing.any(0).nonzero()[:, 0].tolist():
+            rows = routing[:, index].nonzero()[:, 0]
             self.counts[index] += len(rows)
             load_weights(network, network.spec, mixture.expert(index))
             (answers,) = network.graphs()[GRAPH_FILE].function({n: batch[n][rows] for n in batch})
             answers = answers.softmax(1) if classifies else answers[:, None]
-            if TRUST in mixture.gate:
-                answers = answers * answers.new_tensor(mixture.gate[TRUST][index])
-            total[rows] += says[rows, index, None] * answers
-        return [((total + MIN_CHANCE).log() if classifies else total[:, 0]).cpu().numpy()]
+            if gates.TRUST in mixture.gate:
+                answers = answers * answers.new_tensor(mixture.gate[gates.TRUST][index])
+            total[rows] += routing[rows, index, None] * answers
+        return [((total + gates.MIN_CHANCE).log() if classifies else total[:, 0]).cpu().numpy()]
 
-    def _says(self, batch: Tensors) -> Tensor:
+    def _routing(self, batch: Tensors) -> Tensor:
         mixture, first = self._mixture, next(iter(batch.values()))
         if not mixture.gate:
             return torch.full((len(first), mixture.size), 1 / mixture.size, device=first.device)
@@ -98,7 +93,7 @@ class TorchMixture:
         gate = {
             name: torch.tensor(each, device=first.device) for name, each in mixture.gate.items()
         }
-        return says_of(gate_scores(gate, features), mixture.top_k)
+        return routing_weights(gate_scores(gate, features), mixture.top_k)
 
 
 def evaluate(trainer: Trainer, weights: Weights, examples: Examples) -> Score:
@@ -119,7 +114,6 @@ def _as_stored(network: Network, mixture: Mixture) -> Mixture:
     for stored in stored_parameters(network.spec, mixture):
         if stored.name.startswith(EXPERTS) and stored.bits < 32:
             values = experts[name := stored.name.removeprefix(EXPERTS)]
-            largest = np.abs(values).max(-1, keepdims=True)
-            scales = np.maximum(largest / top_level(stored.bits), np.float32(SMALLEST_SCALE))
+            scales = scales_of(values, stored.bits)
             experts[name] = np.rint(values / scales) * scales
     return mixture._replace(experts=experts)

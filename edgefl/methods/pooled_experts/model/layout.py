@@ -16,6 +16,8 @@ _MIN_NUMERIC_TOKENS = 32
 
 
 class Expert(NamedTuple):
+    """The address of one expert in a model."""
+
     layer: int
     number: int
 

@@ -1,7 +1,6 @@
 """A mixture that has its routers, and leaves its experts' work to a pool."""
 
 import itertools
-import pkgutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.moe import Mixture, MixtureTransformer
-from edgefl_models.heads.base import Network
+from edgefl_models.heads.base import Network, with_head
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
@@ -24,6 +23,8 @@ Rows = NDArray[np.float32]
 
 
 class ExpertPool(Protocol):
+    """The experts of every layer, on whichever devices they lie."""
+
     def reachable(self, layer: int) -> list[bool]:
         """For each of the layer's experts."""
 
@@ -48,7 +49,7 @@ class _Elsewhere(torch.autograd.Function):
 
 
 class PooledMixture(Mixture):
-    """Without a pool, or with no expert in reach, it adds nothing."""
+    """An MoE layer whose experts are a pool's. With none in reach, it adds nothing."""
 
     def __init__(
         self, spec: ModelSpec, runtime: Runtime, pool: ExpertPool | None, layer: int
@@ -82,4 +83,4 @@ def _load(pool: ExpertPool | None, folder: Path, spec: ModelSpec, runtime: Runti
     backbone = MixtureTransformer(
         spec, task.role, runtime, lambda: PooledMixture(spec, runtime, pool, next(layers))
     )
-    return pkgutil.resolve_name(task.head)(backbone, spec, runtime).to(runtime.device)
+    return with_head(backbone, spec, runtime).to(runtime.device)

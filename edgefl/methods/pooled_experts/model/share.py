@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from edgefl.methods.pooled_experts.model.layout import MATRICES, BackbonePackage, Expert
 from edgefl.methods.pooled_experts.model.routing import Rows
-from edgefl_models.architectures.base import Backbone, Runtime
+from edgefl_models.architectures.base import Backbone, Runtime, best_device
 from edgefl_models.architectures.moe import expert_output
 from edgefl_models.heads.base import Network
 from edgefl_models.modalities import modality_of
@@ -23,7 +23,10 @@ def _name(expert: Expert, matrix: str) -> str:
 
 
 class ExpertShare:
-    """Gradients add up until `step` or `discard`. `load` gives first weights, or a `state`."""
+    """The experts that one device holds, with their optimizer.
+
+    Gradients add up until `step` or `discard`. `load` gives first weights, or a `state`.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class ExpertShare:
         load: Callable[[Expert], Weights],
     ) -> None:
         self.experts = frozenset(experts)
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = best_device()
         tuned, holder, stored = modality_of(package.spec).tuning, Backbone(), []
         weights: Weights = {}
         holder.weight_decay, holder.adam = tuned.weight_decay, tuned.adam

@@ -12,7 +12,7 @@ RIDGE = 0.1
 
 
 class Adversarial(Defence):
-    """The strength weighs the inverter's success in the loss.
+    """A loss that rewards defeating an inverter. The strength is its weight.
 
     The inverter is linear, so it is solved for at each step, and has nothing to keep past a round.
     """

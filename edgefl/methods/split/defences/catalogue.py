@@ -10,8 +10,8 @@ NONE = "none"
 LARGEST_SHARE = 0.999
 
 
-class Entry(NamedTuple):
-    """A greater strength always hides more. The audit tries `strengths`."""
+class DefenceInfo(NamedTuple):
+    """A defence's description. A greater strength hides more; the audit tries `strengths`."""
 
     title: str
     code: str
@@ -29,25 +29,25 @@ class Entry(NamedTuple):
 
 _SHARES, _RATIOS = (0.2, 0.4, 0.6), (1, 2, 4)
 DEFENCES = {
-    "laplace": Entry("Laplace noise", "laplace:Laplace", _RATIOS, needs_text=False),
-    "sparsify": Entry(
+    "laplace": DefenceInfo("Laplace noise", "laplace:Laplace", _RATIOS, needs_text=False),
+    "sparsify": DefenceInfo(
         "Sparsification", "sparsify:Sparsify", (0.9, 0.97, 0.99), LARGEST_SHARE, needs_text=False
     ),
-    "santext": Entry("SanText", "santext:SanText", _SHARES, 0.9),
-    "custext": Entry("CusText", "custext:CusText", _SHARES, 0.9),
-    "rantext": Entry("RanText", "rantext:RanText", _SHARES, 0.9),
-    "denoise": Entry(
+    "santext": DefenceInfo("SanText", "replacement:SanText", _SHARES, 0.9),
+    "custext": DefenceInfo("CusText", "replacement:CusText", _SHARES, 0.9),
+    "rantext": DefenceInfo("RanText", "replacement:RanText", _SHARES, 0.9),
+    "denoise": DefenceInfo(
         "Split-and-Denoise", "denoise:SplitAndDenoise", _RATIOS, needs_text=False, needs_body=True
     ),
-    "adversarial": Entry(
+    "adversarial": DefenceInfo(
         "Adversarial training",
         "adversarial:Adversarial",
         (2, 4, 8),
         needs_training=True,
         learns=True,
     ),
-    "mid": Entry("MID", "mid:Bottleneck", (0.5, 1, 2), needs_text=False, learns=True),
-    "obfuscator": Entry("TextObfuscator", "obfuscator:TextObfuscator", _RATIOS, learns=True),
+    "mid": DefenceInfo("MID", "mid:Bottleneck", (0.5, 1, 2), needs_text=False, learns=True),
+    "obfuscator": DefenceInfo("TextObfuscator", "obfuscator:TextObfuscator", _RATIOS, learns=True),
 }
 
 

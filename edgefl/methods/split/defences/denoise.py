@@ -3,12 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl.methods.split.defences.base import Defence
-from edgefl.methods.split.defences.noise import gaussian_like, spread
+from edgefl.methods.split.defences.base import Defence, gaussian_like, spread
 
 
 class SplitAndDenoise(Defence):
-    """The strength is the size of the noise over that of the signal.
+    """Noise that the device later removes. The strength is its size over the signal's.
 
     The denoiser is linear and fitted to each answer, so the model needs no layer for it.
     """

@@ -2,12 +2,11 @@
 
 from torch import Tensor
 
-from edgefl.methods.split.defences.base import Defence
-from edgefl.methods.split.defences.noise import laplace_like, spread
+from edgefl.methods.split.defences.base import Defence, laplace_like, spread
 
 
 class Laplace(Defence):
-    """The strength is the size of the noise over that of the signal."""
+    """Laplace noise. The strength is its size over the signal's."""
 
     def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         return noised(hidden, self.strength)

@@ -12,6 +12,8 @@ ROWS_AT_ONCE = 4096
 
 
 class Lexicon:
+    """A model's token embeddings, with the distances between them."""
+
     def __init__(self, package: ModelPackage, network: Network) -> None:
         self._package, self._network = package, network
         self.moves = not package.adapters and package.spec.train.only != "head"  # in training

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from edgefl.methods.split.defences.base import Defence
-from edgefl.methods.split.defences.noise import gaussian_like, spread
+from edgefl.methods.split.defences.base import Defence, gaussian_like, spread
 
 MAX_SIGNAL = 0.9  # as a share of the variance that is sent
 FIRST_GATE = 1.0
 
 
 class Bottleneck(Defence):
-    """The strength weighs the information, in nats for each value, in the loss.
+    """An information bottleneck. The strength weighs its nats for each value in the loss.
 
     A token's noise level is read from its own activations, so the device's layers learn which
     tokens the task can spare, and the model needs no layer for that.

@@ -6,16 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl.methods.split.defences.base import Defence
+from edgefl.methods.split.defences.base import Defence, spread
 from edgefl.methods.split.defences.laplace import noised
-from edgefl.methods.split.defences.noise import spread
 
 PROTOTYPES = 100
 CLOSE_WEIGHT, AWAY_WEIGHT = 0.5, 0.1
 
 
 class TextObfuscator(Defence):
-    """The strength is the size of the noise over that of the signal, and scales both losses."""
+    """Clustering losses and noise. The strength scales both, and is noise over signal."""
 
     def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         if hidden.requires_grad and ids is not None:

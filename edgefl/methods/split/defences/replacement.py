@@ -1,9 +1,10 @@
-"""What the defences that swap tokens share. Shapes: N tokens, K candidates for each."""
+"""The defences that replace tokens. Shapes: N tokens, K candidates for each."""
 
 import math
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.methods.split.defences.base import Defence
@@ -16,10 +17,12 @@ DRAWS_AT_ONCE = 64
 BATCHES_ON_ONE_TABLE = 64
 HALVINGS = 16
 LOG_EPSILON_RANGE = (-7.0, 9.0)
+NEIGHBOURS = 20  # for CusText
+LONGEST_LIST = 1000  # for RanText
 
 
 class Replacement(Defence):
-    """The strength is the share of the vocabulary's tokens that a draw changes.
+    """Random token replacement. The strength is the share of the vocabulary that it changes.
 
     It sets the mechanism's epsilon, whose own scale differs from model to model.
     """
@@ -79,3 +82,40 @@ class Replacement(Defence):
 
     def nearest(self, distances: Tensor, limit: int) -> tuple[Tensor, Tensor]:
         return distances.topk(min(limit, len(self.lexicon.words)), largest=False)
+
+
+class SanText(Replacement):
+    """SanText (Yue et al., 2021): any token may replace a token, a near one more likely."""
+
+    def candidates(self, distances: Tensor) -> tuple[Tensor, Tensor]:
+        ids = torch.arange(distances.shape[1], device=distances.device)
+        return distances, ids.expand_as(distances)
+
+    def chances(self, distances: Tensor, epsilon: float) -> Tensor:
+        return (-epsilon / 2 * distances).softmax(1)
+
+
+class CusText(Replacement):
+    """CusText (Chen et al., 2023): one of a token's few nearest neighbours replaces it."""
+
+    def candidates(self, distances: Tensor) -> tuple[Tensor, Tensor]:
+        return self.nearest(distances, NEIGHBOURS)
+
+    def chances(self, distances: Tensor, epsilon: float) -> Tensor:
+        likeness = 1 - distances / distances[:, -1:].clamp(min=1e-12)
+        return (epsilon / 2 * likeness).softmax(1)
+
+
+class RanText(Replacement):
+    """RanText (Tong et al., 2023): one within a random distance of a token replaces it."""
+
+    def candidates(self, distances: Tensor) -> tuple[Tensor, Tensor]:
+        return self.nearest(distances, LONGEST_LIST)
+
+    def chances(self, distances: Tensor, epsilon: float) -> Tensor:
+        """Summed over the lists that a radius, the size of a Laplace draw, can make."""
+        relative = distances / distances[:, -1:].clamp(min=1e-12)
+        reaches = (-epsilon * relative).exp()  # the chance that the list has this candidate
+        ends_here = reaches - F.pad(reaches[:, 1:], (0, 1))
+        weights = (-epsilon / 2 * relative).exp()
+        return weights * (ends_here / weights.cumsum(1)).flip(1).cumsum(1).flip(1)

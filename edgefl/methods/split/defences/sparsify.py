@@ -7,7 +7,7 @@ from edgefl.methods.split.defences.base import Defence
 
 
 class Sparsify(Defence):
-    """The strength is the share of each token's values, the smallest, that become zero."""
+    """Top-k sparsification. The strength is the share of a token's values that become 0."""
 
     def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         return self._largest(hidden)

@@ -33,7 +33,7 @@ _IN_EVERY_LAYER = re.compile(r"backbone\.\w+\.distances\.")
 
 
 class Cut(Struct, frozen=True):
-    """`tail_layers` are those that a device holds, so they count only with a body."""
+    """Where a job cuts its model. `tail_layers` are a device's, so they need a body."""
 
     shape: Shape = "head-body-tail"
     head_layers: int = 1
@@ -42,7 +42,7 @@ class Cut(Struct, frozen=True):
 
 
 class SideRecord(Struct, frozen=True):
-    """What SIDE_FILE holds."""
+    """The content of SIDE_FILE: which side of which cut a package holds."""
 
     format: Literal[1]
     side: Side
@@ -64,7 +64,7 @@ def graph_file(part: Part) -> str:
 
 
 class Placement:
-    """A cut through one model. A tied tensor may lie on both sides."""
+    """Which side of a cut holds each layer and tensor. A tied tensor may lie on both."""
 
     def __init__(self, package: ModelPackage, cut: Cut) -> None:
         self.package, self.cut = package, cut

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class Guard:
-    """Changes nothing. A device calls these in order, in training and in prediction alike."""
+    """The hooks of a defence, which here change nothing. Training and prediction call them."""
 
     def tokens(self, ids: Tensor) -> Tensor:
         """The ids, of any shape, that the model reads."""

@@ -14,7 +14,10 @@ from edgefl_models.weights import Weights
 
 
 class Joined:
-    """Takes and gives the whole model's weights. Wrap `trainer.remote` to see what crosses."""
+    """A split model with both its sides in this process.
+
+    Takes and gives the whole model's weights. Wrap `trainer.remote` to see what crosses.
+    """
 
     def __init__(self, package: ModelPackage, cut: Cut, *, threads: int = 1) -> None:
         self.package, self.placement = package, Placement(package, cut)

@@ -17,7 +17,7 @@ from edgefl_models.spec import GRAPH_FILE
 
 
 class Parts(Network):
-    """Builds only what its side holds. Tensors keep the names that they have in the whole model."""
+    """The network of one side. Its tensors keep the names that they have in the whole model."""
 
     def __init__(self, placement: Placement, side: Side, runtime: Runtime) -> None:
         self.placement, self.held = placement, placement.parts(side)

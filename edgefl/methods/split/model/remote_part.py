@@ -17,7 +17,7 @@ LABELS = ("target", "in_context")
 
 
 class Remote(Protocol):
-    """All that the gateway sees of training. `share` is a micro-batch's weight in its step."""
+    """The gateway's side, as a device calls it. `share` is a micro-batch's part of its step."""
 
     def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
         """The body's output for the head's, each (T, W)."""
@@ -35,7 +35,7 @@ class Remote(Protocol):
 
 
 class RemotePart:
-    """A Remote. After `begin`, the same calls give the same bits."""
+    """The gateway's layers and optimizer. After `begin`, the same calls give the same bits."""
 
     def __init__(self, placement: Placement, runtime: Runtime | None = None) -> None:
         self.parts = Parts(placement, "gateway", runtime or Runtime())

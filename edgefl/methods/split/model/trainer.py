@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefl.methods.split.model.cut import Cut, Placement, cut_of
+from edgefl.methods.split.model.cut import Cut, Placement
 from edgefl.methods.split.model.parts import Parts
 from edgefl.methods.split.model.remote_part import LABELS, Remote
 from edgefl_models.examples import Batch
@@ -16,7 +16,10 @@ from edgefl_models.training.trainer import Trainer
 
 
 class EndsTrainer(Trainer):
-    """Set `remote` and `parts.guard`, and give `train` a `Stepping`. Options are a Trainer's."""
+    """The Trainer of a split model's device side.
+
+    Set `remote` and `parts.guard`, and give `train` a `Stepping`. Options are a Trainer's.
+    """
 
     remote: Remote
 
@@ -51,12 +54,6 @@ class EndsTrainer(Trainer):
         return loss
 
 
-def trainer_for(package: ModelPackage, **options: Any) -> Trainer:
-    """An EndsTrainer for the package that a split job gives its devices."""
-    cut = cut_of(package.folder)
-    return EndsTrainer(package, cut, **options) if cut else Trainer(package, **options)
-
-
 class Absent:
     """A Remote that hands back what it gets. It is for trying what a device's own work costs."""
 
@@ -76,6 +73,8 @@ class Absent:
 
 
 class Stepping(LocalUpdate):
+    """The local update of split learning, in which the gateway steps along with the device."""
+
     def __init__(self, trainer: EndsTrainer) -> None:
         self._trainer = trainer
 

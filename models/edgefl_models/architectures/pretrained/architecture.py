@@ -11,9 +11,9 @@ from tokenizers.processors import TemplateProcessing
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
 from edgefl_models.architectures.pretrained.conversion import calibration_ids, convert
-from edgefl_models.architectures.pretrained.layout import Layout, read_layout, write_layout
-from edgefl_models.architectures.pretrained.matrices import Holding
-from edgefl_models.architectures.pretrained.published import Published
+from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout, write_layout
+from edgefl_models.architectures.pretrained.matrices import Storage
+from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.settings import TrainSettings
@@ -30,16 +30,16 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     if not modality_of(spec).reads_tokens:
         raise EdgeflError(f'{name} reads only text. Use model.name = "transformer".')
     train = _decide_training(spec, role)
-    published = Published(name)
+    published = PublishedModel(name)
     layout = published.layout
     _check_role(spec, layout, role)
     tokenizer, vocabulary = _tokenizer(published, role)
     max_tokens = min(spec.max_tokens, layout.max_tokens or spec.max_tokens)
 
-    holding = _holding(train, Runtime())
+    storage = _storage(train, Runtime())
     ids = calibration_ids(tokenizer, vocabulary, role, layout.max_tokens or 512)
-    tensors = convert(published, role, holding, ids)
-    file, prefix = (BASE_FILE, "") if holding.frozen else (INITIAL_FILE, "backbone.")
+    tensors = convert(published, role, storage, ids)
+    file, prefix = (BASE_FILE, "") if storage.frozen else (INITIAL_FILE, "backbone.")
     save_file({prefix + name: tensor for name, tensor in tensors.items()}, folder / file)
     (folder / file).chmod(0o644)  # safetensors leaves it to its owner, who may not be who serves
     tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
@@ -49,9 +49,9 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
-    holding = _holding(spec.train, runtime)
-    backbone = PretrainedBackbone(read_layout(folder), role, holding)
-    if holding.frozen:
+    storage = _storage(spec.train, runtime)
+    backbone = PretrainedBackbone(read_layout(folder), role, storage)
+    if storage.frozen:
         backbone.load_state_dict(load_file(folder / BASE_FILE), strict=False, assign=True)
     only_adapters = spec.train.only == "adapters"
     backbone.head_lr_scale = 0.0 if only_adapters else HEAD_LR / _default_lr(spec.train)
@@ -66,9 +66,9 @@ def _default_lr(train: TrainSettings) -> float:
     return FULL_LR if _trains_every_weight(train) else ADAPTER_LR
 
 
-def _holding(train: TrainSettings, runtime: Runtime) -> Holding:
+def _storage(train: TrainSettings, runtime: Runtime) -> Storage:
     rank = 0 if train.only == "head" else train.lora_rank or 0
-    return Holding(runtime, train.bits, rank, frozen=not _trains_every_weight(train))
+    return Storage(runtime, train.bits, rank, frozen=not _trains_every_weight(train))
 
 
 def _decide_training(spec: ModelSpec, role: Role) -> TrainSettings:
@@ -81,7 +81,7 @@ def _decide_training(spec: ModelSpec, role: Role) -> TrainSettings:
     return replace(train, lora_rank=rank, lr=train.lr or _default_lr(train))
 
 
-def _check_role(spec: ModelSpec, layout: Layout, role: Role) -> None:
+def _check_role(spec: ModelSpec, layout: ModelLayout, role: Role) -> None:
     kind = "encoder-decoder" if layout.encoder_layers else "decoder"
     kind = kind if layout.decoder_layers else "masked-encoder"
     described = {
@@ -95,7 +95,7 @@ def _check_role(spec: ModelSpec, layout: Layout, role: Role) -> None:
         )
 
 
-def _tokenizer(published: Published, role: Role) -> tuple[Tokenizer, Vocabulary]:
+def _tokenizer(published: PublishedModel, role: Role) -> tuple[Tokenizer, Vocabulary]:
     found, layout = published.tokenizer(), published.layout
     tokenizer: Tokenizer = found.backend_tokenizer
     tokenizer.no_padding()

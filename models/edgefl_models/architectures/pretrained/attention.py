@@ -5,18 +5,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edgefl_models.architectures.base import Packing
-from edgefl_models.architectures.pretrained.layout import Layout
-from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
-from edgefl_models.architectures.pretrained.positions import Group, Rotation
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.positions import FusedRotary, LengthGroup
 
 
 class _Attention(nn.Module):
-    def __init__(self, layout: Layout, holding: Holding) -> None:
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
         super().__init__()
-        self.layout, self.runtime = layout, holding.runtime
+        self.layout, self.runtime = layout, storage.runtime
         self.scale = layout.head_width**-0.5 if layout.scaled_attention else 1.0
         self.inner = layout.heads * layout.head_width
-        self.output = Matrix(self.inner, layout.width, holding, bias=layout.biases, adapted=True)
+        self.output = BaseMatrix(
+            self.inner, layout.width, storage, bias=layout.biases, adapted=True
+        )
 
     def heads(self, x: Tensor, packing: Packing, *counts: int) -> list[Tensor]:
         """(T, all heads * head width) -> for each count, (B, count, L, head width)."""
@@ -44,13 +46,15 @@ class _Attention(nn.Module):
 
 
 class SelfAttention(_Attention):
-    def __init__(self, layout: Layout, holding: Holding) -> None:
-        super().__init__(layout, holding)
+    """Self-attention, with one matrix for queries, keys and values."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
+        super().__init__(layout, storage)
         outputs = self.inner + 2 * layout.key_heads * layout.head_width
-        self.inputs = Matrix(layout.width, outputs, holding, bias=layout.biases, adapted=True)
+        self.inputs = BaseMatrix(layout.width, outputs, storage, bias=layout.biases, adapted=True)
 
     def forward(
-        self, x: Tensor, groups: list[Group], rotation: Rotation | None, past: list[Tensor]
+        self, x: Tensor, groups: list[LengthGroup], rotation: FusedRotary | None, past: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         x = self.inputs(x)
         if rotation is not None:
@@ -61,7 +65,9 @@ class SelfAttention(_Attention):
         parts = zip(x.split([group.tokens for group in groups]), groups, strict=True)
         return self.output(torch.cat([self._mix(part, group, [])[0] for part, group in parts])), []
 
-    def _mix(self, x: Tensor, group: Group, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _mix(
+        self, x: Tensor, group: LengthGroup, past: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
         counts = (self.layout.heads, self.layout.key_heads, self.layout.key_heads)
         q, k, v = self.heads(x, group.packing, *counts)
         if past:
@@ -70,15 +76,17 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
-    def __init__(self, layout: Layout, holding: Holding) -> None:
-        super().__init__(layout, holding)
-        self.query = Matrix(layout.width, self.inner, holding, adapted=True)
-        self.memory = Matrix(layout.width, 2 * self.inner, holding, adapted=True)
+    """A decoder's attention to its encoder's output."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
+        super().__init__(layout, storage)
+        self.query = BaseMatrix(layout.width, self.inner, storage, adapted=True)
+        self.memory = BaseMatrix(layout.width, 2 * self.inner, storage, adapted=True)
 
     def remember(self, encoded: Tensor, packing: Packing) -> list[Tensor]:
         return self.heads(self.memory(encoded), packing, self.layout.heads, self.layout.heads)
 
-    def forward(self, x: Tensor, group: Group, memory: list[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, group: LengthGroup, memory: list[Tensor]) -> Tensor:
         assert group.memory_bias is not None
         (q,) = self.heads(self.query(x), group.packing, self.layout.heads)
         return self.output(self.attend(q, memory[0], memory[1], group.memory_bias, group.packing))

@@ -5,43 +5,42 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import WHOLE, Backbone, Packing, Stretch
+from edgefl_models.architectures.base import Backbone, Packing, Stretch
 from edgefl_models.architectures.pretrained.attention import CrossAttention
-from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, Mixture
-from edgefl_models.architectures.pretrained.layout import Layout
-from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
-from edgefl_models.architectures.pretrained.norms import Norm
-from edgefl_models.architectures.pretrained.scratch import scratch
-from edgefl_models.architectures.pretrained.stack import Stack
+from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, PretrainedMoE
+from edgefl_models.architectures.pretrained.kernels import scratch
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.stack import LayerStack, PretrainedNorm
 from edgefl_models.parameters import parameter
 from edgefl_models.spec import Role
 
 
-class Unmask(nn.Module):
+class MaskedLMHead(nn.Module):
     """The transform and the bias around a masked language model's output layer."""
 
     bias: Tensor
 
-    def __init__(self, layout: Layout, holding: Holding) -> None:
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[layout.activation].forward
-        self.dense = Matrix(layout.width, layout.width, holding, bias=True, min_bits=8)
-        self.norm = Norm(layout, holding)
-        holding.add(self, "bias", layout.vocabulary)
+        self.dense = BaseMatrix(layout.width, layout.width, storage, bias=True, min_bits=8)
+        self.norm = PretrainedNorm(layout, storage)
+        storage.add(self, "bias", layout.vocabulary)
 
-    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+    def forward(self, x: Tensor, output: BaseMatrix) -> Tensor:
         return output(self.norm(self.activation(self.dense(x)))) + self.bias
 
 
-class NewUnmask(nn.Module):
-    """Takes the place of the one that an encoder such as MiniLM was published without."""
+class NewMaskedLMHead(nn.Module):
+    """A masked-LM head to train, for an encoder such as MiniLM that was published without."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ModelLayout) -> None:
         super().__init__()
         self.change = parameter(layout.width, layout.width)
         self.prior = parameter(layout.vocabulary, lr_scale=10.0)
 
-    def forward(self, x: Tensor, output: Matrix) -> Tensor:
+    def forward(self, x: Tensor, output: BaseMatrix) -> Tensor:
         return output(x + x @ self.change) + self.prior
 
 
@@ -49,7 +48,7 @@ class _IntegerLoss(torch.autograd.Function):
     """Summed cross-entropy. The logits turn into their own gradient, in scratch memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, target: Tensor, output: Matrix) -> Tensor:
+    def forward(ctx: Any, x: Tensor, target: Tensor, output: BaseMatrix) -> Tensor:
         logits = output.product(x, scratch("wide", x, output.shape[0]))
         logits -= logits.amax(1, keepdim=True)
         right = logits.gather(1, target[:, None])
@@ -65,28 +64,29 @@ class _IntegerLoss(torch.autograd.Function):
 
 
 class PretrainedBackbone(Backbone):
-    def __init__(self, layout: Layout, role: Role, holding: Holding) -> None:
+    """A pretrained encoder, decoder or both."""
+
+    def __init__(self, layout: ModelLayout, role: Role, storage: Storage) -> None:
         super().__init__()
-        self.layout, self.role, self.runtime = layout, role, holding.runtime
+        self.layout, self.role, self.runtime = layout, role, storage.runtime
         self.width = layout.width
         self.cache_shape = (2 * layout.decoder_layers, layout.key_heads, layout.head_width)
         # Each logit shows its row's error undiluted, so the output layer keeps 8 bits.
         projects = role != "encoder"
         min_bits = 8 if projects and layout.tied_output else 4
-        self.tokens = Matrix(
-            layout.width, layout.vocabulary, holding, table=True, min_bits=min_bits
+        self.tokens = BaseMatrix(
+            layout.width, layout.vocabulary, storage, table=True, min_bits=min_bits
         )
         if layout.encoder_layers:
-            self.encoder = Stack(layout, holding, causal=False)
+            self.encoder = LayerStack(layout, storage, causal=False)
         if layout.decoder_layers and (projects or not layout.encoder_layers):
-            self.decoder = Stack(layout, holding, causal=True)
+            self.decoder = LayerStack(layout, storage, causal=True)
         if projects and not layout.tied_output:
-            self.output = Matrix(layout.width, layout.vocabulary, holding, min_bits=8)
+            self.output = BaseMatrix(layout.width, layout.vocabulary, storage, min_bits=8)
         if role == "masked-encoder":
-            self.unmask = Unmask(layout, holding) if layout.predicts_masks else NewUnmask(layout)
-
-    def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
-        return self.run_stretch(WHOLE, ids, mask, segments)[0]
+            self.unmask = (
+                MaskedLMHead(layout, storage) if layout.predicts_masks else NewMaskedLMHead(layout)
+            )
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.tokens.look_up(ids)
@@ -130,8 +130,10 @@ class PretrainedBackbone(Backbone):
             return super().summed_loss(hidden, target)
         return _IntegerLoss.apply(hidden * self.layout.output_scale, target, self._output())
 
-    def _output(self) -> Matrix:
+    def _output(self) -> BaseMatrix:
         return self.tokens if self.layout.tied_output else self.output
 
     def take_expert_counts(self) -> list[list[int]]:
-        return [module.take_counts() for module in self.modules() if isinstance(module, Mixture)]
+        return [
+            module.take_counts() for module in self.modules() if isinstance(module, PretrainedMoE)
+        ]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
-from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
-from edgefl_models.architectures.pretrained.published import Published
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.architectures.pretrained.quantization import balance_columns
 from edgefl_models.spec import Role, Vocabulary
 
@@ -22,14 +22,16 @@ _CALIBRATION_TEXT = (
 _CALIBRATION_TOKENS = 64
 
 
-def convert(published: Published, role: Role, holding: Holding, ids: Tensor) -> dict[str, Tensor]:
+def convert(
+    published: PublishedModel, role: Role, storage: Storage, ids: Tensor
+) -> dict[str, Tensor]:
     """Every tensor that comes from the published model, by its name within the backbone."""
-    quantizing = holding.frozen and holding.bits < 32
+    quantizing = storage.frozen and storage.bits < 32
     peaks = _input_peaks(published, role, ids) if quantizing else {}
-    backbone = PretrainedBackbone(published.layout, role, holding)
+    backbone = PretrainedBackbone(published.layout, role, storage)
     tensors: dict[str, Tensor] = {}
     for name, module in backbone.named_modules():
-        if isinstance(module, Matrix):
+        if isinstance(module, BaseMatrix):
             weight = published.tensor(name, "weight", module.shape)
             stored = module.stored(weight, balance_columns(weight, peaks.get(name)))
             tensors |= {f"{name}.{kind}": tensor for kind, tensor in stored.items()}
@@ -54,25 +56,25 @@ def calibration_ids(tokenizer: Tokenizer, vocabulary: Vocabulary, role: Role, li
 
 
 @torch.no_grad()
-def _input_peaks(published: Published, role: Role, ids: Tensor) -> dict[str, Tensor]:
+def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str, Tensor]:
     """The largest size of each input of each matrix, in a float32 pass."""
-    backbone = PretrainedBackbone(published.layout, role, Holding(Runtime()))
+    backbone = PretrainedBackbone(published.layout, role, Storage(Runtime()))
     peaks = {}
 
-    def fetch(name: str, matrix: Matrix, inputs: tuple[Tensor]) -> None:
+    def fetch(name: str, matrix: BaseMatrix, inputs: tuple[Tensor]) -> None:
         peaks[name] = inputs[0].abs().amax(0)
         if not matrix.table:
             matrix.weight = published.tensor(name, "weight", matrix.shape)
 
-    def drop(matrix: Matrix, *_: object) -> None:
+    def drop(matrix: BaseMatrix, *_: object) -> None:
         matrix.weight = matrix.weight.to("meta")
 
     for name, module in backbone.named_modules():
-        passing = isinstance(module, Matrix) and not module.table
+        passing = isinstance(module, BaseMatrix) and not module.table
         for kind, tensor in list(module.named_buffers(recurse=False)):
             if not (passing and kind == "weight"):
                 setattr(module, kind, published.tensor(name, kind, tuple(tensor.shape)))
-        if isinstance(module, Matrix):
+        if isinstance(module, BaseMatrix):
             module.register_forward_pre_hook(partial(fetch, name))
         if passing:
             module.register_forward_hook(drop)

@@ -1,17 +1,116 @@
-"""The supported families of models, and what each calls the modules in its files."""
+"""The supported families of models: their configurations, and the names in their files."""
 
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from edgefl_models.architectures.pretrained import configs
-from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+
+
+class Unsupported(Exception):
+    """A model has a feature that is missing here. The message names it."""
+
+
+def _refuse_if(config: Any, *options: str) -> None:
+    for option in options:
+        if getattr(config, option, False):
+            raise Unsupported(f"it sets {option}")
+
+
+def _usual(config: Any) -> dict[str, Any]:
+    heads = config.num_attention_heads
+    return {
+        "family": config.model_type,
+        "vocabulary": config.vocab_size,
+        "width": config.hidden_size,
+        "heads": heads,
+        "key_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_width": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "tied_output": config.tie_word_embeddings,
+    }
+
+
+def bert(config: Any) -> ModelLayout:
+    _refuse_if(config, "is_decoder")
+    if getattr(config, "position_embedding_type", "absolute") != "absolute":
+        raise Unsupported(f"its positions are {config.position_embedding_type}")
+    distilled = config.model_type == "distilbert"
+    return ModelLayout(
+        **_usual(config),
+        encoder_layers=config.num_hidden_layers,
+        inner_width=config.hidden_dim if distilled else config.intermediate_size,
+        activation=config.activation if distilled else config.hidden_act,
+        biases=True,
+        norm_after=True,
+        epsilon=1e-12 if distilled else config.layer_norm_eps,
+        positions="learned",
+        max_tokens=config.max_position_embeddings,
+        segments=0 if distilled else config.type_vocab_size,
+    )
+
+
+def gpt2(config: Any) -> ModelLayout:
+    _refuse_if(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
+    return ModelLayout(
+        **_usual(config),
+        decoder_layers=config.n_layer,
+        scaled_attention=config.scale_attn_weights,
+        inner_width=config.n_inner or 4 * config.n_embd,
+        activation=config.activation_function,
+        biases=True,
+        epsilon=config.layer_norm_epsilon,
+        positions="learned",
+        max_tokens=config.n_positions,
+    )
+
+
+def llama(config: Any) -> ModelLayout:
+    _refuse_if(config, "attention_bias", "mlp_bias")
+    rotary = config.rope_parameters
+    if (scaling := rotary["rope_type"]) != "default":
+        raise Unsupported(f'its rotary positions are scaled by the method "{scaling}"')
+    return ModelLayout(
+        **_usual(config),
+        decoder_layers=config.num_hidden_layers,
+        inner_width=config.intermediate_size,
+        activation=config.hidden_act,
+        gated=True,
+        experts=getattr(config, "num_local_experts", 0),
+        top_k=getattr(config, "num_experts_per_tok", 0),
+        biases=False,
+        epsilon=config.rms_norm_eps,
+        positions="rotary",
+        # Within a sliding window, attention is the usual kind.
+        max_tokens=getattr(config, "sliding_window", None) or config.max_position_embeddings,
+        rotary_base=rotary["rope_theta"],
+    )
+
+
+def t5(config: Any) -> ModelLayout:
+    return ModelLayout(
+        **{**_usual(config), "head_width": config.d_kv},
+        encoder_layers=config.num_layers,
+        decoder_layers=config.num_decoder_layers,
+        scaled_attention=False,
+        inner_width=config.d_ff,
+        activation=config.dense_act_fn,
+        gated=config.is_gated_act,
+        biases=False,
+        epsilon=config.layer_norm_epsilon,
+        positions="relative",
+        buckets=config.relative_attention_num_buckets,
+        max_distance=config.relative_attention_max_distance,
+        output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
+    )
 
 
 class Family(NamedTuple):
-    """`names` gives each module's sources, with # for a number. Several are stacked in order."""
+    """A kind of published model: how to read its configuration and find its tensors.
 
-    layout: Callable[[Any], Layout]
+    `names` gives each module's sources, with # for a number. Several are stacked in order.
+    """
+
+    layout: Callable[[Any], ModelLayout]
     prefix: str  # what a task's model puts before the names of the bare model
     names: dict[str, str]
     transposed: bool = False  # the layers' matrices are stored as (inputs, outputs)
@@ -117,15 +216,15 @@ def _t5_names(gated: bool) -> dict[str, str]:
 
 
 FAMILIES = {
-    "bert": Family(configs.bert, "bert.", _BERT),
-    "distilbert": Family(configs.bert, "distilbert.", _DISTILBERT),
-    "gpt2": Family(configs.gpt2, "transformer.", _GPT2, transposed=True),
-    "llama": Family(configs.llama, "model.", _LLAMA),
-    "mixtral": Family(configs.llama, "model.", _LLAMA),
-    "t5": Family(configs.t5, "", _t5_names(gated=False)),
+    "bert": Family(bert, "bert.", _BERT),
+    "distilbert": Family(bert, "distilbert.", _DISTILBERT),
+    "gpt2": Family(gpt2, "transformer.", _GPT2, transposed=True),
+    "llama": Family(llama, "model.", _LLAMA),
+    "mixtral": Family(llama, "model.", _LLAMA),
+    "t5": Family(t5, "", _t5_names(gated=False)),
 }
 
 
-def family_of(layout: Layout) -> Family:
+def family_of(layout: ModelLayout) -> Family:
     family = FAMILIES[layout.family]
     return family._replace(names=_t5_names(layout.gated)) if layout.family == "t5" else family

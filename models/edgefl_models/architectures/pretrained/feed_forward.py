@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgefl_models.architectures.pretrained.layout import Layout
-from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
-from edgefl_models.architectures.pretrained.scratch import scratch
+from edgefl_models.architectures.pretrained.kernels import scratch
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
 
 _aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
+    """An activation function, with its forms that write into given memory."""
+
     forward: Callable[[Tensor], Tensor]
     into: Callable[..., Tensor]  # (x, out=)
     backward_into: Callable[..., Tensor]  # (the output's gradient, x, grad_input=)
@@ -39,13 +41,15 @@ ACTIVATIONS = {
 }
 
 
-class FeedForward(nn.Module):
-    def __init__(self, layout: Layout, holding: Holding) -> None:
+class PretrainedMLP(nn.Module):
+    """A plain or gated feed-forward layer."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
         super().__init__()
         self.layout, self.activation = layout, ACTIVATIONS[layout.activation]
         widened = layout.inner_width * (2 if layout.gated else 1)
-        self.up = Matrix(layout.width, widened, holding, bias=layout.biases)
-        self.down = Matrix(layout.inner_width, layout.width, holding, bias=layout.biases)
+        self.up = BaseMatrix(layout.width, widened, storage, bias=layout.biases)
+        self.down = BaseMatrix(layout.inner_width, layout.width, storage, bias=layout.biases)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.up.bits < 32 and not self.up.runtime.exporting:
@@ -64,7 +68,7 @@ class _IntegerFeedForward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, feed: FeedForward) -> Tensor:
+    def forward(ctx: Any, x: Tensor, feed: PretrainedMLP) -> Tensor:
         ctx.feed, inner, gated = feed, feed.layout.inner_width, feed.layout.gated
         wide = feed.up.product(x, scratch("wide", x, feed.up.shape[0]))
         if ctx.needs_input_grad[0]:
@@ -89,14 +93,14 @@ class _IntegerFeedForward(torch.autograd.Function):
         return feed.up.input_gradient(wide), None
 
 
-class Mixture(nn.Module):
-    """Computes only the experts that each token chose."""
+class PretrainedMoE(nn.Module):
+    """A sparse MoE layer, which computes only the experts that each token chose."""
 
-    def __init__(self, layout: Layout, holding: Holding) -> None:
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
         super().__init__()
-        self.top_k, self.runtime = layout.top_k, holding.runtime
-        self.router = Matrix(layout.width, layout.experts, holding, min_bits=32)
-        self.experts = nn.ModuleList(FeedForward(layout, holding) for _ in range(layout.experts))
+        self.top_k, self.runtime = layout.top_k, storage.runtime
+        self.router = BaseMatrix(layout.width, layout.experts, storage, min_bits=32)
+        self.experts = nn.ModuleList(PretrainedMLP(layout, storage) for _ in range(layout.experts))
         self.counts = [0] * layout.experts
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained.quantization import LARGEST
-from edgefl_models.architectures.pretrained.scratch import scratch
 
 # From (T, K) activations and (K, N) weights, maybe a transposed view, into (T, N) float32.
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -19,6 +19,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 CLEAR_MARGIN = 1.3
 VECTORIZED_GAIN = 2.5  # over floats; only with instructions made for int8
 _VALUES_AT_ONCE = 1 << 22
+_held = threading.local()
 
 
 def _torch(activations: Tensor, weights: Tensor, out: Tensor) -> Tensor:
@@ -109,3 +110,17 @@ def scaled_product(
     rounded = scratch("rounded", x, len(scale), torch.int8).copy_(x.div_(step).round_())
     out = x.new_empty(len(x), weights.shape[1]) if out is None else out
     return kernel(rounded, weights, out).mul_(step)
+
+
+def scratch(use: str, like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """(len(like), width), valid until this thread next asks for the same use.
+
+    Fresh tensors for short-lived values would leave the heap full of holes between those that the
+    backward pass keeps: a third of the process, with a page fault for each new page.
+    """
+    buffers, shape, key = vars(_held), (len(like), width), f"{use} {like.device}"
+    size = math.prod(shape)
+    if key not in buffers or len(buffers[key]) < size:
+        # With room to grow, which costs nothing until it is touched.
+        buffers[key] = torch.empty(2 * size, dtype=dtype, device=like.device)
+    return buffers[key][:size].view(shape)

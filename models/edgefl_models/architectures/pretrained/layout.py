@@ -11,7 +11,9 @@ from edgefl_models.spec import LAYOUT_FILE
 FORMAT = 1
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class ModelLayout(msgspec.Struct, frozen=True, kw_only=True):
+    """A pretrained model's sizes and options, as LAYOUT_FILE holds them."""
+
     format: int = FORMAT
     family: str
     vocabulary: int
@@ -46,14 +48,14 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     predicts_masks: bool = False  # it was published with its masked language model's head
 
 
-def write_layout(folder: Path, layout: Layout) -> None:
+def write_layout(folder: Path, layout: ModelLayout) -> None:
     (folder / LAYOUT_FILE).write_bytes(msgspec.json.encode(layout))
 
 
-def read_layout(folder: Path) -> Layout:
+def read_layout(folder: Path) -> ModelLayout:
     path = folder / LAYOUT_FILE
     try:
-        layout = msgspec.json.decode(path.read_bytes(), type=Layout)
+        layout = msgspec.json.decode(path.read_bytes(), type=ModelLayout)
     except (OSError, msgspec.DecodeError) as error:
         raise EdgeflError(f"{path} cannot be read ({error}). Fetch the package again.") from error
     if layout.format != FORMAT:

@@ -8,18 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edgefl_models.architectures.base import Runtime
-from edgefl_models.architectures.pretrained.graph import ExportedProduct, exported_unpack
-from edgefl_models.architectures.pretrained.kernels import kernel_for, scaled_product
+from edgefl_models.architectures.pretrained.kernels import kernel_for, scaled_product, scratch
 from edgefl_models.architectures.pretrained.quantization import GROUP, quantize, unpack
-from edgefl_models.architectures.pretrained.scratch import scratch
 from edgefl_models.parameters import parameter
 
 # An adapter's second matrix starts at zero, and gains from learning faster than its first (LoRA+).
 UP_LR_SCALE = 4.0
+_ONNX_FLOAT = 1
 
 
 @dataclass(frozen=True)
-class Holding:
+class Storage:
     """How the base is held. Frozen tensors have no memory until the package's take their place."""
 
     runtime: Runtime
@@ -34,7 +33,7 @@ class Holding:
             module.register_parameter(name, parameter(*shape, quantized=quantized))
 
 
-class Matrix(nn.Module):
+class BaseMatrix(nn.Module):
     """A linear layer, or with `table` an embedding, which may be the output layer too."""
 
     weight: Tensor
@@ -48,7 +47,7 @@ class Matrix(nn.Module):
         self,
         inputs: int,
         outputs: int,
-        holding: Holding,
+        storage: Storage,
         *,
         bias: bool = False,
         adapted: bool = False,
@@ -56,22 +55,22 @@ class Matrix(nn.Module):
         min_bits: int = 4,
     ) -> None:
         super().__init__()
-        self.shape, self.table, self.runtime = (outputs, inputs), table, holding.runtime
-        self.bits = max(holding.bits, min_bits, 8 if inputs % GROUP else 4)
-        if not holding.frozen or self.bits == 32:
-            holding.add(self, "weight", outputs, inputs, quantized=self.bits < 32)
+        self.shape, self.table, self.runtime = (outputs, inputs), table, storage.runtime
+        self.bits = max(storage.bits, min_bits, 8 if inputs % GROUP else 4)
+        if not storage.frozen or self.bits == 32:
+            storage.add(self, "weight", outputs, inputs, quantized=self.bits < 32)
             self.bits = 32
         else:
             for name, shape in self._quantized_shapes().items():
-                holding.add(self, name, *shape)
+                storage.add(self, name, *shape)
         if bias:
-            holding.add(self, "bias", outputs)
+            storage.add(self, "bias", outputs)
         else:
             self.bias = None
         self.lora_a = self.lora_b = None
-        if adapted and holding.rank:
-            self.lora_a = parameter(holding.rank, inputs, std=inputs**-0.5)
-            self.lora_b = parameter(holding.rank, outputs, lr_scale=UP_LR_SCALE)
+        if adapted and storage.rank:
+            self.lora_a = parameter(storage.rank, inputs, std=inputs**-0.5)
+            self.lora_b = parameter(storage.rank, outputs, lr_scale=UP_LR_SCALE)
 
     @property
     def _by_column(self) -> bool:
@@ -142,7 +141,7 @@ class _IntegerLinear(torch.autograd.Function):
     """A frozen matrix and its adapter in one step, which adds in place and saves little."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor | None, b: Tensor, matrix: Matrix) -> Tensor:
+    def forward(ctx: Any, x: Tensor, a: Tensor | None, b: Tensor, matrix: BaseMatrix) -> Tensor:
         ctx.matrix = matrix
         y = matrix.product(x)
         if a is not None:
@@ -163,3 +162,65 @@ class _IntegerLinear(torch.autograd.Function):
             if dx is not None:
                 dx.addmm_(dnarrow, a)
         return dx, da, db, None
+
+
+def _constant(graph: Any, value: Any, dtype: torch.dtype = torch.float32) -> Any:
+    return graph.op("Constant", value_t=torch.tensor(value, dtype=dtype))
+
+
+class ExportedProduct(torch.autograd.Function):
+    """A stand-in for an integer product while a graph is traced. It computes only a shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        *_, (outputs, _), _ = arguments
+        return x.new_zeros(x.shape[0], outputs)
+
+    @staticmethod
+    def symbolic(
+        graph: Any,
+        x: Any,
+        codes: Any,
+        multipliers: Any,
+        row_scale: Any,
+        bias: Any,
+        shape: tuple[int, int],
+        by_row: bool,
+    ) -> Any:
+        result = x.type().with_sizes([None, shape[0]])
+        if multipliers is None:
+            codes = graph.op("Transpose", codes, perm_i=[1, 0]) if by_row else codes
+            y = _product_8(graph, x, codes, row_scale, result)
+        else:
+            y = _product_4(graph, x, codes, multipliers, row_scale, shape).setType(result)
+        return y if bias is None else graph.op("Add", y, bias)
+
+
+def _product_8(graph: Any, x: Any, codes: Any, row_scale: Any, result: Any) -> Any:
+    """ONNX Runtime's own dynamic quantization would share one scale among a batch's rows."""
+    peak = graph.op("ReduceMax", graph.op("Abs", x), _constant(graph, [1], torch.int64))
+    peak = graph.op("Add", peak, _constant(graph, 1e-28))
+    step, zero = _constant(graph, 1 / 127), _constant(graph, 128, torch.uint8)
+    rounded = graph.op("QuantizeLinear", graph.op("Div", x, peak), step, zero)
+    y = graph.op("com.microsoft::MatMulIntegerToFloat", rounded, codes, step, row_scale, zero)
+    return graph.op("Mul", y.setType(result), peak)
+
+
+def _product_4(
+    graph: Any, x: Any, codes: Any, multipliers: Any, row_scale: Any, shape: tuple[int, int]
+) -> Any:
+    scales = graph.op(
+        "Mul",
+        graph.op("Cast", multipliers, to_i=_ONNX_FLOAT),
+        graph.op("Unsqueeze", row_scale, _constant(graph, [1], torch.int64)),
+    )
+    return graph.op(
+        "com.microsoft::MatMulNBits", x, codes, scales,
+        N_i=shape[0], K_i=shape[1], bits_i=4, block_size_i=GROUP, accuracy_level_i=4,
+    )  # fmt: skip
+
+
+def exported_unpack(codes: Tensor, multipliers: Tensor) -> Tensor:
+    """(T, groups, GROUP / 2) bytes -> (T, groups * GROUP) floats, by looking each byte up."""
+    halves = torch.tensor([[byte % 16 - 8.0, byte // 16 - 8.0] for byte in range(256)])
+    return (halves[codes.long()] * multipliers.float()[:, :, None, None]).flatten(1)

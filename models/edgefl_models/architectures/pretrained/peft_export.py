@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from edgefl_models.architectures.pretrained.families import family_of
-from edgefl_models.architectures.pretrained.layout import Layout, read_layout
+from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 from edgefl_models.package import ModelPackage
@@ -58,7 +58,7 @@ def export_adapters(package: ModelPackage, weights: Weights, folder: Path) -> No
     write_file(folder / "adapter_config.json", json.dumps(config, indent=2).encode())
 
 
-def _cuts(layout: Layout, parts: int) -> list[int] | int:
+def _cuts(layout: ModelLayout, parts: int) -> list[int] | int:
     """Queries may be wider than keys and values. Other stacked matrices are of one size."""
     queries, keys = layout.heads * layout.head_width, layout.key_heads * layout.head_width
     return [queries, queries + keys] if parts == 3 else parts

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from edgefl_models.architectures.base import Packing
-from edgefl_models.architectures.pretrained.layout import Layout
-from edgefl_models.architectures.pretrained.scratch import scratch
+from edgefl_models.architectures.pretrained.kernels import scratch
+from edgefl_models.architectures.pretrained.layout import ModelLayout
 
 SHORTEST_IN_GROUP = 0.6  # as a share of the group's longest row
 
 
-class Group(NamedTuple):
+class LengthGroup(NamedTuple):
     """Rows that attention pads to one length. A bias broadcasts to (B, heads, L, keys)."""
 
     packing: Packing
@@ -40,14 +40,14 @@ def group_by_length(mask: Tensor) -> tuple[Packing, list[Tensor]]:
     return packing, masks
 
 
-def hiding(visible: Tensor) -> Tensor:
+def attention_bias(visible: Tensor) -> Tensor:
     return (visible.float() - 1) * 1e30
 
 
-class Rotation:
+class FusedRotary:
     """Rotary positions for packed tokens whose queries, keys and values lie side by side."""
 
-    def __init__(self, positions: Tensor, layout: Layout) -> None:
+    def __init__(self, positions: Tensor, layout: ModelLayout) -> None:
         self.half, self.heads = layout.head_width // 2, layout.heads + layout.key_heads
         self.values = layout.key_heads
         speeds = [layout.rotary_base ** (-index / self.half) for index in range(self.half)]
@@ -75,7 +75,7 @@ class Rotation:
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rotation: Rotation) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rotation: FusedRotary) -> Tensor:
         ctx.rotation = rotation
         ctx.mark_dirty(x)
         return rotation.turn(x, 1)
@@ -85,7 +85,7 @@ class _Rotate(torch.autograd.Function):
         return ctx.rotation.turn(dy.clone(memory_format=torch.contiguous_format), -1), None
 
 
-def distance_buckets(layout: Layout, causal: bool) -> list[int]:
+def distance_buckets(layout: ModelLayout, causal: bool) -> list[int]:
     """T5's bucket for each offset of key from query, from -max_distance to max_distance."""
     buckets = layout.buckets if causal else layout.buckets // 2
     exact = buckets // 2

@@ -9,10 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from edgefl_models.architectures.pretrained.configs import Unsupported
-from edgefl_models.architectures.pretrained.families import FAMILIES, family_of
+from edgefl_models.architectures.pretrained.families import FAMILIES, Unsupported, family_of
 from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS
-from edgefl_models.architectures.pretrained.layout import Layout
+from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import PRETRAINED_PREFIX
 
@@ -20,7 +19,9 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of the first BERTs' norms
 
 
-class Published:
+class PublishedModel:
+    """A pretrained model's checkpoint, read one tensor at a time."""
+
     def __init__(self, name: str) -> None:
         self.name, self._source = name, name.removeprefix(PRETRAINED_PREFIX)
         if self._source.startswith(("/", ".")) and not Path(self._source).is_dir():
@@ -100,7 +101,7 @@ class Published:
                 raise EdgeflError(f"{path} cannot be read ({error}). Fetch it again.") from error
         return files
 
-    def _as_found(self, layout: Layout) -> Layout:
+    def _as_found(self, layout: ModelLayout) -> ModelLayout:
         def has(module: str) -> bool:
             sources = self.family.names.get(module)
             return sources is not None and self._key(sources, "weight") is not None

@@ -1,38 +1,51 @@
 """An encoder's or a decoder's layers, from embedded tokens to hidden states."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from edgefl_models.architectures.base import WHOLE, Packing, Stretch
 from edgefl_models.architectures.pretrained.attention import CrossAttention, SelfAttention
-from edgefl_models.architectures.pretrained.feed_forward import FeedForward, Mixture
-from edgefl_models.architectures.pretrained.layout import Layout
-from edgefl_models.architectures.pretrained.matrices import Holding, Matrix
-from edgefl_models.architectures.pretrained.norms import Norm
+from edgefl_models.architectures.pretrained.feed_forward import PretrainedMLP, PretrainedMoE
+from edgefl_models.architectures.pretrained.kernels import scratch
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
 from edgefl_models.architectures.pretrained.positions import (
-    Group,
-    Rotation,
+    FusedRotary,
+    LengthGroup,
+    attention_bias,
     distance_buckets,
     group_by_length,
-    hiding,
 )
 
 
 class Layer(nn.Module):
-    def __init__(self, layout: Layout, holding: Holding, crossing: bool) -> None:
+    """One Transformer layer of a pretrained model."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage, crossing: bool) -> None:
         super().__init__()
         self.norm_after = layout.norm_after
-        self.attention, self.attention_norm = SelfAttention(layout, holding), Norm(layout, holding)
+        self.attention, self.attention_norm = (
+            SelfAttention(layout, storage),
+            PretrainedNorm(layout, storage),
+        )
         if crossing:
-            self.cross, self.cross_norm = CrossAttention(layout, holding), Norm(layout, holding)
-        self.feed = Mixture(layout, holding) if layout.experts else FeedForward(layout, holding)
-        self.feed_norm = Norm(layout, holding)
+            self.cross, self.cross_norm = (
+                CrossAttention(layout, storage),
+                PretrainedNorm(layout, storage),
+            )
+        self.feed = (
+            PretrainedMoE(layout, storage) if layout.experts else PretrainedMLP(layout, storage)
+        )
+        self.feed_norm = PretrainedNorm(layout, storage)
 
     def forward(
         self,
         x: Tensor,
-        groups: list[Group],
-        rotation: Rotation | None,
+        groups: list[LengthGroup],
+        rotation: FusedRotary | None,
         past: list[Tensor],
         memory: list[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
@@ -47,13 +60,15 @@ class Layer(nn.Module):
         return self.feed(self.feed_norm(x)).add_(x), present
 
 
-class Stack(nn.Module):
-    def __init__(self, layout: Layout, holding: Holding, causal: bool) -> None:
-        super().__init__()
-        self.layout, self.runtime, self.causal = layout, holding.runtime, causal
+class LayerStack(nn.Module):
+    """A pretrained encoder or decoder, with its position embeddings."""
 
-        def table(rows: int, width: int) -> Matrix:
-            return Matrix(width, rows, holding, table=True, min_bits=32)
+    def __init__(self, layout: ModelLayout, storage: Storage, causal: bool) -> None:
+        super().__init__()
+        self.layout, self.runtime, self.causal = layout, storage.runtime, causal
+
+        def table(rows: int, width: int) -> BaseMatrix:
+            return BaseMatrix(width, rows, storage, table=True, min_bits=32)
 
         if layout.positions == "learned":
             assert layout.max_tokens is not None
@@ -65,14 +80,14 @@ class Stack(nn.Module):
         count = layout.decoder_layers if causal else layout.encoder_layers
         crossing = causal and layout.encoder_layers > 0
         self.layers = nn.ModuleList(
-            nn.Module() if depth in self.runtime.absent_layers else Layer(layout, holding, crossing)
+            nn.Module() if depth in self.runtime.absent_layers else Layer(layout, storage, crossing)
             for depth in range(count)
         )
-        self.norm = Norm(layout, holding)
+        self.norm = PretrainedNorm(layout, storage)
 
     def forward(
         self,
-        tokens: Matrix,
+        tokens: BaseMatrix,
         given: Tensor,
         mask: Tensor | None,
         segments: Tensor | None = None,
@@ -98,7 +113,7 @@ class Stack(nn.Module):
         x = packing.pack(given)
         x = x if x.is_floating_point() else tokens.look_up(x)  # (T, W)
         positions = packing.pack(queries.expand(rows, length))
-        rotation = Rotation(positions, layout) if layout.positions == "rotary" else None
+        rotation = FusedRotary(positions, layout) if layout.positions == "rotary" else None
         if stretch.enters:
             x = self._enter(x, positions, None if segments is None else packing.pack(segments))
         present = []
@@ -125,11 +140,11 @@ class Stack(nn.Module):
         keys: Tensor,
         mask: Tensor | None,
         memory_mask: Tensor | None = None,
-    ) -> Group:
-        return Group(
+    ) -> LengthGroup:
+        return LengthGroup(
             packing,
             self._bias(queries, keys, mask),
-            None if memory_mask is None else hiding(memory_mask)[:, None, None],
+            None if memory_mask is None else attention_bias(memory_mask)[:, None, None],
         )
 
     def _bias(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -140,13 +155,55 @@ class Stack(nn.Module):
                 and self.layout.positions != "relative"
             ):
                 return None
-            bias = hiding(keys <= queries.unsqueeze(1))
+            bias = attention_bias(keys <= queries.unsqueeze(1))
         else:
             assert mask is not None
-            bias = hiding(mask)[:, None, None]
+            bias = attention_bias(mask)[:, None, None]
         if self.layout.positions != "relative":
             return bias
         reach = self.layout.max_distance
         buckets = torch.tensor(distance_buckets(self.layout, self.causal), device=keys.device)
         offsets = (keys - queries.unsqueeze(1)).clamp(-reach, reach) + reach
         return bias + self.distances.look_up(buckets[offsets]).permute(2, 0, 1).unsqueeze(0)
+
+
+class PretrainedNorm(nn.Module):
+    """LayerNorm in a model with biases, and otherwise RMSNorm."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
+        super().__init__()
+        self.layout = layout
+        self.lean = storage.frozen and storage.bits < 32 and not storage.runtime.exporting
+        storage.add(self, "weight", layout.width)
+        if layout.biases:
+            storage.add(self, "bias", layout.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        width, epsilon = self.layout.width, self.layout.epsilon
+        if self.layout.biases:
+            return functional.layer_norm(x, (width,), self.weight, self.bias, epsilon)
+        if self.lean:
+            return _FrozenRootMeanSquare.apply(x, self.weight, epsilon)
+        return x / (x.pow(2).mean(-1, keepdim=True) + epsilon).sqrt() * self.weight
+
+
+class _FrozenRootMeanSquare(torch.autograd.Function):
+    """On a CPU, torch's own takes three times the passes and keeps twice the bytes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_()
+        inverse = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        unit = x * inverse
+        ctx.save_for_backward(unit.bfloat16(), inverse, weight)
+        return unit.mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        unit, inverse, weight = ctx.saved_tensors
+        unit, dunit = scratch("scaled", dy, len(weight)).copy_(unit), dy * weight
+        along = (dunit * unit).mean(1, keepdim=True)
+        return dunit.addcmul_(unit, along, value=-1).mul_(inverse), None, None

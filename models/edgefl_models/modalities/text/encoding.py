@@ -29,13 +29,15 @@ class Framed(NamedTuple):
     last_text_at: int
 
 
-class _Slot(NamedTuple):
+class _TemplatePart(NamedTuple):
     text: int | None  # which text goes here, or None for special tokens
     ids: list[int]
     segment: int
 
 
 class TextEncoder:
+    """A package's tokenizer, with truncation, special tokens and padding."""
+
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         path = folder / TOKENIZER_FILE
         try:
@@ -117,9 +119,9 @@ def padded(rows: Sequence[Sequence[int]], filler: int) -> NDArray[np.int64]:
     return block
 
 
-def _template(example: Encoding) -> list[_Slot]:
+def _template(example: Encoding) -> list[_TemplatePart]:
     tokens = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
     return [
-        _Slot(text, [token[2] for token in run] if text is None else [], segment)
+        _TemplatePart(text, [token[2] for token in run] if text is None else [], segment)
         for (text, segment), run in groupby(tokens, key=lambda token: token[:2])
     ]

@@ -85,7 +85,7 @@ def prepare(tmp_path_factory):
             train=TrainSettings(**train),
             input_kind="text",
         )
-        folder = tmp_path_factory.mktemp("kit")
+        folder = tmp_path_factory.mktemp("package")
         return folder, architecture.prepare(folder, spec, role, list)
 
     return run
@@ -139,7 +139,7 @@ def package_of(published, data_of, tmp_path_factory):
     def build(name, task, **train):
         data, sample = data_of(task)
         model = ModelSettings(name=f"hf:{published(name)[1]}")
-        folder = tmp_path_factory.mktemp("kit")
+        folder = tmp_path_factory.mktemp("package")
         return build_package(
             folder, data, model, TrainSettings(batch=8, **train), sample=sample, seed=0
         )

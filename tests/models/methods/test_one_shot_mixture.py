@@ -6,7 +6,7 @@ from edgefl.methods.one_shot.model.centroids import centroids_of
 from edgefl.methods.one_shot.model.gates import centroid_gate
 from edgefl.methods.one_shot.model.generator_gate import train_gate
 from edgefl.methods.one_shot.model.graph import mixture_graph
-from edgefl.methods.one_shot.model.reference import TorchMixture, says_of
+from edgefl.methods.one_shot.model.reference import TorchMixture, routing_weights
 from edgefl_models.mixture_layout import Mixture, stacked, trunk_of
 from edgefl_models.sessions import Sessions
 from edgefl_models.spec import GRAPH_FILE
@@ -50,9 +50,9 @@ def test_the_graph_answers_as_torch_does_alone_or_in_a_batch(toy, make_bundle, n
     mixture, batch = mixture_of(toy, gate), next(toy.examples.batches(24))
     run = served(toy, mixture, make_bundle)
     expected = TorchMixture(toy.trainer.network, mixture).run(GRAPH_FILE, batch)[0]
-    np.testing.assert_allclose(run(batch), expected, rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(run(batch), expected, rtol=2e-3, atol=2e-3, equal_nan=False)
     alone = run({key: array[5:6] for key, array in batch.items()})
-    np.testing.assert_allclose(alone, expected[5:6], rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(alone, expected[5:6], rtol=2e-3, atol=2e-3, equal_nan=False)
 
 
 def test_an_expert_that_is_not_among_the_top_k_is_not_run(toy, make_bundle):
@@ -69,7 +69,7 @@ def test_an_expert_that_is_not_among_the_top_k_is_not_run(toy, make_bundle):
 
 
 def test_the_weights_do_not_jump_where_two_experts_change_places():
-    before, after = says_of(torch.tensor([[1.0, 0.5001, 0.5], [1.0, 0.5, 0.5001]]), top_k=2)
+    before, after = routing_weights(torch.tensor([[1.0, 0.5001, 0.5], [1.0, 0.5, 0.5001]]), top_k=2)
     assert (before > 0).tolist() == [True, True, False]
     assert (after > 0).tolist() == [True, False, True]
     assert (before - after).abs().max() < 1e-3

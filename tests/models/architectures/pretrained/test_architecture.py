@@ -34,17 +34,17 @@ def loss_of(score):
     ("name", "task", "settings"),
     [
         ("bare-bert", "classify", {}),
-        ("bert", "classify", {"bits": 4}),
+        pytest.param("bert", "classify", {"bits": 4}, marks=pytest.mark.slow),
         ("bert", "classify", {"lora_rank": 0}),
         ("gpt2", "regress", {}),
-        ("t5", "classify", {}),
+        pytest.param("t5", "classify", {}, marks=pytest.mark.slow),
         ("distilbert", "span-qa", {}),
         ("bert", "masked-lm", {}),
         ("bare-bert", "masked-lm", {"bits": 4}),
-        ("gpt2", "causal-lm", {"bits": 32}),
+        pytest.param("gpt2", "causal-lm", {"bits": 32}, marks=pytest.mark.slow),
         ("llama", "causal-lm", {}),
         ("mixtral", "causal-lm", {"bits": 4}),
-        ("mixtral", "classify", {}),
+        pytest.param("mixtral", "classify", {}, marks=pytest.mark.slow),
         ("gated-t5", "seq2seq", {}),
     ],
     ids=str,
@@ -89,6 +89,7 @@ def test_one_part_can_be_trained_alone(only, part, package_of, data_of):
     package = package_of("bert", "classify", only=only)
     first, weights = package.initial_weights(0), train(package, data_of("classify")[1], steps=3)[2]
     changed = [name for name in weights if not np.array_equal(weights[name], first[name])]
+    assert all(np.isfinite(tensor).all() for tensor in weights.values())
     assert changed and changed == [name for name in weights if part in name]
 
 

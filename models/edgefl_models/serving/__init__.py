@@ -23,6 +23,8 @@ INTEGER_TOLERANCE = 0.1
 
 
 class Predictor:
+    """A bundle, loaded for prediction on ONNX Runtime. It does not import torch."""
+
     def __init__(self, bundle: Path | str, *, threads: int | None = None) -> None:
         self._package = ModelPackage(Path(bundle))
         check_bundle(self._package)

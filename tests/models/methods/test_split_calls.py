@@ -111,7 +111,8 @@ def test_parallel_turns_are_averaged_on_both_sides_of_the_cut(scene_of, shape):
     assert len(scene.called()) == 2
     scene.play(1)
     for name, tensor in scene.weights.items():
-        np.testing.assert_allclose(tensor, np.mean([t[name] for t in trained], 0), atol=1e-6)
+        mean = np.mean([each[name] for each in trained], 0)
+        np.testing.assert_allclose(tensor, mean, atol=1e-6, equal_nan=False)
 
 
 @pytest.mark.parametrize("schedule", ["parallel", "sequential"])

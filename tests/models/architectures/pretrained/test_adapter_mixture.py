@@ -4,9 +4,8 @@ import torch
 
 from edgefl.methods.one_shot.model.centroids import feature_centroids
 from edgefl.methods.one_shot.model.gates import centroid_gate
-from edgefl.methods.one_shot.model.generators import generator_for
+from edgefl.methods.one_shot.model.generators import ExpertEnsemble, generator_for
 from edgefl.methods.one_shot.model.graph import mixture_graph
-from edgefl.methods.one_shot.model.panel import Panel
 from edgefl.methods.one_shot.model.reference import TorchMixture
 from edgefl_models.bundle import write_bundle
 from edgefl_models.examples import load_examples
@@ -47,7 +46,7 @@ def test_soft_tokens_give_an_experts_real_answer_and_carry_a_gradient(package_of
     package = package_of("bert", "classify", bits=8)
     experts, generator = experts_of(package), generator_for(package)
     made_up = generator(torch.tensor([0, 1, 2]))
-    panel = Panel(Trainer(package).network, Mixture(stacked(experts), {}, {}, 2))
+    panel = ExpertEnsemble(Trainer(package).network, Mixture(stacked(experts), {}, {}, 2))
     chances = panel.log_chances(made_up)
     chances[:, :, 0].sum().backward()
     assert generator.labels.weight.grad.abs().min() > 0

@@ -20,9 +20,9 @@ from split_scene import SplitScene
 
 CUTS = [
     Cut("head-body-tail", 1, 0),
-    Cut("head-body-tail", 0, 1),
+    pytest.param(Cut("head-body-tail", 0, 1), marks=pytest.mark.slow),
     Cut("head-tail", 1),
-    Cut("head-tail", 2),
+    pytest.param(Cut("head-tail", 2), marks=pytest.mark.slow),
 ]
 MODELS = [
     ("transformer", "masked-lm", 0),
@@ -105,7 +105,7 @@ def test_tuning_the_device_leaves_the_body_as_it_was(package_of, data_of):
     def moved(tune):
         joined = Joined(package, Cut("head-body-tail", 1, 0, tune))
         trained = joined.train(first, examples, seed=0, progress=0, steps=2).weights
-        return {name for name in first if (trained[name] != first[name]).any()}
+        return {name for name in first if np.abs(trained[name] - first[name]).max() > 0}
 
     assert moved("all") == set(first)
     assert moved("device") == {name for name in first if ".layers.1." not in name}
@@ -162,4 +162,4 @@ def test_a_round_moves_every_weight_even_if_one_side_has_none(package_of, data_o
     )
     first = scene.weights
     scene.play(1)
-    assert all((scene.weights[name] != first[name]).any() for name in package.shapes)
+    assert all(np.abs(scene.weights[name] - first[name]).max() > 0 for name in package.shapes)

@@ -52,7 +52,7 @@ def test_the_systems_draws_have_their_distributions():
 @pytest.mark.parametrize(
     "local_update", [DpSgd(0.1, 0.3, 1.0), SharpnessAware(), BlurLus(bound=1.0)], ids=type
 )
-def test_each_descent_learns(toy, local_update):
+def test_each_private_update_learns(toy, local_update):
     rows = toy("rows")
     first = rows.package.initial_weights(0)
     trained = rows.trainer.train(
@@ -61,7 +61,7 @@ def test_each_descent_learns(toy, local_update):
     assert rows.trainer.evaluate(trained.weights, rows.examples).value > 0.8
 
 
-def test_blur_shortens_an_update_and_lus_thins_it(toy):
+def test_blur_shortens_an_update_and_lus_sparsifies_it(toy):
     rows = toy("rows")
     first = rows.package.initial_weights(0)
 
@@ -72,5 +72,5 @@ def test_blur_shortens_an_update_and_lus_thins_it(toy):
         return subtract(done.weights, first)
 
     assert norm(update(BlurLus(0.1, keep=1))) < 0.7 * norm(update(BlurLus(10**6, keep=1)))
-    thinned = np.concatenate([each.ravel() for each in update(BlurLus(10**6)).values()])
-    assert 0.2 < np.mean(thinned != 0) < 0.31
+    sparse = np.concatenate([each.ravel() for each in update(BlurLus(10**6)).values()])
+    assert 0.2 < np.mean(sparse != 0) < 0.31

@@ -14,7 +14,7 @@ from edgefl_models.settings import TrainSettings
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.trainer import Trainer
 
-MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "serving.md"
 
 
 def test_manuals_examples_run_without_torch(toy, tmp_path):
