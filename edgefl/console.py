@@ -1,22 +1,24 @@
-"""Results go to standard output; progress and logs go to standard error."""
+"""What commands share. Results go to standard output; progress and logs go to standard error."""
 
 import json
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import typer
 
+from edgefl.arguments import Range, StrPath, as_path
 from edgefl.wire.invitation import MAX_TOKEN_BYTES, Invitation, read_token
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UntilDone = Annotated[
-    bool, typer.Option("--until-done", help="Exit once the job's last release is settled.")
+    bool, typer.Option("--until-done", help="Exit once the last release is in place or refused.")
 ]
 LogJson = Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")]
 ClientCertificate = Annotated[
@@ -29,8 +31,35 @@ Overrides = Annotated[
 ]
 
 
+RowsFile = Annotated[Path, typer.Argument(metavar="FILE", help="The rows to answer.")]
+NewBundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to write.")]
+NewParcel = Annotated[Path, typer.Argument(metavar="FILE", help="The parcel to write.")]
+
+
+def ranged(allowed: Range, help: str, panel: str | None = None) -> Any:
+    return typer.Option(min=allowed.min, max=allowed.max, help=help, rich_help_panel=panel)
+
+
 class TorchThread(threading.Thread):
     """A thread that may be inside torch, where Python's own exit would abort the process."""
+
+    # Set by the command line, which exits with os._exit and so need not wait for one.
+    dies_with_process: ClassVar[bool] = False
+
+    def interrupt(self) -> None:
+        """Waits for the thread's end, and fails its next call of a torch module to hasten that."""
+        while self.is_alive() and "torch" not in sys.modules:
+            self.join(0.05)
+        if not self.is_alive():
+            return
+        import torch
+
+        def refuse(*_: object) -> None:
+            if threading.current_thread() is self:
+                raise CancelledError
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(refuse):
+            self.join()
 
 
 class _JsonLines(logging.Formatter):
@@ -49,8 +78,24 @@ def log_to_stderr(pattern: str = "%(asctime)s %(message)s", *, as_json: bool = F
         logging.getLogger(package).setLevel(logging.INFO)
 
 
+def stop_on_signals() -> threading.Event:
+    """For a command to call before its slow imports. `--help` is spared the MQTT client."""
+    from edgefl.transport import events
+
+    return events.stop_on_signals()
+
+
 def print_json(value: object) -> None:
     print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def print_status(
+    status: dict[str, Any], as_json: bool, lines: Callable[[dict[str, Any]], Iterable[str]]
+) -> None:
+    if as_json:
+        print_json(status)
+    else:
+        print(*lines(status), sep="\n")
 
 
 def one_line(text: str) -> str:
@@ -66,13 +111,14 @@ def print_predictions(predictions: Iterable[Mapping[str, object]], as_json: bool
             print(one_line(str(answer["prediction"])))
 
 
-def given_invitation(argument: str) -> Invitation:
+def given_invitation(argument: StrPath) -> Invitation:
     """The argument is the token, its file, or - for standard input."""
     if argument == "-":
         content = sys.stdin.buffer.read(MAX_TOKEN_BYTES)
-    elif os.path.isfile(argument):  # noqa: PTH113  Path.is_file raises on a name as long as a token
-        with Path(argument).open("rb") as file:
-            content = file.read(MAX_TOKEN_BYTES)
-    else:
+    # Path.is_file raises on a name as long as a token.
+    elif isinstance(argument, str) and not os.path.isfile(as_path(argument)):  # noqa: PTH113
         return read_token(argument)
+    else:
+        with as_path(argument).open("rb") as file:
+            content = file.read(MAX_TOKEN_BYTES)
     return read_token(content.decode("utf-8-sig", errors="replace"))

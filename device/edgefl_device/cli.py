@@ -1,7 +1,5 @@
-"""`edgefl device`. Each command imports what it needs, so that `--help` and `status` are quick."""
+"""`edgefl device`: each command is options, one call of `Device`, and printing."""
 
-import os
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -12,21 +10,40 @@ from edgefl.console import (
     ClientCertificate,
     ClientKey,
     LogJson,
+    NewBundle,
+    NewParcel,
+    RowsFile,
     UntilDone,
     log_to_stderr,
+    one_line,
     print_json,
     print_predictions,
+    print_status,
+    ranged,
+    stop_on_signals,
 )
-from edgefl_device import board_cli, parcel_cli
-from edgefl_models.errors import EdgeflError
+from edgefl_device.api import DEFAULT_HTTP, RANGES, Device
+from edgefl_device.doctor.finding import Finding
 
 app = typer.Typer(help="Run a device, which trains on its own data and serves the result.")
 
+
+def _limit(name: str, help: str) -> object:
+    return ranged(RANGES[name], help, "Limits")
+
+
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The device's folder.")]
-
-
-def _amount(help: str, min: float, max: float | None = None) -> object:
-    return typer.Option(help=help, min=min, max=max, rich_help_panel="Limits")
+TokenFile = Annotated[
+    Path | None, typer.Option(help="Enrol with this token first, unless already enrolled.")
+]
+Code = Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")]
+Threads = Annotated[int | None, _limit("threads", "Threads for training; all cores by default.")]
+MemoryLimit = Annotated[int | None, _limit("memory_limit_mb", "Train within this much memory.")]
+MaxEpsilon = Annotated[
+    float | None,
+    _limit("max_epsilon", "Ceiling on what all jobs learn of a record. Remembered; inf lifts it."),
+]
+MaxDelta = Annotated[float | None, _limit("max_delta", "The ceiling's delta; 1e-5 by default.")]
 
 
 @app.command("enroll", hidden=True)
@@ -34,23 +51,18 @@ def _amount(help: str, min: float, max: float | None = None) -> object:
 def enrol(
     folder: Folder,
     token: Annotated[
-        str,
-        typer.Argument(metavar="TOKEN", help="A token or its file; - reads standard input."),
+        str, typer.Argument(metavar="TOKEN", help="A token or its file; - reads standard input.")
     ],
     cert: ClientCertificate = None,
     key: ClientKey = None,
 ) -> None:
     """Make this device's keys and join a fleet."""
-    from edgefl.console import given_invitation
-    from edgefl.transport.address import check_client_files
-    from edgefl_device import enrolment
-
-    invitation = given_invitation(token)
-    if enrolment.enrol(folder, invitation, check_client_files(cert, key)):
-        print(f"Enrolled {invitation.device} in {invitation.fleet}.")
+    name, fleet, confirmed = Device(folder).enrol(token, cert=cert, key=key)
+    if confirmed:
+        print(f"Enrolled {name} in {fleet}.")
     else:
         print(
-            f"Saved the keys of {invitation.device}. The gateway did not answer, so "
+            f"Saved the keys of {name}. The gateway did not answer, so "
             "`edgefl device run` will finish enrolling once it does."
         )
 
@@ -65,135 +77,174 @@ def run(
     validate: Annotated[
         Path | None, typer.Option(help="Held-out rows, on which a release on trial must do well.")
     ] = None,
-    token_file: Annotated[
-        Path | None, typer.Option(help="Enrol with this token first, unless already enrolled.")
-    ] = None,
+    token_file: TokenFile = None,
     log_json: LogJson = False,
-    code: Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")] = None,
+    code: Code = None,
     share_experts: Annotated[
-        bool,
-        typer.Option(
-            "--share-experts", help="With pooled experts, let peers copy those hosted here."
-        ),
+        bool, typer.Option("--share-experts", help="Let peers copy the experts hosted here.")
     ] = False,
-    threads: Annotated[
-        int | None, _amount("Threads for training; all cores by default.", min=1)
+    threads: Threads = None,
+    memory_limit_mb: MemoryLimit = None,
+    send_mb_per_day: Annotated[
+        float | None, _limit("send_mb_per_day", "Send at most this much.")
     ] = None,
-    memory_limit_mb: Annotated[int | None, _amount("Train within this much memory.", min=1)] = None,
-    send_mb_per_day: Annotated[float | None, _amount("Send at most this much.", min=0.001)] = None,
     write_mb_per_day: Annotated[
-        float | None, _amount("Write at most this much.", min=0.001)
+        float | None, _limit("write_mb_per_day", "Write at most this much.")
     ] = None,
-    pause_above_c: Annotated[float | None, _amount("Pause above this temperature.", min=1)] = None,
+    pause_above_c: Annotated[
+        float | None, _limit("pause_above_c", "Pause above this temperature.")
+    ] = None,
     pause_above_load: Annotated[
-        float | None, _amount("Pause while others use this share of the CPU.", min=0.01, max=1)
+        float | None, _limit("pause_above_load", "Pause while others use this share of the CPU.")
     ] = None,
-    max_epsilon: Annotated[
-        float | None,
-        _amount("Ceiling on what all jobs learn of a record. Remembered; inf lifts it.", min=0),
-    ] = None,
-    max_delta: Annotated[
-        float | None, _amount("The ceiling's delta; 1e-5 by default.", min=0, max=1)
-    ] = None,
+    max_epsilon: MaxEpsilon = None,
+    max_delta: MaxDelta = None,
 ) -> None:
     """Take part in the job's rounds, and keep the newest release ready to serve."""
-    from edgefl.transport.events import stop_on_signals
-
     stop = stop_on_signals()
-    from edgefl.roles.device import OwnerChoices
-    from edgefl.storage.lock import locked
-    from edgefl.training.local import TrainingOptions
-    from edgefl_device.accounts import set_ceiling
-    from edgefl_device.agent import Agent
-    from edgefl_device.allowance import Limits
-    from edgefl_device.enrolment import prepare_from_file
-    from edgefl_device.learner import DataSource
-    from edgefl_device.member import Duties
-    from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
-    from edgefl_device.status import parting_words
-    from edgefl_device.store import DeviceStore
-    from edgefl_device.training_thread import TrainingThread
-
     log_to_stderr(as_json=log_json)
-    if token_file:
-        prepare_from_file(folder, token_file)
-    store = DeviceStore(folder)
-    if data and data.resolve() == (folder / ROWS).resolve():
-        prepare_row_folder(data)
-    for path in filter(None, (data, validate, code)):
-        if not path.exists():
-            raise EdgeflError(f"{path}: no such file or folder.")
-    sent, written = (round(mb * 1e6) if mb else None for mb in (send_mb_per_day, write_mb_per_day))
-    limits = Limits(sent, written, pause_above_c, pause_above_load)
-    options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, code)
-    source = DataSource(data, TrainingThread(options)) if data else None
-    with locked(folder), closing(store.database):
-        set_ceiling(store.database, max_epsilon, max_delta)
-        duties = Duties(source, validate, limits, owner=OwnerChoices(shares_weights=share_experts))
-        Agent(store, duties).run(stop, until_done)
-        print(parting_words(store))
+    found = Device(folder).run(
+        data=data,
+        until_done=until_done,
+        validate=validate,
+        token_file=token_file,
+        code=code,
+        share_experts=share_experts,
+        threads=threads,
+        memory_limit_mb=memory_limit_mb,
+        send_mb_per_day=send_mb_per_day,
+        write_mb_per_day=write_mb_per_day,
+        pause_above_c=pause_above_c,
+        pause_above_load=pause_above_load,
+        max_epsilon=max_epsilon,
+        max_delta=max_delta,
+        stop=stop,
+    )
+    print(found["outcome"])
 
 
 @app.command()
 def status(folder: Folder, as_json: AsJson = False) -> None:
     """Show the round, the release, and what is wrong, if anything."""
-    from edgefl_device.status import read_status, status_lines
-    from edgefl_device.store import DeviceStore
+    from edgefl_device.status import status_lines
 
-    found = read_status(DeviceStore(folder))
-    if as_json:
-        print_json(found)
-    else:
-        print(*status_lines(found), sep="\n")
+    print_status(Device(folder).status(), as_json, status_lines)
 
 
 @app.command()
-def predict(
-    folder: Folder,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to answer.")],
-    as_json: AsJson = False,
-) -> None:
+def predict(folder: Folder, file: RowsFile, as_json: AsJson = False) -> None:
     """Answer each row of a file with the release that this device serves."""
-    from edgefl_device.releases import open_release
-    from edgefl_device.store import DeviceStore
-
-    store = DeviceStore(folder)
-    if (standing := store.standing()).release.refusal and not standing.served:
-        raise EdgeflError(f"{folder} has no release: {standing.release.refusal}.")
-    if not (served := standing.served):
-        raise EdgeflError(
-            f"{folder} has no release yet. Keep `edgefl device run` going until it has."
-        )
-    print_predictions(open_release(store.path_of(served)).predict_file(file), as_json)
+    print_predictions(Device(folder).predictor().predict_file(file), as_json)
 
 
 @app.command()
 def collect(
     folder: Folder,
-    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to write.")],
+    bundle: NewBundle,
     without: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Route around this host's experts.")
     ] = None,
 ) -> None:
-    """Export this device's whole model, after a job of pooled experts."""
-    from edgefl.transport.events import stop_on_signals
-
+    """Export this device's whole model, after a job in which the gateway holds none."""
     stop = stop_on_signals()
-    from edgefl_device import collecting
-    from edgefl_device.store import DeviceStore
-
     log_to_stderr()
-    store = DeviceStore(folder)
-    with closing(store.database):
-        served = collecting.collect(store, bundle, without or (), stop)
-    print(f"Wrote this device's model of round {served.version.round} to {bundle}.")
+    number = Device(folder).collect(bundle, without=without or (), stop=stop)
+    print(f"Wrote this device's model of round {number} to {bundle}.")
+
+
+@app.command()
+def serve(
+    folder: Folder,
+    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen.")] = DEFAULT_HTTP,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Fetch releases too, in place of `device run`.")
+    ] = False,
+    rows: Annotated[
+        Path | None, typer.Option(help="The folder for posted rows; DIR/rows by default.")
+    ] = None,
+    rows_mb: Annotated[
+        float, ranged(RANGES["rows_mb"], "Drop the oldest rows beyond this size.")
+    ] = 64,
+    threads: Annotated[int, ranged(RANGES["serving_threads"], "Threads for a prediction.")] = 1,
+    token_file: TokenFile = None,
+    log_json: LogJson = False,
+) -> None:
+    """Answer predictions over local HTTP, and collect labelled rows to train on."""
+    stop = stop_on_signals()
+    log_to_stderr(as_json=log_json)
+    Device(folder).serve(
+        http=http,
+        follow=follow,
+        rows=rows,
+        rows_mb=rows_mb,
+        threads=threads,
+        token_file=token_file,
+        stop=stop,
+    )
+
+
+@app.command()
+def doctor(
+    folder: Folder,
+    data: Annotated[
+        Path | None, typer.Option(help="The file or folder that this device trains on.")
+    ] = None,
+    code: Code = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that this board can train and serve, and name the fix for each failure."""
+
+    def show(finding: Finding) -> None:
+        if not as_json:
+            print(f"{finding.state:<7}  {finding.name:<10}  {one_line(finding.detail)}", flush=True)
+            if finding.fix:
+                print(f"{'':<19}  Fix: {one_line(finding.fix)}", flush=True)
+
+    diagnosis = Device(folder).doctor(data=data, code=code, on_check=show)
+    if as_json:
+        print_json(diagnosis._asdict())
+    raise typer.Exit(0 if diagnosis.ok else 1)
+
+
+@app.command()
+def unpack(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `gateway pack`.")],
+    token_file: TokenFile = None,
+) -> None:
+    """Take a job, and its release, from a file instead of the network."""
+    print(Device(folder).unpack(file, token_file=token_file))
+
+
+@app.command()
+def pack(
+    folder: Folder,
+    file: NewParcel,
+    data: Annotated[
+        Path | None, typer.Option(help="A file or folder to train on. Without it, only enrol.")
+    ] = None,
+    code: Code = None,
+    threads: Threads = None,
+    memory_limit_mb: MemoryLimit = None,
+    max_epsilon: MaxEpsilon = None,
+    max_delta: MaxDelta = None,
+) -> None:
+    """Train for a job that came as a file, and seal the upload in a file for the gateway."""
+    trained = Device(folder).pack(
+        file,
+        data=data,
+        code=code,
+        threads=threads,
+        memory_limit_mb=memory_limit_mb,
+        max_epsilon=max_epsilon,
+        max_delta=max_delta,
+    )
+    print(f"Packed this device's keys{' and its upload' * trained} in {file}")
 
 
 @app.command(hidden=True)
 def host(hosting_file: Path) -> None:
     """Run several devices in one process, for `simulate`."""
-    from edgefl.transport.events import stop_on_signals
-
     stop = stop_on_signals()
     import msgspec
 
@@ -206,7 +257,3 @@ def host(hosting_file: Path) -> None:
     hosting = msgspec.json.decode(hosting_file.read_bytes(), type=Hosting)
     code = Path(hosting.code) if hosting.code else None
     run_guests(hosting, TrainingThread(TrainingOptions(hosting.threads, code=code)), stop)
-
-
-app.add_typer(board_cli.app)
-app.add_typer(parcel_cli.app)

@@ -1,7 +1,7 @@
 """The `edgefl` command. It finds `gateway` and `device` through entry points."""
 
-import errno
 import os
+import signal
 import sys
 import threading
 from importlib.metadata import entry_points, version
@@ -10,9 +10,12 @@ from typing import Annotated
 
 import typer
 
+from edgefl import api
+from edgefl.arguments import explained
 from edgefl.bench import SUITE
-from edgefl.cli import audit, bench, broker, simulate
-from edgefl.console import AsJson, TorchThread, print_predictions
+from edgefl.cli import audit, bench, broker
+from edgefl.console import AsJson, Overrides, RowsFile, TorchThread, print_predictions
+from edgefl.tracking import MLflow, TensorBoard, Tracker
 from edgefl_models.errors import EdgeflError
 
 app = typer.Typer(
@@ -38,13 +41,66 @@ def _root(
     pass
 
 
-app.command()(simulate.simulate)
+@app.command()
+def simulate(
+    job: Annotated[
+        Path | None, typer.Argument(metavar="[JOB]", help="A job file. Without one, the demo.")
+    ] = None,
+    train: Annotated[Path | None, typer.Option(help="Data to share among the devices.")] = None,
+    test: Annotated[Path | None, typer.Option(help="Data to score the model on.")] = None,
+    overrides: Overrides = None,
+    broker: Annotated[
+        str, typer.Option(metavar="embedded|mosquitto|nats|URL", help="Start one, or use yours.")
+    ] = "embedded",
+    out: Annotated[Path, typer.Option(help="Where the model and the report go.")] = api.DEFAULT_OUT,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write the curves for TensorBoard.")
+    ] = None,
+    mlflow: Annotated[
+        str | None, typer.Option(metavar="URL|DIR", help="Also log the run to this MLflow store.")
+    ] = None,
+) -> None:
+    """Run a whole fleet on this machine."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    trackers: list[Tracker] = [TensorBoard(tensorboard)] if tensorboard else []
+    trackers += [MLflow(mlflow)] if mlflow else []
+    report = api.simulate(
+        job, settings=overrides, train=train, test=test, out=out, broker=broker, on_round=trackers
+    )
+    print(
+        f"{report.metric}: {report.score:.4f} ({report.onnx_score:.4f} on ONNX Runtime), "
+        f"{report.trainable_parameters:,} trainable parameters, {report.seconds:.0f} s"
+    )
+    if report.up_bytes:
+        beside = report.traffic_note or (
+            f"float32 would cost {report.float32_bytes / 1000:,.1f} KB each way, "
+            f"{report.float32_bytes / report.up_bytes:,.1f} times as much up."
+        )
+        print(
+            f"Per device and round: {report.up_bytes / 1000:,.1f} KB up, "
+            f"{report.down_bytes / 1000:,.1f} KB down. {beside}"
+        )
+    if report.epsilon is not None:
+        terms = "for each {unit}, at delta {delta:g}".format(**report.job["privacy"])
+        print(f"Privacy: epsilon {report.epsilon:.3g} spent {terms}.")
+    print(f"Bundle: {out / report.bundle.name}\nReport: {out / report.page.name}")
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What `simulate` wrote.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("comparison.html"),
+) -> None:
+    """Put several runs' scores against rounds and against bytes on one page."""
+    api.compare(runs, out=out)
+    print(f"Comparison: {out}")
 
 
 @app.command()
 def predict(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A model's folder.")],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to answer.")],
+    file: RowsFile,
     as_json: AsJson = False,
 ) -> None:
     """Answer each row of a file with ONNX Runtime."""
@@ -60,13 +116,6 @@ for _program in entry_points(group="edgefl.programs"):
     app.add_typer(_program.load(), name=_program.name, no_args_is_help=True)
 
 
-def explain(error: OSError) -> str:
-    place = f"{error.filename}: " if error.filename else ""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    advice = " Free some space and start again; what was committed is safe." if full else ""
-    return f"{place}{error.strerror or error}.{advice}"
-
-
 def main() -> None:
     run(app, "edgefl")
 
@@ -75,13 +124,15 @@ def run(commands: typer.Typer, name: str) -> None:
     """Exits, with an error's message in place of its traceback."""
     # The work is elementwise, and idle BLAS threads cost memory on a small board.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    TorchThread.dies_with_process = True
     status = 1
     try:
-        commands(prog_name=name)
+        with explained():
+            commands(prog_name=name)
     except SystemExit as ending:
         status = ending.code if isinstance(ending.code, int) else 0
-    except (EdgeflError, OSError) as error:
-        print(f"Error: {explain(error) if isinstance(error, OSError) else error}", file=sys.stderr)
+    except EdgeflError as error:
+        print(f"Error: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:
         print(
             f"Error: {error}. This install only serves; `pip install .` adds the rest.",

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.console import ClientCertificate, ClientKey
+from edgefl.console import AsJson, ClientCertificate, ClientKey, print_json
 
 app = typer.Typer(help="Run or check an MQTT broker.", no_args_is_help=True)
 
@@ -36,11 +36,9 @@ def check(
     timeout: Annotated[
         float, typer.Option(min=0.1, max=3600, help="Seconds to wait for a small message.")
     ] = 10.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Tell whether a broker will carry a fleet. Exits with 1 if not."""
-    import msgspec
-
     from edgefl.harness.broker_check import check_broker, describe
     from edgefl.transport.address import check_client_files, read_authority
 
@@ -50,5 +48,8 @@ def check(
         client_files=check_client_files(cert, key),
         timeout_s=timeout,
     )
-    typer.echo(msgspec.json.encode(report).decode() if as_json else describe(report))
+    if as_json:
+        print_json(report)
+    else:
+        print(describe(report))
     raise typer.Exit(0 if report.ok else 1)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import safetensors.numpy
@@ -20,6 +20,7 @@ from edgefl.job import Job, JobDict
 from edgefl.job.file import job_text
 from edgefl.methods import method_of
 from edgefl.simulation.byzantine import TAMPERING
+from edgefl.simulation.progress import Record
 from edgefl.simulation.settings import SimulateSettings
 from edgefl.storage.database import Database
 from edgefl.wire.invitation import read_token, write_token
@@ -34,7 +35,6 @@ from edgefl_models.weights_file import read_weights
 EDGEFL = [sys.executable, "-c", "import sys; del sys.path[0]; import edgefl.__main__"]
 
 AnyFleet = TypeVar("AnyFleet", bound="Fleet")
-Record = dict[str, Any]
 
 
 def edgefl(*arguments: object) -> str:

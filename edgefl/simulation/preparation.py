@@ -1,7 +1,7 @@
 """Turns a job's files into each device's share, and the data to score on."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from msgspec import structs
 from edgefl.job import BASELINES, Job
 from edgefl.job.tables import RoundSettings
 from edgefl.simulation.byzantine import flip_labels
+from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.settings import SimulateSettings
 from edgefl_models.data import Share, guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
@@ -19,11 +20,30 @@ AWAY_DEADLINE_S = 10.0
 
 
 class Prepared(NamedTuple):
+    """A job that is ready to simulate, with its data partitioned among the devices."""
+
     job: Job
     train: Path
     validation: Path | None
     test: Path
     shares: list[Share]
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Each device's data, by its name."""
+        return {share.name: share.path for share in self.shares}
+
+    def fleet(self, folder: Path, broker: str, routes: Mapping[str, str]) -> Fleet:
+        scored_on = self.validation or self.test
+        return Fleet(
+            folder,
+            self.job,
+            broker,
+            self.files,
+            sample=self.train,
+            validation=scored_on,
+            routes=routes,
+        )
 
 
 def write_digits(folder: Path) -> tuple[Path, Path]:
@@ -106,13 +126,13 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         # The test data is only plotted. It must not decide what is released.
         job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
     prepared = Prepared(job, train, validation, test, shares)
-    _prepare_bad_devices(prepared, note)
+    _prepare_byzantine_devices(prepared, note)
     return prepared
 
 
-def _prepare_bad_devices(prepared: Prepared, note: Callable[[str], None]) -> None:
+def _prepare_byzantine_devices(prepared: Prepared, note: Callable[[str], None]) -> None:
     job, bad = prepared.job, SimulateSettings.of(prepared.job).bad
-    files = {share.name: share.path for share in prepared.shares}
+    files = prepared.files
     if not bad.count:
         return
     if bad.count > len(files):

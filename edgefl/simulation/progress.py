@@ -1,20 +1,39 @@
-"""What `simulate` prints while it runs, and when it ends."""
+"""What `simulate` prints and tells its callbacks while it runs."""
 
 import sys
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from edgefl.console import one_line
 
+Record = dict[str, Any]  # of one round
+
+
+def per_device(record: Record, devices: int) -> Record:
+    """A round as the report has it: one device's bytes, and only what was measured."""
+    shared = {key: record[key] / devices for key in ("up_bytes", "down_bytes")}
+    return {
+        key: value
+        for key, value in (record | shared).items()
+        if value is not None and key != "metric"
+    }
+
 
 class Progress:
-    """One line for each round, on standard error."""
+    """A run's progress: a line for each round on standard error, and its record to `on_round`."""
 
-    def __init__(self, rounds: int, *, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        rounds: int,
+        *,
+        quiet: bool = False,
+        on_round: Sequence[Callable[[Record], object]] = (),
+    ) -> None:
         self.notes: list[str] = []
-        self._rounds, self._quiet = rounds, quiet
-        self._shown = 0
-        self._scored: set[int] = set()
+        self.last_closed = self.last_scored = 0
+        self._rounds, self._quiet, self._callbacks = rounds, quiet, on_round
+        self._waiting: dict[int, Record] = {}
+        self._passed_on = 0
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -25,38 +44,25 @@ class Progress:
         self.notes.append(text)
         self.say(text)
 
-    def on_record(self, record: dict[str, Any]) -> None:
+    def on_record(self, record: Record) -> None:
+        """A round's record comes again whenever it changes. Scores come in the rounds' order."""
         number, score = record["round"], record.get("score")
-        if number > self._shown and record["devices"]:
-            self._shown = number
+        if number > self._passed_on:
+            self._waiting[number] = record
+        if number > self.last_closed and record["devices"]:
+            self.last_closed = number
             loss = "" if record.get("loss") is None else f"loss {record['loss']:.3f}, "
             self.say(
                 f"round {number}/{self._rounds}: {record['devices']} devices, "
                 f"{loss}{record['seconds']:.1f} s"
             )
-        if score is not None and number not in self._scored:
-            self._scored.add(number)
+        if score is not None and number > self.last_scored:
+            self.last_scored = number
             self.say(f"  score after round {number}: {score:.4f}")
 
-
-def summary(report: dict[str, Any], out: Path) -> str:
-    lines = [
-        f"{report['metric']}: {report['score']:.4f} "
-        f"({report['onnx_score']:.4f} on ONNX Runtime), "
-        f"{report['trainable_parameters']:,} trainable parameters, {report['seconds']:.0f} s"
-    ]
-    if report["up_bytes"]:
-        full = report["float32_bytes"]
-        beside = report.get("traffic_note") or (
-            f"float32 would cost {full / 1000:,.1f} KB each way, "
-            f"{full / report['up_bytes']:,.1f} times as much up."
-        )
-        lines.append(
-            f"Per device and round: {report['up_bytes'] / 1000:,.1f} KB up, "
-            f"{report['down_bytes'] / 1000:,.1f} KB down. {beside}"
-        )
-    if report.get("epsilon") is not None:
-        terms = "for each {unit}, at delta {delta:g}".format(**report["job"]["privacy"])
-        lines.append(f"Privacy: epsilon {report['epsilon']:.3g} spent {terms}.")
-    lines += [f"Bundle: {out / 'model'}", f"Report: {out / 'report.html'}"]
-    return "\n".join(lines)
+    def pass_on(self, devices: int, *, up_to: int) -> None:
+        """Gives the callbacks the rounds up to that one, which will change no more."""
+        for number in sorted(each for each in self._waiting if each <= up_to):
+            record, self._passed_on = self._waiting.pop(number), number
+            for callback in self._callbacks:
+                callback(per_device(record, devices))

@@ -51,7 +51,6 @@ def edgefl_fleet(
     edgefl_broker: Broker, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[..., Fleet]]:
     """A function that starts a gateway and devices on edgefl_broker. They end with the test."""
-    from edgefl.simulation.fleet import Fleet
     from edgefl.simulation.preparation import prepare
     from edgefl.simulation.simulator import simulation_job
 
@@ -67,20 +66,12 @@ def edgefl_fleet(
         job_file, train_file = (Path(path) if path else None for path in (job, train))
         loaded = simulation_job(job_file, train_file, None, overrides)
         prepared = prepare(loaded, folder / "data", print)
-        data = {share.name: share.path for share in prepared.shares}
+        data = prepared.files
         links = link if isinstance(link, Mapping) else dict.fromkeys(data, link) if link else {}
         if unknown := sorted(links.keys() - data.keys()):
             pytest.fail(f"No device is called {unknown[0]}. The devices are {', '.join(data)}.")
-        fleet = Fleet(
-            folder,
-            prepared.job,
-            edgefl_broker.url,
-            data,
-            sample=prepared.train,
-            validation=prepared.validation or prepared.test,
-            routes={name: each.url for name, each in links.items()},
-        )
-        return fleets.enter_context(fleet)
+        routes = {name: each.url for name, each in links.items()}
+        return fleets.enter_context(prepared.fleet(folder, edgefl_broker.url, routes))
 
     with ExitStack() as fleets:
         yield start

@@ -10,8 +10,9 @@ from edgefl_models.errors import EdgeflError
 
 
 class RegionalFleet(Fleet):
-    """`gateway` and `records` are the root's, whose job counts regions where it counts devices.
+    """A fleet whose devices reach a root gateway through regional ones.
 
+    `gateway` and `records` are the root's, whose job counts regions where it counts devices.
     `regions` names the devices of each. A region waits for all of them in every round.
     """
 

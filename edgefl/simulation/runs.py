@@ -13,9 +13,9 @@ from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.privacy.ledger import ACCOUNTS, Account
 from edgefl.seeds import derive_seed
-from edgefl.simulation.fleet import Fleet, Record
+from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.preparation import Prepared
-from edgefl.simulation.progress import Progress
+from edgefl.simulation.progress import Progress, Record
 from edgefl.simulation.settings import SimulateSettings
 from edgefl.storage.database import Database
 from edgefl.training.local import ledger_in_memory, train_round, training_examples
@@ -32,9 +32,10 @@ MAX_SCORED_EXAMPLES = 1000
 
 
 class Run(NamedTuple):
-    """`records` hold the whole fleet's bytes; round 0 is the set-up.
+    """What a finished run leaves: its models, its rounds and its privacy spending.
 
-    `accounts` are the devices' ledgers. `epsilon` is the most that one, or the gateway, has spent.
+    `records` hold the whole fleet's bytes; round 0 is the set-up. `accounts` are the devices'
+    ledgers. `epsilon` is the most that one, or the gateway, has spent.
     """
 
     job: Job
@@ -60,30 +61,25 @@ def broker_url(choice: str) -> Iterator[str]:
 
 def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress) -> Run:
     job, faults = prepared.job, SimulateSettings.of(prepared.job).faults
-    data = {share.name: share.path for share in prepared.shares}
+    names = [*prepared.files]
     with ExitStack() as stack:
         url = stack.enter_context(broker_url(broker))
         links = {}
         if faults.on_link or faults.away:
             from edgefl.harness.faulty_link import FaultyLink
 
-            for name in data:
+            for name in names:
                 link = FaultyLink(url, faults, derive_seed(job.seed, "link", name))
                 links[name] = stack.enter_context(link)
-        fleet = Fleet(
-            folder,
-            job,
-            url,
-            data,
-            sample=prepared.train,
-            validation=prepared.validation or prepared.test,
-            routes={name: link.url for name, link in links.items()},
-        )
+        fleet = prepared.fleet(folder, url, {name: link.url for name, link in links.items()})
         reached = -1
 
         def on_record(record: Record) -> None:
             nonlocal reached
             progress.on_record(record)
+            # A round's bytes grow until the next one opens, and its score may come later still.
+            final = min(progress.last_closed - 1, progress.last_scored if is_scored else job.rounds)
+            progress.pass_on(len(names), up_to=final)
             if faults.away and record["round"] > reached:
                 reached = record["round"]
                 count = round(faults.away * len(links)) if reached < job.rounds else 0
@@ -91,13 +87,14 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
                 for name, link in links.items():
                     link.cut() if name in away else link.restore()
 
-        progress.say(f"Starting a gateway and {len(data)} devices on {parse_address(url)}")
+        progress.say(f"Starting a gateway and {len(names)} devices on {parse_address(url)}")
         with fleet:
             load_examples(fleet.package, prepared.test)  # a bad file must not cost the whole run
             if warning := small_fleet_warning(job, fleet.package.shapes):
                 progress.note(f"Warning: {warning}")
+            is_scored = not method_of(job).strategy(fleet.package).personal
             fleet.wait(on_record)
-    hashes: list[str | None] = [fleet.weights_sha256(name) for name in data]
+    hashes: list[str | None] = [fleet.weights_sha256(name) for name in names]
     status = fleet.status()
     if status["refusal"]:
         progress.note(
@@ -150,7 +147,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     trainer = Trainer(package, code=code_file(job.model.name))
     load_examples(package, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"
-    files = {"central": prepared.train} if central else {s.name: s.path for s in shares}
+    files = {"central": prepared.train} if central else prepared.files
     steps = job.train.steps * (len(shares) if central else 1)
     examples = {name: training_examples(job, package, path) for name, path in files.items()}
     ledgers = {name: ledger_in_memory(job) for name in files}
@@ -184,6 +181,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
             scores = [trainer.evaluate(m, scored_on, limit=limit).value for m in models.values()]
             record["score"] = sum(scores) / len(scores)
         progress.on_record(record)
+        progress.pass_on(len(shares), up_to=number)
     own = [weights_sha256(model).hex() for model in models.values()]
     hashes: list[str | None] = [None] * len(shares) if central else [*own]
     accounts = {name: ledger.account for name, ledger in ledgers.items() if ledger}

@@ -27,7 +27,7 @@ class ByzantineDevices(Struct, frozen=True, kw_only=True):
         return sum(structs.astuple(self))
 
     def among(self, names: Sequence[str]) -> dict[str, str]:
-        """The fault of each bad device. They are the fleet's last."""
+        """The fault of each Byzantine device. They are the fleet's last."""
         faults = [fault for fault, count in structs.asdict(self).items() for _ in range(count)]
         return dict(zip(names[len(names) - len(faults) :], faults, strict=True))
 

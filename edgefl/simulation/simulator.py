@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from edgefl.arguments import check_output
 from edgefl.harness.brokers import KINDS
 from edgefl.job import BASELINES, Job, JobDict
-from edgefl.job.file import load_job
+from edgefl.job.file import Overrides, load_job
 from edgefl.methods import method_of
+from edgefl.reports import REPORT_FORMAT
 from edgefl.reports.report import render_report
 from edgefl.simulation.fleet import Record
 from edgefl.simulation.preparation import DEMO_JOB, Prepared, prepare
-from edgefl.simulation.progress import Progress
+from edgefl.simulation.progress import Progress, per_device
 from edgefl.simulation.runs import Run, run_baseline, run_fleet
 from edgefl.storage.exporting import check_replaceable
 from edgefl.transport.address import parse_address
@@ -31,27 +34,52 @@ from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import ModelSpec
 
-REPORT_FORMAT = 1
-
 
 def simulation_job(
-    path: Path | None, train: Path | None, test: Path | None, overrides: Sequence[str]
+    source: Path | Mapping[str, Any] | None,
+    train: Path | None,
+    test: Path | None,
+    overrides: Overrides,
 ) -> Job:
-    """Without a job file or training data, the demo."""
-    job = load_job(path, overrides)
+    """Without a job or training data, the demo."""
+    job = load_job(source, overrides)
     if not (train or job.data.train):
-        if path:
-            raise EdgeflError(f"{path} names no training data. Set data.train, or give --train.")
+        if source:
+            name = source if isinstance(source, Path) else "The job"
+            raise EdgeflError(f"{name} names no training data. Set data.train, or give --train.")
         job = load_job(DEMO_JOB, overrides)
     given = {key: str(file.absolute()) for key, file in (("train", train), ("test", test)) if file}
     return structs.replace(job, data=structs.replace(job.data, **given))
 
 
-def run_simulation(job: Job, broker: str, out: Path, progress: Progress) -> dict[str, Any]:
-    """Writes model/, report.json and report.html into `out`, and nothing if the run fails."""
+@contextmanager
+def keeping_torch_state() -> Iterator[None]:
+    """A trainer sets torch's thread count and seed, which a caller's own models rely on."""
+    import torch
+
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def run_simulation(
+    job: Job,
+    broker: str,
+    out: Path,
+    progress: Progress,
+    data_names: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Writes model/, report.json and report.html into `out`, and nothing if the run fails.
+
+    `data_names` are what the report calls `train` or `test`, where the file is temporary.
+    """
     started = time.monotonic()
     shown_broker = broker if broker in KINDS else str(parse_address(broker))
-    _check_output(out)
+    check_output(out)
+    check_replaceable(out / "model")
     with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
         scratch = Path(name)
         prepared = prepare(job, scratch / "data", progress.note)
@@ -65,33 +93,29 @@ def run_simulation(job: Job, broker: str, out: Path, progress: Progress) -> dict
                 "that a simulation takes from the training file, nor this report's row counts."
             )
         if job.method in BASELINES:
-            run = run_baseline(prepared, scratch, progress)
+            with keeping_torch_state():
+                run = run_baseline(prepared, scratch, progress)
         else:
             run = run_fleet(prepared, broker, scratch / "fleet", progress)
+        progress.pass_on(len(prepared.shares), up_to=max(run.records))
         progress.say("Scoring the final model")
         scores, onnx_score = _score(run, prepared, scratch / "bundle", progress)
         with new_folder(out / "model") as bundle:
             write_bundle(run.package, run.models[0], bundle, link=False)
-    report = _report(prepared, run, scores) | {
+    report: dict[str, Any] = _report(prepared, run, scores) | {
         "onnx_score": onnx_score,
         "broker": None if job.method in BASELINES else shown_broker,
         "seconds": round(time.monotonic() - started, 1),
         "bundle_bytes": sum(file.stat().st_size for file in (out / "model").iterdir()),
         "notes": progress.notes,
     }
+    report["job"]["data"].update(data_names or {})
     write_file(out / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     write_file(out / "report.html", render_report(report).encode())
     return report
 
 
-def _check_output(out: Path) -> None:
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise EdgeflError(f"{nearest} is a file. --out must name a folder.")
-    check_replaceable(out / "model")
-    tempfile.TemporaryFile(dir=nearest).close()
-
-
+@keeping_torch_state()
 def _score(
     run: Run, prepared: Prepared, bundle: Path, progress: Progress
 ) -> tuple[list[Score], float]:
@@ -110,18 +134,8 @@ def _score(
         served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
         shutil.rmtree(bundle)
     evaluate = method_of(run.job).evaluate
-    return [evaluate(trainer, model, examples, progress.note) for model in run.models], fmean(
-        served
-    )
-
-
-def _per_device(record: Record, devices: int) -> Record:
-    shared = {key: record[key] / devices for key in ("up_bytes", "down_bytes")}
-    return {
-        key: value
-        for key, value in (record | shared).items()
-        if value is not None and key != "metric"
-    }
+    scores = [evaluate(trainer, model, examples, progress.note) for model in run.models]
+    return scores, fmean(served)
 
 
 def _spending(run: Run, device: str) -> Record:
@@ -132,7 +146,7 @@ def _spending(run: Run, device: str) -> Record:
 
 def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:
     job, spec, devices = run.job, run.package.spec, len(prepared.shares)
-    records = {number: _per_device(record, devices) for number, record in run.records.items()}
+    records = {number: per_device(record, devices) for number, record in run.records.items()}
     setup = records.pop(0, {"up_bytes": 0, "down_bytes": 0})
     rounds = [records[number] for number in sorted(records)]
     return {

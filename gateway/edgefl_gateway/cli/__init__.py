@@ -1,19 +1,291 @@
-"""`edgefl gateway`. Each command imports what it needs, so that `--help` and `status` are quick."""
+"""`edgefl gateway`: each command is options, one call of `Gateway`, and printing."""
 
-from collections.abc import Callable
+import shlex
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from edgefl_gateway.cli import devices, files, jobs, running, upkeep
+from edgefl.console import (
+    AsJson,
+    ClientCertificate,
+    ClientKey,
+    NewBundle,
+    NewParcel,
+    Overrides,
+    print_json,
+    print_status,
+    ranged,
+)
+from edgefl_gateway.api import RANGES, Gateway
+from edgefl_gateway.cli.running import Folder, run
 
 app = typer.Typer(help="Run the gateway, which combines the devices' updates.")
+set_up = app.command(rich_help_panel="Set up and run")
+steering = app.command(rich_help_panel="Steer the job")
+upkeep = app.command(rich_help_panel="Keys and upkeep")
+offline = app.command(rich_help_panel="Without a network")
 
-_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Set up and run": (jobs.init, devices.invite, running.run, running.status, running.export),
-    "Steer the job": (jobs.pause, jobs.resume, jobs.extend, jobs.new_job, jobs.rollback),
-    "Keys and upkeep": (devices.revoke, upkeep.rotate, upkeep.backup, upkeep.restore, upkeep.log),
-    "Without a network": (files.pack, files.unpack),
-}
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The device.")]
+BackupFile = Annotated[Path, typer.Argument(metavar="FILE", help="The backup.")]
+Sample = Annotated[
+    Path | None, typer.Option(help="Your own data, for labels, vocabulary and scaling.")
+]
+Validate = Annotated[
+    Path | None, typer.Option(help="Data on which a model must do well to be released.")
+]
+
+
+def _say(result: str, warnings: Iterable[str]) -> None:
+    print(result)
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+@set_up
+def init(
+    folder: Folder,
+    broker: Annotated[str, typer.Option(metavar="URL", help="mqtt://HOST:PORT or mqtts://...")],
+    job: Annotated[Path | None, typer.Option(help="The job file.")] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TOKEN",
+            help="In place of --job: be a region of the gateway that gave this token. "
+            "Or its file; - reads standard input.",
+        ),
+    ] = None,
+    sample: Sample = None,
+    validate: Validate = None,
+    settings: Overrides = None,
+    mosquitto: Annotated[
+        bool, typer.Option("--mosquitto", help="Also configure a Mosquitto with TLS for the fleet.")
+    ] = False,
+    certificate_days: Annotated[
+        float, ranged(RANGES["certificate_days"], "Life of a device's certificate.")
+    ] = 90,
+    ca: Annotated[
+        Path | None, typer.Option(help="PEM file of the authority behind your own broker.")
+    ] = None,
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
+    post_quantum: Annotated[
+        bool, typer.Option("--post-quantum", help="Seal with ML-KEM-768 as well as X25519.")
+    ] = False,
+    simulated: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Make a new fleet for a job, or a region under a root."""
+    made = Gateway(folder).init(
+        broker=broker,
+        job=job,
+        root=root,
+        sample=sample,
+        validate=validate,
+        settings=settings,
+        mosquitto=mosquitto,
+        certificate_days=certificate_days,
+        ca=ca,
+        cert=cert,
+        key=key,
+        post_quantum=post_quantum,
+        simulated=simulated,
+    )
+    size = f"{made.trainable_parameters:,} trainable parameters"
+    _say(f"Made {made.fleet} in {folder}: {made.task}, {size}.", made.warnings)
+    if mosquitto:
+        from edgefl_gateway.mosquitto import CONFIGURATION, FOLDER
+
+        configuration = shlex.quote(str(folder / FOLDER / CONFIGURATION))
+        print(f"Start its broker: mosquitto -d -c {configuration}")
+
+
+@set_up
+def invite(
+    folder: Folder,
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="A name for each device.")],
+    days: Annotated[float, ranged(RANGES["days"], "How long the tokens stay valid.")] = 14,
+    out: Annotated[
+        Path | None, typer.Option(help="Write NAME.token files to this folder, and print none.")
+    ] = None,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="The broker as this device reaches it.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Revoke the board that has this name now.")
+    ] = False,
+) -> None:
+    """Print a single-use token for each device."""
+    tokens = Gateway(folder).invite(*names, days=days, out=out, broker=broker, replace=replace)
+    if out is None:
+        print(*tokens.values(), sep="\n")
+
+
+set_up(run)
+
+
+@set_up
+def status(folder: Folder, as_json: AsJson = False) -> None:
+    """Show the round, the releases and the devices."""
+    from edgefl_gateway.status_text import status_lines
+
+    print_status(Gateway(folder).status(), as_json, status_lines)
+
+
+@set_up
+def export(
+    folder: Folder,
+    bundle: NewBundle,
+    last_round: Annotated[
+        bool, typer.Option("--last-round", help="The last round's model, released or not.")
+    ] = False,
+    adapters: Annotated[
+        bool, typer.Option("--adapters", help="Write the adapters in PEFT's format instead.")
+    ] = False,
+    parts: Annotated[
+        bool, typer.Option("--parts", help="Write the model's two parts as device/ and gateway/.")
+    ] = False,
+) -> None:
+    """Write the present release as a bundle; before the first release, the last round."""
+    number = Gateway(folder).export(bundle, last_round=last_round, adapters=adapters, parts=parts)
+    print(f"Wrote the model of round {number} to {bundle}")
+
+
+@steering
+def pause(folder: Folder) -> None:
+    """Open no more rounds until `resume`. Devices keep serving."""
+    Gateway(folder).pause()
+    print("Paused.")
+
+
+@steering
+def resume(folder: Folder) -> None:
+    """Go on after `pause`."""
+    Gateway(folder).resume()
+    print("Resumed.")
+
+
+@steering
+def extend(
+    folder: Folder,
+    rounds: Annotated[
+        int,
+        typer.Argument(
+            metavar="ROUNDS", min=RANGES["rounds"].min, max=RANGES["rounds"].max, help="How many."
+        ),
+    ],
+) -> None:
+    """Add rounds to the job, finished or not."""
+    job = Gateway(folder).extend(rounds)
+    _say(f"The job now has {job.rounds} rounds.", job.warnings)
+
+
+@steering
+def new_job(
+    folder: Folder,
+    job: Annotated[Path, typer.Option(help="The job file.")],
+    sample: Sample = None,
+    validate: Validate = None,
+    settings: Overrides = None,
+) -> None:
+    """Give the fleet another job. Export the present model first: the gateway drops it."""
+    new = Gateway(folder).new_job(job, sample=sample, validate=validate, settings=settings)
+    meanwhile = "Devices serve their present model until its first release."
+    _say(f"Job {new.number} is set. {meanwhile}", new.warnings)
+
+
+@steering
+def rollback(
+    folder: Folder,
+    retrain: Annotated[
+        bool, typer.Option("--retrain", help="Also go on training from those weights.")
+    ] = False,
+) -> None:
+    """Serve the release before the present one."""
+    back = Gateway(folder).rollback(retrain=retrain)
+    _say(f"Release {back.release} puts back the model of round {back.round}.", back.warnings)
+
+
+@upkeep
+def revoke(folder: Folder, name: Name) -> None:
+    """Refuse a device's updates, and keep later steps from it."""
+    note = Gateway(folder).revoke(name)
+    print(f"Revoked {name}. {note}".rstrip())
+
+
+@upkeep
+def rotate(folder: Folder) -> None:
+    """Replace the gateway's signing and sealing keys. Devices follow by themselves."""
+    Gateway(folder).rotate()
+    print("The gateway has new keys.")
+
+
+@upkeep
+def backup(folder: Folder, file: BackupFile) -> None:
+    """Write the gateway's state, keys included, to one file. It may be running."""
+    number = Gateway(folder).backup(file)
+    print(f"Backed up round {number} to {file}. It holds the fleet's keys.")
+
+
+@upkeep
+def restore(
+    folder: Folder,
+    file: BackupFile,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="The broker's address, if it has changed.")
+    ] = None,
+    last_round: Annotated[
+        int | None,
+        ranged(RANGES["last_round"], "With device-level privacy: the lost gateway's last round."),
+    ] = None,
+) -> None:
+    """Make a gateway's folder from a backup."""
+    restored = Gateway(folder).restore(file, broker=broker, last_round=last_round)
+    print(
+        f"Restored round {restored.round} to {folder}.\n"
+        "The backup knows nothing of what came after it: repeat any later revocation before you "
+        "run the gateway, and invite again the devices that enrolled later. Open invitations are "
+        f"void.\n{restored.privacy_note}".rstrip()
+    )
+
+
+@upkeep
+def log(
+    folder: Folder,
+    as_json: AsJson = False,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="HASH", help="Prove that this entry is still in the chain."),
+    ] = None,
+) -> None:
+    """Check and print the audit log."""
+    for entry in Gateway(folder).log(since=since):
+        if as_json:
+            print_json(entry)
+            continue
+        when = time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(entry.pop("time")))
+        event, chained = entry.pop("event"), entry.pop("hash")
+        details = (
+            f"{key}={','.join(value) if isinstance(value, list) else value}"
+            for key, value in entry.items()
+            if value not in ("", None)
+        )
+        print(when, event, *details, chained)
+
+
+@offline
+def pack(folder: Folder, name: Name, file: NewParcel) -> None:
+    """Seal the job, and its release if there is one, in a file for one device."""
+    release = Gateway(folder).pack(name, file)
+    print(f"Packed the job{f' and release {release}' if release else ''} for {name} in {file}")
+
+
+@offline
+def unpack(
+    folder: Folder,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="From `device pack`.")],
+) -> None:
+    """Take devices' uploads from files. `run` then adds them to the model."""
+    print(*Gateway(folder).unpack(*files), sep="\n")

@@ -1,0 +1,337 @@
+"""A device from Python. Each method imports what it needs, so that `status` is quick."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from edgefl.arguments import (
+    Data,
+    Range,
+    StrPath,
+    as_list,
+    as_path,
+    as_rows,
+    check_ranges,
+    explained,
+    optional_path,
+)
+from edgefl.console import TorchThread, given_invitation
+from edgefl.storage.lock import locked
+from edgefl_device.doctor.finding import Finding
+from edgefl_models.errors import EdgeflError
+
+if TYPE_CHECKING:
+    from edgefl_device.learner import DataSource
+    from edgefl_device.store import DeviceStore
+    from edgefl_models.serving import Predictor
+
+DEFAULT_HTTP = "127.0.0.1:8570"
+RANGES = {
+    "threads": Range(1, whole=True),
+    "memory_limit_mb": Range(1, whole=True),
+    "send_mb_per_day": Range(0.001),
+    "write_mb_per_day": Range(0.001),
+    "pause_above_c": Range(1),
+    "pause_above_load": Range(0.01, 1),
+    "max_epsilon": Range(0),
+    "max_delta": Range(0, 1),
+    "rows_mb": Range(0.001, 10**6),
+    "serving_threads": Range(1, 256, whole=True),
+}
+
+
+class Enrolment(NamedTuple):
+    """A device's place in a fleet. It is `confirmed` once the gateway has answered."""
+
+    name: str
+    fleet: str
+    confirmed: bool
+
+
+class Diagnosis(NamedTuple):
+    """The doctor's checks, each with a `name`, `state`, `detail` and `fix`. `ok` if none failed."""
+
+    ok: bool
+    checks: list[Finding]
+
+
+class Device:
+    """A device's folder, with a method for each `edgefl device` command.
+
+    It holds nothing open between calls. What cannot be done raises `EdgeflError`.
+
+    Args:
+        folder: The device's folder. `enrol` makes it.
+    """
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = as_path(folder)
+
+    @explained()
+    def enrol(
+        self, token: StrPath, *, cert: StrPath | None = None, key: StrPath | None = None
+    ) -> Enrolment:
+        """Makes this device's keys and joins a fleet. If the gateway is away, `run` finishes that.
+
+        Args:
+            token: A token from `Gateway.invite`, or its file.
+            cert: The PEM certificate that your own broker asks for.
+            key: Its key, if in another file.
+        """
+        from edgefl.transport.address import check_client_files
+        from edgefl_device.enrolment import enrol
+
+        invitation = given_invitation(token)
+        files = check_client_files(optional_path(cert), optional_path(key))
+        return Enrolment(invitation.device, invitation.fleet, enrol(self.folder, invitation, files))
+
+    def run(
+        self,
+        *,
+        data: StrPath | None = None,
+        until_done: bool = False,
+        validate: StrPath | None = None,
+        token_file: StrPath | None = None,
+        code: StrPath | None = None,
+        share_experts: bool = False,
+        threads: int | None = None,
+        memory_limit_mb: int | None = None,
+        send_mb_per_day: float | None = None,
+        write_mb_per_day: float | None = None,
+        pause_above_c: float | None = None,
+        pause_above_load: float | None = None,
+        max_epsilon: float | None = None,
+        max_delta: float | None = None,
+        stop: threading.Event | None = None,
+    ) -> dict[str, Any]:
+        """Takes part in the job's rounds, and keeps the newest release ready to serve.
+
+        Returns `status` at the end, with `outcome`, a sentence on how the job stands. Training
+        that is under way is given up after the step in hand, and repeated at the next `run`.
+
+        Args:
+            data: A file or folder to train on. Without it, the device only serves.
+            until_done: Return once the job's last release is in place or was refused.
+            validate: Held-out rows, on which a release on trial must do well.
+            token_file: Enrol with this token first, unless already enrolled.
+            code: The file of the job's own model, if it has one.
+            share_experts: Let peers copy the experts that this device hosts.
+            threads: Threads for training, all cores by default. It sets torch's own count.
+            memory_limit_mb: Train within this much memory.
+            send_mb_per_day: Send at most this much.
+            write_mb_per_day: Write at most this much.
+            pause_above_c: Pause above this temperature.
+            pause_above_load: Pause while others use this share of the CPU.
+            max_epsilon: A ceiling on what all jobs learn of a record. Remembered; inf lifts it.
+            max_delta: The ceiling's delta; 1e-5 by default.
+            stop: Set this, from any thread, to have it return.
+        """
+        from edgefl.roles.device import OwnerChoices
+        from edgefl_device.accounts import set_ceiling
+        from edgefl_device.agent import Agent
+        from edgefl_device.allowance import Limits
+        from edgefl_device.member import Duties
+        from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
+        from edgefl_device.status import parting_words
+
+        check_ranges(RANGES, send_mb_per_day=send_mb_per_day, write_mb_per_day=write_mb_per_day)
+        check_ranges(RANGES, pause_above_c=pause_above_c, pause_above_load=pause_above_load)
+        limits = Limits(
+            _in_bytes(send_mb_per_day), _in_bytes(write_mb_per_day), pause_above_c, pause_above_load
+        )
+        with self._opened(token_file) as store:
+            if data and as_path(data).resolve() == (self.folder / ROWS).resolve():
+                prepare_row_folder(as_path(data))
+            held_out, owner = _existing(validate), OwnerChoices(shares_weights=share_experts)
+            with locked(self.folder), _training(data, code, threads, memory_limit_mb) as source:
+                set_ceiling(store.database, max_epsilon, max_delta)
+                agent = Agent(store, Duties(source, held_out, limits, owner=owner))
+                agent.run(stop or threading.Event(), until_done)
+            return self.status() | {"outcome": parting_words(store)}
+
+    def status(self) -> dict[str, Any]:
+        """The round, the release and any problem, as `status --json` prints them."""
+        from edgefl_device.status import read_status
+
+        with self._opened() as store:
+            return read_status(store)
+
+    def predictor(self) -> "Predictor":
+        """The release that this device serves now, loaded for many predictions."""
+        from edgefl_device.releases import open_release
+
+        with self._opened() as store:
+            if served := (standing := store.standing()).served:
+                return open_release(store.path_of(served))
+        if standing.release.refusal:
+            raise EdgeflError(f"{self.folder} has no release: {standing.release.refusal}.")
+        raise EdgeflError(
+            f"{self.folder} has no release yet. Keep `edgefl device run` going until it has."
+        )
+
+    @explained()
+    def predict(self, rows: Data) -> list[dict[str, object]]:
+        """Answers a file, a list of dicts or a data frame with the release that it serves."""
+        if isinstance(rows, str | os.PathLike):
+            return list(self.predictor().predict_file(as_path(rows)))
+        return self.predictor().predict(as_rows("rows", rows))
+
+    @explained()
+    def serve(
+        self,
+        *,
+        http: str = DEFAULT_HTTP,
+        follow: bool = False,
+        rows: StrPath | None = None,
+        rows_mb: float = 64,
+        threads: int = 1,
+        token_file: StrPath | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """Answers predictions over local HTTP, and collects labelled rows to train on.
+
+        Args:
+            http: HOST:PORT at which to listen.
+            follow: Fetch releases too, in place of `run`. If that fails, it sets `stop`.
+            rows: The folder for posted rows; rows/ in the device's folder by default.
+            rows_mb: Drop the oldest rows beyond this size.
+            threads: Threads for a prediction.
+            token_file: Enrol with this token first, unless already enrolled.
+            stop: Set this, from any thread, to have it return.
+        """
+        from edgefl.http_server import parse_listen
+        from edgefl_device.serving.program import ServingOptions, serve
+        from edgefl_device.serving.row_folder import ROWS
+
+        RANGES["rows_mb"].check("rows_mb", rows_mb)
+        RANGES["serving_threads"].check("threads", threads)
+        posted = optional_path(rows) or self.folder / ROWS
+        options = ServingOptions(parse_listen(http), posted, round(rows_mb * 1e6), threads, follow)
+        self._enrol_from(token_file)
+        serve(self.folder, options, stop or threading.Event())
+
+    def doctor(
+        self,
+        *,
+        data: StrPath | None = None,
+        code: StrPath | None = None,
+        on_check: Callable[[Finding], object] = lambda finding: None,
+    ) -> Diagnosis:
+        """Checks that this board can train and serve, and names the fix for each failure.
+
+        Args:
+            data: The file or folder that this device trains on.
+            code: The file of the job's own model, if it has one.
+            on_check: Gets each check as it ends, as some take minutes on a small board.
+        """
+        from edgefl_device.doctor.checks import run_checks
+
+        checks = []
+        for finding in run_checks(self.folder, optional_path(data), optional_path(code)):
+            checks.append(finding)
+            on_check(finding)
+        return Diagnosis(all(finding.state != "failed" for finding in checks), checks)
+
+    def collect(
+        self, bundle: StrPath, *, without: Sequence[str] = (), stop: threading.Event | None = None
+    ) -> int:
+        """Exports this device's whole model, where the gateway holds none. Returns its round.
+
+        Args:
+            bundle: The folder to write. It replaces only an earlier bundle.
+            without: Peers whose experts to route around.
+            stop: Set this to give up. It is also set if the gateway does not answer.
+        """
+        from edgefl_device.collecting import collect
+
+        with self._opened() as store:
+            served = collect(store, as_path(bundle), as_list(without), stop or threading.Event())
+        return served.version.round
+
+    def unpack(self, file: StrPath, *, token_file: StrPath | None = None) -> str:
+        """Takes a job and its release from a file, and returns a sentence on what it held.
+
+        Args:
+            file: What `Gateway.pack` wrote.
+            token_file: Make the device's keys with this token first.
+        """
+        from edgefl_device.parcels import unpack
+
+        with self._opened(token_file) as store, locked(self.folder):
+            return unpack(store, as_path(file))
+
+    def pack(
+        self,
+        file: StrPath,
+        *,
+        data: StrPath | None = None,
+        code: StrPath | None = None,
+        threads: int | None = None,
+        memory_limit_mb: int | None = None,
+        max_epsilon: float | None = None,
+        max_delta: float | None = None,
+    ) -> bool:
+        """Trains, and seals the upload in a file for `Gateway.unpack`.
+
+        The options are those of `run`. Without `data`, the file only enrols the device.
+        Returns whether it holds an upload.
+        """
+        from edgefl_device.accounts import set_ceiling
+        from edgefl_device.parcels import pack
+
+        training = _training(data, code, threads, memory_limit_mb)
+        with self._opened() as store, locked(self.folder), training as source:
+            set_ceiling(store.database, max_epsilon, max_delta)
+            return pack(store, as_path(file), source)
+
+    def _enrol_from(self, token_file: StrPath | None) -> None:
+        if token_file:
+            from edgefl_device.enrolment import prepare_from_file
+
+            prepare_from_file(self.folder, as_path(token_file))
+
+    @contextmanager
+    def _opened(self, token_file: StrPath | None = None) -> Iterator["DeviceStore"]:
+        from edgefl_device.store import DeviceStore
+
+        with explained():
+            self._enrol_from(token_file)
+            with closing((store := DeviceStore(self.folder)).database):
+                yield store
+
+
+@contextmanager
+def _training(
+    data: StrPath | None, code: StrPath | None, threads: int | None, memory_limit_mb: int | None
+) -> Iterator["DataSource | None"]:
+    from edgefl.training.local import TrainingOptions
+    from edgefl_device.learner import DataSource
+    from edgefl_device.training_thread import TrainingThread
+
+    check_ranges(RANGES, threads=threads, memory_limit_mb=memory_limit_mb)
+    path = _existing(data)
+    options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, _existing(code))
+    if path is None:
+        yield None
+        return
+    thread = TrainingThread(options)
+    try:
+        yield DataSource(path, thread)
+    finally:
+        if not TorchThread.dies_with_process:
+            thread.close()
+            thread.interrupt()
+
+
+def _existing(given: StrPath | None) -> Path | None:
+    if (path := optional_path(given)) and not path.exists():
+        raise EdgeflError(f"{path}: no such file or folder.")
+    return path
+
+
+def _in_bytes(megabytes: float | None) -> int | None:
+    return None if megabytes is None or megabytes == math.inf else round(megabytes * 1e6)

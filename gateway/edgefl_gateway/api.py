@@ -1,0 +1,439 @@
+"""The gateway from Python. Each method imports what it needs, so that `status` is quick."""
+
+import json
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from edgefl.arguments import (
+    JobLike,
+    Range,
+    Settings,
+    StrPath,
+    as_job_source,
+    as_overrides,
+    as_path,
+    check_ranges,
+    dotted,
+    explained,
+    optional_path,
+)
+from edgefl.console import given_invitation
+from edgefl.storage.lock import interrupting
+from edgefl_models.errors import EdgeflError
+from edgefl_models.files import write_file
+
+if TYPE_CHECKING:
+    from edgefl_gateway.jobs import JobSource
+    from edgefl_gateway.store import GatewayStore
+
+log = logging.getLogger(__name__)
+
+RANGES = {
+    "certificate_days": Range(1e-5, 9000),
+    "days": Range(1e-6, 3650),
+    "rounds": Range(1, 10**6, whole=True),
+    "last_round": Range(0, whole=True),
+}
+
+
+class JobSummary(NamedTuple):
+    """A fleet's job, just after it was set or changed."""
+
+    fleet: str
+    number: int
+    task: str
+    trainable_parameters: int
+    rounds: int
+    warnings: list[str]
+
+
+class Rollback(NamedTuple):
+    """The new release that a rollback made, and the round whose model it puts back."""
+
+    release: int
+    round: int
+    warnings: list[str]
+
+
+class Restored(NamedTuple):
+    """The round that a restored gateway goes on from, and what became of its privacy budget."""
+
+    round: int
+    privacy_note: str
+
+
+class Gateway:
+    """A gateway's folder, with a method for each `edgefl gateway` command.
+
+    It holds nothing open between calls, and they may come while `run` goes on in another thread
+    or process. What cannot be done raises `EdgeflError`.
+
+    Args:
+        folder: The gateway's folder. `init` or `restore` makes it.
+    """
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = as_path(folder)
+
+    @explained()
+    def init(
+        self,
+        *,
+        broker: str,
+        job: JobLike | None = None,
+        root: StrPath | None = None,
+        sample: StrPath | None = None,
+        validate: StrPath | None = None,
+        settings: Settings | None = None,
+        mosquitto: bool = False,
+        certificate_days: float = 90,
+        ca: StrPath | None = None,
+        cert: StrPath | None = None,
+        key: StrPath | None = None,
+        post_quantum: bool = False,
+        simulated: bool = False,
+    ) -> JobSummary:
+        """Makes a new fleet for a job, or a region under a root.
+
+        Args:
+            broker: The broker's URL, as in mqtt://HOST:PORT.
+            job: A job file, or a dict of the same shape.
+            root: In place of `job`, a token or its file: be a region of the gateway that gave it.
+            sample: Your own data, for labels, vocabulary and scaling.
+            validate: Data on which a model must do well to be released.
+            settings: Changes to the job, as in `{"train.steps": 8}`.
+            mosquitto: Also configure a Mosquitto with TLS, in mosquitto/mosquitto.conf.
+            certificate_days: The life of a device's certificate for that Mosquitto.
+            ca: The PEM file of the authority behind your own broker.
+            cert: The PEM certificate that your own broker asks for.
+            key: Its key, if in another file.
+            post_quantum: Seal with ML-KEM-768 as well as X25519.
+            simulated: For the simulator: allow a job that is unfit for a deployment.
+        """
+        from edgefl.privacy.fleet_budget import small_fleet_warning
+        from edgefl.transport.address import check_client_files, parse_address, read_authority
+        from edgefl_gateway.creation import new_fleet, new_fleet_name
+        from edgefl_gateway.jobs import assign, build_job
+        from edgefl_gateway.mosquitto import private_broker
+        from edgefl_gateway.records import BrokerRecord
+        from edgefl_gateway.region.adoption import own_settings
+        from edgefl_gateway.region.joining import join_root
+
+        check_ranges(RANGES, certificate_days=certificate_days)
+        if root is None:
+            if job is None:
+                raise EdgeflError("Give --job JOB, or --root TOKEN for a regional gateway.")
+            source = _job_source(job, settings, sample, validate)._replace(simulated=simulated)
+        elif job or sample or validate:
+            raise EdgeflError("--job, --sample and --validate are the root's. Leave them out here.")
+        else:
+            invitation, own = given_invitation(root), own_settings(_as_texts(settings))
+        fleet, has_tls = new_fleet_name(), parse_address(broker).tls
+        if (ca or cert) and (mosquitto or not has_tls):
+            raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
+        if mosquitto:
+            way = private_broker(fleet, broker, certificate_days)
+        else:
+            authority = read_authority(as_path(ca)) if ca else ""
+            files = check_client_files(optional_path(cert), optional_path(key))
+            way = BrokerRecord(broker, authority, *files)
+        with new_fleet(self.folder, fleet, way, post_quantum=post_quantum) as store:
+            if root is None:
+                assign(store, build_job(store, 1, source))
+            else:
+                join_root(store, invitation, own)
+        with self._opened() as store:
+            too_small = small_fleet_warning(store.assignment().job, store.package().shapes)
+            return _summary(store, too_small)
+
+    def invite(
+        self,
+        *names: str,
+        days: float = 14,
+        out: StrPath | None = None,
+        broker: str | None = None,
+        replace: bool = False,
+    ) -> dict[str, str]:
+        """Returns a single-use token for each device, by its name.
+
+        Args:
+            names: Each of lower-case letters, digits and hyphens.
+            days: How long the tokens stay valid.
+            out: A folder in which to write NAME.token files as well.
+            broker: The broker's URL as these devices reach it.
+            replace: Revoke the board that has such a name now.
+        """
+        from edgefl_gateway.membership import invite
+
+        check_ranges(RANGES, days=days)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise EdgeflError('Give each name as an argument, as in invite("pi-1", "pi-2").')
+        folder, made = optional_path(out), dict[str, str]()
+
+        def deliver(tokens: dict[str, str]) -> None:
+            made.update(tokens)
+            if folder:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                for name, token in tokens.items():
+                    write_file(folder / f"{name}.token", f"{token}\n".encode(), 0o600)
+
+        with self._opened() as store:
+            invite(store, names, deliver, days=days, broker=broker, replacing=replace)
+        return made
+
+    @explained()
+    def run(
+        self,
+        *,
+        until_done: bool = False,
+        http: str | None = None,
+        stop: threading.Event | None = None,
+        on_record: Callable[[dict[str, Any]], object] = lambda record: None,
+    ) -> dict[str, Any]:
+        """Runs the job's rounds, from where they stopped.
+
+        Returns `status` at the end, with `outcome`, a sentence on how the job stands.
+
+        Args:
+            until_done: Return once the job's last release is in place or was refused.
+            http: HOST:PORT at which to serve the dashboard and metrics.
+            stop: Set this, from any thread, to have it return.
+            on_record: Gets a round's record, as in the status's `history`, whenever it changes:
+                as the round closes, as the next opens and as its score comes. Round 0 is the
+                set-up. The gateway waits for it, so it must be quick.
+        """
+        from edgefl_gateway.service import run_gateway
+        from edgefl_gateway.store import DASHBOARD_TOKEN
+
+        self.status()  # a folder that is no gateway's gets no lock file
+        with ExitStack() as stack:
+            if http:
+                from edgefl_gateway.dashboard import serve_dashboard
+                from edgefl_gateway.status import status_of
+
+                with self._opened() as store:
+                    token = store.dashboard_token()
+                dashboard = serve_dashboard(http, lambda: status_of(self.folder), token)
+                url, token_file = stack.enter_context(dashboard), self.folder / DASHBOARD_TOKEN
+                log.info("the dashboard is at %s; its token is in %s", url, token_file)
+
+            def announce(record: msgspec.Struct) -> None:
+                on_record(msgspec.to_builtins(record))
+
+            run_gateway(self.folder, stop or threading.Event(), until_done, announce)
+        return (status := self.status()) | {"outcome": _outcome(status)}
+
+    def status(self) -> dict[str, Any]:
+        """The round, the releases and the devices, as `status --json` prints them."""
+        from edgefl_gateway.status import read_status
+
+        with self._opened() as store:
+            return read_status(store)
+
+    def export(
+        self,
+        bundle: StrPath,
+        *,
+        last_round: bool = False,
+        adapters: bool = False,
+        parts: bool = False,
+    ) -> int:
+        """Writes the present release as a bundle, and returns its round.
+
+        Args:
+            bundle: The folder to write. It replaces only an earlier bundle.
+            last_round: Take the last round's model, released or not, as before the first release.
+            adapters: Write the adapters in PEFT's format instead.
+            parts: Write the device's and the gateway's parts of the model as device/ and gateway/.
+        """
+        from edgefl_gateway.exporting import export_model
+
+        with self._opened() as store:
+            path = as_path(bundle)
+            return export_model(store, path, adapters=adapters, parts=parts, last_round=last_round)
+
+    def pause(self) -> None:
+        """Opens no more rounds until `resume`. Devices keep serving."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        """Goes on after `pause`."""
+        self._set_paused(False)
+
+    def extend(self, rounds: int) -> JobSummary:
+        """Adds that many rounds to the job, finished or not."""
+        from edgefl_gateway.jobs import extend
+        from edgefl_gateway.privacy import more_rounds_warning
+
+        RANGES["rounds"].check("rounds", rounds)
+        with self._opened(root_only=True) as store:
+            extend(store, rounds)
+            return _summary(store, more_rounds_warning(store.assignment().job))
+
+    def new_job(
+        self,
+        job: JobLike,
+        *,
+        sample: StrPath | None = None,
+        validate: StrPath | None = None,
+        settings: Settings | None = None,
+    ) -> JobSummary:
+        """Gives the fleet another job, with arguments as for `init`.
+
+        Export the present model first: the gateway drops it.
+        """
+        from edgefl.privacy.fleet_budget import small_fleet_warning
+        from edgefl_gateway.jobs import replace_job
+
+        with self._opened(root_only=True) as store:
+            source = _job_source(job, settings, sample, validate)
+            was_private = store.assignment().job.privacy.epsilon is not None
+            replace_job(store, source)
+            adds_up = "What this job reveals of the same data adds to what the last one did."
+            too_small = small_fleet_warning(source.job, store.package().shapes)
+            return _summary(store, too_small, adds_up if was_private else "")
+
+    def rollback(self, *, retrain: bool = False) -> Rollback:
+        """Serves the release before the present one. With `retrain`, training goes on from it."""
+        from edgefl_gateway.privacy import more_rounds_warning
+        from edgefl_gateway.releases import roll_back
+
+        with self._opened(root_only=True) as store, interrupting(self.folder):
+            release = roll_back(store, retrain=retrain)
+            warning = retrain and more_rounds_warning(store.assignment().job)
+        return Rollback(release.number, release.version.round, [warning] if warning else [])
+
+    def revoke(self, name: str) -> str:
+        """Refuses a device's updates, and keeps later steps from it.
+
+        Returns what else that means for this job, or an empty text.
+        """
+        from edgefl_gateway.membership import revoke
+
+        with self._opened() as store:
+            note = store.role().revocation_note(name)
+            revoke(store, name)
+        return note
+
+    def rotate(self) -> None:
+        """Replaces the gateway's signing and sealing keys. Devices follow by themselves."""
+        from edgefl_gateway.membership import rotate_keys
+
+        with self._opened() as store, interrupting(self.folder):
+            rotate_keys(store)
+
+    def backup(self, file: StrPath) -> int:
+        """Writes the gateway's state, keys included, to one file. Returns the round it holds."""
+        from edgefl_gateway.backups import back_up
+
+        with self._opened() as store:
+            return back_up(store, as_path(file))
+
+    @explained()
+    def restore(
+        self, file: StrPath, *, broker: str | None = None, last_round: int | None = None
+    ) -> Restored:
+        """Makes the gateway's folder from a backup.
+
+        Open invitations become void. Repeat any later revocation before `run`, and invite again
+        the devices that enrolled later.
+
+        Args:
+            file: What `backup` wrote.
+            broker: The broker's URL, if it has changed.
+            last_round: With device-level privacy: the lost gateway's last round.
+        """
+        from edgefl_gateway.backups import restore
+
+        check_ranges(RANGES, last_round=last_round)
+        return Restored(*restore(as_path(file), self.folder, broker, last_round))
+
+    def log(self, *, since: str | None = None) -> Iterator[dict[str, Any]]:
+        """Yields the audit log's entries, oldest first, and checks their chain as it goes.
+
+        Args:
+            since: An entry's `hash`, which must be in the chain. Only later entries are yielded.
+        """
+        with self._opened() as store:
+            entries = store.audit.entries()
+            if since and not any(entry["hash"] == since.lower() for entry in entries):
+                raise EdgeflError(
+                    f"No entry has the hash {since}. The log was altered or restored from a backup."
+                )
+            yield from entries
+
+    def pack(self, name: str, file: StrPath) -> int | None:
+        """Seals the job in a file for a device that no network reaches.
+
+        Returns the number of the release that it also holds, if there is one for that device.
+        """
+        from edgefl_gateway.parcels import pack
+
+        with self._opened() as store:
+            return pack(store, name, as_path(file))
+
+    def unpack(self, *files: StrPath) -> list[str]:
+        """Takes the uploads that `Device.pack` wrote, all or none. Returns what became of each."""
+        from edgefl_gateway.parcels import unpack
+
+        with self._opened() as store:
+            return unpack(store, [as_path(file) for file in files])
+
+    def _set_paused(self, paused: bool) -> None:
+        from edgefl_gateway.jobs import set_paused
+
+        with self._opened() as store:
+            set_paused(store, paused)
+
+    @contextmanager
+    def _opened(self, *, root_only: bool = False) -> Iterator["GatewayStore"]:
+        from edgefl_gateway.store import GatewayStore
+
+        with explained(), closing((store := GatewayStore(self.folder)).database):
+            if root_only:
+                from edgefl_gateway.region.home import check_leads
+
+                check_leads(store)
+            yield store
+
+
+def _job_source(
+    job: JobLike, settings: Settings | None, sample: StrPath | None, validate: StrPath | None
+) -> "JobSource":
+    from edgefl.job.file import load_job
+    from edgefl_gateway.jobs import JobSource
+
+    loaded = load_job(as_job_source(job), as_overrides(settings))
+    return JobSource(loaded, optional_path(sample), optional_path(validate))
+
+
+def _as_texts(settings: Settings | None) -> list[str]:
+    if not isinstance(given := as_overrides(settings), Mapping):
+        return [*given]
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in dotted(given)]
+
+
+def _outcome(status: dict[str, Any]) -> str:
+    if not status["done"]:
+        return f"Stopped after round {status['round']}."
+    release = f"release {status['release']} is in place"
+    if status["refusal"]:
+        release = f"its release was refused: {status['refusal']}"
+    return f"Done: round {status['round']} is committed, and {release}."
+
+
+def _summary(store: "GatewayStore", *warnings: str) -> JobSummary:
+    assignment, package = store.assignment(), store.package()
+    return JobSummary(
+        store.setup().fleet,
+        assignment.number,
+        package.spec.task,
+        package.trainable_parameters,
+        assignment.job.rounds,
+        [*filter(None, warnings)],
+    )
