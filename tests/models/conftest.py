@@ -67,6 +67,12 @@ def sentence(draw):
     return [{"text": f"a {thing} is called {THINGS[thing]} here"}]
 
 
+def coloured_sentence(draw):
+    """With the same words around every thing, a decoder stalls from many seeds."""
+    colour, thing = draw.choice(list(zip(COLOURS, THINGS, strict=True)))
+    return [{"text": f"a {colour} {thing} is called {THINGS[thing]} {COLOURS[colour]}"}]
+
+
 def question(draw):
     colour = draw.choice(list(COLOURS))
     before, after = (" ".join(draw.choices(FILLERS, k=draw.randint(1, 20))) for _ in range(2))
@@ -82,12 +88,12 @@ TOYS = {
     "windows": (recording, DataSettings(**WINDOWS), "transformer", 8, 100),
     "regress": (load, DataSettings(task="regress", target="watts"), "transformer", 8, 80),
     "seq2seq": (translation, DataSettings(task="seq2seq", max_tokens=12), "moe", 8, 150),
-    "causal-lm": (sentence, DataSettings(task="causal-lm", max_tokens=16), "moe", 8, 200),
+    "causal-lm": (coloured_sentence, DataSettings(task="causal-lm", max_tokens=16), "moe", 8, 150),
     "masked-lm": (sentence, DataSettings(task="masked-lm", max_tokens=16), "transformer", 8, 300),
     "span-qa": (question, DataSettings(task="span-qa", max_tokens=20), "transformer", 8, 60),
 }
 # At 0.01 a language toy can diverge or stall, and the seed decides whether it does.
-GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.001, "masked-lm": 0.005}
+GENTLER_RATES = {"seq2seq": 0.003, "causal-lm": 0.003, "masked-lm": 0.005}
 
 
 class Toy(NamedTuple):
@@ -151,9 +157,7 @@ def toy(tmp_path_factory, make_package, make_bundle):
         train, test = ([row for _ in range(n) for row in rows_of(draw)] for n in (300, 40))
         files = write_rows(folder / "train.csv", train), write_rows(folder / "test.csv", test)
         settings = TrainSettings(bits=bits, batch=16, steps=steps, lr=GENTLER_RATES.get(name, 0.01))
-        # One layer often fails to learn to look three words back.
-        layers = 2 if name == "causal-lm" else 1
-        package = make_package(files[0], data, train=settings, name=model, layers=layers)
+        package = make_package(files[0], data, train=settings, name=model)
         trainer, examples = Trainer(package), load_examples(package, files[0])
         weights = trainer.train(
             package.initial_weights(seed), examples, seed=seed, progress=0

@@ -16,6 +16,7 @@ from edgefl.methods.split.inference import CalledStage, Inference
 from edgefl.methods.split.model.joined import Joined
 from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Infer, Labels, read_question
+from edgefl.methods.split.settings import SplitSettings
 from edgefl.rounds.catch_up import catch_up
 from edgefl.seeds import derive_seed
 from edgefl.transport.calls.caller import Failure
@@ -62,7 +63,10 @@ def test_over_the_wire_float32_gives_the_unsplit_loss_and_gradients(toy, task, s
 @pytest.mark.parametrize("task", TASKS)
 def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task, shape):
     trained, job = toy(task), job_with(shape, "split.traffic=float32")
-    joined, crossing = Joined(trained.package, job.split.cut), Crossing(job, trained.package)
+    joined, crossing = (
+        Joined(trained.package, SplitSettings.of(job).cut),
+        Crossing(job, trained.package),
+    )
     joined.load(trained.weights)
     inference, placement = (
         Inference(crossing, {RELEASE: joined.gateway.parts}.get),
@@ -89,7 +93,7 @@ def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task
 @pytest.mark.parametrize("shape", SHAPES)
 def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
     scene = scene_of(shape, "split.schedule=sequential exchange.codec=none")
-    joined, expected = Joined(scene.package, scene.job.split.cut), scene.weights
+    joined, expected = Joined(scene.package, SplitSettings.of(scene.job).cut), scene.weights
     for _ in "abc":
         (name,) = scene.called()
         seed = derive_seed(0, name, 1)
@@ -103,7 +107,7 @@ def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_parallel_turns_are_averaged_on_both_sides_of_the_cut(scene_of, shape):
     scene = scene_of(shape, "exchange.codec=none exchange.momentum=0 split.at_once=2")
-    joined, first = Joined(scene.package, scene.job.split.cut), scene.weights
+    joined, first = Joined(scene.package, SplitSettings.of(scene.job).cut), scene.weights
     trained = [
         joined.train(first, examples, seed=derive_seed(0, name, 1), progress=0).weights
         for name, examples in scene.examples.items()
@@ -237,8 +241,8 @@ def test_a_damaged_request_is_read_or_dropped():
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ("privacy.secure_sum=true", "cannot hide"),
-        ("privacy.epsilon=1", "cannot cover"),
+        ("privacy.secure_sum=true", "privacy.secure_sum cannot apply"),
+        ("privacy.epsilon=1", "privacy.epsilon cannot apply"),
         ("data.task=seq2seq", "has two"),
         ("split.head_layers=1 split.tail_layers=1", "Leave the gateway one"),
         ("split.shape=head-tail split.tail_layers=1", "the gateway has the tail"),

@@ -25,7 +25,7 @@ def test_translation_is_written_without_its_reference(toy):
 
 
 def test_text_is_continued(toy):
-    assert answer(toy("causal-lm"), text="a pump is").startswith(" called Pumpe here\n")
+    assert answer(toy("causal-lm"), text="a red lamp is").startswith(" called Lampe rot\n")
 
 
 def test_blank_is_filled(toy):
