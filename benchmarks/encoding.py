@@ -20,9 +20,8 @@ def measure_encoding(values: int = 10_000_000) -> dict[str, float]:
     settings = ExchangeSettings(keep_up=KEEP)
     codec = make_exchange(Job(exchange=settings), Trainables({"weight": tensor.shape})).up
     payload = codec.encode(update, b"")
-    copy = min(timeit.repeat(tensor.copy, number=1, repeat=REPEATS))
-    encode = min(timeit.repeat(lambda: codec.encode(update, b""), number=1, repeat=REPEATS))
-    decode = min(timeit.repeat(lambda: codec.decode(payload), number=1, repeat=REPEATS))
+    work = tensor.copy, lambda: codec.encode(update, b""), lambda: codec.decode(payload)
+    copy, encode, decode = (min(timeit.repeat(each, number=1, repeat=REPEATS)) for each in work)
     return {
         "values": values,
         "keep": KEEP,

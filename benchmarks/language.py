@@ -1,14 +1,14 @@
 """Fleets that learn to translate, and to continue a text."""
 
 import math
-import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.learning import compared
-from edgefl.bench.reference_jobs import Figures, figures_of, reference_job, simulated
+from edgefl.bench import Figures
+from edgefl.bench.measuring import logged, scratch_folder
+from edgefl.bench.reference_jobs import figures_of, reference_job, simulated
 from edgefl.job import Job
 from edgefl_models.data import hold_out, read_table
 from edgefl_models.examples import NO_TARGET, load_examples
@@ -48,8 +48,7 @@ def measure_trustformer(data_dir: Path | None) -> Figures:
             said = [str(answer["prediction"]) for answer in Predictor(bundle).predict_file(test)]
         meant = list(read_table(test, text=["target"]).text["target"])
         extras = {"meteor": _meteor(said, meant), "bertscore": _bertscore(said, meant)}
-        print(f"{name}: {extras}", file=sys.stderr)
-        results[name] = figures | extras
+        results[name] = figures | logged(name, extras)
     return results
 
 
@@ -87,8 +86,8 @@ def measure_shakespeare(data_dir: Path | None) -> Figures:
 
 def _bigram_loss(job: Job, package: ModelPackage) -> float:
     """Interpolated Kneser-Ney, on the same tokens and the same held-out text."""
-    with tempfile.TemporaryDirectory() as folder:
-        files = hold_out(Path(str(job.data.train)), package.spec.data, Path(folder), job.seed)
+    with scratch_folder() as folder:
+        files = hold_out(Path(str(job.data.train)), package.spec.data, folder, job.seed)
         train, test = (_pairs(package, file) for file in files)
     seen = Counter[int]()
     for (first, _), count in train.items():

@@ -1,10 +1,11 @@
 """How well whole fleets learn, and for how many bytes, beside their baselines."""
 
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from edgefl.bench.reference_jobs import Figures, figures_of, simulated
-from edgefl.simulation.simulator import simulation_job
+from edgefl.bench import Figures
+from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures
 
 UNCOMPRESSED = ("exchange.codec=none", "train.bits=32")
 SEEDS = (0, 1, 2)
@@ -36,13 +37,11 @@ def _over_seeds(data_dir: Path | None, *changes: str) -> Figures:
 
 def measure_demo() -> Figures:
     """Also what a release costs: the same run again, with one after every round."""
-    runs = []
-    for every in (10**6, 1):
-        job = simulation_job(None, None, None, [f"round.release_every={every}"])
-        with simulated(job, f"demo, release_every={every}") as (figures, _):
-            runs.append(figures)
+    changes = [f"round.release_every={every}" for every in (10**6, 1)]
+    runs = [main_figures(demo_job(change), f"demo, {change}") for change in changes]
+    rounds = demo_job().rounds
     extra = sum(runs[1][key] - runs[0][key] for key in ("up_bytes", "down_bytes"))
-    return runs[0] | {"release_bytes": extra * job.rounds / (job.rounds - 1)}
+    return runs[0] | {"release_bytes": extra * rounds / (rounds - 1)}
 
 
 def measure_intents(data_dir: Path | None) -> Figures:
@@ -51,9 +50,7 @@ def measure_intents(data_dir: Path | None) -> Figures:
 
 
 def measure_intents_moe(data_dir: Path | None) -> Figures:
-    def run(*changes: str) -> Figures:
-        return figures_of("intents-scratch", data_dir, "model.name=moe", *changes)
-
+    run = partial(figures_of, "intents-scratch", data_dir, "model.name=moe")
     return compared(run(), run(*UNCOMPRESSED)) | {"local": run("method=local")}
 
 
@@ -84,7 +81,7 @@ def measure_curve(data_dir: Path | None) -> Figures:
 
 def _beside_baselines(name: str, data_dir: Path | None) -> Figures:
     methods = ("federated", "central", "local")
-    return {strategy: figures_of(name, data_dir, f"method={strategy}") for strategy in methods}
+    return {method: figures_of(name, data_dir, f"method={method}") for method in methods}
 
 
 def measure_sick(data_dir: Path | None) -> Figures:

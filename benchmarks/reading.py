@@ -1,17 +1,14 @@
-"""Time and memory to read a long sensor log. As a program it reads one file and prints both."""
+"""Time and memory to read a long sensor log."""
 
 import csv
-import json
-import re
-import subprocess
-import sys
-import tempfile
+import os
 import time
 from collections import deque
 from pathlib import Path
 
 import numpy as np
 
+from edgefl.bench.measuring import memory_bytes, run_apart, scratch_folder
 from edgefl_models.data import read_table
 
 _AXES = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
@@ -34,24 +31,23 @@ def _read(path: Path) -> dict[str, float]:
     start = time.process_time()
     table = read_table(path, text=("recording", "label"), numbers=_AXES)
     seconds = time.process_time() - start
-    # getrusage would count the memory of the process that started this one.
-    peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    peak_bytes = memory_bytes(os.getpid(), "VmHWM")
     start = time.process_time()
     with path.open(encoding="utf-8", newline="") as log:
         deque(csv.reader(log), maxlen=0)
     return {
         "rows": table.rows,
         "file_bytes": path.stat().st_size,
-        "peak_bytes": int(peak_kib) * 1024,
+        "peak_bytes": peak_bytes,
         "cpu_seconds": seconds,
         "csv_scan_cpu_seconds": time.process_time() - start,
     }
 
 
 def _measure(rows: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory(prefix="edgefl-reading-") as folder:
-        write_log(path := Path(folder, "log.csv"), rows)
-        return dict(json.loads(subprocess.check_output([sys.executable, "-m", __name__, path])))
+    with scratch_folder() as folder:
+        write_log(path := folder / "log.csv", rows)
+        return run_apart(f"{__name__}:_read", path)
 
 
 def measure_reading(rows: int = 10_000_000) -> dict[str, object]:
@@ -64,7 +60,3 @@ def measure_reading(rows: int = 10_000_000) -> dict[str, object]:
         "full": full,
         "tenth": tenth,
     }
-
-
-if __name__ == "__main__":
-    print(json.dumps(_read(Path(sys.argv[1]))))

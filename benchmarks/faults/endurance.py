@@ -1,20 +1,24 @@
 """Memory, open files and disk at round 100 and at round 1,000."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from benchmarks.faults.site import Site, open_site
+from benchmarks.site import (
+    Site,
+    digits_site,
+)
+from edgefl.bench import Figures
+from edgefl.bench.measuring import (
+    memory_bytes,
+)
 
 # Use rises and falls with checkpoints and releases, so it is watched over some rounds.
 WINDOW = 40
 MAX_GROWTH = 1.1
 
 
-def measure_endurance(early: int = 100, late: int = 1000, devices: int = 2) -> dict[str, Any]:
-    with open_site(devices) as site:
-        site.found(f"rounds={2 * late}", "train.steps=1")
+def measure_endurance(early: int = 100, late: int = 1000, devices: int = 2) -> Figures:
+    with digits_site(devices, f"rounds={2 * late} train.steps=1") as site:
         site.start_all()
         before, after = _peaks(site, early), _peaks(site, late)
     growth = {key: round(after[key] / before[key], 3) for key in before}
@@ -43,14 +47,13 @@ def _peaks(site: Site, last_round: int) -> dict[str, int]:
 
 
 def _use(pid: int, folder: Path) -> dict[str, int]:
-    (resident_kb,) = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     sizes = {}
     with suppress(FileNotFoundError):  # pruned meanwhile
         for path in folder.rglob("*"):
             found = path.stat()
             sizes[found.st_ino] = found.st_size
     return {
-        "memory_bytes": 1024 * int(resident_kb),
+        "memory_bytes": memory_bytes(pid, "VmRSS"),
         "open_files": len(list(Path(f"/proc/{pid}/fd").iterdir())),
         "disk_bytes": sum(sizes.values()),
     }

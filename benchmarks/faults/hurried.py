@@ -10,6 +10,8 @@ TICK_S = 0.005
 
 
 class Clock:
+    """A stand-in for `time.monotonic` that can be sped up."""
+
     def __init__(self) -> None:
         self._real = time.monotonic
         self._hurried_at = math.inf

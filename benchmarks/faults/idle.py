@@ -4,17 +4,21 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from benchmarks.faults import hurried
-from benchmarks.faults.site import GATEWAY, Site, open_site, require_program
 from benchmarks.faults.tls import tls_listener
-from edgefl.harness.brokers import LOOPBACK, free_port
+from benchmarks.site import (
+    GATEWAY,
+    Site,
+    digits_site,
+    require_program,
+)
+from edgefl.bench import Figures
+from edgefl.bench.measuring import scratch_folder
+from edgefl.harness.brokers import LOOPBACK, Broker, free_port
 from edgefl.storage import live
-from edgefl_models.package import ModelPackage
 
 ROUNDS = 41
 IDLE_HOURS = 6
@@ -23,44 +27,35 @@ MAX_BYTES_A_DAY = 200_000
 MAX_MINUTES_TO_ABSENT = 30
 
 
-def measure_idle() -> dict[str, Any]:
+def measure_idle() -> Figures:
     """A day's figures are extrapolated from IDLE_HOURS on a clock that is sped up."""
     require_program("ss", "iproute2")
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as keys:
-        port = free_port()
-        settings, authority = tls_listener(Path(keys), port)
-        with open_site(1, settings) as site:
-            site.found(
-                *(f"rounds={ROUNDS}", "model.width=128", "model.layers=2", "train.steps=1"),
-                options=("--ca", authority),
-                route=f"mqtts://{LOOPBACK}:{port}",
-            )
+    job, port = f"rounds={ROUNDS} model.width=128 model.layers=2 train.steps=1", free_port()
+    with scratch_folder() as keys:
+        settings, authority = tls_listener(keys, port)
+        broker, route = Broker("mosquitto", settings), f"mqtts://{LOOPBACK}:{port}"
+        with digits_site(1, job, "--ca", authority, broker=broker, route=route) as site:
             site.start_all([sys.executable, "-m", hurried.__name__])
             found = _while_training(site) | _while_idle(site, port)
     cheap = found["link_bytes_per_idle_day"] <= MAX_BYTES_A_DAY
-    return {
-        "met": cheap
-        and found["stayed_present"]
-        and found["minutes_to_absent"] <= MAX_MINUTES_TO_ABSENT,
-        **found,
-    }
+    seen = found["stayed_present"] and found["minutes_to_absent"] <= MAX_MINUTES_TO_ABSENT
+    return {"met": cheap and seen, **found}
 
 
-def _while_training(site: Site) -> dict[str, Any]:
-    site.wait(lambda: site.round >= 1)
+def _while_training(site: Site) -> Figures:
+    site.wait_for_round(1)
     first, before = site.round, _written(site)
-    site.wait(lambda: site.round >= ROUNDS)
+    site.wait_for_round(ROUNDS)
     after = _written(site)
     return {
-        "float32_bytes": 4
-        * ModelPackage(site.folder / GATEWAY / "job-1" / "kit").trainable_parameters,
+        "float32_bytes": 4 * site.package.trainable_parameters,
         "written_bytes_per_round": {n: (after[n] - before[n]) // (ROUNDS - first) for n in after},
     }
 
 
-def _while_idle(site: Site, port: int) -> dict[str, Any]:
+def _while_idle(site: Site, port: int) -> Figures:
     (name,) = site.data
-    site.wait_until_served()
+    site.served_hashes()
     for child in site.running.values():
         child.process.send_signal(signal.SIGUSR1)
     time.sleep(1)

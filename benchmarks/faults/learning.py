@@ -1,46 +1,38 @@
 """What absent, lossy and slow devices cost in accuracy and time, through `simulate`."""
 
-import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from edgefl.simulation.progress import Progress
-from edgefl.simulation.simulator import run_simulation, simulation_job
-from edgefl_models.errors import EdgeflError
+from edgefl.bench import Figures
+from edgefl.bench.reference_jobs import (
+    demo_job,
+    reference_job,
+    reported,
+)
+from edgefl.job import Job
 
 MAX_POINTS_LOST = 2.0
 # Scores that differ by less count as the same: it is 3 of the 360 test digits.
 SAME_WITHIN_POINTS = 1.0
 
-INTENTS_SCRATCH = """
-rounds = 30
-data = { task = "classify", inputs = ["text"], target = "label", max_tokens = 32 }
-model = { name = "transformer", width = 128, layers = 2, heads = 4 }
-train = { steps = 16, batch = 32 }
-simulate = { devices = 10, partition = "dirichlet:0.3" }
-"""
 ABSENCES = "simulate.faults={away=0.3,lost=0.1}", "round.quorum=7", "round.deadline_s=5"
 UNEQUAL = "simulate.devices=10", "simulate.training_s=[1,1,1,1,10]", "train.steps=8"
-WAITING = ("rounds=16",)
-BUFFERED = "rounds=40", "round.buffer=5"
+WAITING = (*UNEQUAL, "rounds=16")
+BUFFERED = (*UNEQUAL, "rounds=40", "round.buffer=5")
 
 
-def measure_absences(data_dir: Path | None) -> dict[str, Any]:
-    if data_dir is None or not (data_dir / "clinc150").is_dir():
-        raise EdgeflError("This benchmark needs --data-dir, with clinc150/train.csv and test.csv.")
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as folder:
-        job = Path(folder, "job.toml")
-        job.write_text(INTENTS_SCRATCH)
-        files = job, data_dir / "clinc150" / "train.csv", data_dir / "clinc150" / "test.csv"
-        clean, faulty = (_simulate(settings, *files) for settings in ((), ABSENCES))
+def measure_absences(data_dir: Path | None) -> Figures:
+    job_with = partial(reference_job, "intents-scratch", data_dir, "data.validation=''")
+    clean, faulty = (_simulate(job_with, settings) for settings in ((), ABSENCES))
     points = round(100 * (clean["score"] - faulty["score"]), 2)
     met = points <= MAX_POINTS_LOST and faulty["devices_agree"]
     return {"met": met, "points_lost": points, "clean": clean, "faulty": faulty}
 
 
-def measure_asynchronous() -> dict[str, Any]:
+def measure_asynchronous() -> Figures:
     """The demo's digits on ten devices, two of which take ten times as long over a round."""
-    waiting, buffered = (_simulate((*UNEQUAL, *settings)) for settings in (WAITING, BUFFERED))
+    waiting, buffered = (_simulate(demo_job, settings) for settings in (WAITING, BUFFERED))
     points = round(100 * (waiting["score"] - buffered["score"]), 2)
     time_ratio = round(buffered["seconds"] / waiting["seconds"], 3)
     return {
@@ -52,15 +44,8 @@ def measure_asynchronous() -> dict[str, Any]:
     }
 
 
-def _simulate(
-    settings: tuple[str, ...],
-    job_file: Path | None = None,
-    train: Path | None = None,
-    test: Path | None = None,
-) -> dict[str, Any]:
-    job = simulation_job(job_file, train, test, settings)
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as out:
-        report = run_simulation(job, "mosquitto", Path(out), Progress(job.rounds))
+def _simulate(job_with: Callable[..., Job], settings: tuple[str, ...]) -> Figures:
+    report = reported(job_with(*settings))
     hashes = {device["weights_sha256"] for device in report["devices"]}
     return {
         "settings": settings,

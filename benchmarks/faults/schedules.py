@@ -3,12 +3,12 @@
 import statistics
 import time
 from collections import Counter
-from typing import Any
 
+from edgefl.bench import Figures
 from edgefl.harness.rehearsal import BrokenPromise, rehearse
 
 
-def measure_schedules(count: int = 10_000, first: int = 0) -> dict[str, Any]:
+def measure_schedules(count: int = 10_000, first: int = 0) -> Figures:
     started, broken, recoveries, events = time.process_time(), [], [], 0
     faults: Counter[str] = Counter()
     updates: Counter[str] = Counter()

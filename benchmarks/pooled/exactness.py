@@ -1,12 +1,11 @@
 """One step's loss and gradients in a pool, beside those of the model in one process."""
 
-import tempfile
 from pathlib import Path
 
 from benchmarks.gradients import TOLERANCE, first_step, gaps_between
-from benchmarks.pooled.site import LANGUAGE_JOB, TEXT
-from edgefl.bench.reference_jobs import Figures
-from edgefl.bench.workloads import copy_data
+from benchmarks.site import POOL_JOB
+from edgefl.bench import Figures
+from edgefl.bench.workloads import PACKAGE, SHAKESPEARE, copied
 from edgefl.job import Job
 from edgefl.job.file import load_job
 from edgefl.methods.pooled_experts.in_process import TablePool
@@ -19,16 +18,11 @@ MODEL = "model.width=128 model.layers=2 model.experts=16 train.bits=32"
 
 
 def measure_exactness(data_dir: Path | None) -> Figures:
-    exact, rounded = (
-        load_job(None, f"{LANGUAGE_JOB} {MODEL} pooled.bits={bits}".split()) for bits in (32, 8)
-    )
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
-        source, text = copy_data(data_dir, TEXT, Path(name)), Path(name, "text.txt")
-        package = build_job_package(Path(name, "kit"), exact, text)
+    jobs = [load_job(None, f"{POOL_JOB} {MODEL} pooled.bits={bits}".split()) for bits in (32, 8)]
+    with copied(data_dir, SHAKESPEARE) as (folder, source):
+        package = build_job_package(folder / PACKAGE, jobs[0], text := folder / "input.txt")
         examples = load_examples(package, text)
-        found, in_8_bits = (
-            differences(job, package, examples, hosts=4) for job in (exact, rounded)
-        )
+        found, in_8_bits = (differences(job, package, examples, hosts=4) for job in jobs)
     return {"met": max(found.values()) <= TOLERANCE, **found, "8_bits": in_8_bits, "data": source}
 
 

@@ -5,9 +5,8 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.faults.site import GATEWAY
-from benchmarks.pooled.site import PoolSite, open_pool
-from edgefl.bench.reference_jobs import Figures
+from benchmarks.site import Site, running_pool
+from edgefl.bench import Figures
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.wire import topics
@@ -32,30 +31,28 @@ def measure_kills(data_dir: Path | None) -> Figures:
 
 
 def _run(data_dir: Path | None, *, returns: bool) -> Figures:
-    with open_pool(DEVICES, data_dir) as site:
-        site.begin(JOB)
+    with running_pool(DEVICES, data_dir, JOB) as (site, test):
         victim = [*site.data][-1]
-        site.wait(lambda: site.round >= 1)
+        site.wait_for_round(1)
         _kill_mid_step(site, victim)
         if returns:
-            site.wait(lambda: site.round >= 2)
+            site.wait_for_round(2)
             site.start(victim)
-        site.wait(lambda: site.status(GATEWAY)["done"], every_s=2)
+        site.wait(lambda: site.status()["done"], every_s=2)
         alive = [name for name in site.data if name in site.running]
         bundles = list(filter(None, (site.status(name)["bundle"] for name in alive)))
         logs = "".join(site.running[name].log.read_text() for name in alive)
+        cut = re.findall(f"a host failed in step .*{victim}: it did not answer", logs)
         return {
             "finished": len(bundles),
-            "steps_cut": len(
-                re.findall(f"a host failed in step .*{victim}: it did not answer", logs)
-            ),
-            "turns": [record["devices"] for record in site.status(GATEWAY)["history"]],
-            "losses": [Predictor(b, threads=1).score_file(site.test).value for b in bundles],
+            "steps_cut": len(cut),
+            "turns": [record["devices"] for record in site.status()["history"]],
+            "losses": [Predictor(b, threads=1).score_file(test).value for b in bundles],
             "data": site.source,
         }
 
 
-def _kill_mid_step(site: PoolSite, victim: str) -> None:
+def _kill_mid_step(site: Site, victim: str) -> None:
     """As it answers another device with a tensor."""
     answered = threading.Event()
 
@@ -63,7 +60,7 @@ def _kill_mid_step(site: PoolSite, victim: str) -> None:
         if len(packet) > TENSOR_BYTES and parse(packet).header.kind == "reply":
             answered.set()
 
-    first, fleet = next(iter(site.data)), site.status(GATEWAY)["fleet"]
+    first, fleet = next(iter(site.data)), site.status()["fleet"]
     watched = [topics.peer(fleet, victim, first)]
     with closing(Connection(parse_address(site.broker.url), "", watched, on_packet)):
         site.wait(answered.is_set, every_s=0.001)

@@ -1,13 +1,14 @@
 """What a pool learns, beside each device alone and all the data in one place."""
 
-import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from edgefl.bench.reference_jobs import Figures, figures_of, reference_job
+from edgefl.bench import Figures
+from edgefl.bench.reference_jobs import figures_of, prepared_data, reference_job
+from edgefl.bench.workloads import PACKAGE
 from edgefl.job import Job
 from edgefl.seeds import derive_seed
-from edgefl.simulation.preparation import prepare
 from edgefl.training.packages import build_job_package
 from edgefl_models.examples import load_examples
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
@@ -48,24 +49,17 @@ class _AdamKept(LocalUpdate):
 
 
 def with_adam_kept(job: Job) -> Figures:
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as folder:
-        prepared = prepare(job, Path(folder, "data"), lambda note: None)
-        package = build_job_package(Path(folder, "kit"), prepared.job, prepared.train)
+    with prepared_data(job) as (prepared, folder):
+        package = build_job_package(folder / PACKAGE, prepared.job, prepared.train)
         files = {share.name: share.path for share in prepared.shares}
         steps, trainer, scores = job.train.steps, Trainer(package), []
         if job.method == "central":
             files, steps = {"central": prepared.train}, steps * len(files)
+        train = partial(trainer.train, steps=steps, local_update=_AdamKept())
         for name, path in files.items():
             state, examples = package.initial_weights(job.seed), load_examples(package, path)
             for done in range(job.rounds):
                 seed, progress = derive_seed(job.seed, name, done + 1), job.progress(done)
-                state, _ = trainer.train(
-                    state,
-                    examples,
-                    seed=seed,
-                    progress=progress,
-                    steps=steps,
-                    local_update=_AdamKept(),
-                )
+                state, _ = train(state, examples, seed=seed, progress=progress)
             scores.append(trainer.evaluate(state, load_examples(package, prepared.test)).value)
     return {"score": fmean(scores), "device_scores": scores}

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from benchmarks.faults.site import GATEWAY
-from benchmarks.pooled.site import open_pool
-from edgefl.bench.memory import peak_mb
-from edgefl.bench.sides import Figures, run_side
+from benchmarks.site import running_pool
+from edgefl.bench import Figures
+from edgefl.bench.measuring import peak_mb, run_apart
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
 from edgefl_models.examples import load_examples
 from edgefl_models.package import ModelPackage
@@ -19,16 +18,15 @@ JOB = "rounds=2 train.steps=2 model.width=256 model.layers=4 model.experts=48"
 
 def measure_memory(data_dir: Path | None) -> Figures:
     """The peak is over a device's whole life: its turns, its hosting, and collecting its model."""
-    with open_pool(DEVICES, data_dir) as site:
-        site.begin(JOB)
-        site.wait(lambda: site.status(GATEWAY)["done"], every_s=5)
+    with running_pool(DEVICES, data_dir, JOB) as (site, _):
+        site.wait(lambda: site.status()["done"], every_s=5)
         peaks = {name: peak_mb(site.running[name].process.pid) for name in site.data}
         collected = sum(site.status(name)["release"] is not None for name in site.data)
-        turns = [record["devices"] for record in site.status(GATEWAY)["history"]]
+        turns = [record["devices"] for record in site.status()["history"]]
         package, first = BackbonePackage(site.package.folder), next(iter(site.data))
         (site.folder / first / "text.txt").symlink_to(site.data[first])
         idle, *whole = (
-            run_side(f"{__name__}:{side}", site.folder / first)["peak_mb"]
+            run_apart(f"{__name__}:{side}", site.folder / first)["peak_mb"]
             for side in ("idle_process", "whole_model", "whole_model_giving_back")
         )
     saved = 1 - (max(peaks.values()) - idle) / (min(whole) - idle)

@@ -1,12 +1,11 @@
 """What differential privacy costs in accuracy, at the record level and at the device level."""
 
-import sys
-import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from edgefl.bench.reference_jobs import Figures, reference_job, reported
-from edgefl.simulation.simulator import simulation_job
+from edgefl.bench import Figures
+from edgefl.bench.measuring import logged
+from edgefl.bench.reference_jobs import demo_job, reference_job, reported
 from edgefl_models.errors import EdgeflError
 
 RUNS = 3
@@ -18,6 +17,7 @@ LARGE_FLEET = (
 )
 DEVICE_LEVEL = "privacy.unit=device privacy.epsilon=8"
 GUESSING = 0.1
+_SHOWN = "score", "epsilon", "trainable_parameters", "seconds"
 
 
 def second_opinion(charges: list[Figures], delta: float) -> float:
@@ -45,21 +45,16 @@ def measure_records(data_dir: Path | None) -> Figures:
 
 def _private_run(data_dir: Path | None, seed: int) -> Figures:
     job = reference_job("intents-private", data_dir, f"seed={seed}")
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
-        report = reported(job, Path(out))
-    found = {
-        key: report[key]
-        for key in ("score", "onnx_score", "epsilon", "trainable_parameters", "up_bytes", "seconds")
-    }
+    report = reported(job)
+    found = {key: report[key] for key in (*_SHOWN, "onnx_score", "up_bytes")}
     found["second_epsilon"] = max(
         second_opinion(device["charges"], job.privacy.delta) for device in report["devices"]
     )
-    print(f"intents-private seed={seed}: {found}", file=sys.stderr, flush=True)
-    return found
+    return logged(f"intents-private seed={seed}", found)
 
 
 def measure_devices() -> Figures:
-    """The demo's digits, dealt to 300 devices. Each method has the product's defaults."""
+    """The demo's digits, partitioned among 300 devices. Each method has the product's defaults."""
     methods = {name: _large_fleet(f"{DEVICE_LEVEL} privacy.method={name}") for name in METHODS}
     return {
         "met": all(run["score"] > 5 * GUESSING for run in methods.values()),
@@ -69,9 +64,5 @@ def measure_devices() -> Figures:
 
 
 def _large_fleet(privacy: str) -> Figures:
-    job = simulation_job(None, None, None, f"{LARGE_FLEET} {privacy}".split())
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
-        report = reported(job, Path(out))
-    found = {key: report[key] for key in ("score", "epsilon", "trainable_parameters", "seconds")}
-    print(f"{privacy or 'no privacy'}: {found}", file=sys.stderr, flush=True)
-    return found
+    report = reported(demo_job(LARGE_FLEET, privacy))
+    return logged(privacy or "no privacy", {key: report[key] for key in _SHOWN})

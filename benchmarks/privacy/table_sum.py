@@ -1,4 +1,4 @@
-"""One attempt at a secure sum with every party in this process, and devices lost on purpose."""
+"""One attempt at secure aggregation, all in this process, with devices lost on purpose."""
 
 import time
 from collections import defaultdict
@@ -18,7 +18,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 class TableSum:
-    """This gateway goes on however few are left, so that only the devices stop a small sum."""
+    """A masking server and its clients. It never gives up, so only they stop a small sum."""
 
     def __init__(self, size: int, length: int, threshold: int = 3, seed: int = 0) -> None:
         random = np.random.default_rng(seed)

@@ -1,11 +1,9 @@
 """How a round's time and the gateway's memory grow from 100 to 1,000 devices on Mosquitto."""
 
-import os
 import resource
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -13,15 +11,15 @@ from statistics import median
 from msgspec.structs import replace
 
 from benchmarks.scale.replayed_fleet import ReplayedFleet
-from edgefl.bench.memory import peak_mb
-from edgefl.bench.reference_jobs import JOBS, Figures
-from edgefl.bench.workloads import copy_data
+from edgefl.bench import Figures
+from edgefl.bench.measuring import cpu_seconds, logged, peak_mb
+from edgefl.bench.reference_jobs import JOBS, follow, last_committed
+from edgefl.bench.workloads import CLINC, copied
 from edgefl.harness.brokers import Broker
 from edgefl.job import Job
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
 from edgefl.simulation.fleet import Fleet
-from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights, add
@@ -33,7 +31,6 @@ MAX_MEMORY_RATIO = 1.3
 RECORDINGS = 4
 QUEUE = "max_queued_messages 20000"  # as `gateway init --mosquitto` writes
 OPEN_FILES = 2048
-PATIENCE_S = 600.0
 
 EMULATED = (
     "The devices send recorded updates in place of training, and open each step without applying "
@@ -45,9 +42,7 @@ def measure_growth(data_dir: Path | None) -> Figures:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, OPEN_FILES), hard), hard))
     job = load_job(None, JOBS["intents-scratch"][1].split())
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
-        folder = Path(name)
-        data = copy_data(data_dir, {"train.csv": "clinc150/train.csv"}, folder)
+    with copied(data_dir, CLINC) as (folder, data):
         small, large = (time_fleet(job, folder / "train.csv", size, ROUNDS) for size in SIZES)
     time_ratio = large["round_s"] / small["round_s"]
     memory_ratio = large["gateway_peak_mb"] / small["gateway_peak_mb"]
@@ -65,31 +60,22 @@ def time_fleet(job: Job, sample: Path, size: int, rounds: int) -> Figures:
     """The first round holds the devices' start, and is not timed. Nor is the last, released one."""
     job, folder = replace(job, rounds=rounds + 1), sample.parent / f"fleet-{size}"
     recordings = [sample.parent / f"update-{number % RECORDINGS}" for number in range(size)]
-    with Broker("mosquitto", QUEUE) as broker:
-        fleet = ReplayedFleet(folder, job, broker.url, recordings, sample)
-        try:
-            fleet.found()
-            if not recordings[0].exists():
-                _record(job, fleet.package, sample, recordings[:RECORDINGS])
-            fleet.start_gateway()
-            fleet.start_replaying()
-            figures = _follow(fleet, rounds)
-        finally:
-            fleet.__exit__()
-    print(figures, file=sys.stderr, flush=True)
-    return figures
+    with Broker("mosquitto", QUEUE) as broker, ExitStack() as stack:
+        fleet = stack.push(ReplayedFleet(folder, job, broker.url, recordings, sample))
+        fleet.found()
+        if not recordings[0].exists():
+            _record(job, fleet.package, sample, recordings[:RECORDINGS])
+        fleet.start_gateway()
+        fleet.start_replaying()
+        return logged(f"{size} devices", _time_rounds(fleet, rounds))
 
 
 def _record(job: Job, package: ModelPackage, sample: Path, files: Sequence[Path]) -> None:
     """One device's updates in successive rounds."""
     from edgefl_models.training.trainer import Trainer
 
-    strategy, trainer, examples = (
-        method_of(job).strategy(package),
-        Trainer(package),
-        load_examples(package, sample),
-    )
-    weights = strategy.first_weights()
+    strategy, trainer = method_of(job).strategy(package), Trainer(package)
+    weights, examples = strategy.first_weights(), load_examples(package, sample)
     residual: Weights = {}
     for seed, file in enumerate(files):
         first = strategy.device.model(weights, residual)
@@ -99,17 +85,13 @@ def _record(job: Job, package: ModelPackage, sample: Path, files: Sequence[Path]
         file.write_bytes(payload)
 
 
-def _follow(fleet: Fleet, rounds: int) -> Figures:
+def _time_rounds(fleet: Fleet, rounds: int) -> Figures:
     assert fleet.gateway
     pid, size, started = fleet.gateway.process.pid, len(fleet.names), time.monotonic()
-    commits: dict[int, tuple[float, float]] = {}
-    while rounds not in commits:
-        for record in fleet.poll():
-            if record["devices"]:
-                commits.setdefault(record["round"], (time.monotonic(), _cpu_seconds(pid)))
-        if time.monotonic() > started + PATIENCE_S:
-            raise EdgeflError(f"The fleet is stuck:\n{fleet.gateway.last_words()}")
-    marks = [commits[number] for number in range(1, rounds + 1)]
+    marks: list[tuple[float, float]] = []
+    while len(marks) < rounds:
+        follow(fleet, lambda: last_committed(fleet) > len(marks))
+        marks.append((time.monotonic(), cpu_seconds(pid)))
     each = [round(later[0] - earlier[0], 3) for earlier, later in pairwise(marks)]
     whole = [fleet.records[number] for number in range(1, rounds)]
     return {
@@ -123,8 +105,3 @@ def _follow(fleet: Fleet, rounds: int) -> Figures:
         "gateway_peak_mb": peak_mb(pid),
         **{key: median(r[key] for r in whole) / size for key in ("up_bytes", "down_bytes")},
     }
-
-
-def _cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

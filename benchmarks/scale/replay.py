@@ -1,8 +1,7 @@
 """Hosts devices that send recorded updates, so that a thousand fit on one machine.
 
 Their keys, connections, sealing and rules are a real device's. They do not train, fetch the
-package,
-apply the steps that they open, or keep anything on disk but chunks.
+package, apply the steps that they open, or keep anything on disk but chunks.
 """
 
 import hashlib
@@ -58,7 +57,7 @@ class _WithoutWeights(Participant):
 
 
 class Replayer:
-    """A guest's `data` is its recorded payload."""
+    """A device that answers every round with one recorded payload: its guest's `data`."""
 
     def __init__(
         self, guest: Guest, strategy: Strategy, first: Version, post: Callable[[object], None]

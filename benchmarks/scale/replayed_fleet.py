@@ -14,7 +14,7 @@ DEVICES_TO_A_PROCESS = 250  # paho's `select` fails at about 336
 
 
 class ReplayedFleet(Fleet):
-    """Every round needs every device. The recordings must exist before the workers start."""
+    """A fleet of Replayers, all needed in each round. Write the recordings before they start."""
 
     def __init__(
         self, folder: Path, job: Job, broker: str, recordings: Sequence[Path], sample: Path

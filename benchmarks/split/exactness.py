@@ -1,13 +1,12 @@
 """One step's loss and gradients across a cut, by way of the wire's bytes, beside the whole's."""
 
-import tempfile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from benchmarks.gradients import TOLERANCE, first_step, gaps_between
-from edgefl.bench.reference_jobs import Figures
-from edgefl.bench.workloads import MINILM, copy_data
+from edgefl.bench import Figures
+from edgefl.bench.workloads import CLINC, INTENTS, MINILM, copied
 from edgefl.job import Job
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
@@ -27,24 +26,22 @@ from edgefl_models.package import ModelPackage
 from edgefl_models.training.trainer import Trainer
 
 SHAPES = ("head-body-tail", "head-tail")
+EXACT = "method=split train.bits=32 data.max_tokens=32"
 _SMALL = "data.inputs=text model.width=128 model.layers=4"
 MODELS = {
     "encoder": f"data.task=masked-lm {_SMALL}",
     "decoder": f"data.task=causal-lm model.name=moe {_SMALL}",
-    "minilm": f"data.task=classify data.inputs=text data.target=label model.name={MINILM}",
+    "minilm": f"{INTENTS} model.name={MINILM}",
 }
 
 
 def measure_exactness(data_dir: Path | None) -> Figures:
     found = {}
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
-        rows = Path(name, "rows.csv")
-        source = copy_data(data_dir, {rows.name: "clinc150/train.csv"}, Path(name))
+    with copied(data_dir, CLINC) as (folder, source):
+        rows = folder / "train.csv"
         for model, settings in MODELS.items():
-            job = load_job(
-                None, f"method=split train.bits=32 data.max_tokens=32 {settings}".split()
-            )
-            package = build_job_package(Path(name, model), job, rows)
+            job = load_job(None, f"{EXACT} {settings}".split())
+            package = build_job_package(folder / model, job, rows)
             examples = load_examples(package, rows)
             for shape in SHAPES:
                 cut = job.with_table(replace(SplitSettings.of(job), shape=shape))

@@ -6,7 +6,7 @@ FORMAT = 1
 
 
 class Result(Struct, frozen=True):
-    """`recovery`, `chance` and `control` are on one scale: 0 is a guess, and 1 is certain."""
+    """One attack under one defence. In `recovery`, `chance` and `control`, 0 is a guess."""
 
     measure: str
     defence: str
@@ -19,6 +19,8 @@ class Result(Struct, frozen=True):
 
 
 class DefenceResult(Struct, frozen=True):
+    """What one defence costs the job."""
+
     name: str
     score: float
     codec: str
@@ -28,7 +30,7 @@ class DefenceResult(Struct, frozen=True):
 
 
 class Gap(Struct, frozen=True):
-    """Without a `measure`, none was taken under that defence."""
+    """A measure that was not taken, and why. Without a `measure`, none was under that defence."""
 
     measure: str | None
     defence: str
@@ -36,6 +38,8 @@ class Gap(Struct, frozen=True):
 
 
 class Findings(Struct, kw_only=True):
+    """The audit of a federated job."""
+
     format: int = FORMAT
     model: str
     task: str

@@ -12,10 +12,10 @@ ONE_IN_A_HUNDRED = 2.326  # standard deviations
 
 
 class NotMeasured(Exception):
-    """A measure does not apply. Its text says why."""
+    """The reason why a measure does not apply."""
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     """The scores of items that differ only in being true or false."""
 
     true: NDArray[Any]
@@ -23,7 +23,7 @@ class Contest(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """`auc` is how often a true item outscores a false one. Guessing stays under `chance`."""
+    """An attack's ROC AUC, and the recovery that guessing stays under."""
 
     auc: float
     chance: float
@@ -33,10 +33,10 @@ class Ranking(NamedTuple):
         return max(0.0, 2 * self.auc - 1)
 
 
-def rank(contests: Iterable[Contest], if_none: str) -> Ranking:
-    """Mann and Whitney's statistic, added up over the contests."""
+def rank(comparisons: Iterable[Comparison], if_none: str) -> Ranking:
+    """Mann and Whitney's statistic, added up over the comparisons."""
     wins = pairs = variance = 0.0
-    for true, false in contests:
+    for true, false in comparisons:
         if count := len(true) * len(false):
             truth = np.arange(len(true) + len(false)) < len(true)
             wins += count * float(roc_auc_score(truth, np.nan_to_num(np.append(true, false))))

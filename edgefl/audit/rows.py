@@ -15,7 +15,7 @@ from edgefl_models.errors import EdgeflError
 
 
 class Rows(NamedTuple):
-    """`sample` is `members` and `outsiders` together, so that the vocabulary favours neither."""
+    """An audit's files. `sample` is members and outsiders, so the vocabulary favours neither."""
 
     sample: Path
     members: Path

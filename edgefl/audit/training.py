@@ -40,6 +40,8 @@ class Watched(NamedTuple):
 
 
 class AuditedRun(NamedTuple):
+    """A finished run: its first and last weights, and the devices that the gateway watched."""
+
     trainer: Trainer
     first: Weights
     released: Weights
@@ -47,14 +49,12 @@ class AuditedRun(NamedTuple):
 
 
 class LocalFleet:
+    """A job's gateway and devices, in this process."""
+
     def __init__(self, job: Job, trainer: Trainer, files: Mapping[str, Path]) -> None:
-        self._job, self._trainer = job, trainer
-        self._strategy = method_of(method_of(job).resolved(trainer.package)).strategy(
-            trainer.package
-        )
-        loaded = {
-            name: training_examples(job, trainer.package, file) for name, file in files.items()
-        }
+        self._job, self._trainer, package = job, trainer, trainer.package
+        self._strategy = method_of(job).strategy(package)
+        loaded = {name: training_examples(job, package, file) for name, file in files.items()}
         self._examples = {name: examples for name, examples in loaded.items() if examples}
         if not self._examples:
             raise EdgeflError("No device has a usable example. Check the data against the job.")
@@ -62,7 +62,6 @@ class LocalFleet:
         self._residuals: dict[str, Weights] = {name: {} for name in self._examples}
         members = {name: Remembered(len(each), True) for name, each in self._examples.items()}
         self._roster = Roster(members, 0.0, Random(0))
-        self._watched: list[Watched] = []
 
     def run(self, on_round: Callable[[int], None]) -> AuditedRun:
         job, strategy = self._job, self._strategy
@@ -73,16 +72,16 @@ class LocalFleet:
             call = Call(Version(done, weights_sha256(weights)), strategy.up.plan(weights, done + 1))
             current = PlainRound(Opening(job, strategy, call, notes, self._roster, 0.0))
             try:
-                watched = list(self._collect(current, weights))
+                seen = list(self._collect(current, weights))
                 mean = current.mean()
                 step, memory = strategy.gateway.step(dict(mean), memory, call.plan)
             except PayloadError as error:
                 raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
             if done == 0:
-                self._watched = _hidden_in(mean, watched) if job.privacy.secure_sum else watched
+                watched = _hidden_in(mean, seen) if job.privacy.secure_sum else seen
             weights, notes = strategy.apply(weights, step), current.notes()
             on_round(done + 1)
-        return AuditedRun(self._trainer, first, weights, self._watched)
+        return AuditedRun(self._trainer, first, weights, watched)
 
     def _collect(self, current: PlainRound, weights: Weights) -> Iterator[Watched]:
         job, strategy, done = self._job, self._strategy, current.number - 1

@@ -8,9 +8,11 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from edgefl.bench import Figures
+from edgefl.bench.measuring import THREADS, time_passes
 from edgefl.bench.serving import time_and_score
-from edgefl.bench.sides import THREADS, Figures, time_passes
 from edgefl.bench.training import PASSES, read_batches
+from edgefl.bench.workloads import PACKAGE
 from edgefl_models.package import ModelPackage
 from edgefl_models.settings import PRETRAINED_PREFIX
 
@@ -23,11 +25,9 @@ class _Adapted(nn.Module):
 
         super().__init__()
         torch.set_num_threads(THREADS)
-        self.spec = ModelPackage(folder / "kit").spec
-        self.source, labels = (
-            self.spec.model.name.removeprefix(PRETRAINED_PREFIX),
-            self.spec.labels,
-        )
+        self.spec = ModelPackage(folder / PACKAGE).spec
+        self.source = self.spec.model.name.removeprefix(PRETRAINED_PREFIX)
+        labels = self.spec.labels
         kind: Any = transformers.AutoModel if labels else transformers.AutoModelForCausalLM
         base = kind.from_pretrained(self.source, dtype=torch.float32)
         self.model: Any = peft.PeftModel.from_pretrained(

@@ -1,34 +1,37 @@
 """The work that the fleet benchmarks do. All that a job leaves out is the product's default."""
 
-import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from edgefl.harness.brokers import installed
+from edgefl.bench import Figures
+from edgefl.bench.measuring import (
+    logged,
+    scratch_folder,
+)
+from edgefl.bench.workloads import INTENTS, MINILM
+from edgefl.harness.brokers import preferred_kind
+from edgefl.harness.processes import wait_until
 from edgefl.job import Job
+from edgefl.simulation.fleet import Fleet
+from edgefl.simulation.preparation import Prepared, prepare
 from edgefl.simulation.progress import Progress
 from edgefl.simulation.simulator import run_simulation, simulation_job
 from edgefl_models.errors import EdgeflError
+from edgefl_models.spec import WEIGHTS_FILE
 
-Figures = dict[str, Any]
-
-_MINILM = "model.name=hf:sentence-transformers/all-MiniLM-L6-v2"
+_MINILM = f"model.name={MINILM}"
 _SCRATCH = "model.width=128 model.layers=2 model.heads=4"
-_INTENTS = (
-    "data.task=classify data.inputs=text data.target=label data.max_tokens=32 "
-    "train.steps=16 train.batch=32 simulate.devices=10 simulate.partition=dirichlet:0.3"
-)
+_NON_IID = "train.steps=16 train.batch=32 simulate.devices=10 simulate.partition=dirichlet:0.3"
 
 # A name, its dataset's folder, and its settings.
 JOBS = {
-    "intents-scratch": ("clinc150", f"rounds=30 {_INTENTS} {_SCRATCH}"),
-    "intents-minilm": ("clinc150", f"rounds=10 {_INTENTS} {_MINILM}"),
+    "intents-scratch": ("clinc150", f"rounds=30 {INTENTS} {_NON_IID} {_SCRATCH}"),
+    "intents-minilm": ("clinc150", f"rounds=10 {INTENTS} {_NON_IID} {_MINILM}"),
     "intents-private": (
         "snips",
-        f"rounds=10 {_INTENTS} {_MINILM} privacy.unit=record privacy.epsilon=1 privacy.delta=1e-5",
+        f"rounds=10 {INTENTS} {_NON_IID} {_MINILM} "
+        "privacy.unit=record privacy.epsilon=1 privacy.delta=1e-5",
     ),
     "activity": (
         "motionsense",
@@ -87,23 +90,61 @@ def reference_job(name: str, data_dir: Path | None, *changes: str) -> Job:
     return simulation_job(None, None, None, [*settings.split(), *paths, *changes])
 
 
-def reported(job: Job, out: Path) -> Figures:
-    """Runs a job on Mosquitto, where installed."""
-    broker = "mosquitto" if installed("mosquitto") else "embedded"
-    return run_simulation(job, broker, out, Progress(job.rounds, quiet=True))
+def demo_job(*changes: str) -> Job:
+    """Each of the changes may be several settings, with spaces between them."""
+    return simulation_job(None, None, None, " ".join(changes).split())
+
+
+@contextmanager
+def prepared_data(job: Job) -> Iterator[tuple[Prepared, Path]]:
+    """The job's data, partitioned among its devices, and a scratch folder."""
+    with scratch_folder() as folder:
+        yield prepare(job, folder / "data", lambda _: None), folder
+
+
+def fleet_of(
+    prepared: Prepared, folder: Path, url: str, routes: dict[str, str] | None = None
+) -> Fleet:
+    data = {share.name: share.path for share in prepared.shares}
+    return Fleet(folder, prepared.job, url, data, sample=prepared.train, routes=routes)
+
+
+def last_committed(fleet: Fleet) -> int:
+    return max((number for number, record in fleet.records.items() if record["devices"]), default=0)
+
+
+def follow(fleet: Fleet, until: Callable[[], object], every_s: float = 0.1) -> None:
+    """Takes in the gateway's records until the condition holds."""
+
+    def holds() -> object:
+        fleet.poll(every_s)
+        return until()
+
+    assert fleet.gateway
+    wait_until(holds, [fleet.gateway], every_s=0)
+
+
+def reported(job: Job, out: Path | None = None) -> Figures:
+    """Simulates a job, and returns its whole report."""
+    with scratch_folder() as folder:
+        progress = Progress(job.rounds, quiet=True)
+        return run_simulation(job, preferred_kind(), out or folder, progress)
 
 
 @contextmanager
 def simulated(job: Job, title: str) -> Iterator[tuple[Figures, Path]]:
     """Yields a run's main figures and its bundle."""
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as out:
-        report = reported(job, Path(out))
+    with scratch_folder() as out:
+        report = reported(job, out)
         figures = {key: report[key] for key in _SHOWN if report[key] not in ([], {})}
-        figures["weights_bytes"] = Path(out, "model", "weights.bin").stat().st_size
-        print(f"{title}: {figures}", file=sys.stderr, flush=True)
-        yield figures, Path(out, "model")
+        figures["weights_bytes"] = (out / "model" / WEIGHTS_FILE).stat().st_size
+        yield logged(title, figures), out / "model"
+
+
+def main_figures(job: Job, title: str) -> Figures:
+    with simulated(job, title) as (figures, _):
+        return figures
 
 
 def figures_of(name: str, data_dir: Path | None, *changes: str) -> Figures:
-    with simulated(reference_job(name, data_dir, *changes), " ".join([name, *changes])) as run:
-        return run[0]
+    return main_figures(reference_job(name, data_dir, *changes), " ".join([name, *changes]))

@@ -1,11 +1,11 @@
 """Answering one query at a time from MiniLM's bundle, beside transformers on torch in float32."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from edgefl.bench import workloads
-from edgefl.bench.sides import THREADS, Figures, compare, run_side, time_passes
+from edgefl.bench import Figures
+from edgefl.bench.measuring import THREADS, compare, run_apart, time_passes
+from edgefl.bench.workloads import CLINC, MINILM_JOB, copied, package_for
 from edgefl_models.data import read_table
 
 TRAINING_STEPS = 200
@@ -15,13 +15,10 @@ PASSES = 5
 
 def measure_serving(data_dir: Path | None) -> Figures:
     """Both sides go from a text to its label, with the same trained adapters and head."""
-    files = {"train.csv": "clinc150/train.csv", "test.csv": "clinc150/test.csv"}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        data = workloads.copy_data(data_dir, files, folder)
-        work = run_side(f"{__name__}:prepare", folder)
-        ours = run_side(f"{__name__}:serve_ours", folder)
-        theirs = run_side(f"{__package__}.peers:serve_torch", folder)
+    with copied(data_dir, CLINC, "clinc150/test.csv") as (folder, data):
+        work = run_apart(f"{__name__}:prepare", folder)
+        ours = run_apart(f"{__name__}:serve_ours", folder)
+        theirs = run_apart(f"{__package__}.peers:serve_torch", folder)
     change = ours["accuracy"] - theirs["accuracy"]
     return {**compare(ours, theirs), "accuracy_change": change, "data": data, **work}
 
@@ -32,7 +29,7 @@ def prepare(folder: Path) -> Figures:
     from edgefl_models.examples import load_examples
     from edgefl_models.training.trainer import Trainer
 
-    package = workloads.intents_package(folder)
+    package = package_for(MINILM_JOB, folder / "train.csv")
     examples = load_examples(package, folder / "train.csv")
     weights, _ = Trainer(package, threads=THREADS).train(
         package.initial_weights(0), examples, seed=0, progress=0.0, steps=TRAINING_STEPS

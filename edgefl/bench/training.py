@@ -1,13 +1,21 @@
 """Training adapters on a quantized base, beside transformers and PEFT in float32."""
 
 import itertools
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from edgefl.bench import workloads
-from edgefl.bench.sides import THREADS, Figures, compare, run_side, time_passes
+from edgefl.bench import Figures
+from edgefl.bench.measuring import THREADS, compare, run_apart, time_passes
+from edgefl.bench.workloads import (
+    CLINC,
+    MINILM_JOB,
+    PACKAGE,
+    SHAKESPEARE,
+    SMOLLM_JOB,
+    copied,
+    package_for,
+)
 from edgefl_models.examples import Batch, Examples, load_examples
 from edgefl_models.package import ModelPackage
 
@@ -16,34 +24,33 @@ PASSES = 3
 
 def measure_training(data_dir: Path | None) -> Figures:
     """Speeds are in rows for MiniLM, and in tokens for SmolLM2. The ratios on top are MiniLM's."""
-    minilm = _measure("prepare_intents", data_dir, {"train.csv": "clinc150/train.csv"})
-    smollm = _measure("prepare_language", data_dir, {"train.txt": "tinyshakespeare/input.txt"})
+    minilm = _measure("prepare_intents", data_dir, CLINC)
+    smollm = _measure("prepare_language", data_dir, SHAKESPEARE)
     ratios = {key: value for key, value in minilm.items() if key.endswith("_ratio")}
     return {**ratios, "threads": THREADS, "minilm": minilm, "smollm2": smollm}
 
 
-def _measure(prepare: str, data_dir: Path | None, files: dict[str, str]) -> Figures:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        data = workloads.copy_data(data_dir, files, folder)
-        work = run_side(f"{__name__}:{prepare}", folder)
-        ours = run_side(f"{__name__}:train_ours", folder)
-        theirs = run_side(f"{__package__}.peers:train_peft", folder)
+def _measure(prepare: str, data_dir: Path | None, file: str) -> Figures:
+    with copied(data_dir, file) as (folder, data):
+        work = run_apart(f"{__name__}:{prepare}", folder)
+        ours = run_apart(f"{__name__}:train_ours", folder)
+        theirs = run_apart(f"{__package__}.peers:train_peft", folder)
     return {"data": data, **work, **compare(ours, theirs)}
 
 
 def prepare_intents(folder: Path) -> Figures:
-    return _write_inputs(workloads.intents_package(folder), folder / "train.csv", steps=16)
+    return _write_inputs(MINILM_JOB, folder / "train.csv", steps=16)
 
 
 def prepare_language(folder: Path) -> Figures:
-    return _write_inputs(workloads.language_package(folder), folder / "train.txt", steps=2)
+    return _write_inputs(SMOLLM_JOB, folder / "input.txt", steps=2)
 
 
-def _write_inputs(package: ModelPackage, data: Path, steps: int) -> Figures:
+def _write_inputs(job: str, data: Path, steps: int) -> Figures:
     """Both sides get these batches, and adapters of one rank on the same matrices."""
     from edgefl_models.architectures.pretrained.peft_export import export_adapters
 
+    package = package_for(job, data)
     examples, settings = load_examples(package, data), package.spec.train
     random = np.random.default_rng(0)
     for step in range(steps):
@@ -63,12 +70,9 @@ def train_ours(folder: Path) -> Figures:
     from edgefl_models.architectures.pretrained.kernels import fastest_kernel
     from edgefl_models.training.trainer import Trainer
 
-    package, (batches, targets) = ModelPackage(folder / "kit"), read_batches(folder)
-    trainer, weights, turns = (
-        Trainer(package, threads=THREADS),
-        package.initial_weights(0),
-        itertools.cycle(batches),
-    )
+    package, (batches, targets) = ModelPackage(folder / PACKAGE), read_batches(folder)
+    trainer, weights = Trainer(package, threads=THREADS), package.initial_weights(0)
+    turns = itertools.cycle(batches)
     examples = Examples(package.spec.train.batch, lambda *_: next(turns))
 
     def one_pass() -> None:

@@ -1,31 +1,42 @@
-"""The models and texts of the training and serving benchmarks."""
+"""The models and texts that several benchmarks share."""
 
 import csv
 import random
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from edgefl.bench.measuring import scratch_folder
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
-from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M"
+INTENTS = "data.task=classify data.inputs=text data.target=label data.max_tokens=32"
+MINILM_JOB = f"{INTENTS} model.name={MINILM} train.batch=32"
+SMOLLM_JOB = f"data.task=causal-lm data.max_tokens=128 model.name={SMOLLM} train.batch=4"
+CLINC, SHAKESPEARE = "clinc150/train.csv", "tinyshakespeare/input.txt"
+PACKAGE = "package"  # its folder, within a scratch folder
 
 _TOPICS = "alarm bank car dinner flight garden hotel light music phone rain train"
 _FILLERS = "a about can could for help i is it me my need now please tell the to today what you"
 
 
-def copy_data(data_dir: Path | None, names: dict[str, str], folder: Path) -> str:
-    """Copies each file of the data folder to its new name, or makes one up. Says which."""
-    for name, source in names.items():
-        if data_dir is None:
-            _make_up(folder / name)
-        elif (data_dir / source).is_file():
-            shutil.copyfile(data_dir / source, folder / name)
-        else:
-            raise EdgeflError(f"{data_dir / source} is missing. Check --data-dir, or leave it out.")
-    return "made up" if data_dir is None else ", ".join(names.values())
+@contextmanager
+def copied(data_dir: Path | None, *files: str) -> Iterator[tuple[Path, str]]:
+    """A scratch folder with these files of the data folder, or made-up ones. Also says which."""
+    with scratch_folder() as folder:
+        for file in files:
+            if data_dir is None:
+                _make_up(folder / Path(file).name)
+            elif (data_dir / file).is_file():
+                shutil.copyfile(data_dir / file, folder / Path(file).name)
+            else:
+                raise EdgeflError(
+                    f"{data_dir / file} is missing. Check --data-dir, or leave it out."
+                )
+        yield folder, "made up" if data_dir is None else ", ".join(files)
 
 
 def _make_up(path: Path) -> None:
@@ -41,22 +52,9 @@ def _make_up(path: Path) -> None:
             file.writelines(f"{text}\n" for text, _ in rows)
 
 
-def intents_package(folder: Path) -> ModelPackage:
-    data = DataSettings(task="classify", inputs=("text",), target="label", max_tokens=32)
-    return _package(folder, data, MINILM, TrainSettings(batch=32), folder / "train.csv")
+def package_for(settings: str, sample: Path) -> ModelPackage:
+    """Builds it beside the sample."""
+    from edgefl.job.file import load_job
+    from edgefl.training.packages import build_job_package
 
-
-def language_package(folder: Path) -> ModelPackage:
-    data = DataSettings(task="causal-lm", max_tokens=128)
-    return _package(folder, data, SMOLLM, TrainSettings(batch=4), folder / "train.txt")
-
-
-def _package(
-    folder: Path, data: DataSettings, name: str, train: TrainSettings, sample: Path
-) -> ModelPackage:
-    from edgefl_models.package_building import build_package
-
-    (folder / "kit").mkdir()
-    return build_package(
-        folder / "kit", data, ModelSettings(name=name), train, sample=sample, seed=0
-    )
+    return build_job_package(sample.with_name(PACKAGE), load_job(None, settings.split()), sample)

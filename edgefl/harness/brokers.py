@@ -1,15 +1,18 @@
 """MQTT brokers on loopback, for simulations and tests."""
 
+import asyncio
+import errno
+import logging
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from edgefl.harness.processes import Child
+from edgefl.harness.processes import Child, wait_until
 from edgefl_models.errors import EdgeflError
 
 KINDS = ("embedded", "mosquitto", "nats")
@@ -17,6 +20,7 @@ LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 60.0
 
 _PROGRAMS = {"mosquitto": "mosquitto", "nats": "nats-server"}
+_ANONYMOUS = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
 
 # The user's own files in the working folder must not shadow a library.
 _EMBEDDED = """\
@@ -46,9 +50,42 @@ def serve_embedded(
     port: int, host: str = LOOPBACK, on_ready: Callable[[], object] = lambda: None
 ) -> None:
     """Runs the embedded broker in this process until SIGTERM or Ctrl-C."""
-    from edgefl.harness.embedded_broker import serve
+    _check_free(host, port)
+    # amqtt logs a traceback for each client that leaves in the middle of a message.
+    for name in ("amqtt", "transitions", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    bind = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    # It stores nothing, so it need not wait for its clients, as amqtt's own shutdown does.
+    asyncio.run(_serve(bind, on_ready))
 
-    serve(port, host, on_ready)
+
+def _check_free(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise EdgeflError(
+                f"Port {port} on {host} is in use. Stop what listens there, or choose another "
+                "with --port."
+            ) from error
+        raise EdgeflError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Give an address of this "
+            "machine with --host, and a port from 1024 up with --port."
+        ) from error
+
+
+async def _serve(bind: str, on_ready: Callable[[], object]) -> None:
+    import amqtt.broker
+
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    listeners = {"default": {"type": "tcp", "bind": bind}}
+    broker = amqtt.broker.Broker({"listeners": listeners, "plugins": _ANONYMOUS})
+    await broker.start()
+    on_ready()
+    await stopped.wait()
 
 
 def program(kind: str) -> str | None:
@@ -58,6 +95,10 @@ def program(kind: str) -> str | None:
 
 def installed(kind: str) -> bool:
     return kind == "embedded" or program(kind) is not None
+
+
+def preferred_kind() -> str:
+    return "mosquitto" if installed("mosquitto") else "embedded"
 
 
 def free_port() -> int:
@@ -105,10 +146,11 @@ class Broker:
         if self._running:
             return
         folder = tempfile.TemporaryDirectory(prefix="edgefl-broker-")
-        child = Child(self._arguments(Path(folder.name)), log=Path(folder.name, "log"))
+        log = Path(folder.name, f"{self.kind}-broker.log")
+        child = Child(self._arguments(log.parent), log=log)
         self._running = child, folder
         try:
-            self._wait_until_listening(child)
+            wait_until(lambda: is_listening(self.port), [child], timeout_s=START_TIMEOUT_S)
         except BaseException:
             self.kill()
             raise
@@ -128,14 +170,3 @@ class Broker:
         configuration = folder / "broker.conf"
         configuration.write_text(f"{own}{self._settings}\n", encoding="utf-8")
         return [str(program(self.kind)), "-c", str(configuration)]
-
-    def _wait_until_listening(self, child: Child) -> None:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while child.process.poll() is None and time.monotonic() < deadline:
-            if is_listening(self.port):
-                return
-            time.sleep(0.01)
-        raise EdgeflError(
-            f"The {self.kind} broker did not start on port {self.port}. Its log ends:\n"
-            f"{child.last_words()}"
-        )

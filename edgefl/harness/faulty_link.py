@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from random import Random
 from urllib.parse import urlsplit
 
@@ -11,7 +10,7 @@ import msgspec
 from edgefl.harness.brokers import LOOPBACK
 from edgefl.harness.faults import Faults
 from edgefl.harness.faulty_lane import Lane, Traffic
-from edgefl.harness.proxy import Proxy
+from edgefl.harness.proxy import Proxy, Streams
 from edgefl.transport.address import parse_address
 from edgefl_models.errors import EdgeflError
 
@@ -26,8 +25,9 @@ def _checked(faults: Faults) -> Faults:
 
 
 class FaultyLink(Proxy):
-    """Clients connect to `url`. `up` counts what they send, and `down` what the broker does.
+    """An MQTT proxy that loses, repeats, reorders, corrupts and delays messages.
 
+    Clients connect to `url`. `up` counts what they send, and `down` what the broker does.
     With the same seed, the nth message of the nth connection meets the same fate.
     """
 
@@ -39,7 +39,6 @@ class FaultyLink(Proxy):
         self._faults = _checked(faults)
         self._seed = seed
         self._cut_by: set[str] = set()
-        self._writers: set[asyncio.StreamWriter] = set()
         self._cutter: asyncio.Task[None] | None = None
 
     def __enter__(self) -> "FaultyLink":
@@ -72,11 +71,7 @@ class FaultyLink(Proxy):
 
     def _cut(self, by: str) -> None:
         self._cut_by.add(by)
-        for writer in self._writers:
-            writer.transport.abort()
-        for session in self._sessions:
-            session.cancel()
-        self._writers.clear()
+        self._abort_all()
 
     def _schedule_cuts(self) -> None:
         if self._cutter:
@@ -98,34 +93,25 @@ class FaultyLink(Proxy):
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._cut_by:
             writer.transport.abort()
-            return
-        self._writers.add(writer)
-        super()._accept(reader, writer)
+        else:
+            super()._accept(reader, writer)
 
-    async def _carry(
-        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
-    ) -> None:
+    async def _connect(self) -> Streams:
+        host, port, tls = self._broker.host, self._broker.port, self._broker.tls or None
+        return Streams(*await asyncio.open_connection(host, port, ssl=tls))
+
+    async def _carry(self, client: Streams, broker: Streams) -> None:
         self.connections = number = self.connections + 1
         up = Lane(lambda: self._faults, self.up, Random(f"{self._seed} {number} up"))
         down = Lane(lambda: self._faults, self.down, Random(f"{self._seed} {number} down"))
-        writers = [to_client]
-        tasks: list[asyncio.Task[None]] = []
+        work = [up.deliver(broker.writer), down.deliver(client.writer)]
+        work += [up.receive(client.reader, down), down.receive(broker.reader, up)]
+        tasks = [asyncio.create_task(part) for part in work]
         try:
-            with suppress(OSError):
-                from_broker, to_broker = await asyncio.open_connection(
-                    self._broker.host, self._broker.port, ssl=self._broker.tls or None
-                )
-                writers.append(to_broker)
-                self._writers.add(to_broker)
-                work = [up.deliver(to_broker), down.deliver(to_client)]
-                work += [up.receive(from_client, down), down.receive(from_broker, up)]
-                tasks = [asyncio.create_task(part) for part in work]
-                # What a client sent before it left still reaches the broker.
-                await tasks[0]
-                await asyncio.wait(tasks[1:2], timeout=self._faults.delay_s + 1)
+            # What a client sent before it left still reaches the broker.
+            await tasks[0]
+            await asyncio.wait(tasks[1:2], timeout=self._faults.delay_s + 1)
         finally:
             for task in tasks:
                 task.cancel()
-            for writer in writers:
-                writer.transport.abort()
-                self._writers.discard(writer)
+            client.writer.transport.abort()

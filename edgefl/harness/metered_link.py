@@ -1,4 +1,4 @@
-"""One device's slow line to a server. Unlike a faulty link, it carries any protocol."""
+"""One device's slow link to a server. Unlike a faulty link, it carries any protocol."""
 
 import asyncio
 import time
@@ -7,15 +7,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edgefl.harness.brokers import LOOPBACK
-from edgefl.harness.proxy import Proxy
+from edgefl.harness.proxy import Proxy, Streams
 
 _READ_BYTES = 1 << 16
-_SLICE_S = 0.02  # a slow line delivers this much of its time at once
+_SLICE_S = 0.02  # a slow link delivers this much of its time at once
 _BUFFER_S = 0.5  # and takes this much ahead, before TCP holds the sender back
 
 
 class LinkSpeed(NamedTuple):
-    """For each direction. Without a rate it is as fast as the machine."""
+    """A link's rate and delay in each direction. Without a rate it is as fast as the machine."""
 
     bytes_per_s: int | None = None
     delay_s: float = 0.0
@@ -26,10 +26,10 @@ class LinkSpeed(NamedTuple):
 
 
 class Direction:
-    """All of a link's connections share its rate. It counts bytes above TCP. `line` may change."""
+    """One direction of a link, whose connections share its rate. It counts bytes above TCP."""
 
-    def __init__(self, line: LinkSpeed) -> None:
-        self.line = line
+    def __init__(self, speed: LinkSpeed) -> None:
+        self.speed = speed
         self._free_at = 0.0
         self._totals = [(0.0, 0)]
 
@@ -43,8 +43,8 @@ class Direction:
 
         async def take() -> None:
             with suppress(OSError):
-                while data := await reader.read(self.line.slice_bytes):
-                    rate, delay_s = self.line
+                while data := await reader.read(self.speed.slice_bytes):
+                    rate, delay_s = self.speed
                     self._totals.append((time.time(), self._totals[-1][1] + len(data)))
                     # A timetable, not a sleep for each slice: waking late then costs no rate.
                     busy_s = len(data) / rate if rate else 0.0
@@ -66,23 +66,17 @@ class Direction:
 
 
 class MeteredLink(Proxy):
-    """Clients connect to `port`. `up` is what they send, and `down` what the server does."""
+    """A TCP proxy that limits and counts bytes: `up` from its clients, `down` from the server."""
 
-    def __init__(self, server_port: int, line: LinkSpeed) -> None:
-        self.up, self.down = Direction(line), Direction(line)
+    def __init__(self, server_port: int, speed: LinkSpeed) -> None:
+        self.up, self.down = Direction(speed), Direction(speed)
         self._server_port = server_port
 
-    async def _carry(
-        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
-    ) -> None:
-        writers = [to_client]
-        try:
-            with suppress(OSError):
-                from_server, to_server = await asyncio.open_connection(LOOPBACK, self._server_port)
-                writers.append(to_server)
-                await asyncio.gather(
-                    self.up.carry(from_client, to_server), self.down.carry(from_server, to_client)
-                )
-        finally:
-            for writer in writers:
-                writer.close()
+    async def _connect(self) -> Streams:
+        return Streams(*await asyncio.open_connection(LOOPBACK, self._server_port))
+
+    async def _carry(self, client: Streams, server: Streams) -> None:
+        await asyncio.gather(
+            self.up.carry(client.reader, server.writer),
+            self.down.carry(server.reader, client.writer),
+        )

@@ -1,11 +1,14 @@
-"""Child processes that never outlive their parent."""
+"""Child processes that never outlive their parent, and waiting on what they do."""
 
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from edgefl_models.errors import EdgeflError
 
 STOP_TIMEOUT_S = 10.0
 
@@ -16,7 +19,7 @@ _ANNOUNCE = 'echo $$ >&0; exec "$@" </dev/null'
 
 
 class Child:
-    """Starts at once, in a session of its own, so Ctrl-C reaches only the parent.
+    """A child process. It starts at once, in its own session, so Ctrl-C reaches only the parent.
 
     Its output is appended to `log`; with `stdout_pipe`, only its standard error is. `env`, if
     given, is its whole environment.
@@ -79,3 +82,21 @@ class Child:
     def last_words(self, lines: int = 10) -> str:
         """The end of the log."""
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-lines:])
+
+
+def wait_until(
+    condition: Callable[[], object],
+    children: Collection[Child],
+    every_s: float = 0.01,
+    timeout_s: float = 900.0,
+) -> None:
+    """Raises with the log of a child that fails, or with the first one's if time runs out."""
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        for child in children:
+            if child.process.poll():
+                raise EdgeflError(f"{child.log.stem} failed. Its log ends:\n{child.last_words()}")
+            if time.monotonic() > deadline:
+                stuck = f"{child.log.stem} is not ready after {timeout_s:g} s"
+                raise EdgeflError(f"{stuck}. Its log ends:\n{child.last_words()}")
+        time.sleep(every_s)

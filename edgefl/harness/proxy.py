@@ -3,18 +3,27 @@
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from typing import TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from edgefl.harness.brokers import LOOPBACK
 
 Link = TypeVar("Link", bound="Proxy")
 
 
+class Streams(NamedTuple):
+    """The two directions of a TCP connection."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
 class Proxy(ABC):
-    """Once entered, it listens on `port`. Leaving ends every connection."""
+    """A TCP proxy. Once entered, it listens on `port`. Leaving ends every connection."""
 
     def __enter__(self: Link) -> Link:
         self._sessions: set[asyncio.Task[None]] = set()
+        self._writers: set[asyncio.StreamWriter] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -30,18 +39,41 @@ class Proxy(ABC):
         self._loop.close()
 
     @abstractmethod
-    async def _carry(
-        self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter
-    ) -> None:
+    async def _connect(self) -> Streams:
+        """A connection to the server, for a client that has just come."""
+
+    @abstractmethod
+    async def _carry(self, client: Streams, server: Streams) -> None:
         """One connection, to its end."""
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        session = asyncio.create_task(self._carry(reader, writer))
+        self._writers.add(writer)
+        session = asyncio.create_task(self._serve(Streams(reader, writer)))
         self._sessions.add(session)
         session.add_done_callback(self._sessions.discard)
 
+    async def _serve(self, client: Streams) -> None:
+        writers = {client.writer}
+        try:
+            with suppress(OSError):
+                server = await self._connect()
+                writers.add(server.writer)
+                self._writers |= writers
+                await self._carry(client, server)
+        finally:
+            self._writers -= writers
+            for writer in writers:
+                writer.close()
+
+    def _abort_all(self) -> None:
+        while self._writers:
+            self._writers.pop().transport.abort()
+        for session in self._sessions:
+            session.cancel()
+
     async def _close(self) -> None:
         self._server.close()
+        self._abort_all()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()

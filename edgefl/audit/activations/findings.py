@@ -11,6 +11,8 @@ MEASURES = (*INVERSIONS, BATCH_LABELS, NORM_SCORING)
 
 
 class Setting(Struct, frozen=True):
+    """A defence at one strength."""
+
     defence: str = NONE
     strength: float | None = None
 
@@ -19,12 +21,14 @@ class Setting(Struct, frozen=True):
 
 
 class Excerpt(Struct, frozen=True):
+    """A text, beside what an attack made of it."""
+
     original: str
     recovered: str
 
 
 class Leak(Struct, kw_only=True):
-    """`recovery` is of the inputs, by the strongest measure. `controls` are from shuffled rows."""
+    """What attacks found. `recovery` is the strongest's, and `controls` are of shuffled rows."""
 
     recovery: float
     measures: dict[str, float]
@@ -33,7 +37,7 @@ class Leak(Struct, kw_only=True):
 
 
 class DefenceTrial(Struct, kw_only=True):
-    """`score` is with the defence at work; `bundle_score` is the whole model's, without it."""
+    """One trial's result. `score` is with the defence at work, and `bundle_score` without it."""
 
     setting: Setting
     score: float
@@ -44,6 +48,8 @@ class DefenceTrial(Struct, kw_only=True):
 
 
 class AttackResult(Struct, frozen=True, omit_defaults=True):
+    """One attack's recovery under one setting."""
+
     measure: str
     defence: str
     recovery: float
@@ -63,6 +69,8 @@ class Effort(Struct, frozen=True):
 
 
 class ActivationFindings(Struct, kw_only=True):
+    """What the audits of activations have in common."""
+
     format: int = FORMAT
     method: str
     model: str
@@ -74,7 +82,7 @@ class ActivationFindings(Struct, kw_only=True):
 
 
 class SplitFindings(ActivationFindings, kw_only=True):
-    """`ranking` has the best first. `confirmed` repeats a few trials, longer and on other rows."""
+    """A split job's audit. `ranking` has the best first; `confirmed` repeats a few, for longer."""
 
     cut: str
     effort: Effort
@@ -87,7 +95,7 @@ class SplitFindings(ActivationFindings, kw_only=True):
 
 
 class HostView(Struct, frozen=True):
-    """Layers count from 1. `round` counts those that are done."""
+    """What a host recovers in one layer, counted from 1, after so many rounds."""
 
     layer: int
     round: int
@@ -96,6 +104,8 @@ class HostView(Struct, frozen=True):
 
 
 class PooledFindings(ActivationFindings, kw_only=True):
+    """The audit of pooled experts."""
+
     views: list[HostView]
     verdict: list[str]
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl.audit.activations.number_inversion import explained
-from edgefl.audit.ranking import Contest, rank
+from edgefl.audit.activations.inversion import explained
+from edgefl.audit.ranking import Comparison, rank
 from edgefl.methods.split.model.parts import Parts
 from edgefl_models.examples import NO_TARGET, Indexes
 from edgefl_models.heads.base import Tensors
@@ -88,5 +88,7 @@ def norm_scoring(norms: Sequence[Tensor], targets: Sequence[Indexes]) -> float:
     rare = labels[np.argsort(counts, kind="stable")[: len(labels) // 2]]
     marks = (np.isin(each, rare) for each in targets)
     sizes = (each.cpu().numpy() for each in norms)
-    contests = (Contest(size[mark], size[~mark]) for size, mark in zip(sizes, marks, strict=True))
-    return rank(contests, "No batch has both a rare and a common label.").recovery
+    comparisons = (
+        Comparison(size[mark], size[~mark]) for size, mark in zip(sizes, marks, strict=True)
+    )
+    return rank(comparisons, "No batch has both a rare and a common label.").recovery

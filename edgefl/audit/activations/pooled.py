@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgefl.audit.activations.budget import ATTACKED_TOKENS
 from edgefl.audit.activations.findings import (
     BATCH_LABELS,
     NORM_SCORING,
@@ -22,8 +21,8 @@ from edgefl.audit.activations.findings import (
     Setting,
     results_of,
 )
-from edgefl.audit.activations.matching import Sight, shuffled
-from edgefl.audit.activations.samples import Sampler
+from edgefl.audit.activations.inversion import Observation, shuffled
+from edgefl.audit.activations.samples import ATTACKED_TOKENS, Sampler
 from edgefl.audit.activations.text_inversion import TextInversion
 from edgefl.audit.findings import Gap
 from edgefl.audit.rows import Rows
@@ -55,6 +54,8 @@ NO_TAIL = "It matches the gradient at a gateway's cut. A host's gradients are no
 
 
 class PooledAudit:
+    """Trains a pool in this process, and attacks its first and last steps."""
+
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._progress = job, progress
         self._package = package = build_job_package(folder / "kit", job, rows.sample)
@@ -127,20 +128,22 @@ class PooledAudit:
         batch = sampler.attacked(self._examples[self._victim])
         for layer in range(self._package.spec.model.layers):
             known = sampler.known(self._examples[self._host], partial(self._send, copy, layer))
-            sight, ids = self._send(self._sender.network, layer, batch)
+            observed, ids = self._send(self._sender.network, layer, batch)
             # Backbones drift apart, and much of that is one offset.
-            sight = sight._replace(seen=sight.seen - sight.seen.mean(0) + known.activations.mean(0))
+            observed = observed._replace(
+                seen=observed.seen - observed.seen.mean(0) + known.activations.mean(0)
+            )
             inversion = TextInversion(Lexicon(self._package, copy), known)
-            leak = inversion.leak(sight, ids, batch["mask"].sum(1).tolist(), control=True)
+            leak = inversion.leak(observed, ids, batch["mask"].sum(1).tolist(), control=True)
             self._progress.say(f"  layer {layer + 1}: recovery {leak.recovery:.2f}")
             yield HostView(layer + 1, done, score.value, leak)
 
     @torch.no_grad()
-    def _send(self, sender: Network, layer: int, batch: Tensors) -> tuple[Sight, Tensor]:
+    def _send(self, sender: Network, layer: int, batch: Tensors) -> tuple[Observation, Tensor]:
         sent = _expert_inputs(sender, layer, batch["ids"], batch["mask"], batch.get("segments"))
         wired = encode_matrix(sent.cpu().numpy(), wire_bits(self._job, self._victim, self._host))
         seen = torch.from_numpy(decode_matrix(wired, *sent.shape)).to(sent.device)
-        return Sight(seen, partial(self._in_any_order, layer)), batch["ids"][batch["mask"]]
+        return Observation(seen, partial(self._in_any_order, layer)), batch["ids"][batch["mask"]]
 
     def _in_any_order(self, layer: int, embeddings: Tensor) -> Tensor:
         """(T, W) -> (T, W). The host cannot rebuild the rows, so it makes some up."""

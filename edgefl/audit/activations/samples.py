@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefl.audit.activations.matching import Known, Sight
+from edgefl.audit.activations.inversion import AuxiliaryData, Observation
 from edgefl_models.examples import Examples, Indexes
 from edgefl_models.heads.base import Network, Tensors
 
+ATTACKED_TOKENS = 96, 600  # at least and at most
 KNOWN_TOKENS = 40  # for each one that is attacked
 TOKENS_AT_ONCE = 2048
 MIN_ROWS = 2
@@ -19,7 +20,7 @@ NUMERIC_TOKENS = 4  # at least, in a row or a window
 
 
 class Sampler(NamedTuple):
-    """The same `seed` gives the same rows, so every defence is attacked on the same text."""
+    """Picks rows. The same `seed` gives the same, so every defence is attacked on one text."""
 
     network: Network
     tokens: int
@@ -32,16 +33,18 @@ class Sampler(NamedTuple):
     def rows(self, examples: Examples, count: int) -> Tensors:
         return self._take(examples, self._order(examples)[:count])
 
-    def known(self, examples: Examples, send: Callable[[Tensors], tuple[Sight, Tensor]]) -> Known:
-        """`send` gives the sight of a batch, and its inputs. Few rows are sent several times."""
+    def known(
+        self, examples: Examples, send: Callable[[Tensors], tuple[Observation, Tensor]]
+    ) -> AuxiliaryData:
+        """`send` gives what is seen of a batch, and its inputs. Few rows are sent many times."""
         order = self._order(examples)
         apart = max(1, min(len(order) // 4, self._rows_for(self.tokens // 2, examples)))
-        rehearsal = send(self._take(examples, order[:apart]))
+        held_out = send(self._take(examples, order[:apart]))
         sent = [
             send(batch) for batch in self._batches(examples, order[min(apart, len(order) - 1) :])
         ]
-        activations = torch.cat([sight.seen for sight, _ in sent])
-        return Known(activations, torch.cat([inputs for _, inputs in sent]), *rehearsal)
+        activations = torch.cat([observed.seen for observed, _ in sent])
+        return AuxiliaryData(activations, torch.cat([inputs for _, inputs in sent]), *held_out)
 
     def _batches(self, examples: Examples, rows: Indexes) -> Iterator[Tensors]:
         count = min(self._rows_for(KNOWN_TOKENS * self.tokens, examples), 8 * len(rows))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgefl.audit.activations import verdict
-from edgefl.audit.activations.budget import minutes_for, plan
 from edgefl.audit.activations.findings import (
     BATCH_LABELS,
     MEASURES,
@@ -17,7 +16,8 @@ from edgefl.audit.activations.findings import (
     SplitFindings,
     results_of,
 )
-from edgefl.audit.activations.trial import Laboratory, TrialOrder
+from edgefl.audit.activations.samples import ATTACKED_TOKENS
+from edgefl.audit.activations.trial import Pace, TrialOrder, TrialRunner
 from edgefl.audit.activations.workers import Workers
 from edgefl.audit.findings import Gap
 from edgefl.audit.rows import Rows
@@ -28,6 +28,16 @@ from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.errors import EdgeflError
 
+CORES = 2  # more of them end the same work sooner
+# Of a trial's time. The rest is for the defences' own work, and for loading.
+TRAINING_SHARE, SCORING_SHARE, ATTACK_SHARE = 0.48, 0.1, 0.28
+PASSES_A_TOKEN = 700  # forward passes of the head that all attacks take, a backward one as 1.5
+CONFIRMING = 3  # times a trial's work
+CONFIRMING_SLOTS = 4  # three such trials leave one of two cores idle for a while
+
+MIN_STEPS = 16
+SCORED_ROWS = 32, 2000
+
 WHY_NOT = {
     RELAXED: "It chooses among tokens, and the inputs are numbers.",
     BATCH_LABELS: "It knows classes, numbers and tokens as targets, and no spans.",
@@ -35,18 +45,47 @@ WHY_NOT = {
 }
 
 
+def plan(job: Job, devices: int, pace: Pace, trials: int, minutes: float) -> tuple[Effort, Effort]:
+    """For each trial, and to confirm one. Never more steps than the whole fleet would take."""
+    seconds = minutes * 60 * CORES / (trials + CONFIRMING * CONFIRMING_SLOTS)
+    whole_job = job.rounds * job.train.steps * devices
+
+    def effort(times: int) -> Effort:
+        def fit(share: float, each: float, minimum: int, limit: int) -> int:
+            return min(limit, times * max(minimum, int(share * seconds / each)))
+
+        (min_rows, max_rows), (min_tokens, max_tokens) = SCORED_ROWS, ATTACKED_TOKENS
+        return Effort(
+            fit(TRAINING_SHARE, pace.step, MIN_STEPS, whole_job),
+            fit(SCORING_SHARE, 2 * pace.row, min_rows, times * max_rows),
+            fit(ATTACK_SHARE, PASSES_A_TOKEN * pace.token, min_tokens, times * max_tokens),
+        )
+
+    return effort(1), effort(CONFIRMING)
+
+
+def minutes_for(effort: Effort, pace: Pace, trials: int) -> float:
+    """On two cores. A slow model's least trials may take longer than was asked."""
+    attacks = effort.attacked * PASSES_A_TOKEN * pace.token
+    seconds = effort.steps * pace.step + 2 * effort.scored_rows * pace.row + attacks
+    return seconds * (trials + CONFIRMING * CONFIRMING_SLOTS) / CORES / 60
+
+
 class SplitAudit:
+    """Plans a split job's trials, runs them, and ranks the defences."""
+
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._rows, self._progress = job, rows, progress
         self._started, self._gaps = time.monotonic(), list[Gap]()
         package = build_job_package(folder / "kit", job, rows.sample)
-        self._laboratory = Laboratory(job, package.folder, rows)
-        self._placement = self._laboratory.placement
-        check_fit(SplitSettings.of(job).defence, self._placement)
+        self._runner = TrialRunner(job, package.folder, rows)
+        self._placement = self._runner.placement
+        self._split = SplitSettings.of(job)
+        check_fit(self._split.defence, self._placement)
 
     def run(self, minutes: float, defences: Sequence[str]) -> SplitFindings:
         job, settings = self._job, [*dict.fromkeys(self._settings(defences or [*DEFENCES]))]
-        with Workers(self._laboratory, job, self._rows) as workers:
+        with Workers(self._runner, job, self._rows) as workers:
             pace, self._kind = workers.pace()
             effort, longer = plan(job, len(self._rows.shares), pace, len(settings), minutes)
             self._note_limits(effort, longer)
@@ -71,7 +110,7 @@ class SplitAudit:
             results=[r for t in ranking for r in results_of(t.leak, t.setting, t.score)],
             not_measured=self._gaps,
             notes=self._progress.notes,
-            cut=f"{SplitSettings.of(job).shape}, cut after {SplitSettings.of(job).head_layers} of "
+            cut=f"{self._split.shape}, cut after {self._split.head_layers} of "
             f"{self._placement.depth} layers",
             effort=effort,
             ranking=ranking,
@@ -98,8 +137,8 @@ class SplitAudit:
 
     def _settings(self, defences: Sequence[str]) -> Iterator[Setting]:
         yield Setting()
-        if (own := SplitSettings.of(self._job).defence) != NONE:
-            yield Setting(own, SplitSettings.of(self._job).strength or DEFENCES[own].default)
+        if (own := self._split.defence) != NONE:
+            yield Setting(own, self._split.strength or DEFENCES[own].default)
         for name in defences:
             if reason := misfit(name, self._placement):
                 self._gaps.append(Gap(None, name, reason))

@@ -1,6 +1,7 @@
 """Trains a split model under one defence, scores it, and attacks what its gateway gets."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,11 +19,9 @@ from edgefl.audit.activations.findings import (
     Leak,
     Setting,
 )
+from edgefl.audit.activations.inversion import NumberInversion, Observation, shuffled
 from edgefl.audit.activations.label_inference import GradientMatch, norm_scoring
-from edgefl.audit.activations.matching import Sight, shuffled
-from edgefl.audit.activations.number_inversion import NumberInversion
 from edgefl.audit.activations.samples import Sampler
-from edgefl.audit.activations.tap import Tap, Wired
 from edgefl.audit.activations.text_inversion import TextInversion
 from edgefl.audit.ranking import NotMeasured
 from edgefl.audit.rows import Rows
@@ -33,6 +32,7 @@ from edgefl.methods.split.defences.catalogue import NONE
 from edgefl.methods.split.defences.lexicon import Lexicon
 from edgefl.methods.split.model.guard import Guard
 from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.remote_part import Remote
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.seeds import derive_seed
 from edgefl.wire.tensors import Matrix, NotFinite, decode_matrix, encode_matrix
@@ -48,8 +48,62 @@ LABELLED_ROWS = 128
 MIN_STEPS_A_ROUND = 16  # as Adam starts afresh in each
 
 
+class Tap:
+    """A stand-in for the network that keeps what reaches the gateway in the last pass."""
+
+    answer: Tensor
+    gradient: Tensor
+    labels: Tensors
+
+    def __init__(self, remote: Remote, carry: Callable[[Matrix], Matrix]) -> None:
+        self._remote, self._carry = remote, carry
+        self.norms: list[Tensor] = []  # for each pass, of each row's gradient
+
+    def carried(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self._carry(x.detach().cpu().numpy())).to(x.device)
+
+    def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
+        self._mask = mask
+        self.answer = self.carried(self._remote.forward(self.carried(x), mask, share))
+        return self.answer.clone()
+
+    def backward(self, dy: Tensor) -> Tensor:
+        self.gradient = self.carried(dy)
+        by_row = self.gradient.new_zeros(len(self._mask), dy.shape[1])
+        self.norms.append(
+            by_row.index_add_(0, self._mask.nonzero()[:, 0], self.gradient).norm(dim=1)
+        )
+        return self.carried(self._remote.backward(self.gradient))
+
+    def finish(
+        self, x: Tensor, mask: Tensor, labels: Tensors, share: float
+    ) -> tuple[float, Tensor]:
+        self.labels = labels
+        loss, dx = self._remote.finish(self.carried(x), mask, labels, share)
+        return loss, self.carried(dx)
+
+    def step(self) -> None:
+        self._remote.step()
+
+
+class QuantizedGuard(Guard):
+    """A defence with the wire's rounding behind it, for predictions, which pass no Tap."""
+
+    def __init__(self, guard: Guard, tap: Tap) -> None:
+        self._guard, self._carried = guard, tap.carried
+
+    def tokens(self, ids: Tensor) -> Tensor:
+        return self._guard.tokens(ids)
+
+    def send(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
+        return self._carried(self._guard.send(hidden, ids))
+
+    def receive(self, hidden: Tensor) -> Tensor:
+        return self._guard.receive(self._carried(hidden))
+
+
 class TrialOrder(NamedTuple):
-    """To confirm a trial, it is repeated on other rows and scored on the test data."""
+    """A trial to run. A confirming one takes other rows, and is scored on the test data."""
 
     setting: Setting
     effort: Effort
@@ -64,7 +118,7 @@ class Pace(NamedTuple):
     token: float
 
 
-class Laboratory:
+class TrialRunner:
     """One device that has all the training rows, and its gateway, in this process."""
 
     def __init__(self, job: Job, package_folder: Path, rows: Rows) -> None:
@@ -86,9 +140,9 @@ class Laboratory:
         times.append(time.process_time())
         score = self._joined.evaluate(weights, self._public, limit=2 * size)
         times.append(time.process_time())
-        sight, _ = self._send(Sampler(self._ends, 256, 0).attacked(self._train))
+        observed, _ = self._send(Sampler(self._ends, 256, 0).attacked(self._train))
         times.append(time.process_time())
-        counts = 4, min(2 * size, len(self._public)), len(sight.seen)
+        counts = 4, min(2 * size, len(self._public)), len(observed.seen)
         return Pace(*np.maximum(np.diff(times) / counts, 1e-7).tolist()), score
 
     def run(self, order: TrialOrder) -> DefenceTrial | str:
@@ -102,7 +156,7 @@ class Laboratory:
             return "Training diverged. Lower train.lr."
         norms, rows = [*self._tap.norms], self._test if order.confirming else self._public
         evaluate = partial(self._joined.evaluate, weights, rows, limit=effort.scored_rows)
-        self._ends.guard = Wired(guard, self._tap)
+        self._ends.guard = QuantizedGuard(guard, self._tap)
         score = bundle_score = evaluate().value
         if defended := setting.defence != NONE:
             self._ends.guard = Guard()
@@ -139,15 +193,15 @@ class Laboratory:
         return decode_matrix(encode_matrix(matrix, bits), *matrix.shape)
 
     @torch.no_grad()
-    def _send(self, batch: Tensors) -> tuple[Sight, Tensor]:
+    def _send(self, batch: Tensors) -> tuple[Observation, Tensor]:
         """What the gateway sees of a batch, and the inputs that it is after."""
         ends, seen = self._ends, self._tap.carried(self._ends.sent(batch))
         if not (scaling := self.package.spec.input_scaling):
             shape: Tensors = {name: batch[name] for name in ("mask", "segments") if name in batch}
-            return Sight(seen, partial(ends.head, shape)), batch["ids"][batch["mask"]]
+            return Observation(seen, partial(ends.head, shape)), batch["ids"][batch["mask"]]
         centre, spread = seen.new_tensor(scaling.centre), seen.new_tensor(scaling.spread)
-        sight = Sight(seen, lambda guess: ends.head({"values": centre + spread * guess}))
-        return sight, scaled(batch["values"], scaling)
+        observed = Observation(seen, lambda guess: ends.head({"values": centre + spread * guess}))
+        return observed, scaled(batch["values"], scaling)
 
     def _invert(self, sampler: Sampler, *, control: bool) -> Leak:
         known, batch = sampler.known(self._public, self._send), sampler.attacked(self._train)

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from edgefl.audit.activations.findings import DefenceTrial
-from edgefl.audit.activations.trial import Laboratory, Pace, TrialOrder
+from edgefl.audit.activations.trial import Pace, TrialOrder, TrialRunner
 from edgefl.audit.rows import Rows
 from edgefl.job import Job
 from edgefl.simulation.settings import SimulateSettings
@@ -21,17 +21,16 @@ from edgefl_models.scores import Score
 
 MAX_BY_DEFAULT = 4  # each holds the whole model
 
-_laboratory: Laboratory  # of a worker
+_runner: TrialRunner  # of a worker
 
 
 class Workers:
-    """With one worker, trials run in this process."""
+    """A pool of processes that run trials. With one worker, they run in this process."""
 
-    def __init__(self, own: Laboratory, job: Job, rows: Rows) -> None:
+    def __init__(self, own: TrialRunner, job: Job, rows: Rows) -> None:
         self._own, self._pool = own, None
-        self._count = count = SimulateSettings.of(job).workers or min(
-            MAX_BY_DEFAULT, os.cpu_count() or 1
-        )
+        default = min(MAX_BY_DEFAULT, os.cpu_count() or 1)
+        self._count = count = SimulateSettings.of(job).workers or default
         if count > 1:
             context = multiprocessing.get_context("spawn")
             watched, self._lifeline = context.Pipe(duplex=False)
@@ -71,15 +70,15 @@ def _start(lifeline: Connection, job: Job, package_folder: Path, rows: Rows) -> 
         lifeline.poll(None)
         os._exit(0)
 
-    global _laboratory
+    global _runner
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_audit, daemon=True).start()
-    _laboratory = Laboratory(job, package_folder, rows)
+    _runner = TrialRunner(job, package_folder, rows)
 
 
 def _run(order: TrialOrder) -> DefenceTrial | str:
-    return _laboratory.run(order)
+    return _runner.run(order)
 
 
 def _pace() -> tuple[Pace, Score]:
-    return _laboratory.pace()
+    return _runner.pace()

@@ -3,22 +3,17 @@
 edgefl's devices do all else that they ever do: they encode, seal, and sync their residuals.
 """
 
-import sys
-import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 
+from edgefl.bench import SUITE, Figures
 from edgefl.bench.flower.apps.orders import Variant
-from edgefl.bench.flower.edgefl_side import EdgeflSide
-from edgefl.bench.flower.environment import FLOWER_VERSION, flower_programs
-from edgefl.bench.flower.flower_side import FlowerSide
-from edgefl.bench.flower.side import Contest, Side
-from edgefl.bench.sides import Figures
-from edgefl.simulation.preparation import prepare
-from edgefl.simulation.simulator import simulation_job
+from edgefl.bench.flower.flower_side import FLOWER_VERSION, FlowerSide, flower_programs
+from edgefl.bench.flower.sides import EdgeflSide, Side, Workload, with_ratios
+from edgefl.bench.measuring import logged, scratch_folder
+from edgefl.bench.reference_jobs import demo_job, follow, prepared_data
 
 MIN_SPEED_RATIO = 3
 MAX_MEMORY_RATIO = 0.25
@@ -26,11 +21,16 @@ ROUNDS = 6
 SUPERLINK_ROUNDS = 3
 
 # Each device has a process to itself. The job outlasts the timing, so no release falls into it.
-SETTINGS = (
-    *("model.name=transformer", "model.width=456", "model.layers=4", "model.heads=4"),
-    *("simulate.devices=10", "simulate.workers=10", f"rounds={ROUNDS + 1}"),
-)
+MODEL = "model.name=transformer model.width=456 model.layers=4 model.heads=4"
+FLEET = f"simulate.devices=10 simulate.workers=10 rounds={ROUNDS + 1}"
 VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
+
+
+def measure_flower(data_dir: Path | None) -> Figures:
+    flower_programs()  # without Flower there is no result, only an error
+    result = SUITE.run_parts("flower", data_dir)
+    headline = result["parts"]["flower-round"]
+    return {key: headline.get(key) for key in ("speed_ratio", "memory_ratio")} | result
 
 
 def measure_round() -> Figures:
@@ -44,26 +44,20 @@ def measure_superlink_round() -> Figures:
 
 def _measure(variants: dict[str, Variant], their_rounds: int) -> Figures:
     flower_programs()
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
-        scratch = Path(name)
-        contest = bare_contest(scratch / "data", SETTINGS)
+    with prepared_data(demo_job(MODEL, FLEET)) as (prepared, scratch):
+        workload = Workload(prepared, speed=None, trains=False)
         with ExitStack() as stack:
-            side = EdgeflSide(contest, scratch / "edgefl", stack)
+            side = EdgeflSide(workload, scratch / "edgefl", stack)
             ours, package = time_rounds("edgefl", side, ROUNDS), side.fleet.package
-            side.finish()
+            follow(side.fleet, lambda: side.fleet.done)
             ours["peak_mb_with_a_release"] = side.server_peak_mb()
         theirs = {}
         for title, variant in variants.items():
-            with tempfile.TemporaryDirectory(dir=scratch) as folder, ExitStack() as stack:
-                peer = FlowerSide(contest, package, variant, Path(folder), stack)
+            with scratch_folder() as folder, ExitStack() as stack:
+                peer = FlowerSide(workload, package, variant, folder, stack)
                 theirs[title] = time_rounds(f"Flower, {title}", peer, their_rounds)
     work = {"flower_version": FLOWER_VERSION, "parameters": package.trainable_parameters}
     return work | compare(ours, theirs)
-
-
-def bare_contest(folder: Path, settings: Sequence[str]) -> Contest:
-    job = simulation_job(None, None, None, settings)
-    return Contest(prepare(job, folder, lambda _: None), line=None, trains=False)
 
 
 def time_rounds(title: str, side: Side, rounds: int) -> Figures:
@@ -71,24 +65,16 @@ def time_rounds(title: str, side: Side, rounds: int) -> Figures:
     marks = list(islice(side.marks(), rounds))
     each = [round(later.seconds - earlier.seconds, 3) for earlier, later in pairwise(marks)]
     figures = {"round_s": median(each), "peak_mb": side.server_peak_mb(), "each_round_s": each}
-    print(f"{title}: {figures}", file=sys.stderr, flush=True)
-    return figures
+    return logged(title, figures)
 
 
 def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
-    """The headline ratios are to float32."""
-    ratios = {
-        title: {
+    def ratios(figures: Figures) -> Figures:
+        return {
             "speed_ratio": figures["round_s"] / ours["round_s"],
             "memory_ratio": ours["peak_mb"] / figures["peak_mb"],
         }
-        for title, figures in theirs.items()
-    }
-    speed, memory = ratios["float32"]["speed_ratio"], ratios["float32"]["memory_ratio"]
-    return {
-        "met": speed >= MIN_SPEED_RATIO and memory <= MAX_MEMORY_RATIO,
-        "speed_ratio": speed,
-        "memory_ratio": memory,
-        "ours": ours,
-        "theirs": {title: ratios[title] | theirs[title] for title in theirs},
-    }
+
+    found = with_ratios(ours, theirs, ratios)
+    met = found["speed_ratio"] >= MIN_SPEED_RATIO and found["memory_ratio"] <= MAX_MEMORY_RATIO
+    return {"met": met, **found}

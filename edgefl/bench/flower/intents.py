@@ -4,28 +4,26 @@ edgefl runs all the way on slow links. Flower would take a quarter of an hour th
 turn fast after two rounds, and its time is extended from those two.
 """
 
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 
+from edgefl.bench import Figures
 from edgefl.bench.flower.apps.orders import Variant
-from edgefl.bench.flower.edgefl_side import EdgeflSide
-from edgefl.bench.flower.environment import FLOWER_VERSION, flower_programs
-from edgefl.bench.flower.flower_side import FlowerSide
-from edgefl.bench.flower.side import Contest, Mark, Side
-from edgefl.bench.reference_jobs import reference_job
-from edgefl.bench.sides import Figures
+from edgefl.bench.flower.flower_side import FLOWER_VERSION, FlowerSide, flower_programs
+from edgefl.bench.flower.sides import EdgeflSide, Mark, Side, Workload, with_ratios
+from edgefl.bench.measuring import logged
+from edgefl.bench.reference_jobs import prepared_data, reference_job
+from edgefl.bench.workloads import PACKAGE
 from edgefl.harness.metered_link import LinkSpeed
-from edgefl.simulation.preparation import Prepared, prepare
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.package import ModelPackage
 
+JOB = "intents-scratch"
 ACCURACY = 0.85
-SLOW_LINE = LinkSpeed(bytes_per_s=125_000, delay_s=0.1)
+SLOW_LINK = LinkSpeed(bytes_per_s=125_000, delay_s=0.1)
 MIN_BYTES_RATIO = 30
 MIN_TIME_RATIO = 10
 # All ten links must work at once, or a round would take twice as long.
@@ -38,7 +36,7 @@ Scorer = Callable[[int], float]  # of a round
 
 
 def measure_intents(data_dir: Path | None) -> Figures:
-    reference_job("intents-scratch", data_dir)  # missing data must not cost an installation
+    reference_job(JOB, data_dir)  # missing data must not cost an installation
     flower_programs()
     ours = measure_edgefl(data_dir)
     theirs = {title: measure_variant(title, data_dir) for title in VARIANTS}
@@ -47,8 +45,8 @@ def measure_intents(data_dir: Path | None) -> Figures:
 
 def measure_edgefl(data_dir: Path | None) -> Figures:
     """Needs no Flower."""
-    with _work(data_dir) as (prepared, scratch), ExitStack() as stack:
-        side = EdgeflSide(Contest(prepared, SLOW_LINE), scratch / "edgefl", stack)
+    with prepared_data(reference_job(JOB, data_dir)) as (prepared, scratch), ExitStack() as stack:
+        side = EdgeflSide(Workload(prepared, SLOW_LINK), scratch / "edgefl", stack)
         package = side.fleet.package
         figures = run_until("edgefl", side.marks(), scorer(side, package, prepared.test), ACCURACY)
         return {"parameters": package.trainable_parameters} | figures
@@ -57,34 +55,28 @@ def measure_edgefl(data_dir: Path | None) -> Figures:
 def measure_variant(title: str, data_dir: Path | None) -> Figures:
     from edgefl.training.packages import build_job_package
 
-    with _work(data_dir) as (prepared, scratch), ExitStack() as stack:
-        package = build_job_package(scratch / "kit", prepared.job, prepared.train)
-        contest = Contest(prepared, SLOW_LINE)
-        side = FlowerSide(contest, package, VARIANTS[title], scratch / "flower", stack)
+    with prepared_data(reference_job(JOB, data_dir)) as (prepared, scratch), ExitStack() as stack:
+        package = build_job_package(scratch / PACKAGE, prepared.job, prepared.train)
+        workload = Workload(prepared, SLOW_LINK)
+        side = FlowerSide(workload, package, VARIANTS[title], scratch / "flower", stack)
         score, marks = scorer(side, package, prepared.test), side.marks()
         first, second = islice(marks, 2)
-        side.meter.change_line(LinkSpeed())
+        side.change_speed(LinkSpeed())
         figures = run_until(f"Flower, {title}", chain([first, second], marks), score, ACCURACY)
     del figures["seconds"]
     return figures | extended(first, second, figures["rounds"])
 
 
 def compare(ours: Figures, theirs: dict[str, Figures]) -> Figures:
-    ratios = {
-        title: {
+    def ratios(figures: Figures) -> Figures:
+        return {
             "bytes_ratio": figures["bytes"] / ours["bytes"],
             "time_ratio": figures["extended_seconds"] / ours["seconds"],
         }
-        for title, figures in theirs.items()
-    }
-    headline = ratios["float32"]
-    return {
-        "met": headline["bytes_ratio"] >= MIN_BYTES_RATIO
-        and headline["time_ratio"] >= MIN_TIME_RATIO,
-        **headline,
-        "ours": ours,
-        "theirs": {title: ratios[title] | theirs[title] for title in theirs},
-    }
+
+    found = with_ratios(ours, theirs, ratios)
+    met = found["bytes_ratio"] >= MIN_BYTES_RATIO and found["time_ratio"] >= MIN_TIME_RATIO
+    return {"met": met, **found}
 
 
 def extended(first: Mark, second: Mark, rounds: int) -> Figures:
@@ -117,13 +109,5 @@ def run_until(title: str, marks: Iterable[Mark], score: Scorer, accuracy: float)
                 "seconds": mark.seconds,
                 "scores": [round(value, 4) for value in scores],
             }
-            print(f"{title}: {figures}", file=sys.stderr, flush=True)
-            return figures
+            return logged(title, figures)
     raise EdgeflError(f"{title} never reached {accuracy}. Its best was {max(scores):.3f}.")
-
-
-@contextmanager
-def _work(data_dir: Path | None) -> Iterator[tuple[Prepared, Path]]:
-    job = reference_job("intents-scratch", data_dir)
-    with tempfile.TemporaryDirectory(prefix="edgefl-bench-") as name:
-        yield prepare(job, Path(name, "data"), lambda _: None), Path(name)

@@ -12,7 +12,7 @@ CHANGE_SIZE = 1e-3
 
 
 class StandIn:
-    """Moves every weight by noise, drawn once. So an update is as dense as a real one."""
+    """A stand-in for training. It adds noise, drawn once, so an update is as dense as any."""
 
     def __init__(self) -> None:
         self._change: Weights = {}

@@ -1,4 +1,4 @@
-"""The real participant, with a store in memory and the greeting of the device's session."""
+"""A device in a rehearsal, down to the greeting of its session."""
 
 import itertools
 import math
@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from edgefl.harness.rehearsal.party import Party
 from edgefl.harness.rehearsal.schedule import Board
 from edgefl.harness.rehearsal.toy import STRATEGY, identity_of, train
-from edgefl.harness.rehearsal.world import Letter
+from edgefl.harness.rehearsal.world import Packet, Party
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
     DeviceAction,
@@ -31,6 +30,8 @@ from edgefl_models.weights import Weights
 
 
 class Device(Party):
+    """A simulated device: the real participant, with its store in memory."""
+
     def __init__(self, board: Board, gateway: Party) -> None:
         super().__init__(board.name, gateway.world, gateway.promise)
         self.board = board
@@ -80,7 +81,7 @@ class Device(Party):
         self.world.after(self.world.random.random(), self._attempt, self._set_pause, None)
 
     def _set_pause(self, pause: Pause | None) -> None:
-        self.world.note(self.name, "is paused" if pause else "can train")
+        self._note("is paused" if pause else "can train")
         self._perform(self.rules.on_capacity(self.board.rows, "", pause, self.world.now))
 
     def _on_connected(self) -> None:
@@ -98,34 +99,34 @@ class Device(Party):
             self._send(Hello(challenge, (), (), ""))
         self._perform(self.rules.on_tick(now))
 
-    def _on_letter(self, letter: Letter) -> None:
-        message, now = letter.message, self.world.now
+    def _on_packet(self, packet: Packet) -> None:
+        message, now = packet.message, self.world.now
         if isinstance(message, Welcome):
             if message.challenge in self._challenges:
-                self._on_welcome(letter, message)
-        elif letter.incarnation != self._incarnation:
+                self._on_welcome(packet, message)
+        elif packet.incarnation != self._incarnation:
             self._needs_hello = True
             self._greeting.hasten(self._greeted_at + FIRST_ASK_S / 2)
-        elif letter.sequence > self._floor:
+        elif packet.sequence > self._floor:
             knock = isinstance(message, Knock)
             rules = self.rules
             self._perform(rules.on_contact(now) if knock else rules.on_message(message, now))
 
-    def _on_welcome(self, letter: Letter, welcome: Welcome) -> None:
+    def _on_welcome(self, packet: Packet, welcome: Welcome) -> None:
         self._challenges.clear()
         self._needs_hello = False
-        if self._incarnation == letter.incarnation:
+        if self._incarnation == packet.incarnation:
             self._on_connected()
             return
-        self._incarnation, self._floor = letter.incarnation, letter.sequence
+        self._incarnation, self._floor = packet.incarnation, packet.sequence
         self._sequence = welcome.next_sequence
         self._perform(self.rules.on_session(welcome.next_sequence, self.world.now))
 
     def _send(self, message: Message) -> None:
         if self.connected and (self._incarnation or isinstance(message, Hello)):
-            letter = Letter(self.name, self._incarnation, self._sequence, message)
+            packet = Packet(self.name, self._incarnation, self._sequence, message)
             self._sequence += 1
-            self.world.carry(letter, self._gateway.receive)
+            self.world.carry(packet, self._gateway.receive)
 
     def _perform(self, actions: list[DeviceAction]) -> None:
         for action in actions:
@@ -162,10 +163,10 @@ class Device(Party):
         self.disk.version, self.disk.weights = version, weights
 
     def _save_pending(self, save: SavePending) -> None:
-        if settled := self.disk.pending:
+        if resolved := self.disk.pending:
             taken_back = save.pending is None and bool(save.memory)
-            sound = settled.id not in self._garbled
-            self.promise.on_update_settled(self.name, settled, taken_back, sound)
+            sound = resolved.id not in self._garbled
+            self.promise.on_update_settled(self.name, resolved, taken_back, sound)
         if save.pending:
             self.promise.on_update_saved(self.name, save.pending, self._plain)
             self.promise.on_offered(self.name, self._model)

@@ -1,14 +1,13 @@
-"""The real coordinator, with a store in memory and the sessions of the gateway's channel."""
+"""The gateway in a rehearsal, down to the sessions of its channel."""
 
 import dataclasses
 import itertools
 
 import msgspec
 
-from edgefl.harness.rehearsal.party import Party
 from edgefl.harness.rehearsal.promise import Promise
 from edgefl.harness.rehearsal.toy import identity_of
-from edgefl.harness.rehearsal.world import Letter, World
+from edgefl.harness.rehearsal.world import Packet, Party, World
 from edgefl.job import Job
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
@@ -45,6 +44,8 @@ _NO_KEY = bytes(32)
 
 
 class Disk:
+    """The gateway's store, in memory."""
+
     def __init__(self, state: GatewayState) -> None:
         self.state = state
         self.steps: dict[int, Step] = {}
@@ -67,6 +68,8 @@ class Disk:
 
 
 class Gateway(Party):
+    """A simulated gateway: the real coordinator, with its store in memory."""
+
     def __init__(self, job: Job, world: World, promise: Promise) -> None:
         super().__init__(GATEWAY, world, promise)
         self.devices: dict[str, Party] = {}
@@ -91,8 +94,8 @@ class Gateway(Party):
     def _on_tick(self) -> None:
         self._perform(self.rules.on_tick(self.world.now))
 
-    def _on_letter(self, letter: Letter) -> None:
-        device, message, now = letter.sender, letter.message, self.world.now
+    def _on_packet(self, packet: Packet) -> None:
+        device, message, now = packet.sender, packet.message, self.world.now
         highest = self._highest.get(device, 0)
         if isinstance(message, Hello):
             if device not in self.disk.enrolled:
@@ -100,18 +103,18 @@ class Gateway(Party):
             self.rules.on_hello(device, identity_of(device).public.signing, True, now)
             offer, first = Offer(b"", _NO_KEY, 0), highest + SEQUENCE_LEAP
             self._send(device, Welcome(message.challenge, PROTOCOL, _NO_KEY, first, offer))
-        elif letter.incarnation != self.life:
+        elif packet.incarnation != self.life:
             self._send(device, Knock())
         else:
             # No replay window here: the rules must bear repeats on their own.
-            self._highest[device] = max(highest, letter.sequence)
+            self._highest[device] = max(highest, packet.sequence)
             self._perform(self.rules.on_message(device, message, now))
 
     def _send(self, recipient: str, message: Message) -> None:
-        letter = Letter(GATEWAY, self.life, next(self._sequence), message)
+        packet = Packet(GATEWAY, self.life, next(self._sequence), message)
         if self.connected:
             for name in self.devices if recipient == EVERYONE else [recipient]:
-                self.world.carry(letter, self.devices[name].receive)
+                self.world.carry(packet, self.devices[name].receive)
 
     def _perform(self, actions: list[GatewayAction]) -> None:
         for action in actions:
@@ -124,11 +127,11 @@ class Gateway(Party):
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
                 case Evaluate():
-                    self.world.after(0.3, self._attempt, self._examined, self.life)
+                    self.world.after(0.3, self._attempt, self._evaluated, self.life)
                 case SaveReleases():
                     self._save_releases(action)
 
-    def _examined(self, life: int) -> None:
+    def _evaluated(self, life: int) -> None:
         if life == self.life:
             fault = "made up" if self.world.random.random() < self.world.storm.bad_releases else ""
             self._perform(self.rules.on_candidate(Candidate(fault=fault), self.world.now))

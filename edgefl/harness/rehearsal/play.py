@@ -7,7 +7,12 @@ from typing import NamedTuple
 from edgefl.harness.rehearsal.device import Device
 from edgefl.harness.rehearsal.gateway import Gateway
 from edgefl.harness.rehearsal.promise import BrokenPromise, Promise, require
-from edgefl.harness.rehearsal.schedule import Schedule, Storm, draw_schedule, under_secure_sum
+from edgefl.harness.rehearsal.schedule import (
+    Schedule,
+    Storm,
+    draw_schedule,
+    under_secure_aggregation,
+)
 from edgefl.harness.rehearsal.world import Trace, World
 
 # Once the faults stop. It allows for a device that left in silence, and every back-off.
@@ -18,6 +23,8 @@ FIRST_SECURE_SEED = 1_000_000
 
 
 class RehearsalResult(NamedTuple):
+    """How a rehearsal ended, and what befell its messages and updates."""
+
     weights_sha256: str
     events: int
     recovery_s: float
@@ -30,7 +37,7 @@ def rehearse(seed: int, trace: Trace | None = None) -> RehearsalResult:
     random = Random(seed)
     schedule = draw_schedule(random)
     if seed >= FIRST_SECURE_SEED:
-        schedule = under_secure_sum(schedule, random)
+        schedule = under_secure_aggregation(schedule, random)
     if trace:
         trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")
         trace(f"{schedule.boards}\n{schedule.storm}")
@@ -53,6 +60,8 @@ def _unbroken(schedule: Schedule) -> Schedule:
 
 
 class Play:
+    """One run of a schedule."""
+
     def __init__(self, schedule: Schedule, random: Random, trace: Trace | None) -> None:
         self._world = World(schedule.storm, random, trace)
         self._promise = Promise(schedule.job)

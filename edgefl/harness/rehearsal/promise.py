@@ -1,4 +1,4 @@
-"""Watches every write and every model served, and keeps its own books."""
+"""The invariants that a fleet must keep under any faults."""
 
 import math
 
@@ -15,7 +15,7 @@ from edgefl_models.weights import Weights, weights_sha256
 
 
 class BrokenPromise(Exception):
-    pass
+    """A violated invariant. Its text says which."""
 
 
 def require(holds: bool, otherwise: str) -> None:
@@ -24,7 +24,7 @@ def require(holds: bool, otherwise: str) -> None:
 
 
 class Promise:
-    """It also stands in front of the method's gateway half, to see what a round summed."""
+    """Checks the invariants at every write. As the strategy's gateway half it sees each mean."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.strategy = job, LINEAR_STRATEGY if job.privacy.secure_sum else STRATEGY
@@ -65,7 +65,7 @@ class Promise:
         error = np.abs(sum(shares) / sum(u.rows for u in updates) - self._mean["w"]).max()
         if self.job.privacy.secure_sum:
             require(len(updates) >= self.job.privacy.threshold, "a sum was below the threshold")
-            require(error < 1e-6, "a secure sum is not the plain sum")
+            require(error < 1e-6, "a masked sum is not the plain sum")
         require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
         self.versions.append(step.version)
 

@@ -10,7 +10,7 @@ from edgefl.job.tables import PrivacySettings, ReleaseSettings, RoundSettings
 
 
 class Board(NamedTuple):
-    """A board that does not `stay` is gone for good once the faults stop."""
+    """A simulated device's traits. Unless it `stays`, it is gone for good once the faults stop."""
 
     name: str
     rows: int
@@ -20,7 +20,7 @@ class Board(NamedTuple):
 
 
 class Storm(NamedTuple):
-    """Chances for each message or action, and mishaps (cuts, kills, leaves, damage) a second."""
+    """Fault rates: chances for each message or action, and cuts, kills and the like a second."""
 
     lasts_s: float = 0.0
     lost: float = 0.0
@@ -34,6 +34,8 @@ class Storm(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """A job, its devices and their faults."""
+
     job: Job
     boards: list[Board]
     storm: Storm
@@ -79,7 +81,7 @@ def draw_schedule(random: Random) -> Schedule:
     )
 
 
-def under_secure_sum(schedule: Schedule, random: Random) -> Schedule:
+def under_secure_aggregation(schedule: Schedule, random: Random) -> Schedule:
     """The same faults, on boards of equal weight, so that the mean is known exactly."""
     job, boards = schedule.job, [board._replace(rows=100) for board in schedule.boards]
     threshold = random.randint(2, 4)

@@ -18,7 +18,7 @@ GRAIN = np.float32(1 / 64)
 
 
 class RoundingCodec(Codec):
-    """Lossy, so that there are residuals. Four of its steps weigh as much as a snapshot."""
+    """A lossy codec, so that there are residuals. Four of its steps are as large as a snapshot."""
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         return np.rint(update["w"] / GRAIN).astype(np.int8).tobytes()

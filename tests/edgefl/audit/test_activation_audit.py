@@ -4,8 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from edgefl.audit.activations import verdict
-from edgefl.audit.activations.auditing import audit_activations
-from edgefl.audit.activations.budget import minutes_for, plan
 from edgefl.audit.activations.findings import (
     INVERSIONS,
     MEASURES,
@@ -16,8 +14,10 @@ from edgefl.audit.activations.findings import (
     Setting,
 )
 from edgefl.audit.activations.page import render_audit, summary
-from edgefl.audit.activations.trial import Laboratory, Pace, TrialOrder
+from edgefl.audit.activations.split import minutes_for, plan
+from edgefl.audit.activations.trial import Pace, TrialOrder, TrialRunner
 from edgefl.audit.rows import divide
+from edgefl.audit.running import run_audit
 from edgefl.methods.split.defences.catalogue import DEFENCES
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
@@ -29,19 +29,19 @@ EFFORT = Effort(steps=16, scored_rows=64, attacked=150)
 POOLED = "method=pooled-experts", "model.name=moe", "model.experts=4", "train.steps=4"
 
 
-def laboratory(folder, *settings):
+def runner(folder, *settings):
     job, rows = divide(notes_job(folder, *settings), folder, lambda _: None)
-    return Laboratory(job, build_job_package(folder / "kit", job, rows.sample).folder, rows)
+    return TrialRunner(job, build_job_package(folder / "kit", job, rows.sample).folder, rows)
 
 
 def audit(folder, *settings):
     job = notes_job(folder, "simulate.workers=1", *settings)
-    return audit_activations(job, Progress(job.rounds, quiet=True), minutes=1e-6)
+    return run_audit(job, Progress(job.rounds, quiet=True), minutes=1e-6)
 
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
-    return laboratory(tmp_path_factory.mktemp("classifier"))
+    return runner(tmp_path_factory.mktemp("classifier"))
 
 
 def test_every_measure_finds_the_undefended_leak_and_none_in_shuffled_rows(classifier):
@@ -78,7 +78,7 @@ def test_adversarial_training_hides_tokens_once_it_has_learned(classifier):
     ids=["language", "numbers"],
 )
 def test_other_tasks_leak_their_inputs_and_targets_too(tmp_path, settings, measures):
-    leak = laboratory(tmp_path, *settings).run(TrialOrder(Setting(), replace(EFFORT, steps=2))).leak
+    leak = runner(tmp_path, *settings).run(TrialOrder(Setting(), replace(EFFORT, steps=2))).leak
 
     assert [*leak.measures] == measures
     assert min(leak.measures.values()) > 0.7 and max(leak.controls.values()) < 0.25
@@ -86,7 +86,7 @@ def test_other_tasks_leak_their_inputs_and_targets_too(tmp_path, settings, measu
 
 def test_a_span_job_is_inverted_though_its_targets_are_not(tmp_path):
     columns = "data.inputs=['x','text']", "data.target=label"
-    span = laboratory(tmp_path, "data.task=span-qa", *columns)
+    span = runner(tmp_path, "data.task=span-qa", *columns)
     leak = span.run(TrialOrder(Setting(), Effort(steps=1, scored_rows=4, attacked=60))).leak
     assert [*leak.measures] == [*INVERSIONS] and leak.recovery > 0.7
 
@@ -94,7 +94,7 @@ def test_a_span_job_is_inverted_though_its_targets_are_not(tmp_path):
 @pytest.mark.parametrize("task", ["causal-lm", "masked-lm"])
 def test_swapped_tokens_hide_nothing_of_a_text_that_is_also_the_target(tmp_path, task):
     order = TrialOrder(Setting("santext", 0.8), replace(EFFORT, steps=1))
-    leak = laboratory(tmp_path, f"data.task={task}").run(order).leak
+    leak = runner(tmp_path, f"data.task={task}").run(order).leak
     assert leak.measures["bisr"] < 0.5 and leak.recovery > 0.7
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from edgefl.bench import SUITE
 from edgefl.bench.flower import bare_round, intents
-from edgefl.bench.flower.environment import flower_variables
-from edgefl.bench.flower.side import Mark
+from edgefl.bench.flower.flower_side import flower_variables
+from edgefl.bench.flower.sides import Mark
 from edgefl_models.errors import EdgeflError
 
 MARKS = [Mark(number, 10.0 * number, 100 * number, number) for number in (1, 2, 3)]

@@ -9,10 +9,10 @@ from edgefl.harness.metered_link import LinkSpeed, MeteredLink
 
 
 @contextmanager
-def linked(line):
+def linked(speed):
     with (
         socket.create_server((LOOPBACK, 0)) as server,
-        MeteredLink(server.getsockname()[1], line) as link,
+        MeteredLink(server.getsockname()[1], speed) as link,
     ):
         yield link, server
 
@@ -69,9 +69,9 @@ def test_a_missing_server_closes_the_connection():
         assert received(client) == b""
 
 
-def test_a_line_can_turn_fast_under_an_open_connection():
+def test_a_link_can_turn_fast_under_an_open_connection():
     with linked(LinkSpeed(bytes_per_s=1)) as (link, server), ends(link, server) as (client, served):
-        link.up.line = LinkSpeed()
+        link.up.speed = LinkSpeed()
         send(client, bytes(10_000))
         served.settimeout(60)
         assert len(received(served)) == 10_000

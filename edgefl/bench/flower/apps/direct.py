@@ -16,15 +16,14 @@ from flwr.common import bytes_to_ndarray, ndarrays_to_parameters
 from flwr.server import Server, ServerConfig, SimpleClientManager, start_server
 from flwr.server.strategy import FedAvg
 
-from edgefl.bench.flower.apps.local_steps import LocalSteps
-from edgefl.bench.flower.apps.orders import Client, Orders, read_orders
+from edgefl.bench.flower.apps.orders import Client, LocalSteps, Orders, read_orders
 from edgefl.harness.brokers import LOOPBACK
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights, shapes_of, zeros
 
 
-class Lean(FedAvg):
-    """Nesterov's momentum as in edgefl, summed in place, on float32 whatever type travels."""
+class NesterovFedAvg(FedAvg):
+    """FedAvg with edgefl's Nesterov momentum, summed in place in float32 whatever travels."""
 
     def __init__(self, orders: Orders, weights: Weights) -> None:
         self._orders, self._weights, self._velocity = orders, weights, zeros(shapes_of(weights))
@@ -64,7 +63,9 @@ def _float32(tensor: np.ndarray) -> np.ndarray:
 
 
 def serve(orders: Orders) -> None:
-    strategy = Lean(orders, ModelPackage(Path(orders.package)).initial_weights(orders.job.seed))
+    strategy = NesterovFedAvg(
+        orders, ModelPackage(Path(orders.package)).initial_weights(orders.job.seed)
+    )
     server = Server(client_manager=SimpleClientManager(), strategy=strategy)
     server.set_max_workers(orders.variant.calls_at_once)
     config = ServerConfig(num_rounds=orders.job.rounds)
@@ -72,7 +73,9 @@ def serve(orders: Orders) -> None:
     signal.pause()  # so that its peak memory can still be read
 
 
-class Trainee(NumPyClient):
+class TrainingClient(NumPyClient):
+    """A Flower client that takes edgefl's local steps."""
+
     def __init__(self, client: Client, steps: LocalSteps) -> None:
         self._client, self._steps = client, steps
 
@@ -87,7 +90,7 @@ def take_part(orders: Orders, clients: list[Client]) -> None:
     steps = LocalSteps(orders, clients)
 
     def run(client: Client) -> None:
-        trainee = Trainee(client, steps).to_client()
+        trainee = TrainingClient(client, steps).to_client()
         start_client(server_address=f"{LOOPBACK}:{client.port}", client=trainee, insecure=True)
 
     pool = ThreadPoolExecutor(len(clients))

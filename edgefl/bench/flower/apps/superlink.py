@@ -7,8 +7,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvgM
 
-from edgefl.bench.flower.apps.local_steps import LocalSteps
-from edgefl.bench.flower.apps.orders import read_orders
+from edgefl.bench.flower.apps.orders import LocalSteps, read_orders
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 

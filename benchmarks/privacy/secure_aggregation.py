@@ -1,4 +1,4 @@
-"""Whether a secure sum is exact, what it costs a job, and how that grows with the fleet."""
+"""Whether secure aggregation is exact, what it costs a job, and how that grows with the fleet."""
 
 import math
 import random
@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks.faults.schedules import measure_schedules
 from benchmarks.privacy.table_sum import PHASES, TableSum
-from edgefl.bench.reference_jobs import Figures, figures_of, simulated
+from edgefl.bench import Figures
+from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures
 from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
 from edgefl.privacy.secure_aggregation.records import Phase
-from edgefl.simulation.simulator import simulation_job
 
 LOST_SHARE = 0.3
 SIZES = (100, 300)
@@ -50,10 +50,8 @@ def measure_learning(data_dir: Path | None) -> Figures:
         figures_of("intents-scratch", data_dir, change)
         for change in ("privacy.secure_sum=true", "exchange.codec=coarse", "exchange.codec=none")
     )
-    points, time_ratio = (
-        100 * (none["score"] - masked["score"]),
-        masked["seconds"] / unmasked["seconds"],
-    )
+    points = 100 * (none["score"] - masked["score"])
+    time_ratio = masked["seconds"] / unmasked["seconds"]
     return {
         "met": points <= 2 and masked["up_bytes"] <= 600_000 and time_ratio <= 1.5,
         "points_lost": points,
@@ -75,14 +73,12 @@ def measure_growth() -> Figures:
 
 def _at_size(size: int) -> Figures:
     settings = f"rounds=1 privacy.secure_sum=true simulate.devices={size} simulate.partition=iid"
-    job = simulation_job(None, None, None, [*settings.split(), "train.steps=1"])
-    with simulated(job, f"secure sum of {size}") as (figures, _):
-        sent = figures["up_bytes"] + figures["down_bytes"]
+    figures = main_figures(demo_job(settings, "train.steps=1"), f"secure aggregation of {size}")
     table = TableSum(size, VALUES)
     exact = _is_exact(table, "update", seed=0)
     return {
         "devices": size,
-        "bytes": sent,
+        "bytes": figures["up_bytes"] + figures["down_bytes"],
         "device_s": median(table.seconds[name] for name in table.present),
         "exact_with_30%_lost": exact,
     }

@@ -1,14 +1,19 @@
-"""FedBERT in small: a fleet pre-trains an encoder on unlabelled text, and tasks start from it."""
+"""What split learning achieves: with each kind of traffic, and in pre-training as FedBERT does."""
 
 import csv
 import random
 import shutil
-import tempfile
 from pathlib import Path
 
-from edgefl.bench.reference_jobs import Figures, simulated
+from edgefl.bench import Figures
+from edgefl.bench.measuring import scratch_folder
+from edgefl.bench.reference_jobs import figures_of, main_figures, simulated
 from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
+
+MIN_ACCURACY = 0.92
+MIN_SAVING = 3.5
+MAX_LOST = 0.01
 
 AIM = 1.10
 VALIDATION_ROWS = 2000
@@ -25,12 +30,32 @@ FINE_TUNING = "method=central data.task=classify data.target=label rounds=10"
 TASKS = {"clinc150": ["text"], "snips": ["text"], "sick": ["text", "text_pair"]}
 
 
+def measure_traffic(data_dir: Path | None) -> Figures:
+    exact, rounded = (_run(data_dir, traffic) for traffic in ("float32", "8-bit"))
+    saving, lost = _bytes(exact) / _bytes(rounded), exact["score"] - rounded["score"]
+    accurate = min(exact["score"], rounded["score"]) >= MIN_ACCURACY
+    met = accurate and saving >= MIN_SAVING and lost <= MAX_LOST
+    return {"met": met, "saving": saving, "lost": lost, "float32": exact, "8-bit": rounded}
+
+
+def measure_codes(data_dir: Path | None) -> Figures:
+    run = _run(data_dir, "kmeans")
+    return {"met": run["score"] >= MIN_ACCURACY, **run}
+
+
+def _run(data_dir: Path | None, traffic: str) -> Figures:
+    return figures_of("intents-minilm", data_dir, "method=split", f"split.traffic={traffic}")
+
+
+def _bytes(run: Figures) -> float:
+    return run["up_bytes"] + run["down_bytes"]
+
+
 def measure_pretraining(data_dir: Path | None) -> Figures:
     if data_dir is None or not all((data_dir / task / "test.csv").is_file() for task in TASKS):
         raise EdgeflError(f"This benchmark needs --data-dir with the folders {', '.join(TASKS)}.")
-    with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
-        folder, runs = Path(name), {}
-        files = _write_corpus(data_dir, folder)
+    with scratch_folder() as folder:
+        files, runs = _write_corpus(data_dir, folder), {}
         for way, settings in WAYS.items():
             job = load_job(None, [*f"{MODEL} {PRETRAINING} {settings}".split(), *files])
             with simulated(job, f"pre-training, {way}") as (runs[way], bundle):
@@ -62,5 +87,5 @@ def _write_corpus(data_dir: Path, folder: Path) -> list[str]:
 def _fine_tune(task: Path, way: str, start: list[str]) -> float:
     files = [f"data.{key}={task / key}.csv" for key in ("train", "test")]
     settings = [*f"{MODEL} {FINE_TUNING}".split(), f"data.inputs={TASKS[task.name]}"]
-    with simulated(load_job(None, [*settings, *files, *start]), f"{task.name}, {way}") as run:
-        return run[0]["score"]
+    job = load_job(None, [*settings, *files, *start])
+    return main_figures(job, f"{task.name}, {way}")["score"]

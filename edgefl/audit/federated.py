@@ -1,25 +1,20 @@
-"""Trains a job under each defence, and takes every measure of each run and of a control."""
+"""Audits a federated job: what its updates and its released model give away."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from edgefl.audit import defences
+from edgefl.audit.attacks import measure_labels, measure_membership, measure_tokens
 from edgefl.audit.findings import DefenceResult, Findings, Gap, Result
-from edgefl.audit.labels import measure_labels
-from edgefl.audit.membership import measure_membership
 from edgefl.audit.ranking import NotMeasured, Ranking
-from edgefl.audit.rows import Rows, divide
-from edgefl.audit.tokens import measure_tokens
+from edgefl.audit.rows import Rows
 from edgefl.audit.training import AuditedRun, LocalFleet
 from edgefl.codecs import codec_name
 from edgefl.job import Job
-from edgefl.methods import method_of, trainables_of
-from edgefl.methods.federated import Federated
+from edgefl.methods import trainables_of
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.architectures import code_file
-from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
 from edgefl_models.training.trainer import Trainer
 
@@ -30,19 +25,9 @@ MEASURES: dict[str, Callable[[AuditedRun, Rows], Ranking]] = {
 }
 
 
-def run_audit(job: Job, progress: Progress) -> Findings:
-    if type(method_of(job)) is not Federated:
-        raise EdgeflError(
-            'The audit needs one shared model and its updates. Set method to "federated", with '
-            'an exchange.codec other than "trustformer", or audit the activations of "split" or '
-            '"pooled-experts".'
-        )
-    with tempfile.TemporaryDirectory(prefix="edgefl-audit-") as name:
-        job, rows = divide(job, Path(name), progress.note)
-        return _Audit(job, rows, Path(name), progress).run()
+class FederatedAudit:
+    """Trains a job under each defence, and takes every measure of each run and of a control."""
 
-
-class _Audit:
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._rows, self._folder, self._progress = job, rows, folder, progress
         self._findings = Findings(
@@ -94,16 +79,8 @@ class _Audit:
         score = outcome.trainer.evaluate(outcome.released, load_examples(package, rows.test))
         findings.metric, epsilon = score.metric, job.privacy.epsilon
         delta = job.privacy.delta if epsilon else None
-        findings.defences.append(
-            DefenceResult(
-                defence,
-                score.value,
-                codec_name(job, trainables_of(package)),
-                epsilon,
-                delta,
-                package.trainable_parameters,
-            )
-        )
+        codec, size = codec_name(job, trainables_of(package)), package.trainable_parameters
+        findings.defences.append(DefenceResult(defence, score.value, codec, epsilon, delta, size))
         # The same questions about the same devices, put to a model and an update from other rows.
         unrelated = control.watched[0].view
         control = control._replace(watched=[d._replace(view=unrelated) for d in outcome.watched])
@@ -115,15 +92,5 @@ class _Audit:
                 continue
             # A control above chance means that true and false items differ in more than that.
             leaks = found.recovery > found.chance + (blind if blind > found.chance else 0)
-            findings.results.append(
-                Result(
-                    name,
-                    defence,
-                    found.recovery,
-                    score.value,
-                    found.auc,
-                    found.chance,
-                    blind,
-                    leaks,
-                )
-            )
+            figures = found.recovery, score.value, found.auc, found.chance, blind
+            findings.results.append(Result(name, defence, *figures, leaks))

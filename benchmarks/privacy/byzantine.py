@@ -1,0 +1,68 @@
+"""Byzantine-robust aggregation: two such devices of ten, beside the eight honest alone."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgefl.bench import Figures
+from edgefl.bench.measuring import (
+    logged,
+)
+from edgefl.bench.reference_jobs import (
+    prepared_data,
+    reference_job,
+)
+from edgefl.harness.brokers import preferred_kind
+from edgefl.job import Job
+from edgefl.simulation.preparation import Prepared
+from edgefl.simulation.progress import Progress
+from edgefl.simulation.runs import run_fleet
+from edgefl.simulation.settings import ByzantineDevices, SimulateSettings
+from edgefl_models.examples import load_examples
+from edgefl_models.training.trainer import Trainer
+
+BYZANTINE = ("simulate.bad.scaled=1", "simulate.bad.noise=1")
+RULES = ("mean", "median", "trimmed-mean", "krum")
+MAX_LOSS = 0.03
+
+
+def measure_byzantine(data_dir: Path | None) -> Figures:
+    def scores(change: str, *, honest_only: bool = False) -> Figures:
+        found = _scores(reference_job("intents-scratch", data_dir, *BYZANTINE, change), honest_only)
+        return logged("honest devices" if honest_only else change, found)
+
+    good = scores("aggregate.rule=mean", honest_only=True)
+    rules = {rule: scores(f"aggregate.rule={rule}") for rule in RULES}
+    best = max(rules, key=lambda rule: rules[rule]["validation_score"])
+    difference = rules[best]["score"] - good["score"]
+    return {
+        "met": difference >= -MAX_LOSS,
+        "best_rule": best,
+        "score_difference": difference,
+        "good_devices": good,
+        "rules": rules,
+        "unguarded_mean": scores("aggregate.norm_bound=0"),
+    }
+
+
+def _scores(job: Job, honest_only: bool) -> Figures:
+    with prepared_data(job) as (prepared, folder):
+        prepared = _honest_devices(prepared) if honest_only else prepared
+        run = run_fleet(
+            prepared, preferred_kind(), folder / "fleet", Progress(job.rounds, quiet=True)
+        )
+        trainer = Trainer(run.package)
+        files = {"score": prepared.test, "validation_score": prepared.validation or prepared.test}
+        return {
+            key: trainer.evaluate(run.models[0], load_examples(run.package, file)).value
+            for key, file in files.items()
+        }
+
+
+def _honest_devices(prepared: Prepared) -> Prepared:
+    job, settings = prepared.job, SimulateSettings.of(prepared.job)
+    byzantine = settings.bad.among([share.name for share in prepared.shares])
+    shares = [share for share in prepared.shares if share.name not in byzantine]
+    job = replace(job, round=replace(job.round, min_devices=len(shares)))
+    settings = replace(settings, devices=len(shares), bad=ByzantineDevices())
+    return prepared._replace(job=job.with_table(settings), shares=shares)
