@@ -23,6 +23,7 @@ from edgefl.audit.running import run_audit
 from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
 from edgefl.bench.reference_jobs import reference_job
+from edgefl.bench.workloads import write_csv
 from edgefl.simulation.progress import Progress
 
 ROWS = 1000
@@ -39,9 +40,7 @@ def measure_federated(data_dir: Path | None) -> Figures:
     with Path(str(job.data.train)).open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     with scratch_folder() as folder:
-        few = folder / "train.csv"
-        with few.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([header, *random.Random(0).sample(rows, ROWS)])
+        write_csv(few := folder / "train.csv", [header, *random.Random(0).sample(rows, ROWS)])
         job = replace(job, data=replace(job.data, train=str(few)))
         findings = run_audit(job, Progress(job.rounds, quiet=True))
     assert isinstance(findings, Findings)

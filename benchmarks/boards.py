@@ -14,14 +14,8 @@ import msgspec
 
 from benchmarks.site import site_with
 from edgefl.bench import Figures
-from edgefl.bench.measuring import (
-    peak_mb,
-    resident_mb,
-)
-from edgefl.bench.workloads import (
-    CLINC,
-    MINILM_JOB,
-)
+from edgefl.bench.measuring import peak_mb, resident_mb
+from edgefl.bench.workloads import CLINC, MINILM_JOB
 from edgefl.harness.brokers import LOOPBACK, free_port
 from edgefl.simulation.fleet import EDGEFL
 
@@ -117,9 +111,7 @@ def _ask(connection: HTTPConnection) -> int:
 
 
 def measure_switching(data_dir: Path | None) -> Figures:
-    """MiniLM is released after every round. One device runs `serve --follow` alone, and another
-    runs `run` and `serve` apart.
-    """
+    """One device runs `serve --follow` alone; another runs `run` and `serve` apart."""
     with site_with(data_dir, CLINC) as site:
 
         def serving(name: str, *options: object) -> int:

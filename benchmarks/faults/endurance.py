@@ -3,14 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.site import (
-    Site,
-    digits_site,
-)
+from benchmarks.site import Site, digits_site
 from edgefl.bench import Figures
-from edgefl.bench.measuring import (
-    memory_bytes,
-)
+from edgefl.bench.measuring import memory_bytes
 
 # Use rises and falls with checkpoints and releases, so it is watched over some rounds.
 WINDOW = 40

@@ -9,12 +9,7 @@ from pathlib import Path
 
 from benchmarks.faults import hurried
 from benchmarks.faults.tls import tls_listener
-from benchmarks.site import (
-    GATEWAY,
-    Site,
-    digits_site,
-    require_program,
-)
+from benchmarks.site import GATEWAY, Site, digits_site, require_program
 from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
 from edgefl.harness.brokers import LOOPBACK, Broker, free_port

@@ -7,11 +7,7 @@ from functools import partial
 from itertools import product
 from random import Random
 
-from benchmarks.site import (
-    GATEWAY,
-    Site,
-    digits_site,
-)
+from benchmarks.site import GATEWAY, Site, digits_site
 from edgefl.bench import Figures
 from edgefl.harness.brokers import Broker
 from edgefl.harness.faults import Faults

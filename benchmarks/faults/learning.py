@@ -5,11 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from edgefl.bench import Figures
-from edgefl.bench.reference_jobs import (
-    demo_job,
-    reference_job,
-    reported,
-)
+from edgefl.bench.reference_jobs import demo_job, reference_job, reported
 from edgefl.job import Job
 
 MAX_POINTS_LOST = 2.0

@@ -17,11 +17,7 @@ from benchmarks.faults.volatile_disk import (
     read_calls,
     recorder,
 )
-from benchmarks.site import (
-    GATEWAY,
-    digits_site,
-    require_program,
-)
+from benchmarks.site import GATEWAY, digits_site, require_program
 from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
 from edgefl.methods import method_of

@@ -5,13 +5,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl.bench import Figures
-from edgefl.bench.measuring import (
-    logged,
-)
-from edgefl.bench.reference_jobs import (
-    prepared_data,
-    reference_job,
-)
+from edgefl.bench.measuring import logged
+from edgefl.bench.reference_jobs import prepared_data, reference_job
 from edgefl.harness.brokers import preferred_kind
 from edgefl.job import Job
 from edgefl.simulation.preparation import Prepared

@@ -3,18 +3,9 @@
 from pathlib import Path
 
 from edgefl.bench import Figures
-from edgefl.bench.measuring import (
-    cpu_seconds,
-    peak_mb,
-)
-from edgefl.bench.reference_jobs import (
-    last_committed,
-)
-from edgefl.bench.workloads import (
-    SHAKESPEARE,
-    SMOLLM_JOB,
-    copied,
-)
+from edgefl.bench.measuring import cpu_seconds, peak_mb
+from edgefl.bench.reference_jobs import last_committed
+from edgefl.bench.workloads import SHAKESPEARE, SMOLLM_JOB, copied
 from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.job.file import load_job
 from edgefl.simulation.fleet import Fleet

@@ -8,6 +8,7 @@ from pathlib import Path
 from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
 from edgefl.bench.reference_jobs import figures_of, main_figures, simulated
+from edgefl.bench.workloads import write_csv
 from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
 
@@ -79,8 +80,7 @@ def _write_corpus(data_dir: Path, folder: Path) -> list[str]:
     rows = random.Random(0).sample(sorted(sentences), len(sentences))
     shares = {"train": rows[VALIDATION_ROWS:], "validation": rows[:VALIDATION_ROWS]}
     for key, share in shares.items():
-        with (folder / f"{key}.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([text] for text in ["text", *share])
+        write_csv(folder / f"{key}.csv", ([text] for text in ["text", *share]))
     return [f"data.{key}={folder / key}.csv" for key in shares]
 
 

@@ -26,7 +26,7 @@ MEASURES: dict[str, Callable[[AuditedRun, Rows], Ranking]] = {
 
 
 class FederatedAudit:
-    """Trains a job under each defence, and takes every measure of each run and of a control."""
+    """The audit of a federated job: a run under each defence, attacked beside a control."""
 
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._rows, self._folder, self._progress = job, rows, folder, progress
@@ -42,7 +42,7 @@ class FederatedAudit:
         job, files = self._job, {share.name: share.path for share in self._rows.shares}
         sealed, summed, private = defences.sealed(job), defences.summed(job), defences.private(job)
         self._note_differences(private)
-        trainer = self._trainer(sealed, "kit")
+        trainer = self._trainer(sealed, "package")
         control = self._train("control", sealed, trainer, {"control": self._rows.test})
         self._measure("none", sealed, self._train("none", sealed, trainer, files), control)
         in_a_round = min(len(files), job.round.sample or len(files))
@@ -53,7 +53,7 @@ class FederatedAudit:
             outcome = self._train("secure-sum", summed, trainer, files)
             self._measure("secure-sum", summed, outcome, control)
         # Under noise, a job may train other weights.
-        name, trainer = "differential-privacy", self._trainer(private, "private-kit")
+        name, trainer = "differential-privacy", self._trainer(private, "private-package")
         self._measure(name, private, self._train(name, private, trainer, files), control)
         return self._findings
 

@@ -19,7 +19,7 @@ class Result(Struct, frozen=True):
 
 
 class DefenceResult(Struct, frozen=True):
-    """What one defence costs the job."""
+    """A job's score and settings under one defence."""
 
     name: str
     score: float

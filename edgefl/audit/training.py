@@ -32,7 +32,7 @@ MAX_WATCHED = 10
 
 
 class Watched(NamedTuple):
-    """What a device trained on in round 1, and the closest look that the gateway got at it."""
+    """An attacked device: its batches in round 1, and the gateway's closest look at its update."""
 
     name: str
     batches: list[Batch]

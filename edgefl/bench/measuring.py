@@ -99,15 +99,5 @@ def time_passes(one_pass: Callable[[], object], items: int, passes: int) -> Figu
     }
 
 
-def compare(ours: Figures, theirs: Figures) -> Figures:
-    return {
-        "speed_ratio": ours["per_second"] / theirs["per_second"],
-        "cpu_speed_ratio": ours["per_cpu_second"] / theirs["per_cpu_second"],
-        "memory_ratio": ours["peak_mb"] / theirs["peak_mb"],
-        "ours": ours,
-        "theirs": theirs,
-    }
-
-
 if __name__ == "__main__":
     print(json.dumps(pkgutil.resolve_name(sys.argv[1])(Path(sys.argv[2]))))

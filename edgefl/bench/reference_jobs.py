@@ -5,10 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from edgefl.bench import Figures
-from edgefl.bench.measuring import (
-    logged,
-    scratch_folder,
-)
+from edgefl.bench.measuring import logged, scratch_folder
 from edgefl.bench.workloads import INTENTS, MINILM
 from edgefl.harness.brokers import preferred_kind
 from edgefl.harness.processes import wait_until

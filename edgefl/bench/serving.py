@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgefl.bench import Figures
-from edgefl.bench.measuring import THREADS, compare, run_apart, time_passes
-from edgefl.bench.workloads import CLINC, MINILM_JOB, copied, package_for
+from edgefl.bench.measuring import THREADS, time_passes
+from edgefl.bench.workloads import CLINC, MINILM_JOB, package_for, side_by_side
 from edgefl_models.data import read_table
 
 TRAINING_STEPS = 200
@@ -15,12 +15,9 @@ PASSES = 5
 
 def measure_serving(data_dir: Path | None) -> Figures:
     """Both sides go from a text to its label, with the same trained adapters and head."""
-    with copied(data_dir, CLINC, "clinc150/test.csv") as (folder, data):
-        work = run_apart(f"{__name__}:prepare", folder)
-        ours = run_apart(f"{__name__}:serve_ours", folder)
-        theirs = run_apart(f"{__package__}.peers:serve_torch", folder)
-    change = ours["accuracy"] - theirs["accuracy"]
-    return {**compare(ours, theirs), "accuracy_change": change, "data": data, **work}
+    sides = "serving:prepare", "serving:serve_ours", "peers:serve_torch"
+    found = side_by_side(*sides, data_dir, CLINC, "clinc150/test.csv")
+    return found | {"accuracy_change": found["ours"]["accuracy"] - found["theirs"]["accuracy"]}
 
 
 def prepare(folder: Path) -> Figures:

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from edgefl.bench import Figures
-from edgefl.bench.measuring import THREADS, compare, run_apart, time_passes
+from edgefl.bench.measuring import THREADS, time_passes
 from edgefl.bench.workloads import (
     CLINC,
     MINILM_JOB,
     PACKAGE,
     SHAKESPEARE,
     SMOLLM_JOB,
-    copied,
     package_for,
+    side_by_side,
 )
 from edgefl_models.examples import Batch, Examples, load_examples
 from edgefl_models.package import ModelPackage
@@ -24,18 +24,11 @@ PASSES = 3
 
 def measure_training(data_dir: Path | None) -> Figures:
     """Speeds are in rows for MiniLM, and in tokens for SmolLM2. The ratios on top are MiniLM's."""
-    minilm = _measure("prepare_intents", data_dir, CLINC)
-    smollm = _measure("prepare_language", data_dir, SHAKESPEARE)
+    sides = "training:train_ours", "peers:train_peft"
+    minilm = side_by_side("training:prepare_intents", *sides, data_dir, CLINC)
+    smollm = side_by_side("training:prepare_language", *sides, data_dir, SHAKESPEARE)
     ratios = {key: value for key, value in minilm.items() if key.endswith("_ratio")}
     return {**ratios, "threads": THREADS, "minilm": minilm, "smollm2": smollm}
-
-
-def _measure(prepare: str, data_dir: Path | None, file: str) -> Figures:
-    with copied(data_dir, file) as (folder, data):
-        work = run_apart(f"{__name__}:{prepare}", folder)
-        ours = run_apart(f"{__name__}:train_ours", folder)
-        theirs = run_apart(f"{__package__}.peers:train_peft", folder)
-    return {"data": data, **work, **compare(ours, theirs)}
 
 
 def prepare_intents(folder: Path) -> Figures:

@@ -3,11 +3,12 @@
 import csv
 import random
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from edgefl.bench.measuring import scratch_folder
+from edgefl.bench import Figures
+from edgefl.bench.measuring import run_apart, scratch_folder
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 
@@ -39,17 +40,38 @@ def copied(data_dir: Path | None, *files: str) -> Iterator[tuple[Path, str]]:
         yield folder, "made up" if data_dir is None else ", ".join(files)
 
 
+def side_by_side(
+    prepare: str, ours: str, theirs: str, data_dir: Path | None, *files: str
+) -> Figures:
+    """Runs three functions of this package in turn, each in a process of its own."""
+    with copied(data_dir, *files) as (folder, data):
+        work, own, peer = (run_apart(f"{__package__}.{f}", folder) for f in (prepare, ours, theirs))
+    return {
+        "data": data,
+        **work,
+        "speed_ratio": own["per_second"] / peer["per_second"],
+        "cpu_speed_ratio": own["per_cpu_second"] / peer["per_cpu_second"],
+        "memory_ratio": own["peak_mb"] / peer["peak_mb"],
+        "ours": own,
+        "theirs": peer,
+    }
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[str]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
 def _make_up(path: Path) -> None:
     """Requests of 11 +- 3.5 tokens, like CLINC150's, labelled with the topic that each names."""
     draw, rows = random.Random(path.name), []
     for topic in draw.choices(_TOPICS.split(), k=2000):
         words = [topic, *draw.choices(_FILLERS.split(), k=round(draw.gammavariate(5.2, 1.54)))]
         rows.append((" ".join(draw.sample(words, len(words))), topic))
-    with path.open("w", newline="") as file:
-        if path.suffix == ".csv":
-            csv.writer(file).writerows([("text", "label"), *rows])
-        else:
-            file.writelines(f"{text}\n" for text, _ in rows)
+    if path.suffix == ".csv":
+        write_csv(path, [("text", "label"), *rows])
+    else:
+        path.write_text("".join(f"{text}\n" for text, _ in rows))
 
 
 def package_for(settings: str, sample: Path) -> ModelPackage:

@@ -9,7 +9,7 @@ Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 
 
 class Faults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What goes wrong on a link. The first four are shares of its messages, in each direction."""
+    """A link's faults. The first four are shares of its MQTT messages, in each direction."""
 
     lost: Share = 0.0
     repeated: Share = 0.0

@@ -81,7 +81,7 @@ class Publish(NamedTuple):
 
 @dataclass
 class Traffic:
-    """What entered a link in one direction, and what befell its messages.
+    """Counts of what entered a link in one direction, and of the faults that struck it.
 
     `wire_bytes` counts all of MQTT, but not TCP or TLS. `payload_bytes` counts the payloads of
     whole messages, lost ones too.
@@ -97,7 +97,7 @@ class Traffic:
 
 
 class Lane:
-    """Reads packets from one end, applies the faults, and writes them to the other."""
+    """A one-way pipe for MQTT packets, which applies a link's faults."""
 
     def __init__(self, faults: Callable[[], Faults], traffic: Traffic, random: Random) -> None:
         self._faults = faults

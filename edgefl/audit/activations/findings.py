@@ -28,7 +28,7 @@ class Excerpt(Struct, frozen=True):
 
 
 class Leak(Struct, kw_only=True):
-    """What attacks found. `recovery` is the strongest's, and `controls` are of shuffled rows."""
+    """The attacks' results. `recovery` is the strongest's; `controls` are of shuffled rows."""
 
     recovery: float
     measures: dict[str, float]
@@ -69,7 +69,7 @@ class Effort(Struct, frozen=True):
 
 
 class ActivationFindings(Struct, kw_only=True):
-    """What the audits of activations have in common."""
+    """The fields that both audits of activations have."""
 
     format: int = FORMAT
     method: str
@@ -95,7 +95,7 @@ class SplitFindings(ActivationFindings, kw_only=True):
 
 
 class HostView(Struct, frozen=True):
-    """What a host recovers in one layer, counted from 1, after so many rounds."""
+    """A host's attack on one layer, counted from 1, after so many rounds."""
 
     layer: int
     round: int

@@ -54,11 +54,11 @@ NO_TAIL = "It matches the gradient at a gateway's cut. A host's gradients are no
 
 
 class PooledAudit:
-    """Trains a pool in this process, and attacks its first and last steps."""
+    """The audit of a pool: trains it in this process, and attacks its first and last steps."""
 
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._progress = job, progress
-        self._package = package = build_job_package(folder / "kit", job, rows.sample)
+        self._package = package = build_job_package(folder / "package", job, rows.sample)
         if package.spec.modality != "text":
             raise EdgeflError(
                 "For pooled experts the audit recovers tokens, and this job's inputs are numbers."

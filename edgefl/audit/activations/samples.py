@@ -20,7 +20,7 @@ NUMERIC_TOKENS = 4  # at least, in a row or a window
 
 
 class Sampler(NamedTuple):
-    """Picks rows. The same `seed` gives the same, so every defence is attacked on one text."""
+    """A choice of rows. A `seed` always gives the same, so all defences face the same text."""
 
     network: Network
     tokens: int

@@ -72,12 +72,12 @@ def minutes_for(effort: Effort, pace: Pace, trials: int) -> float:
 
 
 class SplitAudit:
-    """Plans a split job's trials, runs them, and ranks the defences."""
+    """The audit of a split job: plans the trials, runs them, and ranks the defences."""
 
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._rows, self._progress = job, rows, progress
         self._started, self._gaps = time.monotonic(), list[Gap]()
-        package = build_job_package(folder / "kit", job, rows.sample)
+        package = build_job_package(folder / "package", job, rows.sample)
         self._runner = TrialRunner(job, package.folder, rows)
         self._placement = self._runner.placement
         self._split = SplitSettings.of(job)

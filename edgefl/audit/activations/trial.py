@@ -111,7 +111,7 @@ class TrialOrder(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """CPU seconds: of a training step, to score a row, and to take a token through the head."""
+    """A model's cost in CPU seconds: for a step, a scored row, and a token through the head."""
 
     step: float
     row: float

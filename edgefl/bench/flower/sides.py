@@ -11,14 +11,8 @@ from typing import NamedTuple
 
 from edgefl.bench import Figures
 from edgefl.bench.flower import no_training
-from edgefl.bench.measuring import (
-    peak_mb,
-)
-from edgefl.bench.reference_jobs import (
-    fleet_of,
-    follow,
-    last_committed,
-)
+from edgefl.bench.measuring import peak_mb
+from edgefl.bench.reference_jobs import fleet_of, follow, last_committed
 from edgefl.harness.brokers import LOOPBACK, Broker, preferred_kind
 from edgefl.harness.metered_link import LinkSpeed, MeteredLink
 from edgefl.methods import method_of
@@ -32,7 +26,7 @@ _LOOK_EVERY_S = 0.005
 
 
 class Workload(NamedTuple):
-    """What both sides run. Without a `speed`, links are direct, and no bytes are counted."""
+    """The job and links of both sides. Without a `speed`, no bytes are counted."""
 
     prepared: Prepared
     speed: LinkSpeed | None

@@ -23,7 +23,7 @@ FIRST_SECURE_SEED = 1_000_000
 
 
 class RehearsalResult(NamedTuple):
-    """How a rehearsal ended, and what befell its messages and updates."""
+    """A rehearsal's final weights, and counts of its faults and its updates' fates."""
 
     weights_sha256: str
     events: int

@@ -24,7 +24,7 @@ def require(holds: bool, otherwise: str) -> None:
 
 
 class Promise:
-    """Checks the invariants at every write. As the strategy's gateway half it sees each mean."""
+    """A checker of invariants at every write. As the gateway's strategy it sees each mean."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.strategy = job, LINEAR_STRATEGY if job.privacy.secure_sum else STRATEGY

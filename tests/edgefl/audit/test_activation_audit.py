@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -31,7 +32,7 @@ POOLED = "method=pooled-experts", "model.name=moe", "model.experts=4", "train.st
 
 def runner(folder, *settings):
     job, rows = divide(notes_job(folder, *settings), folder, lambda _: None)
-    return TrialRunner(job, build_job_package(folder / "kit", job, rows.sample).folder, rows)
+    return TrialRunner(job, build_job_package(folder / "package", job, rows.sample).folder, rows)
 
 
 def audit(folder, *settings):
@@ -55,15 +56,24 @@ def test_every_measure_finds_the_undefended_leak_and_none_in_shuffled_rows(class
     assert leak.excerpts[0].recovered == leak.excerpts[0].original
 
 
+@pytest.fixture(scope="module")
+def recovery(classifier):
+    @functools.cache
+    def recovery(setting, steps):
+        return classifier.run(TrialOrder(setting, replace(EFFORT, steps=steps))).leak.recovery
+
+    return recovery
+
+
 @pytest.mark.parametrize("name", [name for name in DEFENCES if name != "adversarial"])
-def test_a_strong_defence_hides_tokens_from_every_inversion(classifier, name):
-    setting = Setting(name, max(DEFENCES[name].strengths))
-    assert classifier.run(TrialOrder(setting, replace(EFFORT, steps=2))).leak.recovery < 0.7
+def test_a_strong_defence_hides_tokens_from_every_inversion(recovery, name):
+    strongest = Setting(name, max(DEFENCES[name].strengths))
+    assert recovery(strongest, 2) < 0.7 and recovery(Setting(), 2) > 0.9
 
 
-def test_adversarial_training_hides_tokens_once_it_has_learned(classifier):
-    order = TrialOrder(Setting("adversarial", 30), replace(EFFORT, steps=48))
-    assert classifier.run(order).leak.recovery < 0.7
+@pytest.mark.slow
+def test_adversarial_training_hides_tokens_once_it_has_learned(recovery):
+    assert recovery(Setting("adversarial", 30), 48) < 0.7 and recovery(Setting(), 48) > 0.9
 
 
 @pytest.mark.parametrize(
@@ -106,6 +116,7 @@ def test_no_defence_is_offered_where_the_gateway_is_handed_the_text(tmp_path):
     assert "the text itself, go to the gateway as they are" in summary(found)
     found.ranking[0].leak.excerpts = [Excerpt("<script>a</script>", "<script>a</script> <img>")]
     assert "<script" not in (page := render_audit(found)) and "<img" not in page
+    assert "&lt;script" in page and "&lt;img" in page
 
 
 def test_a_host_reads_the_tokens_that_are_sent_to_its_experts(tmp_path):

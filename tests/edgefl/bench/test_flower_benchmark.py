@@ -29,13 +29,15 @@ def test_an_extended_time_counts_the_start_once():
     assert extended["extended_seconds"] == 80 + 9 * 70
 
 
-def test_a_round_too_slow_misses_the_target_whatever_its_memory():
-    theirs = {
-        "float32": {"round_s": 2, "peak_mb": 1000},
-        "float16": {"round_s": 1, "peak_mb": 100},
-    }
-    result = bare_round.compare({"round_s": 1, "peak_mb": 100}, theirs)
-    assert (result["speed_ratio"], result["memory_ratio"], result["met"]) == (2, 0.1, False)
+@pytest.mark.parametrize(
+    ("their_s", "their_mb", "met"), [(3, 400, True), (2, 1000, False), (9, 300, False)]
+)
+def test_a_round_must_beat_float32_in_both_speed_and_memory(their_s, their_mb, met):
+    ours = {"round_s": 1, "peak_mb": 100}
+    theirs = {"float32": {"round_s": their_s, "peak_mb": their_mb}, "float16": ours}
+    result = bare_round.compare(ours, theirs)
+    assert (result["speed_ratio"], result["memory_ratio"]) == (their_s, 100 / their_mb)
+    assert result["met"] is met
 
 
 def test_the_users_own_flower_settings_cannot_make_it_call_out(monkeypatch):

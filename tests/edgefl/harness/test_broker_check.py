@@ -1,5 +1,3 @@
-import datetime
-import ipaddress
 import json
 import os
 import queue
@@ -7,11 +5,9 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from typer.testing import CliRunner
 
+from benchmarks.faults.tls import tls_listener
 from edgefl.cli.broker import app
 from edgefl.harness.broker_check import CHECKS, check_broker, describe
 from edgefl.harness.brokers import KINDS, Broker, free_port, installed
@@ -33,20 +29,6 @@ def failure(url, **options):
     first = next(check for check in report.checks if check.status == "failed")
     assert first.fix.split()[0] in describe(report)
     return first
-
-
-def self_signed(folder):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=broker")
-    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(loopback, False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (folder / "key.pem").write_bytes(secret)
-    (folder / "ca.pem").write_bytes(certificate.public_bytes(pem))
-    return f"certfile {folder / 'ca.pem'}\nkeyfile {folder / 'key.pem'}"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -84,13 +66,14 @@ def test_stopped_broker_fails_the_command_with_the_fix():
 
 def test_tls_needs_a_trusted_certificate_and_the_right_scheme(tmp_path):
     port = free_port()
-    with start(settings=f"listener {port} 127.0.0.1\n{self_signed(tmp_path)}") as broker:
+    settings, authority = tls_listener(tmp_path, port)
+    with start(settings=settings) as broker:
         url = f"mqtts://127.0.0.1:{port}"
         untrusted = failure(url)
         assert untrusted.name == "tls" and "certificate" in untrusted.detail
         assert "mqtts://" in failure(url.replace("mqtts", "mqtt")).fix
         assert "mqtt://" in failure(broker.url.replace("mqtt", "mqtts")).fix
-        trusted = CliRunner().invoke(app, ["check", url, "--ca", str(tmp_path / "ca.pem")])
+        trusted = CliRunner().invoke(app, ["check", url, "--ca", str(authority)])
         assert trusted.exit_code == 0 and "certificate is trusted" in trusted.stdout
 
 

@@ -44,7 +44,7 @@ def through(broker, connect):
             traffic = getattr(link, way)
             while traffic.messages < len(messages):
                 time.sleep(0.005)
-            link.restore()  # Returns once the link has dealt with the last message.
+            link.restore()  # Returns once the link has handled the last message.
             count = len(messages) - traffic.lost + traffic.repeated
             arrived = [inbox.get(timeout=30) for _ in range(count)]
             sender.close()

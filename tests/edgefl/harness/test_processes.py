@@ -2,7 +2,10 @@ import os
 import signal
 import sys
 
-from edgefl.harness.processes import Child
+import pytest
+
+from edgefl.harness.processes import Child, wait_until
+from edgefl_models.errors import EdgeflError
 
 SLEEPER = "import time; print('up', flush=True); time.sleep(600)"
 
@@ -23,6 +26,16 @@ def test_child_that_ignores_the_request_is_killed(tmp_path):
         child.process.stdout.readline()
         child.stop(timeout_s=0.05)
         assert child.process.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    ("code", "timeout_s", "said"),
+    [("exit('broken')", 60, "failed. Its log ends:\nbroken"), (SLEEPER, 0, "not ready after 0 s")],
+    ids=["failure", "timeout"],
+)
+def test_waiting_in_vain_ends_with_the_cause(tmp_path, code, timeout_s, said):
+    with python(code, tmp_path) as child, pytest.raises(EdgeflError, match=said):
+        wait_until(lambda: False, [child], timeout_s=timeout_s)
 
 
 def test_killing_a_child_kills_what_it_started(tmp_path):
