@@ -54,16 +54,18 @@ class Site(ExitStack):
         self.data = {s.name: s.path for s in partition(sample, data, "iid", devices, folder, 0)}
 
     def create(
-        self, job: str, sample: Path, *options: object, route: str = "", serving: Sequence[str] = ()
+        self,
+        job: str,
+        sample: Path,
+        route: str = "",
+        ca: Path | None = None,
+        serving: Sequence[str] = (),
     ) -> None:
-        """Makes every folder. Devices reach the broker by `route`, if one is given."""
-        file, gateway, names = (
-            self.folder / "job.toml",
-            self.folder / GATEWAY,
-            [*self.data, *serving],
-        )
+        """Makes every folder. Devices reach the broker by `route`; with a `ca`, everyone does."""
+        file, gateway = self.folder / "job.toml", self.folder / GATEWAY
         file.touch()
-        init = "--job", file, "--broker", self.broker.url, "--sample", sample, *options
+        way = ["--broker", route, "--ca", ca] if ca else ["--broker", self.broker.url]
+        init, names = ["--job", file, "--sample", sample, *way], [*self.data, *serving]
         edgefl("gateway", "init", gateway, *init, *(f"--set={each}" for each in job.split()))
         tokens = edgefl("gateway", "invite", gateway, "--broker", route or self.broker.url, *names)
         with self.start(GATEWAY):
@@ -118,7 +120,11 @@ def _program(name: str) -> str:
 
 @contextmanager
 def digits_site(
-    devices: int, changes: str, *options: object, broker: Broker | None = None, route: str = ""
+    devices: int,
+    changes: str,
+    broker: Broker | None = None,
+    route: str = "",
+    ca: Path | None = None,
 ) -> Iterator[Site]:
     """Not yet started. A small model learns the digits, and every round needs every device."""
     with (
@@ -128,7 +134,7 @@ def digits_site(
     ):
         sample, _ = write_digits(folder)
         site.partition(sample, DataSettings(task="classify", target="digit"), devices)
-        site.create(f"{DIGITS_JOB} round.quorum={devices} {changes}", sample, *options, route=route)
+        site.create(f"{DIGITS_JOB} round.quorum={devices} {changes}", sample, route, ca)
         yield site
 
 

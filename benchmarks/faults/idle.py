@@ -29,9 +29,9 @@ def measure_idle() -> Figures:
     with scratch_folder() as keys:
         settings, authority = tls_listener(keys, port)
         broker, route = Broker("mosquitto", settings), f"mqtts://{LOOPBACK}:{port}"
-        with digits_site(1, job, "--ca", authority, broker=broker, route=route) as site:
+        with digits_site(1, job, broker, route, authority) as site:
             site.start_all([sys.executable, "-m", hurried.__name__])
-            found = _while_training(site) | _while_idle(site, port)
+            found = _while_training(site) | _while_idle(site)
     cheap = found["link_bytes_per_idle_day"] <= MAX_BYTES_A_DAY
     seen = found["stayed_present"] and found["minutes_to_absent"] <= MAX_MINUTES_TO_ABSENT
     return {"met": cheap and seen, **found}
@@ -48,21 +48,22 @@ def _while_training(site: Site) -> Figures:
     }
 
 
-def _while_idle(site: Site, port: int) -> Figures:
+def _while_idle(site: Site) -> Figures:
     (name,) = site.data
+    pid = site.running[name].process.pid
     site.served_hashes()
     for child in site.running.values():
         child.process.send_signal(signal.SIGUSR1)
     time.sleep(1)
-    started, carried, written = time.monotonic(), _link_bytes(port), _written(site)
+    started, carried, written = time.monotonic(), _link_bytes(pid), _written(site)
     stayed = True
     while (days := (time.monotonic() - started) * hurried.SPEED / 86_400) < IDLE_HOURS / 24:
         stayed &= not _shows_absent(site)
         time.sleep(0.1)
-    carried, after = _link_bytes(port) - carried, _written(site)
+    carried, after = _link_bytes(pid) - carried, _written(site)
     # The worst moment to die is just after a heartbeat.
-    quiet = _link_bytes(port)
-    site.wait(lambda: _link_bytes(port) > quiet)
+    quiet = _link_bytes(pid)
+    site.wait(lambda: _link_bytes(pid) > quiet)
     site.running[name].process.send_signal(signal.SIGSTOP)
     died = time.monotonic()
     site.wait(lambda: _shows_absent(site))
@@ -86,10 +87,10 @@ def _written(site: Site) -> dict[str, int]:
     return {n: int(re.findall(r"\nwrite_bytes: (\d+)", text)[0]) for n, text in counters.items()}
 
 
-def _link_bytes(port: int) -> int:
-    """Both directions of the one connection to the TLS port, by the kernel's counters."""
-    command = ["ss", "-Htin", "state", "established", "dst", f"{LOOPBACK}:{port}"]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def _link_bytes(pid: int) -> int:
+    """Both directions of the process's one connection, by the kernel's counters."""
+    sockets = subprocess.check_output(["ss", "-HOtinp", "dst", LOOPBACK], text=True)
+    (shown,) = (each for each in sockets.splitlines() if f"pid={pid}," in each)
     count = {key: int(value) for key, value in re.findall(r"\b(\w+):(\d+)\b", shown)}
     headers = IPV4_AND_TCP_HEADER_BYTES * (count["segs_out"] + count["segs_in"])
     return count["bytes_sent"] + count["bytes_received"] + headers

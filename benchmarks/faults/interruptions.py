@@ -82,7 +82,7 @@ def measure_transfer() -> Figures:
     broker = Broker("mosquitto")
     with (
         FaultyLink(broker.url, SLOW) as link,
-        digits_site(1, job, broker=broker, route=link.url) as site,
+        digits_site(1, job, broker, link.url) as site,
     ):
         size = 4 * site.package.trainable_parameters
         site.start_all()
