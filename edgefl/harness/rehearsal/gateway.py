@@ -127,11 +127,11 @@ class Gateway(Party):
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
                 case Evaluate():
-                    self.world.after(0.3, self._attempt, self._evaluated, self.life)
+                    self.world.after(0.3, self._attempt, self._examined, self.life)
                 case SaveReleases():
                     self._save_releases(action)
 
-    def _evaluated(self, life: int) -> None:
+    def _examined(self, life: int) -> None:
         if life == self.life:
             fault = "made up" if self.world.random.random() < self.world.storm.bad_releases else ""
             self._perform(self.rules.on_candidate(Candidate(fault=fault), self.world.now))
