@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.faults import hurried
@@ -31,7 +32,7 @@ def measure_idle() -> Figures:
         broker, route = Broker("mosquitto", settings), f"mqtts://{LOOPBACK}:{port}"
         with digits_site(1, job, broker, route, authority) as site:
             site.start_all([sys.executable, "-m", hurried.__name__])
-            found = _while_training(site) | _while_idle(site)
+            found = _while_training(site) | _while_idle(site, port)
     cheap = found["link_bytes_per_idle_day"] <= MAX_BYTES_A_DAY
     seen = found["stayed_present"] and found["minutes_to_absent"] <= MAX_MINUTES_TO_ABSENT
     return {"met": cheap and seen, **found}
@@ -48,22 +49,22 @@ def _while_training(site: Site) -> Figures:
     }
 
 
-def _while_idle(site: Site) -> Figures:
+def _while_idle(site: Site, port: int) -> Figures:
     (name,) = site.data
-    pid = site.running[name].process.pid
+    link_bytes = partial(_link_bytes, site.running[name].process.pid, port)
     site.served_hashes()
     for child in site.running.values():
         child.process.send_signal(signal.SIGUSR1)
     time.sleep(1)
-    started, carried, written = time.monotonic(), _link_bytes(pid), _written(site)
+    started, carried, written = time.monotonic(), link_bytes(), _written(site)
     stayed = True
     while (days := (time.monotonic() - started) * hurried.SPEED / 86_400) < IDLE_HOURS / 24:
         stayed &= not _shows_absent(site)
         time.sleep(0.1)
-    carried, after = _link_bytes(pid) - carried, _written(site)
+    carried, after = link_bytes() - carried, _written(site)
     # The worst moment to die is just after a heartbeat.
-    quiet = _link_bytes(pid)
-    site.wait(lambda: _link_bytes(pid) > quiet)
+    quiet = link_bytes()
+    site.wait(lambda: link_bytes() > quiet)
     site.running[name].process.send_signal(signal.SIGSTOP)
     died = time.monotonic()
     site.wait(lambda: _shows_absent(site))
@@ -87,9 +88,9 @@ def _written(site: Site) -> dict[str, int]:
     return {n: int(re.findall(r"\nwrite_bytes: (\d+)", text)[0]) for n, text in counters.items()}
 
 
-def _link_bytes(pid: int) -> int:
-    """Both directions of the process's one connection, by the kernel's counters."""
-    sockets = subprocess.check_output(["ss", "-HOtinp", "dst", LOOPBACK], text=True)
+def _link_bytes(pid: int, port: int) -> int:
+    """Both directions of the process's connection to the port, by the kernel's counters."""
+    sockets = subprocess.check_output(["ss", "-HOtinp", "dst", f"{LOOPBACK}:{port}"], text=True)
     (shown,) = (each for each in sockets.splitlines() if f"pid={pid}," in each)
     count = {key: int(value) for key, value in re.findall(r"\b(\w+):(\d+)\b", shown)}
     headers = IPV4_AND_TCP_HEADER_BYTES * (count["segs_out"] + count["segs_in"])
