@@ -37,8 +37,8 @@ class TrainingThread(TorchThread):
 
     def trainer(self, method: Method, package: ModelPackage, package_hash: bytes) -> Trainer:
         """For tasks only. A device that only serves never gets here, and needs no torch."""
-        if self._trainer is None or self._built_for != (type(method), package_hash):
-            self._trainer, self._built_for = None, (type(method), package_hash)
+        if self._trainer is None or self._built_for != (method.job, package_hash):
+            self._trainer, self._built_for = None, (method.job, package_hash)
             choices = Choices(package.folder.parent / CHOICES)
             self._trainer = method.trainer(package, choices=choices, **self.options._asdict())
         return self._trainer
