@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from html import escape
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from edgefl.arguments import (
     as_overrides,
     as_path,
     as_rows,
+    check_output,
     explained,
 )
 from edgefl.tracking import Tracker
@@ -264,21 +266,24 @@ def _run_names(reports: Sequence[Report]) -> list[str]:
     names: list[str] = []
     for folder in folders:
         alike = [other.parent for other in folders if other.name == folder.name]
-        name = first = str(folder.relative_to(os.path.commonpath(alike)))
-        while name in names:  # one folder held them in turn
-            name = f"{first} ({sum(other.startswith(first) for other in names) + 1})"
-        names.append(name)
+        name = str(folder.relative_to(os.path.commonpath(alike)))
+        numbered = (f"{name} ({number})" for number in count(2))  # if one folder held them in turn
+        names.append(next(each for each in chain([name], numbered) if each not in names))
     return names
 
 
 def _write_comparison(path: Path, page: bytes) -> None:
     title = page[page.index(b"<title>") : page.index(b"</title>")]
-    if path.exists():
-        with path.open("rb") as file:
-            if (head := file.read(1000)) and title not in head:
-                raise EdgeflError(f"{path} exists and is not a comparison. Name another file.")
+    if path.exists() and not (path.is_file() and _is_empty_or_has(path, title)):
+        raise EdgeflError(f"{path} exists and is not a comparison. Name another file.")
+    check_output(path.parent, "The page's parent")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(path, page)
+
+
+def _is_empty_or_has(path: Path, title: bytes) -> bool:
+    with path.open("rb") as file:
+        return not (head := file.read(1000)) or title in head
 
 
 @dataclass(frozen=True)

@@ -115,11 +115,11 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str | int | float | list | tuple | dict) else str(value)
 
 
-def check_output(out: Path) -> None:
+def check_output(out: Path, option: str = "--out") -> None:
     """Refuses a folder that cannot be written, before any training is spent on it."""
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir():
-        raise EdgeflError(f"{nearest} is a file. --out must name a folder.")
+        raise EdgeflError(f"{nearest} is a file. {option} must name a folder.")
     tempfile.TemporaryFile(dir=nearest).close()
 
 

@@ -8,13 +8,15 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 import typer
 
 from edgefl.arguments import Range, StrPath, as_path
-from edgefl.wire.invitation import MAX_TOKEN_BYTES, Invitation, read_token
+
+if TYPE_CHECKING:
+    from edgefl.wire.invitation import Invitation
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UntilDone = Annotated[
@@ -111,8 +113,10 @@ def print_predictions(predictions: Iterable[Mapping[str, object]], as_json: bool
             print(one_line(str(answer["prediction"])))
 
 
-def given_invitation(argument: StrPath) -> Invitation:
+def given_invitation(argument: StrPath) -> "Invitation":
     """The argument is the token, its file, or - for standard input."""
+    from edgefl.wire.invitation import MAX_TOKEN_BYTES, read_token  # it loads cryptography
+
     if argument == "-":
         content = sys.stdin.buffer.read(MAX_TOKEN_BYTES)
     # Path.is_file raises on a name as long as a token.

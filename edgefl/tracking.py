@@ -46,7 +46,7 @@ class TensorBoard(Tracker):
         self._library = _extra("tensorboardX", "tensorboard")
 
     def start(self, job: Mapping[str, Any]) -> None:
-        check_output(self._folder)
+        check_output(self._folder, "TensorBoard's log")
         self._writer = self._library.SummaryWriter(str(self._folder.absolute()), flush_secs=5)
 
     def log(self, values: Mapping[str, float], step: int) -> None:
@@ -75,12 +75,14 @@ class MLflow(Tracker):
     ) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read as it is imported
         self._library = _extra("mlflow", "mlflow")
-        is_url = isinstance(uri, str) and "://" in uri
-        self._uri = str(uri) if is_url else as_path(uri).absolute().as_uri()
+        self._folder = None if "://" in str(uri) else as_path(uri).absolute()
+        self._uri = self._folder.as_uri() if self._folder else str(uri)
         self._experiment, self._run_name = experiment, run_name
         self._run_id: str | None = None
 
     def start(self, job: Mapping[str, Any]) -> None:
+        if self._folder:
+            check_output(self._folder, "MLflow's store")
         if self._uri.startswith("file:"):
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         try:
