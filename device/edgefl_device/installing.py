@@ -74,7 +74,7 @@ def _compare(old: Path, new: Path, package: ModelPackage, validation: Path) -> T
     try:
         count = min(len(load_examples(package, validation)), MAX_TRIAL_EXAMPLES)
         before, after = (
-            Predictor(b, threads=1).score_file(validation, limit=count) for b in (old, new)
+            Predictor(b, threads=1).score_file(validation, most=count) for b in (old, new)
         )
     except (EdgeflError, OSError) as error:
         log.warning("cannot compare the releases on this device's examples: %s", error)

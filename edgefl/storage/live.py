@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import msgspec
 
+from edgefl_models.files import new_file
+
 T = TypeVar("T")
 
 FILE = "live.json"
@@ -26,9 +28,8 @@ class LiveFile:
         self._next_at = now + MIN_INTERVAL_S
         content = msgspec.json.encode(view)
         if content != self._shown:
-            partial = self._path.with_suffix(".partial")
-            partial.write_bytes(content)
-            partial.replace(self._path)
+            with new_file(self._path, durable=False) as file:
+                file.write(content)
             self._shown = content
 
 

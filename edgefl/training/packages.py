@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl_models.architectures import ARCHITECTURES, architecture_name
+from edgefl_models.architectures import ARCHITECTURES, architecture_name, check_model_name
 from edgefl_models.data import guess_data
 from edgefl_models.modalities import MODALITIES
 from edgefl_models.package import ModelPackage
@@ -32,6 +32,7 @@ def build_job_package(folder: Path, job: Job, sample: Path | None) -> ModelPacka
 
 def _model_tables(job: Job) -> Tables:
     """Those of the model's own plugins, which go wherever the model does."""
+    check_model_name(job.model.name)
     own: list[tuple[Registry[Any], str | None]] = [
         (ARCHITECTURES, architecture_name(job.model.name)),
         (TASKS, job.data.task),

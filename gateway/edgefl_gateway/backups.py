@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import is_vacant
+from edgefl.storage.lock import locked
 from edgefl.transport.address import parse_address
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.membership import rotate_keys
@@ -19,7 +20,7 @@ from edgefl_gateway.mosquitto import write_mosquitto
 from edgefl_gateway.privacy import charge_lost_rounds
 from edgefl_gateway.store import DATABASE, TENSORS, GatewayStore
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import new_folder, sync
+from edgefl_models.files import new_file, new_folder
 
 ATTEMPTS = 50
 
@@ -31,15 +32,16 @@ def back_up(store: GatewayStore, path: Path) -> int:
     if not path.absolute().parent.is_dir():
         raise EdgeflError(f"{path.parent}: no such folder.")
     with (
+        locked(store.folder, "backup"),
         tempfile.TemporaryDirectory(prefix=".backup-", dir=store.folder) as staging,
-        tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.absolute().parent) as near,
     ):
         folder, done = _freeze(store, Path(staging))
-        archive = Path(shutil.make_archive(f"{near}/backup", "zip", folder))
-        archive.chmod(0o600)
-        sync(archive)
-        archive.replace(path)
-    sync(path.absolute().parent)
+        with (
+            new_file(path, 0o600) as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+        ):
+            for entry in sorted(folder.rglob("*")):
+                archive.write(entry, entry.relative_to(folder))
     return done
 
 

@@ -49,7 +49,7 @@ def evaluate(
             probe = Predictor(Path(folder, "device"), threads=1).probe()
         if validation is None:
             return Candidate(probe)
-        return Candidate(probe, predictor.score_file(validation, limit=MAX_SCORED_EXAMPLES))
+        return Candidate(probe, predictor.score_file(validation, most=MAX_SCORED_EXAMPLES))
 
 
 class Evaluator:

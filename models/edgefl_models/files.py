@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 
 def sync(path: Path) -> None:
@@ -16,16 +17,28 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_file(path: Path, content: bytes | Sequence[memoryview], mode: int = 0o644) -> None:
+@contextmanager
+def new_file(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Yields an empty file that takes the place of `path` if the block ends well.
+
+    One that is not `durable` is still never seen half written, but a power cut may empty it.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-        sync(partial)
+            yield file
+        if durable:
+            sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync(path.parent)
+    if durable:
+        sync(path.parent)
+
+
+def write_file(path: Path, content: bytes | Sequence[memoryview], mode: int = 0o644) -> None:
+    with new_file(path, mode) as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
 
 
 @contextmanager

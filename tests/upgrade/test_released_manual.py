@@ -1,6 +1,5 @@
 """Every example in the released manual runs on this code, or has its upgrade step."""
 
-import inspect
 import json
 import random
 import re
@@ -203,14 +202,8 @@ def test_serving_examples_still_answer(manual, workspace, released, made_by):
     assert json.loads(edgefl(*line).splitlines()[0])["prediction"] == "start"
     with_edgefl, without = manual.blocks("python", page="serving.md")
     assert run_python(with_edgefl).split()[0] == run_python(without).strip() == "start"
-    score = Predictor("model", threads=1).score_file("commands.csv")
+    score = Predictor("model", threads=1).score_file("commands.csv", most=30)
     assert score.metric == "accuracy" and score.value > 0.9 and score.others
-
-
-@pytest.mark.xfail(strict=True, reason="`most` became `limit`, with no upgrade step yet")
-def test_score_file_takes_what_it_took_or_has_its_upgrade_step():
-    takes_most = "most" in inspect.signature(Predictor.score_file).parameters
-    assert takes_most or "score_file" in CHANGELOG.read_text()
 
 
 def test_adapters_of_a_released_fleet_still_load_in_peft(manual, workspace, broker_kind, released):

@@ -22,7 +22,6 @@ from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
     from edgefl.methods import Method
-    from edgefl_models.examples import Examples
     from edgefl_models.package import ModelPackage
 
 NATIVE_LIBRARIES = ("numpy", "cryptography.x509", "safetensors", "tokenizers", "zstandard")
@@ -114,7 +113,7 @@ def try_training(order: TrialSpec) -> Finding:
         method, code = _method(order), Path(order.code) if order.code else None
         model, trainer = method.device_model, method.trainer(_package(order.package), code=code)
         package = trainer.package
-        examples, began = _made_up_examples(package), time.perf_counter()
+        examples, began = package.task.made_up_examples(), time.perf_counter()
         trainer.train(package.initial_weights(0), examples, seed=0, progress=0.0, steps=1)
     where = "the GPU" if order.package and torch.cuda.is_available() else "one core"
     detail = f"torch {torch.__version__}, a step of {model} on {where}: {_cost(began)}"
@@ -122,18 +121,6 @@ def try_training(order: TrialSpec) -> Finding:
         fix = "To use this Jetson's GPU, install NVIDIA's build of torch for its JetPack."
         return Finding(order.name, "warning", detail, fix)
     return Finding(order.name, "ok", detail)
-
-
-def _made_up_examples(package: "ModelPackage") -> "Examples":
-    """As long as the job allows, so that the step takes the most memory that one can."""
-    from edgefl_models.given_rows import table_of
-
-    spec, columns = package.spec, package.task.columns()
-    row: dict[str, object] = dict.fromkeys(columns.text, "a " * spec.max_tokens)
-    row |= dict.fromkeys(columns.numbers, 0.5)
-    if spec.labels:
-        row[package.task.target] = spec.labels[0]
-    return package.task.examples(table_of([row] * (spec.data.window or 4), columns, strip=True))
 
 
 def try_prediction(order: TrialSpec) -> Finding:

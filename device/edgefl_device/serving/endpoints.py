@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 2**20
 # Others wait their turn, as each running request holds its own activations.
 MAX_CONCURRENT = 4
+NO_PATHS = "This model's rows name files, and a path in a request is never opened."
 
 Answer = dict[str, Any]
 
@@ -44,6 +45,8 @@ class Endpoints:
 
     def predict(self, body: bytes) -> Answer:
         rows, loaded = read_rows(body), self._loaded()
+        if loaded.predictor.opens_paths:
+            raise HttpError(400, NO_PATHS)
         answers = loaded.predictor.predict(rows) if rows else []
         return {"release": loaded.release, "predictions": answers}
 
@@ -51,6 +54,8 @@ class Endpoints:
         rows, task = read_rows(body), self.columns.task()
         if task is None:
             raise HttpError(503, "The job has not arrived yet. Keep `edgefl device run` going.")
+        if task.input_columns().paths:
+            raise HttpError(400, NO_PATHS)
         try:
             if rows:
                 self.rows.append(learnable(rows, task))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edgefl.job import Job
 from edgefl.job.conflicts import ruled_out
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
 from edgefl_models.plugins import PluginSettings
 from edgefl_models.spec import ModelSpec
 
@@ -65,7 +66,7 @@ def resolve_settings(job: Job, spec: ModelSpec) -> OneShotSettings:
     # Centroids come from the rows themselves, and so are outside differential privacy.
     allowed = [gate for gate in possible if gate != "centroids" or job.privacy.epsilon is None]
     # Text is harder to make up, but each step costs seconds on a pretrained model.
-    slow = spec.modality == "text" and not spec.model.pretrained
+    slow = modality_of(spec).reads_tokens and not spec.model.pretrained
     steps = settings.generator_steps or (200 if slow else 60)
     return replace(settings, gate=settings.gate or allowed[0], generator_steps=steps)
 
@@ -79,7 +80,7 @@ def top_k(settings: OneShotSettings, experts: int) -> int:
 def _possible_gates(spec: ModelSpec) -> tuple[Gate, ...]:
     if spec.task not in ("classify", "regress"):
         return ("average",)
-    text, gates = spec.modality == "text", FOR_NUMBERS
+    text, gates = modality_of(spec).reads_tokens, FOR_NUMBERS
     if text:
         gates = FOR_PRETRAINED_TEXT if spec.model.pretrained else FOR_NEW_TEXT
     # The generator needs labels to aim at, and for text a table of embeddings that it knows.

@@ -14,7 +14,6 @@ from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import Bits, Matrix, decode_matrix, encode_matrix
 from edgefl_models.examples import NO_TARGET, Batch
 from edgefl_models.package import ModelPackage
-from edgefl_models.training.defaults import Tuning
 
 Mask = NDArray[np.bool_]
 
@@ -31,8 +30,7 @@ class Crossing:
             SplitSettings.of(job).bits(package.spec.train.bits),
             package.language,
         )
-        text = package.spec.modality == "text"
-        self.max_tokens = package.spec.max_tokens if text else Tuning.patches
+        self.max_tokens = package.modality.max_tokens
 
     @property
     def max_request_bytes(self) -> int:

@@ -34,6 +34,11 @@ class Predictor:
         self._task = self._package.task
         self._task.modality.load()
 
+    @property
+    def opens_paths(self) -> bool:
+        """Whether a row names a file to read. Such rows must come from a trusted source."""
+        return bool(self._task.input_columns().paths)
+
     def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
         """One answer for each row, or for each window of sensor readings."""
         table = table_of(list(rows), self._task.input_columns(), strip=self._task.role != "decoder")
@@ -43,10 +48,10 @@ class Predictor:
         table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
         return self._task.predict(self._engine(), table)
 
-    def score_file(self, path: Path | str, *, limit: int | None = None) -> Score:
-        """Scores the file's examples, or an evenly spread subset of `limit`."""
+    def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
+        """Scores the file's examples, or an evenly spread subset of `most`."""
         examples = load_examples(self._package, Path(path))
-        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, limit))
+        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, most))
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""

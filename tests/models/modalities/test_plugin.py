@@ -10,6 +10,10 @@ import pytest
 
 from edgefl.methods.split.model.cut import Cut
 from edgefl.methods.split.model.joined import Joined
+from edgefl_device.serving.endpoints import Endpoints, HttpError
+from edgefl_device.serving.posted_rows import JobColumns
+from edgefl_device.serving.row_folder import RowFolder
+from edgefl_device.serving.switching import Switch
 from edgefl_models import Predictor, plugins
 from edgefl_models.data import guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
@@ -157,3 +161,16 @@ def test_machine_without_the_plugin_names_what_it_lacks(spectra, make_bundle):
 def test_job_that_does_not_suit_its_modality_is_refused(make_package, settings, cause):
     with pytest.raises(EdgeflError, match=cause):
         make_package(None, DataSettings(labels=("a", "b"), **settings))
+
+
+def test_a_path_in_a_request_is_never_opened(files, make_package, make_bundle, tmp_path):
+    sample = files("picture", "classify")
+    package = make_package(sample, DataSettings(modality="picture"))
+    switch, row = Switch(threads=1), {"scan": str(sample.with_name("0.rgb")), "out": "gas 0"}
+    switch.follow({"release": 1, "bundle": make_bundle(package, package.initial_weights(0))}, 0)
+    assert switch.loaded.predictor.predict([row])[0]["prediction"].startswith("gas")
+    rows = RowFolder(tmp_path / "rows", 10_000)
+    endpoints = Endpoints(switch, JobColumns(package.folder), rows, "localhost")
+    for post in (endpoints.predict, endpoints.save_rows):
+        with pytest.raises(HttpError, match="never opened"):
+            post(json.dumps(row).encode())
