@@ -74,7 +74,9 @@ class Agent:
         return self.member.rules.in_touch or time.monotonic() > self._started_at + CONFIRM_DONE_S
 
     def _status(self, activity: Activity) -> Status:
-        return Status(activity, problem=self._lacks[:500], serial=self._session.first_serial)
+        served = self._store.standing().served if self._lacks else None
+        release, serial = served.number if served else 0, self._session.first_serial
+        return Status(activity, release=release, problem=self._lacks[:500], serial=serial)
 
     def _on_contact(self, contact: Contact) -> None:
         offer = self._session.offer

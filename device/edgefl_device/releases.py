@@ -1,12 +1,11 @@
 """Opens a release in a device's folder for predictions."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from edgefl.job.plugins import METHODS
 from edgefl_device.store import DeviceStore
-from edgefl_models.plugins import MissingPlugin
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import GRAPH_FILE
 
@@ -19,8 +18,7 @@ def open_release(bundle: Path, threads: int | None = None) -> Predictor:
             yield store
 
     # A release outlives its job, so the present job's method need not be the one that made it.
-    for name in () if (bundle / GRAPH_FILE).exists() else METHODS:
-        with suppress(MissingPlugin):
-            if predictor := METHODS[name].open_part(bundle, folder, threads):
-                return predictor
+    for _, method in () if (bundle / GRAPH_FILE).exists() else METHODS.working():
+        if predictor := method.open_part(bundle, folder, threads):
+            return predictor
     return Predictor(bundle, threads=threads)

@@ -88,7 +88,7 @@ def _with_secure_sum(job: Job) -> Iterator[str]:
     hidden = "privacy.secure_sum hides each update from the gateway"
     threshold, codec = job.privacy.threshold, job.exchange.codec
     if not can_be_summed(codec):
-        linear = [name for name in CODECS if can_be_summed(name)]
+        linear = [name for name, _ in CODECS.working() if can_be_summed(name)]
         yield (
             f'privacy.secure_sum adds up whole numbers on a shared grid, which codec "{codec}" '
             f"does not send. Leave exchange.codec out, or choose from: {', '.join(linear)}."

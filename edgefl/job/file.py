@@ -3,7 +3,8 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -58,25 +59,40 @@ def load_job(source: Path | Mapping[str, Any] | None, overrides: Overrides = ())
     `overrides` are texts as --set takes them, or a dict of dotted keys. Paths come back absolute:
     a file's are relative to it, and all others to the working folder.
     """
-    values: JobDict = {}
+    parts: list[tuple[Mapping[str, Any], str, Path]]
     if isinstance(source, Path):
-        values |= _checked(_read(source), str(source), source.parent)
-    elif source:
-        values |= _checked(source, "The job", Path())
-    if isinstance(overrides, Mapping):
-        values |= _checked(overrides, "settings", Path())
+        name, parts = str(source), [(_read(source), str(source), source.parent)]
     else:
-        for override in overrides:
-            values |= _checked(_parse_override(override), f"--set {override}", Path())
+        name, parts = "The job", [(source or {}, "The job", Path())]
+    if isinstance(overrides, Mapping):
+        parts.append((overrides, "settings", Path()))
+    else:
+        parts += [(_parse_override(each), f"--set {each}", Path()) for each in overrides]
+
+    def values(wanted: Callable[[str], bool]) -> JobDict:
+        checked = (
+            _checked({k: t[k] for k in t if wanted(k)}, at, folder) for t, at, folder in parts
+        )
+        return dict(chain.from_iterable(map(dict.items, checked)))
+
+    # The plugins first: without a missing one, its table would seem to be a misspelt key.
+    core = _nested(values(lambda key: str(key).partition(".")[0] in _CORE_KEYS))
+    with _naming(name):
+        plugins = [*chosen_plugins(core)]
+    given = values(lambda key: True)
+    with _naming(name):
+        return _completed(_nested(given), plugins, given.keys())
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
     try:
-        return _job_of(values)
-    except EdgeflError as error:
-        raise EdgeflError(
-            f"{source if isinstance(source, Path) else 'The job'}: {error}"
-        ) from error
+        yield
+    except (EdgeflError, msgspec.ValidationError) as error:
+        raise EdgeflError(f"{source}: {error}") from error
 
 
-def _job_of(values: JobDict) -> Job:
+def _nested(values: JobDict) -> Job:
     nested: JobDict = {}
     for key, value in values.items():
         *tables, name = key.split(".")
@@ -84,15 +100,22 @@ def _job_of(values: JobDict) -> Job:
         for part in tables:
             table = table.setdefault(part, {})
         table[name] = value
-    job = Job.from_table(nested)
-    plugins = [*chosen_plugins(job)]
-    # Every default is written in, as a later version's may differ.
+    return Job.from_table(nested)
+
+
+def _completed(job: Job, plugins: list[Any], given: Collection[str]) -> Job:
+    """With every default of its plugins written in, as a later version's may differ."""
     own = (getattr(plugin, "Settings", None) for plugin in plugins)
     kinds = dict.fromkeys([*map(_type_of, job.tables), *filter(None, own)])
     for kind in kinds:
+        if _type_of(kind.table) is not kind:
+            raise EdgeflError(
+                f"[{kind.table}] is the table of {kind.__module__}, and of another part of edgefl "
+                "or plugin. Rename it, or uninstall one."
+            )
         job = job.with_table(kind.of(job))
     if job.method not in BASELINES:
-        job = METHODS[job.method].adjusted(job, values.keys())
+        job = METHODS[job.method].adjusted(job, given)
     for conflict in chain(conflicts(job), *(kind.of(job).conflicts(job) for kind in kinds)):
         raise EdgeflError(conflict)
     return job

@@ -44,15 +44,21 @@ _PART_OF_THE_PROTOCOL = frozenset(
 
 
 def chosen_plugins(job: Job, *, on_device: bool = False) -> Iterator[Any]:
-    """All but the model's own, which its package names. Raises MissingPlugin."""
-    choices: list[tuple[Registry[Any], str]] = [
+    """All that it names but the architecture, which loads torch. Raises MissingPlugin."""
+    choices: list[tuple[Registry[Any], str | None]] = [
         (METHODS, job.method),
         (CODECS, job.exchange.codec),
         (LOCAL_UPDATES, job.train.update),
+        (TASKS, job.data.task),
+        (MODALITIES, job.data.modality),
     ]
     if not on_device:
         choices += [(AGGREGATORS, job.aggregate.rule), (SERVER_OPTIMIZERS, job.aggregate.optimizer)]
-    return (registry[name] for registry, name in choices if name not in registry.also)
+    return (
+        registry[name]
+        for registry, name in choices
+        if name is not None and name not in registry.also
+    )
 
 
 def plugin_tables() -> Iterator[type[PluginSettings]]:
@@ -68,12 +74,8 @@ def plugin_tables() -> Iterator[type[PluginSettings]]:
         TASKS,
         ARCHITECTURES,
     ):
-        for name in registry:
-            try:
-                settings = getattr(registry[name], "Settings", None)
-            except MissingPlugin:  # a broken plugin must fail only the jobs that choose it
-                continue
-            if settings:
+        for _, plugin in registry.working():
+            if settings := getattr(plugin, "Settings", None):
                 yield settings
 
 
@@ -91,10 +93,17 @@ def needs_of(job: Job, spec: ModelSpec) -> tuple[str, ...]:
     return tuple(need for need in needs if need not in _PART_OF_THE_PROTOCOL)
 
 
-def lacking(needs: Iterable[str]) -> list[str]:
-    """Those of a job's needs that this install does not meet."""
+def check_needs(needs: Iterable[str]) -> None:
+    """Raises MissingPlugin unless this install has all that a job needs, in working order."""
+    asked = set(needs) - _PART_OF_THE_PROTOCOL - {f"kit:{FORMAT}", *_PRIVACY}
     installed = {f"{kind}:{name}" for kind, registry in _NEEDED.items() for name in registry}
-    return sorted(set(needs) - installed - _PART_OF_THE_PROTOCOL - {f"kit:{FORMAT}", *_PRIVACY})
+    if lacks := sorted(asked - installed):
+        raise MissingPlugin(
+            f"the job needs {', '.join(lacks)}. Install the plugin that has it, or a newer edgefl"
+        )
+    for kind, _, name in (need.partition(":") for need in asked):
+        if kind != "architecture":  # a device that only serves could not load it
+            _NEEDED[kind][name]
 
 
 def known_codecs() -> list[str]:

@@ -135,10 +135,12 @@ def method_of(job: Job) -> Method:
     if job.method in BASELINES:
         return Method(job)
     codec = None if job.exchange.codec == AUTO else CODECS[job.exchange.codec]
-    return (codec if codec and issubclass(codec, Method) else METHODS[job.method])(job)
+    return (
+        codec if isinstance(codec, type) and issubclass(codec, Method) else METHODS[job.method]
+    )(job)
 
 
 def check_takes_parcels(job: Job) -> None:
     if not method_of(job).takes_parcels:
-        takers = " or ".join(f'"{name}"' for name in METHODS if METHODS[name].takes_parcels)
+        takers = " or ".join(f'"{name}"' for name, kind in METHODS.working() if kind.takes_parcels)
         raise EdgeflError(f'Files are for method {takers}. "{job.method}" needs a broker.')

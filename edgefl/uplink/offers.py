@@ -3,17 +3,14 @@
 import msgspec
 
 from edgefl.job import Job, JobDict
-from edgefl.job.plugins import chosen_plugins, lacking
+from edgefl.job.plugins import check_needs, chosen_plugins
 from edgefl.wire.messages import Offer
 from edgefl_models.errors import EdgeflError
 
 
 def job_in(offer: Offer) -> Job:
     """Raises EdgeflError, which says what this install lacks for it."""
-    if lacks := lacking(offer.needs):
-        raise EdgeflError(
-            f"the job needs {', '.join(lacks)}. Install the plugin that has it, or a newer edgefl"
-        )
+    check_needs(offer.needs)
     try:
         job = Job.from_table(msgspec.json.decode(offer.job, type=JobDict))
         for plugin in chosen_plugins(job, on_device=True):

@@ -74,6 +74,15 @@ class Registry(Mapping[str, _Plugin], Generic[_Plugin]):
         """Raises MissingPlugin."""
         return _load(self.group, self.key, self.also, name)
 
+    def working(self) -> Iterator[tuple[str, _Plugin]]:
+        """Those that load. A broken plugin must fail only the jobs that choose it."""
+        for name in self:
+            try:
+                plugin = self[name]
+            except MissingPlugin:
+                continue
+            yield name, plugin
+
 
 @cache
 def _load(group: str, key: str, also: tuple[str, ...], name: str) -> Any:

@@ -11,7 +11,7 @@ import pytest
 from deployment import Deployment
 from edgefl.codecs import PayloadError, Trainables, make_exchange
 from edgefl.job.file import job_text, load_job
-from edgefl.job.plugins import needs_of
+from edgefl.job.plugins import check_needs, needs_of
 from edgefl.methods import method_of
 from edgefl.uplink.offers import job_in
 from edgefl_gateway.admission import Admission
@@ -43,6 +43,10 @@ class Vote(BoundedMean):
         share: float = 0.5
 
 class Glide(Nesterov): ...
+
+class Grabby(Nesterov):
+    class Settings(PluginSettings):
+        table = "train"
 """
 ENTRY_POINTS = {
     "example": msgspec.toml.decode((EXAMPLE / "pyproject.toml").read_bytes())["project"][
@@ -51,9 +55,12 @@ ENTRY_POINTS = {
     "local": {"edgefl.local_updates": {"paced": "extras:Paced"}},
     "central": {
         "edgefl.aggregators": {"vote": "extras:Vote"},
-        "edgefl.server_optimizers": {"glide": "extras:Glide"},
+        "edgefl.server_optimizers": {"glide": "extras:Glide", "grabby": "extras:Grabby"},
     },
-    "broken": {"edgefl.methods": {"cracked": "cracked:Method"}},
+    "broken": {
+        "edgefl.methods": {"cracked": "cracked:Method"},
+        "edgefl.modalities": {"cracked": "cracked:Modality"},
+    },
     "rival": {"edgefl.codecs": {"sign": "rival:Sign"}},
 }
 ON_DEVICES = "train.update=paced", "paced.paces=[0.25]"
@@ -182,6 +189,24 @@ def test_a_broken_plugin_fails_only_the_jobs_that_choose_it(installed):
         assert load_job(EXAMPLE / "job.toml").tables["partial"] == {"frozen": ["*.attention.*"]}
         with pytest.raises(EdgeflError, match=r"cracked:Method fails to load: .*no such bus"):
             load_job(None, ["method=cracked"])
+
+
+def test_a_job_whose_plugin_is_missing_names_the_plugin_and_not_its_table():
+    with pytest.raises(EdgeflError, match=r'job.toml: method is "partial"\. .*install the plugin'):
+        load_job(EXAMPLE / "job.toml")
+
+
+def test_a_device_cannot_take_part_with_a_plugin_that_fails_to_load(installed):
+    with installed("broken"), pytest.raises(EdgeflError, match="no such bus"):
+        check_needs(["modality:cracked"])
+
+
+def test_a_plugin_cannot_take_a_table_that_is_anothers(installed):
+    with (
+        installed("central"),
+        pytest.raises(EdgeflError, match=r"\[train\] is the table of extras"),
+    ):
+        load_job(None, ["aggregate.optimizer=grabby"])
 
 
 def test_a_name_that_two_packages_register_is_refused_with_both(installed):

@@ -102,6 +102,7 @@ def test_a_fleet_learns_by_three_plugins_and_a_device_without_them_keeps_serving
     for view in (deployment.status("bare"), bare_at_gateway()):
         assert "codec:sign, method:partial, modality:hex" in view["problem"]
     assert deployment.status("bare")["release"] == 1
+    assert {each["name"]: each["release"] for each in deployment.status()["devices"]}["bare"] == 1
     assert in_process("device", "predict", bare, questions, "--json") == earlier_answers
     assert lacking.process.poll() is None
 
