@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from edgefl.arguments import check_output
 from edgefl.audit import page as updates_page
 from edgefl.audit.activations import page as activations_page
 from edgefl.audit.activations.findings import PooledFindings, SplitFindings
@@ -28,7 +29,7 @@ FILES = ("audit.json", "audit.html")
 def write_audit(job: Job, out: Path, minutes: float | None, defences: list[str]) -> str:
     """Returns a summary."""
     _check_options(job, minutes, defences)
-    _check_output(out)
+    check_output(out)
     findings = run_audit(job, Progress(job.rounds), minutes or MINUTES, defences)
     page: Any = updates_page if isinstance(findings, Findings) else activations_page
     record = msgspec.json.format(msgspec.json.encode(findings)) + b"\n"
@@ -73,11 +74,3 @@ def _check_options(job: Job, minutes: float | None, defences: list[str]) -> None
         raise EdgeflError('--minutes is for methods "split" and "pooled-experts". Leave it out.')
     if minutes is not None and not 0 < minutes <= MAX_MINUTES:
         raise EdgeflError(f"--minutes is {minutes:g}. Give more than 0, up to {MAX_MINUTES:,}.")
-
-
-def _check_output(out: Path) -> None:
-    """Before the training, which a bad folder must not waste."""
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise EdgeflError(f"{nearest} is a file. --out must name a folder.")
-    tempfile.TemporaryFile(dir=nearest).close()
