@@ -26,13 +26,13 @@ from edgefl.arguments import (
     as_list,
     as_overrides,
     as_path,
-    as_rows,
     check_output,
     explained,
 )
 from edgefl.tracking import Tracker
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
+from edgefl_models.frames import as_rows
 
 DEFAULT_OUT = Path("edgefl-out")
 
@@ -115,7 +115,11 @@ class Report:
         folder = (path if path.is_dir() else path.parent).absolute()
         # JSON has no NaN, so a model that diverged has null.
         diverged = {key: math.nan for key in ("score", "onnx_score") if contents.get(key) is None}
-        vars(self).update(contents | diverged, bundle=folder / "model", page=folder / "report.html")
+        vars(self).update(
+            {"traffic_note": None} | contents | diverged,
+            bundle=folder / "model",
+            page=folder / "report.html",
+        )
         self._contents = contents
 
     def to_dict(self) -> dict[str, Any]:

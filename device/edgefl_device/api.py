@@ -14,7 +14,6 @@ from edgefl.arguments import (
     StrPath,
     as_list,
     as_path,
-    as_rows,
     check_ranges,
     explained,
     optional_path,
@@ -23,6 +22,7 @@ from edgefl.console import TorchThread, given_invitation
 from edgefl.storage.lock import locked
 from edgefl_device.doctor.finding import Finding
 from edgefl_models.errors import EdgeflError
+from edgefl_models.frames import as_rows
 
 if TYPE_CHECKING:
     from edgefl_device.learner import DataSource

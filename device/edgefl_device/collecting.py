@@ -56,4 +56,7 @@ def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) ->
     timer = threading.Timer(GATEWAY_PATIENCE_S, give_up_unless_in_touch)
     timer.daemon = True
     timer.start()
-    agent.run(stop, until_done=True)
+    try:
+        agent.run(stop, until_done=True)
+    finally:
+        timer.cancel()

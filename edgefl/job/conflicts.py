@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from edgefl.job import BASELINES, Job, JobDict
+from edgefl.arguments import dotted
+from edgefl.job import BASELINES, Job
 from edgefl.job.plugins import CODECS, METHODS, chosen_plugins
 from edgefl.job.tables import AUTO
 
@@ -22,20 +23,12 @@ def ruled_out(job: Job, subject: str, reasons: Mapping[str, str]) -> Iterator[st
 
     `reasons` maps keys or whole tables, separated by spaces, to what follows `subject`.
     """
-    defaults = dict(_leaves(Job().to_table()))
-    given = [key for key, value in _leaves(job.to_table()) if value and value != defaults.get(key)]
+    defaults = dict(dotted(Job().to_table()))
+    given = [key for key, value in dotted(job.to_table()) if value and value != defaults.get(key)]
     for keys, reason in reasons.items():
         for key in given:
             if any(f"{key}.".startswith(f"{each}.") for each in keys.split()):
                 yield f"{subject} {reason}, so {key} cannot apply. Remove it."
-
-
-def _leaves(table: JobDict, prefix: str = "") -> Iterator[tuple[str, object]]:
-    for name, value in table.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def takes_budgets(job: Job) -> bool:

@@ -14,7 +14,8 @@ from msgspec import structs
 
 from edgefl.job import BASELINES, Job, JobDict
 from edgefl.job.conflicts import conflicts
-from edgefl.job.plugins import METHODS, chosen_plugins, plugin_tables
+from edgefl.job.plugins import JOB_TABLES, METHODS, chosen_plugins, plugin_tables
+from edgefl_models.architectures import ARCHITECTURES, architecture_name
 from edgefl_models.errors import EdgeflError
 from edgefl_models.plugins import PluginSettings
 
@@ -43,14 +44,17 @@ def _keys_of(settings: type[PluginSettings]) -> dict[str, Any]:
 
 def all_keys() -> dict[str, Any]:
     """Every key and table with its type, those of the installed plugins too."""
-    return _CORE_KEYS | {k: v for table in plugin_tables() for k, v in _keys_of(table).items()}
+    return _CORE_KEYS | {
+        k: v for _, _, table in plugin_tables() for k, v in _keys_of(table).items()
+    }
 
 
 def _type_of(key: str) -> Any:
     """None for an unknown key. Plugins are imported only until one claims its table."""
     if (name := key.partition(".")[0]) in _CORE_KEYS:
         return _CORE_KEYS.get(key)
-    return next((_keys_of(each).get(key) for each in plugin_tables() if each.table == name), None)
+    claims = (each for _, _, each in plugin_tables() if each.table == name)
+    return next((_keys_of(each).get(key) for each in claims), None)
 
 
 def load_job(source: Path | Mapping[str, Any] | None, overrides: Overrides = ()) -> Job:
@@ -105,7 +109,7 @@ def _nested(values: JobDict) -> Job:
 
 def _completed(job: Job, plugins: list[Any], given: Collection[str]) -> Job:
     """With every default of its plugins written in, as a later version's may differ."""
-    own = (getattr(plugin, "Settings", None) for plugin in plugins)
+    own = [getattr(plugin, "Settings", None) for plugin in plugins]
     kinds = dict.fromkeys([*map(_type_of, job.tables), *filter(None, own)])
     for kind in kinds:
         if _type_of(kind.table) is not kind:
@@ -118,7 +122,22 @@ def _completed(job: Job, plugins: list[Any], given: Collection[str]) -> Job:
         job = METHODS[job.method].adjusted(job, given)
     for conflict in chain(conflicts(job), *(kind.of(job).conflicts(job) for kind in kinds)):
         raise EdgeflError(conflict)
+    for kind in kinds:
+        if kind not in own and (choice := _choice_for(job, kind)):
+            raise EdgeflError(f"[{kind.table}] would be ignored. Set {choice}, or remove it.")
     return job
+
+
+def _choice_for(job: Job, settings: type[PluginSettings]) -> str:
+    """What the job would have to choose for a table to count, unless it counts already.
+
+    A method's table may stay, so that one file can be tried under several methods.
+    """
+    owners = ((each, name) for each, name, kind in plugin_tables() if kind is settings)
+    registry, name = next(owners)
+    own_model = registry is ARCHITECTURES and name == architecture_name(job.model.name)
+    exempt = own_model or registry is JOB_TABLES or registry is METHODS
+    return "" if exempt else f'{registry.key} to "{name}"'
 
 
 def job_text(job: Job) -> bytes:
@@ -189,6 +208,8 @@ def _suggestion(key: str) -> str:
 def _converted(key: str, kind: Any, value: Any, source: str) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        value = value.tolist()
     if key == "data.inputs" and isinstance(value, str):
         value = [value]
     if key == "data.labels" and isinstance(value, list):

@@ -61,9 +61,9 @@ def chosen_plugins(job: Job, *, on_device: bool = False) -> Iterator[Any]:
     )
 
 
-def plugin_tables() -> Iterator[type[PluginSettings]]:
-    """Those of every installed plugin. The ones that are slow to import come last."""
-    yield from JOB_TABLES.values()
+def plugin_tables() -> Iterator[tuple[Registry[Any], str, type[PluginSettings]]]:
+    """Every installed plugin that has one. Those that are slow to import come last."""
+    yield from ((JOB_TABLES, name, settings) for name, settings in JOB_TABLES.working())
     for registry in (
         METHODS,
         CODECS,
@@ -74,9 +74,9 @@ def plugin_tables() -> Iterator[type[PluginSettings]]:
         TASKS,
         ARCHITECTURES,
     ):
-        for _, plugin in registry.working():
+        for name, plugin in registry.working():
             if settings := getattr(plugin, "Settings", None):
-                yield settings
+                yield registry, name, settings
 
 
 def needs_of(job: Job, spec: ModelSpec) -> tuple[str, ...]:

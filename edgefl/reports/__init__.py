@@ -30,6 +30,11 @@ class _Device(Struct):
     labels: dict[str, int]
 
 
+class _Job(Struct):
+    data: dict[str, Any] = {}
+    model: dict[str, Any] = {}
+
+
 class _Contents(Struct):
     """The keys of report.json that the pages cannot do without."""
 
@@ -49,7 +54,7 @@ class _Contents(Struct):
     devices: list[_Device]
     expert_shares: list[list[float | None]]
     notes: list[str]
-    job: dict[str, Any]
+    job: _Job
     epsilon: float | None = None
 
 

@@ -145,4 +145,4 @@ def _prepare_byzantine_devices(prepared: Prepared, note: Callable[[str], None]) 
     for name, fault in faults.items():
         if fault == "flipped":
             flip_labels(files[name], job.data.settings(), prepared.train)
-    note(f"Bad devices: {', '.join(f'{name} ({fault})' for name, fault in faults.items())}.")
+    note("Byzantine devices: " + ", ".join(f"{n} ({fault})" for n, fault in faults.items()) + ".")

@@ -32,6 +32,7 @@ class Address(NamedTuple):
 
 
 def parse_address(url: str, authority: str = "") -> Address:
+    url = str(url)
     try:
         parts = urlsplit(url.strip())
         if parts.scheme not in _DEFAULT_PORTS:

@@ -1,10 +1,9 @@
 """The gateway from Python. Each method imports what it needs, so that `status` is quick."""
 
-import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -18,7 +17,6 @@ from edgefl.arguments import (
     as_overrides,
     as_path,
     check_ranges,
-    dotted,
     explained,
     optional_path,
 )
@@ -132,7 +130,7 @@ class Gateway:
         elif job or sample or validate:
             raise EdgeflError("--job, --sample and --validate are the root's. Leave them out here.")
         else:
-            invitation, own = given_invitation(root), own_settings(_as_texts(settings))
+            invitation, own = given_invitation(root), own_settings(as_overrides(settings))
         fleet, has_tls = new_fleet_name(), parse_address(broker).tls
         if (ca or cert) and (mosquitto or not has_tls):
             raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
@@ -316,9 +314,10 @@ class Gateway:
         from edgefl_gateway.membership import revoke
 
         with self._opened() as store:
-            note = store.role().revocation_note(name)
             revoke(store, name)
-        return note
+            with suppress(EdgeflError):  # a damaged package or a missing plugin must not matter
+                return store.role().revocation_note(name)
+        return ""
 
     def rotate(self) -> None:
         """Replaces the gateway's signing and sealing keys. Devices follow by themselves."""
@@ -410,12 +409,6 @@ def _job_source(
 
     loaded = load_job(as_job_source(job), as_overrides(settings))
     return JobSource(loaded, optional_path(sample), optional_path(validate))
-
-
-def _as_texts(settings: Settings | None) -> list[str]:
-    if not isinstance(given := as_overrides(settings), Mapping):
-        return [*given]
-    return [f"{key}={json.dumps(value, default=str)}" for key, value in dotted(given)]
 
 
 def _outcome(status: dict[str, Any]) -> str:

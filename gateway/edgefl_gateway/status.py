@@ -15,6 +15,7 @@ from edgefl_gateway.live_view import DeviceView, LiveFleet
 from edgefl_gateway.privacy import privacy_status
 from edgefl_gateway.records import EnrolmentRecord
 from edgefl_gateway.store import GatewayStore
+from edgefl_models.errors import EdgeflError
 
 
 def status_of(folder: Path) -> dict[str, Any]:
@@ -28,7 +29,6 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
     with store.database.transaction(write=False):
         fleet, assignment, progress = store.setup().fleet, store.assignment(), store.progress()
         book, records, known = store.book(), store.records(), store.devices()
-        role = store.role()
     job, releases, version = assignment.job, book.releases, progress.version
     release = read_release(releases.current) if releases.current else None
     history = [record for number, record in records.items() if 0 < number <= version.round]
@@ -64,7 +64,10 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         "hosted_experts": None,
         **privacy_status(job, progress),
     }
-    status |= role.status(status)
+    try:
+        status |= store.role().status(status)
+    except EdgeflError as error:
+        status["problem"] = str(error)
     return status | {"waiting_for": ""} if status["done"] else status
 
 

@@ -21,8 +21,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import edgefl
 from deployment import TINY_JOB, in_process, succeed, write_rows
-from edgefl.arguments import as_rows
 from edgefl.simulation.progress import Progress
+from edgefl_models.frames import as_rows
 
 JOB = msgspec.toml.decode(TINY_JOB) | {"simulate": {"devices": 2, "workers": 1}}
 ROW = {"x": 3, "y": 0, "side": "east"}
@@ -84,6 +84,7 @@ def test_a_report_has_each_key_of_its_file_and_a_bundle_that_answers(run):
     assert len(run.report.rounds) == 4 and run.report.score > 0.9
     assert run.report.job["data"]["train"].startswith("180 rows")
     (answer,) = edgefl.Predictor(run.report.bundle).predict([ROW])
+    assert edgefl.Predictor(run.report.bundle).predict(pd.DataFrame([ROW])) == [answer]
     assert answer["prediction"] == "east"
     assert "<svg" in run.report._repr_html_()
 

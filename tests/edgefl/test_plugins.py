@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 
+import edgefl
 from deployment import Deployment
 from edgefl.codecs import PayloadError, Trainables, make_exchange
 from edgefl.job.file import job_text, load_job
@@ -119,6 +120,8 @@ def gateway(installed, tmp_path_factory):
         ("sign.block=2", "sign.block cannot be 2. Expected int >= 8."),
         ("hex.max_bytes=many", "hex.max_bytes cannot be 'many'. Expected int, got str."),
         ("partial=1", "partial is a table. Set one of its keys, as in partial.frozen."),
+        ("hex.max_bytes=6", '[hex] would be ignored. Set data.modality to "hex", or remove it.'),
+        ("fedprox.mu=0.5", 'Set train.update to "fedprox"'),
         ("paced.rest=17", "paced.rest is more than train.steps."),
     ],
 )
@@ -189,6 +192,18 @@ def test_a_broken_plugin_fails_only_the_jobs_that_choose_it(installed):
         assert load_job(EXAMPLE / "job.toml").tables["partial"] == {"frozen": ["*.attention.*"]}
         with pytest.raises(EdgeflError, match=r"cracked:Method fails to load: .*no such bus"):
             load_job(None, ["method=cracked"])
+
+
+def test_without_its_plugin_a_gateway_still_revokes_and_says_what_is_wrong(installed, tmp_path):
+    fleet = Deployment(tmp_path, "mqtt://127.0.0.1:1883")  # never started
+    with installed("example"):
+        fleet.init("exchange.codec=sign")
+    gateway = edgefl.Gateway(fleet.gateway)
+    gateway.invite("stolen")
+    gateway.revoke("stolen")
+    status = gateway.status()
+    assert status["devices"][0]["state"] == "revoked"
+    assert 'exchange.codec is "sign"' in status["problem"]
 
 
 def test_a_job_whose_plugin_is_missing_names_the_plugin_and_not_its_table():

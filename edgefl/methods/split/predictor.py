@@ -24,6 +24,7 @@ from edgefl.uplink.routes import Routes
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
 from edgefl_models.errors import EdgeflError, Unavailable
+from edgefl_models.frames import DataFrame
 from edgefl_models.graphs import Engine
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import WEIGHTS_FILE
@@ -44,7 +45,7 @@ class SplitPredictor(Predictor):
         self._one_at_a_time = threading.Lock()
         self._relay: Relay | None = None
 
-    def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
+    def predict(self, rows: Iterable[Mapping[str, object]] | DataFrame) -> list[dict[str, object]]:
         with self._turn():
             return super().predict(rows)
 

@@ -2,10 +2,12 @@
 
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
+from edgefl.arguments import dotted
 from edgefl.job import Job
 from edgefl.job.file import load_job
 from edgefl.job.plugins import AGGREGATORS, METHODS
@@ -28,9 +30,12 @@ OWN_KEYS = ("min_devices", "quorum", "sample", "deadline_s")
 DEADLINE_SHARE = 0.8
 
 
-def own_settings(overrides: Sequence[str]) -> dict[str, int | float]:
+def own_settings(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, int | float]:
     settings, allowed = load_job(None, overrides).round, [f"round.{key}" for key in OWN_KEYS]
-    keys = [override.partition("=")[0].strip() for override in overrides]
+    if isinstance(overrides, Mapping):
+        keys = [key for key, _ in dotted(overrides)]
+    else:
+        keys = [override.partition("=")[0].strip() for override in overrides]
     if other := next((key for key in keys if key not in allowed), None):
         raise EdgeflError(
             f"--set {other}: a region takes its job from the root. Its own keys are "

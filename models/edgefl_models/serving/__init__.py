@@ -9,6 +9,7 @@ from edgefl_models.bundle import check_bundle
 from edgefl_models.data import read_table
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import load_examples
+from edgefl_models.frames import DataFrame, as_rows
 from edgefl_models.given_rows import table_of
 from edgefl_models.graphs import Engine, made_up_input
 from edgefl_models.package import ModelPackage
@@ -39,9 +40,10 @@ class Predictor:
         """Whether a row names a file to read. Such rows must come from a trusted source."""
         return bool(self._task.input_columns().paths)
 
-    def predict(self, rows: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
+    def predict(self, rows: Iterable[Mapping[str, object]] | DataFrame) -> list[dict[str, object]]:
         """One answer for each row, or for each window of sensor readings."""
-        table = table_of(list(rows), self._task.input_columns(), strip=self._task.role != "decoder")
+        given = as_rows("rows", rows) if hasattr(rows, "columns") else list(rows)
+        table = table_of(given, self._task.input_columns(), strip=self._task.role != "decoder")
         return list(self._task.predict(self._engine(), table))
 
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
