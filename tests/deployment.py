@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 
@@ -97,6 +98,11 @@ def finish(child, timeout_s=180):
     return child.log.read_text()
 
 
+def patched(name, source):
+    """A prelude that replaces something of edgefl's, and fails if nothing has that name."""
+    return f"\nfrom unittest.mock import patch; patch({name!r}, {source}).start()"
+
+
 class Deployment(ExitStack):
     def __init__(self, folder, broker_url):
         super().__init__()
@@ -115,6 +121,11 @@ class Deployment(ExitStack):
     def start(self, log_name, *arguments):
         command = [*EDGEFL, *map(str, arguments)]
         return self.enter_context(Child(command, log=self.folder / f"{log_name}.log"))
+
+    def start_after(self, prelude, log_name, *arguments, **options):
+        """Runs a command once `prelude` has changed its surroundings."""
+        command = [sys.executable, "-c", f"{prelude}\nimport edgefl.__main__", *map(str, arguments)]
+        return self.enter_context(Child(command, log=self.folder / f"{log_name}.log", **options))
 
     def start_mosquitto(self):
         """The one that `init --mosquitto` configured. It opens the port for enrolment last."""

@@ -44,7 +44,9 @@ def replace_module(tmp_path, monkeypatch):
 
 def test_healthy_device_passes_and_goes_on_running_undisturbed(finished_fleet):
     fleet = finished_fleet
+    wait_for(lambda: fleet.state_of("a") == "stopped")
     with fleet.start_device("a", trains=False) as running:
+        wait_for(lambda: fleet.state_of("a") == "idle")
         said_before = len(running.log.read_text())
         checks = doctor(fleet.device("a"), "--data", fleet.data("a"))
         assert running.process.poll() is None

@@ -24,7 +24,7 @@ def test_folder_stays_within_its_bound_and_keeps_the_newest_rows(tmp_path):
         rows.append([{"n": n} for n in range(first, first + 3)])
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2000
     kept = numbers(tmp_path)
-    assert kept == list(range(900 - len(kept), 900))
+    assert len(kept) > 180 and kept == list(range(900 - len(kept), 900))
     assert rows.held_bytes > 1800
 
 
@@ -51,7 +51,7 @@ def test_write_that_finds_no_room_leaves_none_of_its_rows(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        with pytest.raises(OSError):
+        with pytest.raises(OSError, match="too large"):
             rows.append([{"n": 2}] * 100)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -171,8 +171,7 @@ def test_systemd_hears_ready_and_then_the_watchdog(device):
             finish(server)
 
 
-def ask_steadily(server, stop):
-    releases = []
+def ask_steadily(server, stop, releases):
     with server.connect() as connection:
         while not stop.wait(0.01):
             connection.request("POST", "/predict", json.dumps(POINTS), JSON)
@@ -180,9 +179,9 @@ def ask_steadily(server, stop):
             answer = json.loads(response.read())
             assert response.status == 200, answer
             releases.append(answer["release"])
-    return releases
 
 
+@pytest.mark.slow
 def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
     deployment, serving_only
 ):
@@ -202,12 +201,13 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
     assert collector.post("/rows", LABELLED * 20) == (200, {"saved": 60})
 
     def both_answer_with(release):
-        return follower.get("/healthz") == collector.get("/healthz") == (200, {"release": release})
+        assert not asking.done(), asking.exception()
+        return release in releases and collector.get("/healthz") == (200, {"release": release})
 
     wait_for(lambda: follower.get("/healthz")[0] == 200)
-    stop = threading.Event()
+    stop, releases = threading.Event(), []
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(ask_steadily, follower, stop)
+        asking = pool.submit(ask_steadily, follower, stop, releases)
         try:
             wait_for(lambda: deployment.status("shop")["done"] and deployment.status("a")["done"])
             last = deployment.status("shop")["release"]
@@ -217,7 +217,8 @@ def test_posted_rows_train_the_fleet_whose_releases_are_served_without_a_gap(
             wait_for(lambda: both_answer_with(last + 1))
         finally:
             stop.set()
-    assert asking.result() and asking.result() == sorted(asking.result())
+    asking.result()
+    assert releases == sorted(releases)
     assert deployment.status("a")["rows"] == 60
     assert labels(newest) == LABELS
     assert follower.post("/predict", POINTS)[1]["predictions"] != newest["predictions"]

@@ -13,6 +13,7 @@ from edgefl.cli import app
 
 ROOT = Path(__file__).parents[2]
 UNITS = sorted([*ROOT.glob("device/*.service"), *ROOT.glob("gateway/*.service")])
+assert UNITS  # or pytest would skip every test here
 PROGRAM = "/opt/edgefl/bin/edgefl"
 MAX_EXPOSURE = 20  # of 100
 

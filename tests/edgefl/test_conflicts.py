@@ -44,7 +44,7 @@ def test_settings_that_cannot_hold_together_are_refused_with_the_reason(settings
     ("rows", "adapters", "coarse"),
     [(100, False, False), (10**4, True, False), (10**4, False, True)],
 )
-def test_secure_sum_picks_a_codec_when_the_job_names_none(rows, adapters, coarse):
+def test_secure_aggregation_picks_a_codec_when_the_job_names_none(rows, adapters, coarse):
     job, model = load_job(None, [SUM]), Trainables({"weight": (rows, 64)}, adapters)
     assert codec_name(job, model) == ("coarse" if coarse else "grid")
     assert (make_exchange(job, model).up.levels < 127) == coarse

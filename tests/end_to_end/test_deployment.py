@@ -6,16 +6,17 @@ import sys
 
 import pytest
 
-from deployment import LABELS, TINY_JOB, fail, finish, succeed, wait_for
+from deployment import LABELS, TINY_JOB, fail, finish, patched, succeed, wait_for
 from edgefl.harness.brokers import free_port
-from edgefl.harness.processes import Child
 
 
 def predictions(output):
     return [json.loads(line)["prediction"] for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("broker_kind", ["embedded", "mosquitto"], indirect=True)
+@pytest.mark.parametrize(
+    "broker_kind", [pytest.param("embedded", marks=pytest.mark.slow), "mosquitto"], indirect=True
+)
 def test_a_fleet_set_up_by_hand_learns_and_a_late_device_serves_the_same(deployment, rows_file):
     deployment.init("round.min_devices=2", options=["--validate", rows_file], by=succeed)
     gateway = deployment.start_gateway()
@@ -62,6 +63,7 @@ def test_a_fleet_set_up_by_hand_learns_and_a_late_device_serves_the_same(deploym
         assert " edgefl.cli\n" in imports and " torch\n" not in imports
 
 
+@pytest.mark.slow
 def test_a_device_enrolled_before_the_gateway_runs_joins_when_it_does(deployment):
     deployment.init("round.min_devices=1")
     assert "did not answer" in succeed(
@@ -125,9 +127,8 @@ def test_a_refused_init_leaves_nothing(tmp_path, rows_file, change, cause):
 
 def test_a_device_stays_out_of_a_job_that_needs_what_it_does_not_know(deployment):
     deployment.init()
-    newer = "import edgefl.job.plugins as f; f.needs_of = lambda *_: ('future',); import edgefl.__main__"
-    command = [sys.executable, "-c", newer, "gateway", "run", str(deployment.gateway)]
-    deployment.enter_context(Child(command, log=deployment.folder / "gateway.log"))
+    newer = patched("edgefl.job.plugins.needs_of", "lambda *_: ('future',)")
+    deployment.start_after(newer, "gateway", "gateway", "run", deployment.gateway)
     deployment.enrol("old")
     deployment.start_device("old")
     wait_for(

@@ -34,6 +34,7 @@ def with_each_counted_once(job, strategy, payloads):
     return weights_sha256(weights).hex()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("broker_kind", ["nats"], indirect=True)
 def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp_path, broker_kind):

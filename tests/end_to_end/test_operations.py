@@ -12,7 +12,7 @@ def command(deployment, name, *arguments):
     return succeed("gateway", name, deployment.gateway, *arguments)
 
 
-def settled(deployment, round_number, *names):
+def done_at(deployment, round_number, *names):
     """Waits until the job is done at this round, and the devices serve the gateway's release."""
 
     def reached():
@@ -36,16 +36,17 @@ def start(deployment, *settings, names=("a",), options=()):
     return gateway, [deployment.start_device(name) for name in names]
 
 
+@pytest.mark.slow
 def test_a_running_fleet_is_paused_extended_rekeyed_and_given_a_new_job(deployment, tmp_path):
     start(deployment)
-    first = settled(deployment, 3, "a")
+    first = done_at(deployment, 3, "a")
     command(deployment, "pause")
     assert "5 rounds" in command(deployment, "extend", 2)
     command(deployment, "rotate")
     wait_for(lambda: not deployment.status("a")["done"] and deployment.state_of("a") == "idle")
     assert deployment.status()["round"] == 3 and "Paused" in command(deployment, "status")
     command(deployment, "resume")
-    assert settled(deployment, 5, "a")["release"] > first["release"]
+    assert done_at(deployment, 5, "a")["release"] > first["release"]
 
     (tmp_path / "wide.toml").write_text(TINY_JOB.replace("width = 8", "width = 12"))
     new_job = ["--job", tmp_path / "wide.toml", "--sample", deployment.sample]
@@ -56,7 +57,7 @@ def test_a_running_fleet_is_paused_extended_rekeyed_and_given_a_new_job(deployme
     command(deployment, "export", exported := deployment.gateway / "job-1-model")
     command(deployment, "new-job", *new_job, "--set=rounds=2")
     assert exported.is_dir()
-    assert settled(deployment, 2, "a")["job"] == 2
+    assert done_at(deployment, 2, "a")["job"] == 2
     assert succeed("device", "predict", deployment.device("a"), deployment.sample).startswith(
         "north\n"
     )
@@ -83,7 +84,8 @@ def test_a_revoked_device_learns_no_more_and_a_new_board_takes_its_name(deployme
     before, after = (
         [e for e in part if e["event"] == "round"] for part in (log[:revocation], log[revocation:])
     )
-    assert all(entry["devices"] == ["a"] for entry in after)
+    assert any("b" in entry["devices"] for entry in before)
+    assert {tuple(entry["devices"]) for entry in after} == {("a",)}
     assert deployment.status("b")["round"] <= before[-1]["round"]
     assert deployment.state_of("b") == "revoked"
     assert succeed("device", "predict", deployment.device("b"), deployment.sample)
@@ -95,18 +97,19 @@ def test_a_revoked_device_learns_no_more_and_a_new_board_takes_its_name(deployme
     assert deployment.status("b")["state"] == "revoked"
 
 
+@pytest.mark.slow
 def test_a_rollback_needs_no_download_and_can_restart_the_training(deployment):
     start(deployment, "rounds=4", "round.release_every=2")
-    second = settled(deployment, 4, "a")
+    second = done_at(deployment, 4, "a")
     assert "model of round 2" in command(deployment, "rollback")
-    settled(deployment, 4, "a")
+    done_at(deployment, 4, "a")
     device = deployment.status("a")
     assert (device["release"], device["release_round"]) == (second["release"] + 1, 2)
     assert "snapshot" not in (deployment.folder / "a.log").read_text()
     assert "no earlier release" in fail("gateway", "rollback", deployment.gateway)
 
     command(deployment, "extend", 2)
-    settled(deployment, 6, "a")
+    done_at(deployment, 6, "a")
     command(deployment, "pause")
     command(deployment, "rollback", "--retrain")
     weights = {
@@ -114,9 +117,10 @@ def test_a_rollback_needs_no_download_and_can_restart_the_training(deployment):
     }
     assert deployment.status()["weights_sha256"].startswith(weights[2])
     command(deployment, "resume")
-    assert settled(deployment, 11, "a")["release_round"] == 11
+    assert done_at(deployment, 11, "a")["release_round"] == 11
 
 
+@pytest.mark.slow
 def test_a_fleet_goes_on_from_a_backup_made_while_it_ran(deployment, tmp_path):
     gateway, _ = start(deployment, "rounds=100000", "round.release_every=2")
     open_token = deployment.invite("spare")
@@ -144,6 +148,7 @@ def test_a_fleet_goes_on_from_a_backup_made_while_it_ran(deployment, tmp_path):
     wait_for(lambda: deployment.status("a")["release_round"] > restored["round"] + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("judge", ["gateway", "device"])
 def test_a_model_spoiled_by_new_rows_is_refused_and_the_good_one_stays(
     deployment, rows_file, judge
@@ -170,7 +175,8 @@ def test_a_model_spoiled_by_new_rows_is_refused_and_the_good_one_stays(
     wait_for(lambda: all(deployment.status(n)["release"] == release for n in ("a", "kiosk")))
     assert deployment.status()["round"] == 4
     assert {deployment.status(name)["release_round"] for name in ("a", "kiosk")} == {3}
-    assert "from round 4" not in kiosk.log.read_text()
+    said = kiosk.log.read_text()
+    assert "from round 3" in said and "from round 4" not in said
 
 
 def test_two_copies_of_a_device_show_on_the_dashboard_and_in_json_logs(deployment, tmp_path):
@@ -183,6 +189,7 @@ def test_two_copies_of_a_device_show_on_the_dashboard_and_in_json_logs(deploymen
     )
     wait_for(lambda: deployment.state_of("a") == "idle")
     original.stop()
+    wait_for(lambda: deployment.state_of("a") == "stopped")
     shutil.copytree(deployment.device("a"), deployment.device("copy"))
     assert "already belongs" in fail(
         "device", "run", deployment.device("copy"), "--token-file", tmp_path / "tokens/b.token"

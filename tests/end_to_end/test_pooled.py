@@ -61,6 +61,7 @@ def is_done(status, last_round):
     return status["done"] and status["round"] == last_round
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secured, rows_file):
     fleet, answers = secured, []
@@ -91,6 +92,7 @@ def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secu
     assert "b: its owner does not share" in fleet.status("a")["problem"]
 
     host.stop(), first.stop()
+    wait_for(lambda: fleet.state_of("b") == "stopped")
     fleet.start_device("b", "--share-experts", trains=False)
     wait_for(lambda: fleet.state_of("b") == "idle")
     assert f"round {last}" in succeed(

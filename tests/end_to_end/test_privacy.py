@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import product
 
 import pytest
 
@@ -19,8 +20,9 @@ def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deplo
     own = deployment.status("pi")
     assert 2 < own["epsilon"] <= 4  # how near depends on the noise in the count of records
     paid = own["privacy"]["jobs"][0]["charges"]
-    assert paid[: len(charges)] == charges and sum(each["steps"] == 4 for each in paid) >= 4
-    assert all(record["loss"] is None for record in deployment.status()["history"])
+    assert charges and paid[: len(charges)] == charges
+    assert sum(each["steps"] == 4 for each in paid) >= 4
+    assert [record["loss"] for record in deployment.status()["history"]] == [None] * 4
     assert "The owner's ceiling: epsilon 4.5" in succeed(
         "device", "status", deployment.device("pi")
     )
@@ -34,6 +36,7 @@ def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deplo
         assert deployment.status("pi")["privacy"]["total"] == own["privacy"]["total"]
 
 
+@pytest.mark.slow
 def test_device_level_privacy_reports_its_epsilon_and_warns_a_small_fleet(tmp_path, rows_file):
     private = '[privacy]\nunit = "device"\nepsilon = 8\nmethod = "dp-blur-lus"\n'
     (tmp_path / "job.toml").write_text(TINY_JOB + private + "[simulate]\nworkers = 1\n")
@@ -71,18 +74,20 @@ def noise_job(tmp_path):
 
 
 def test_the_audit_finds_what_a_job_leaks_and_shows_it_in_a_browser(noise_job, tmp_path, browser):
-    printed = succeed("audit", noise_job, "--out", tmp_path / "out")
+    printed = in_process("audit", noise_job, "--out", tmp_path / "out")
     results = json.loads((tmp_path / "out/audit.json").read_text())["results"]
     found = {(result["measure"], result["defence"]): result for result in results}
-    assert len(found) == 9 and all(0 <= result["recovery"] <= 1 for result in results)
-    for measure in ("membership", "tokens", "labels"):
-        unprotected = found[measure, "none"]
-        assert unprotected["leaks"] and unprotected["control"] <= unprotected["chance"]
+    measures = "membership", "tokens", "labels"
+    assert set(found) == set(product(measures, ("none", "secure-sum", "differential-privacy")))
+    # Secure aggregation hides the updates, and leaves the released model as telling as it was.
+    for key in [*product(measures, ["none"]), ("membership", "secure-sum")]:
+        assert found[key]["leaks"] and found[key]["control"] <= found[key]["chance"], key
     assert found["tokens", "secure-sum"]["recovery"] < found["tokens", "none"]["recovery"] / 2
-    assert (
-        found["membership", "differential-privacy"]["recovery"]
-        < found["membership", "none"]["recovery"]
-    )
+    # The noise has no seed, and one guess in a hundred passes `chance`. This is 5.8 deviations.
+    for measure in ("membership", "tokens"):
+        private = found[measure, "differential-privacy"]
+        limit = 2.5 * private["chance"]
+        assert abs(2 * private["auc"] - 1) < limit < found[measure, "none"]["recovery"], measure
     assert "no proof of privacy" in printed
 
     browser.get((tmp_path / "out/audit.html").as_uri())

@@ -39,7 +39,7 @@ def test_a_fleet_trains_over_tls_and_each_party_reaches_only_its_own_topics(secu
     assert "release 1 is in place" in finish(fleet.start_device("a", "--until-done"))
 
     main = parse_address(invitation.broker, invitation.authority)
-    with pytest.raises(BrokerError):
+    with pytest.raises(BrokerError, match=r"client certificate|TLS handshake"):
         Connection(main, "", (), print)
     with pytest.raises(BrokerError, match="login"):
         Connection(main._replace(port=main.port + 1), "", (), print)
@@ -77,6 +77,7 @@ def test_a_fleet_trains_over_tls_and_each_party_reaches_only_its_own_topics(secu
     assert json.loads(succeed("broker", "check", invitation.broker, *files, "--json"))["ok"]
 
 
+@pytest.mark.slow
 def test_a_certificate_renews_while_the_device_runs_and_after_it_has_expired(secured):
     fleet = secured("--certificate-days", 6 / 86_400)
     fleet.enrol("a")
@@ -104,6 +105,6 @@ def test_a_fleet_runs_on_a_broker_that_wants_the_users_own_certificates(secured,
         fleet.init(options=["--ca", host.gateway / "mosquitto/ca.pem", "--cert", certificate])
         fleet.start_gateway()
         enrol = "device", "enrol", fleet.device("a"), fleet.invite("a")
-        assert "certificate" in fail(*enrol)
+        assert "client certificate" in fail(*enrol)
         assert "not a PEM certificate" in fail(*enrol, "--cert", fleet.sample)
         assert "Enrolled a" in succeed(*enrol, "--cert", certificate)

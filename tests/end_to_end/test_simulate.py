@@ -35,6 +35,7 @@ def test_the_demo_learns_digits_and_says_where_the_results_are(tmp_path):
     assert (tmp_path / "edgefl-out/model/model.onnx").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_a_seed_gives_the_same_weights_everywhere_on_either_broker(simulate, broker_kind):
     first = simulate("--broker", "embedded", "--set", "simulate.workers=2")
@@ -42,11 +43,13 @@ def test_a_seed_gives_the_same_weights_everywhere_on_either_broker(simulate, bro
     hashes = {
         party["weights_sha256"] for run in (first, second) for party in [run, *run["devices"]]
     }
-    assert len(hashes) == 1
+    assert len(hashes) == 1 and len(first["devices"]) == len(second["devices"]) == 3
     assert simulate("--set", "seed=1")["weights_sha256"] not in hashes
 
 
-@pytest.mark.parametrize("broker_kind", ["embedded", "mosquitto"], indirect=True)
+@pytest.mark.parametrize(
+    "broker_kind", [pytest.param("embedded", marks=pytest.mark.slow), "mosquitto"], indirect=True
+)
 def test_a_subscriber_to_everything_reads_nothing_and_counts_the_reported_bytes(simulate, broker):
     heard = []
     listener = Connection(parse_address(broker.url), "", ["#"], lambda *got: heard.append(got))
@@ -80,26 +83,30 @@ def test_a_subscriber_to_everything_reads_nothing_and_counts_the_reported_bytes(
     [
         ("method=central", 1),
         ("method=local", 3),
-        ("exchange.codec=rows", 1),
+        pytest.param("exchange.codec=rows", 1, marks=pytest.mark.slow),
         ("exchange.codec=trustformer", 3),
     ],
 )
 def test_every_method_and_codec_learns(simulate, setting, models):
     report = simulate("--set", setting, "--set", "train.steps=20")
-    assert min(report["score"], report["onnx_score"]) > 0.9
+    assert report["score"] > 0.9 and report["onnx_score"] > 0.9
     assert (report["up_bytes"] == 0) == setting.startswith("method")
     assert any("own model" in note for note in report["notes"]) == (models > 1)
     assert [record["round"] for record in report["rounds"]] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("setting", ["simulate.faults.lost=0.02", "exchange.codec=coarse"])
-def test_secure_sum_learns_over_a_lossy_link_and_on_a_coarse_grid(simulate, setting):
+@pytest.mark.parametrize(
+    "setting",
+    ["simulate.faults.lost=0.02", pytest.param("exchange.codec=coarse", marks=pytest.mark.slow)],
+)
+def test_secure_aggregation_learns_over_a_lossy_link_and_on_a_coarse_grid(simulate, setting):
     report = simulate("--set", "privacy.secure_sum=true", "--set", setting)
     assert report["score"] >= 0.9
     assert {device["weights_sha256"] for device in report["devices"]} == {report["weights_sha256"]}
-    assert all(each["devices"] == 3 and each["loss"] > 0 for each in report["rounds"])
+    assert [(each["devices"], each["loss"] > 0) for each in report["rounds"]] == [(3, True)] * 3
 
 
+@pytest.mark.slow
 def test_a_file_alone_is_enough_and_what_was_picked_is_printed(tmp_path, rows_file):
     rows_file.write_text(rows_file.read_text().replace("x,y,side", "east,north,side"))
     short = "--set=rounds=2", "--set=simulate.workers=1"
@@ -148,7 +155,9 @@ def is_alive(pid):
         return False
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "how", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_an_interrupted_simulation_leaves_no_process(tmp_path, rows_file, how):
     (tmp_path / "job.toml").write_text(TINY_JOB)
     command = [*EDGEFL, "simulate", "job.toml", "--train", rows_file, "--set", "rounds=100000"]

@@ -82,6 +82,7 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     assert confidences["sparsify"] == served and confidences["none"] != served
 
 
+@pytest.mark.slow
 def test_a_device_trains_past_a_gateways_crash_and_generates_through_it(deployment):
     fleet, calls = deployment, []
     fleet.sample = fleet.folder / "sample.txt"

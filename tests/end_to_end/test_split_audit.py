@@ -27,7 +27,12 @@ def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path
 
     found = json.loads((tmp_path / "out/audit.json").read_text())
     assert len({(r["measure"], r["defence"], r.get("strength")) for r in found["results"]}) == 20
-    assert all(0 <= result["recovery"] <= 1 for result in found["results"])
+    by_attack = {(result["measure"], result.get("strength")): result for result in found["results"]}
+    for attack in ("vanilla-inversion", "relaxed-inversion", "bisr"):
+        undefended, noised = by_attack[attack, None], by_attack[attack, 4]
+        assert undefended["recovery"] > 0.9 and undefended["control"] < 0.2, attack
+        assert noised["recovery"] < 0.5, attack  # about 0.1, under noise that has no seed
+    assert found["ranking"][-1]["setting"]["defence"] == "none"
     job.write_text(JOB + printed[printed.index("[split]") : printed.index("Report:")])
     chosen, best = SplitSettings.of(load_job(job)), found["ranking"][0]["setting"]
     assert best == {"defence": chosen.defence, "strength": chosen.strength}
@@ -35,7 +40,8 @@ def test_a_split_audit_ranks_defences_and_prints_lines_that_a_job_takes(tmp_path
 
     browser.get((tmp_path / "out/audit.html").as_uri())
     assert len(browser.find_elements("css selector", "svg circle")) == 4
-    assert browser.find_element("tag name", "mark").text in (tmp_path / "notes.csv").read_text()
+    recovered = browser.find_element("tag name", "mark").text
+    assert recovered and recovered in (tmp_path / "notes.csv").read_text()
     assert not browser.get_log("browser")
 
 

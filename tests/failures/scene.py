@@ -1,13 +1,11 @@
 """A deployment whose device trains only when the test lets it, so a fault hits a known phase."""
 
 import shutil
-import sys
 from contextlib import closing
 
 from msgspec import structs
 
 from deployment import Deployment, wait_for
-from edgefl.harness.processes import Child
 from edgefl.job.tables import RoundSettings
 from edgefl_gateway.records import BrokerRecord
 from edgefl_gateway.store import GatewayStore
@@ -44,11 +42,6 @@ class Scene(Deployment):
                 "setup", structs.replace(setup, broker=BrokerRecord(self.broker_url))
             )
         return self.start_gateway()
-
-    def start_after(self, prelude, log_name, *arguments, **options):
-        """Runs a command once `prelude` has changed its surroundings."""
-        command = [sys.executable, "-c", f"{prelude}\nimport edgefl.__main__", *map(str, arguments)]
-        return self.enter_context(Child(command, log=self.folder / f"{log_name}.log", **options))
 
     def start_gated(self, name, *options, prelude="", **child_options):
         gate = _GATE.format(gate=str(self.folder / f"{name}-gate"), rounds=self.rounds)

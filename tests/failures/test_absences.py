@@ -1,3 +1,5 @@
+import pytest
+
 from deployment import succeed, wait_for
 
 
@@ -12,6 +14,7 @@ def test_status_says_who_is_missing_when_too_few_are_present(scene, template):
     assert "round 0 of" in shown and "1 present, 3 needed" in shown and "Missing: b, c" in shown
 
 
+@pytest.mark.slow
 def test_rounds_close_at_their_deadline_without_a_device_that_never_answers(scene, template):
     scene.found(template, rounds=4, min_devices=2, quorum=1, deadline_s=0.5)
     for name in ("a", "stuck"):
@@ -31,6 +34,7 @@ def test_rounds_close_at_their_deadline_without_a_device_that_never_answers(scen
     assert scene.status()["weights_sha256"] == weights
 
 
+@pytest.mark.slow
 def test_returning_device_catches_up_by_steps_or_by_a_snapshot(scene, template):
     scene.found(template, rounds=70, release_every=100)
     for name in ("a", "away"):

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.faults.endurance import measure_endurance
 from benchmarks.faults.power_cuts import cut_at_each_write, record
 from deployment import fail, finish, wait_for
+from edgefl_models.package import ModelPackage
 from edgefl_models.spec import WEIGHTS_FILE
 
 # The log goes to a pipe, which has room when files have none.
@@ -24,6 +25,7 @@ def last_error(child):
     return output.rpartition("Error: ")[2]
 
 
+@pytest.mark.slow
 def test_full_disk_gets_a_clear_error_and_loses_nothing(scene, template, unbroken):
     scene.found(template).kill()
     gateway = scene.start_after(
@@ -75,6 +77,7 @@ def test_damaged_state_file_is_named_and_left_as_it_is(scene, template):
         path.write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_device_whose_weights_fail_their_hash_repairs_itself(scene, template):
     scene.found(template, rounds=36, release_every=100)
     scene.enrol("a")
@@ -87,6 +90,7 @@ def test_device_whose_weights_fail_their_hash_repairs_itself(scene, template):
     assert "fetching the weights again" in scene.log("a")
 
 
+@pytest.mark.slow
 def test_device_fetches_a_damaged_bundle_or_a_deleted_package_again(scene, template):
     scene.found(template)
     scene.enrol("a")
@@ -95,15 +99,18 @@ def test_device_fetches_a_damaged_bundle_or_a_deleted_package_again(scene, templ
     served = Path(scene.status("a")["bundle"], WEIGHTS_FILE)
     whole = served.read_bytes()
     served.write_bytes(whole[:-4] + b"flip")
-    shutil.rmtree(scene.device("a") / "kit")
+    shutil.rmtree(package := scene.device("a") / "kit")
     finish(scene.start_device("a", "--until-done", trains=False))
     assert served.read_bytes() == whole
+    assert ModelPackage(package).spec == ModelPackage(scene.gateway / "job-1/kit").spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_power_cut_at_any_write_leaves_the_last_commit(broker_kind):
     recordings = record(rounds=2)
     disk, calls, opening = copy.deepcopy(recordings["gateway"])
+    assert len(recordings) > 1
     for recording in recordings.values():
         found = cut_at_each_write(*recording)
         assert found["commits"] >= 4 and found["first_failures"] == []
@@ -114,10 +121,12 @@ def test_power_cut_at_any_write_leaves_the_last_commit(broker_kind):
     assert cut_at_each_write(disk, first_round, opening)["failures"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_memory_open_files_and_disk_stay_flat(broker_kind):
-    """`edgefl bench faults-endurance` goes on to round 1,000."""
+    """`python -m benchmarks faults-endurance` goes on to round 1,000."""
     found = measure_endurance(early=100, late=250, devices=1)
+    assert len(found["round_100"]) == 6  # three measures, of the gateway and of the device
     for name, before in found["round_100"].items():
         # A sample may catch a file that is there for a moment.
         limit = before + 4 if name.endswith("open_files") else 1.25 * before

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from deployment import wait_for
+from deployment import patched, wait_for
 from edgefl.harness.faults import Faults
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -15,6 +15,7 @@ from edgefl_models.package import ModelPackage
 LARGE = "model.width=192", "model.layers=3"
 
 
+@pytest.mark.slow
 def test_link_cut_in_each_phase_of_a_round_changes_nothing(scene, template, link, unbroken):
     gateway = scene.found(template)
     scene.enrol("a", "--broker", link.url)
@@ -63,11 +64,13 @@ def test_lost_repeated_reordered_and_corrupted_messages_change_nothing(
     wait_for(
         lambda: sum(way.lost + way.corrupted for way in ways) >= 4 or scene.status()["round"] == 5
     )
+    assert any(way.lost + way.corrupted + way.repeated + way.reordered for way in ways)
     link.faults = Faults()
     scene.allow("a")
     assert scene.final_weights("a") == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto", "nats", "embedded"], indirect=True)
 def test_fleet_goes_on_after_its_broker_restarts_empty(scene, template, broker, unbroken):
     scene.found(template)
@@ -81,11 +84,12 @@ def test_fleet_goes_on_after_its_broker_restarts_empty(scene, template, broker, 
     assert scene.final_weights("a") == unbroken
 
 
+@pytest.mark.slow
 def test_device_stays_connected_while_training_outlasts_the_keepalive(scene, template, link):
     keepalive_s = 8
     scene.found(template)
     scene.enrol("a", "--broker", link.url)
-    prelude = f"from edgefl.transport import connection; connection.KEEPALIVE_S = {keepalive_s}"
+    prelude = patched("edgefl.transport.connection.KEEPALIVE_S", keepalive_s)
     scene.start_gated("a", prelude=prelude)
     wait_for(lambda: scene.state_of("a") == "training")
     connections = link.connections
@@ -95,6 +99,7 @@ def test_device_stays_connected_while_training_outlasts_the_keepalive(scene, tem
     scene.final_weights("a")
 
 
+@pytest.mark.slow
 def test_large_download_resumes_after_a_cut_and_after_a_restart(scene, link):
     scene.init("rounds=1", "round.min_devices=1", "exchange.codec=none", "train.steps=1", *LARGE)
     scene.start_gateway()
@@ -117,6 +122,7 @@ def test_large_download_resumes_after_a_cut_and_after_a_restart(scene, link):
     assert link.down.wire_bytes < 1.25 * size
 
 
+@pytest.mark.slow
 def test_busy_gateway_loses_no_message_and_its_memory_stays_bounded(scene, template, unbroken):
     def peak_memory():
         status = Path(f"/proc/{gateway.process.pid}/status").read_text()

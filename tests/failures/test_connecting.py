@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from deployment import fail, wait_for
+from deployment import fail, patched, wait_for
 from edgefl.harness.brokers import Broker, free_port
 from failures.scene import Scene
 
@@ -15,7 +15,7 @@ socket.getaddrinfo = unknown
 DENY_TOPICS = """
 authorization { users: [{user: u, password: p, permissions: {subscribe: {deny: "edgefl.>"}}}] }
 """
-IMPATIENT = "from edgefl.transport import connection; connection.CONNECT_TIMEOUT_S = 1"
+IMPATIENT = patched("edgefl.transport.connection.CONNECT_TIMEOUT_S", 1)
 
 
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
@@ -29,7 +29,7 @@ def test_failure_to_connect_names_its_cause(scene, template, broker):
     assert "was refused" in fail(*enrolment(f"mqtt://127.0.0.1:{free_port()}"))
     assert "TLS handshake" in fail(*enrolment(broker.url.replace("mqtt:", "mqtts:")))
     with Broker("mosquitto", "allow_anonymous false") as guarded:
-        assert "password" in fail(*enrolment(guarded.url))
+        assert "refused the login" in fail(*enrolment(guarded.url))
 
 
 @pytest.mark.parametrize("broker_kind", ["nats"], indirect=True)

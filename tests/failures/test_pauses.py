@@ -2,11 +2,10 @@ import sys
 
 import pytest
 
-from deployment import wait_for
+from deployment import patched, wait_for
 from edgefl.harness.processes import Child
 from edgefl_device.allowance import written_by_process
 
-SET = "\nfrom edgefl_device import allowance; allowance.{} = {}"
 TOMORROW = "\nimport time; real = time.time; time.time = lambda: real() + 86_400"
 
 
@@ -15,6 +14,7 @@ def problem(scene):
     return device["problem"] if device["state"] == "paused" else ""
 
 
+@pytest.mark.slow
 def test_daily_budget_for_sending_holds_across_a_restart(scene, template, link):
     budget = ("--send-mb-per-day", 0.03)
     scene.found(template, rounds=1000, release_every=1000)
@@ -35,6 +35,7 @@ def test_daily_budget_for_sending_holds_across_a_restart(scene, template, link):
     wait_for(lambda: scene.status()["round"] > done)
 
 
+@pytest.mark.slow
 def test_daily_budget_for_writing_pauses_the_device(scene, template):
     before = written_by_process()
     scene.found(template, rounds=1000)
@@ -46,6 +47,7 @@ def test_daily_budget_for_writing_pauses_the_device(scene, template):
     assert scene.status()["round"] < 1000
 
 
+@pytest.mark.slow
 def test_hot_device_pauses_until_it_has_cooled(scene, template, tmp_path):
     sensor = tmp_path / "thermal_zone0" / "temp"
     sensor.parent.mkdir()
@@ -53,7 +55,7 @@ def test_hot_device_pauses_until_it_has_cooled(scene, template, tmp_path):
     scene.found(template)
     scene.enrol("a")
     scene.allow("a")
-    zones = SET.format("THERMAL_ZONES", f"Path({str(tmp_path)!r})")
+    zones = patched("edgefl_device.allowance.THERMAL_ZONES", f"Path({str(tmp_path)!r})")
     scene.start_gated("a", "--pause-above-c", 80, prelude=zones)
     wait_for(lambda: "passed 80 C" in problem(scene) and scene.status("a")["rows"])
     assert scene.status()["round"] == 0
@@ -67,5 +69,5 @@ def test_device_pauses_while_another_program_is_busy(scene, template, tmp_path):
     command = "device", "run", scene.device("a"), "--pause-above-load", 0.01
     spinner = [sys.executable, "-c", "while True: pass"]
     with Child(spinner, log=tmp_path / "busy.log"):
-        scene.start_after(SET.format("CHECK_EVERY_S", 0.5), "a", *command)
+        scene.start_after(patched("edgefl_device.allowance.CHECK_EVERY_S", 0.5), "a", *command)
         wait_for(lambda: "keep the processor busy" in problem(scene))

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from deployment import finish, wait_for
 
 DIE_AT_SYNC = """
@@ -50,6 +52,7 @@ def test_gateway_killed_while_saving_opens_at_the_last_commit(scene, template, u
     assert scene.final_weights("a") == unbroken
 
 
+@pytest.mark.slow
 def test_sigterm_stops_both_cleanly_and_the_job_ends_as_if_unbroken(scene, template, unbroken):
     gateway = scene.found(template)
     scene.enrol("a")
@@ -65,6 +68,7 @@ def test_sigterm_stops_both_cleanly_and_the_job_ends_as_if_unbroken(scene, templ
     assert scene.final_weights("a") == unbroken
 
 
+@pytest.mark.slow
 def test_device_whose_clock_says_1970_or_next_year_is_heard(scene, template, unbroken):
     scene.found(template)
     scene.enrol("a")

@@ -108,6 +108,7 @@ def test_page_follows_a_new_fleet_and_keeps_what_was_typed(page):
     assert page.browser.switch_to.active_element.get_attribute("id") == "search"
 
 
+@pytest.mark.slow
 def test_page_says_when_it_has_lost_the_gateway_and_comes_back(page):
     page.open(status(problem="Cannot reach the broker."))
     assert page.texts("#alert") == ["Cannot reach the broker."]

@@ -156,7 +156,7 @@ def test_health_fails_while_a_reading_hangs(serve, monkeypatch):
     get = serve(hang)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(get, "/healthz")
-        began.wait(30)
+        assert began.wait(30)
         code = get("/healthz").status
         may_end.set()
     assert code == 503

@@ -27,10 +27,10 @@ BASE = Version(0, bytes(32))
 def held(updates, *, order=None, notes=None, size=None, **settings):
     """A round that holds these updates, from devices named by their places."""
     codec = NoneCodec({"w": (size or len(updates[0]),)})
-    method = dataclasses.replace(STRATEGY, shapes=codec.shapes, up=codec)
+    strategy = dataclasses.replace(STRATEGY, shapes=codec.shapes, up=codec)
     roster = Roster({"0": Remembered(rows=10)}, 0, Random(0))
     job = Job(aggregate=AggregateSettings(**settings))
-    round_ = PlainRound(Opening(job, method, Call(BASE, b""), notes or {}, roster, 0))
+    round_ = PlainRound(Opening(job, strategy, Call(BASE, b""), notes or {}, roster, 0))
     for place, values in enumerate(updates) if order is None else ((n, updates[n]) for n in order):
         payload = codec.encode({"w": np.asarray(values, np.float32)}, b"")
         round_.hold(str(place), Update(b"id", BASE, 10, None, payload))
@@ -101,7 +101,7 @@ def test_on_whole_updates_median_and_trimmed_mean_are_the_textbook_rules(count, 
 
 
 @pytest.mark.parametrize("rule", ["median", "trimmed-mean"])
-def test_thinned_values_count_and_a_lone_large_one_is_held_down(rule, monkeypatch):
+def test_top_k_values_count_and_a_lone_large_one_is_held_down(rule, monkeypatch):
     monkeypatch.setattr(kept_updates, "VALUES_AT_ONCE", 10)
     updates = np.diag([1, 1, 1, 1, -500])
     assert combined(updates, rule=rule, norm_bound=0) == pytest.approx([0.2] * 4 + [-0.2])
@@ -115,7 +115,7 @@ def test_krum_leaves_out_reversed_updates_of_the_usual_size():
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_only_bad_devices_are_flagged(rule):
+def test_only_byzantine_devices_are_flagged(rule):
     updates = honest(6)
     clean, spoiled = held(updates, rule=rule), held([*updates, 10 * updates[0]], rule=rule)
     clean.mean(), spoiled.mean()
@@ -139,6 +139,6 @@ def test_stated_bound_flags_those_it_cuts_unless_it_cuts_most():
 def test_refused_update_and_empty_ones_leave_a_sound_result(rule):
     round_ = held([[0, 0]] * 3, rule=rule)
     payload = NoneCodec({"w": (2,)}).encode({"w": np.full(2, 5000, np.float32)}, b"")
-    with pytest.raises(PayloadError):
+    with pytest.raises(PayloadError, match="changes a weight by more than"):
         round_.hold("huge", Update(b"id", BASE, 10, None, payload))
     assert (round_.mean()["w"].tolist(), round_.outliers()) == ([0, 0], set())

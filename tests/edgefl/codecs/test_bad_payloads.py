@@ -18,7 +18,7 @@ from edgefl_models.weights import shapes_of
 SHAPES = {"bias": (16,), "weight": (64, 16)}
 CODECS = {
     "sparse": KMeansCodec(SHAPES, 0.004, 2),
-    "thinned": KMeansCodec(SHAPES, 0.2, 3),
+    "top-k": KMeansCodec(SHAPES, 0.2, 3),
     "dense": KMeansCodec(SHAPES, 0.9, 16),
     "budgeted": BudgetedCodec(SHAPES, 600, 2),
     "rows": RowsCodec(SHAPES, 0.25, 0),

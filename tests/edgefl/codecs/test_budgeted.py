@@ -26,16 +26,16 @@ def error(codec, update):
     return norm(subtract(codec.decode(codec.encode(update, b"")), update)) / norm(update)
 
 
-def test_factors_lose_far_less_than_thinning_in_as_many_bytes():
-    update, thinning = drawn(), KMeansCodec(SHAPES, 0.2, 4)
-    codec = BudgetedCodec(SHAPES, len(thinning.encode(update, b"")), 2)
-    assert error(codec, update) < error(thinning, update) / 4
+def test_factors_lose_far_less_than_top_k_sparsification_in_as_many_bytes():
+    update, top_k = drawn(), KMeansCodec(SHAPES, 0.2, 4)
+    codec = BudgetedCodec(SHAPES, len(top_k.encode(update, b"")), 2)
+    assert error(codec, update) < error(top_k, update) / 4
 
 
-def test_noise_loses_about_as_much_as_by_thinning():
-    update, thinning = drawn(rank=0, noise=1), KMeansCodec(SHAPES, 0.1, 2)
-    codec = BudgetedCodec(SHAPES, len(thinning.encode(update, b"")), 2)
-    assert error(codec, update) < 1.15 * error(thinning, update)
+def test_noise_loses_about_as_much_as_by_top_k_sparsification():
+    update, top_k = drawn(rank=0, noise=1), KMeansCodec(SHAPES, 0.1, 2)
+    codec = BudgetedCodec(SHAPES, len(top_k.encode(update, b"")), 2)
+    assert error(codec, update) < 1.15 * error(top_k, update)
 
 
 def test_a_larger_budget_is_filled_and_loses_less():
@@ -44,7 +44,7 @@ def test_a_larger_budget_is_filled_and_loses_less():
         codec = within_budget(SHAPES, kilobytes, None)
         assert 0.6 < len(codec.encode(update, b"")) / codec.max_bytes <= 1
         errors.append(error(codec, update))
-    assert errors == sorted(errors, reverse=True)
+    assert (np.diff(errors) < 0).all()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -78,7 +78,7 @@ def test_the_largest_finite_values_are_encoded():
     assert norm(subtract(scale(decoded, 1 / largest), update)) < 0.95 * norm(update)
 
 
-def test_many_tensors_and_empty_ones_fill_the_least_budget():
+def test_many_tensors_and_empty_ones_fill_the_smallest_budget():
     shapes = {f"t{n}": (12, 6) for n in range(300)} | {"empty": (0, 5), "row": (1, 90)}
     codec, update = within_budget(shapes, 1, None), drawn(shapes)
     assert 900 < len(codec.encode(update, b"")) <= 1000 and error(codec, update) < 1

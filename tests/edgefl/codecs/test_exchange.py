@@ -90,7 +90,7 @@ def test_the_jobs_settings_win_over_the_defaults():
         assert len(set(decoded["weight"].ravel()) - {0}) == 3
 
 
-def test_adapters_are_thinned_less_than_a_whole_model():
+def test_adapters_are_sparsified_less_than_a_whole_model():
     shapes = {"weight": (1000, 400)}
     sizes = [len(encode(exchange(shapes=shapes, adapters=a).up, normal(shapes))) for a in (0, 1)]
     assert 2 * sizes[0] < sizes[1]

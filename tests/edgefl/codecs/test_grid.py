@@ -24,7 +24,7 @@ def test_under_one_plan_the_numbers_add_up_as_the_updates_do(rows):
     summed = codec.update(codec.values(total, plan), plan)
     for name in SHAPES:
         expected = sum(codec.decode(payload)[name] for payload in payloads)
-        np.testing.assert_allclose(summed[name], expected, atol=1e-5)
+        np.testing.assert_allclose(summed[name], expected, atol=1e-5, equal_nan=False)
         assert expected.any()
 
 

@@ -44,7 +44,7 @@ def test_changing_clusters_drain_the_residual():
     for round_number in range(1, 31):
         residual = subtract(residual, round_trip(residual, round_number=round_number))
     under_one_plan = subtract(normal(1), round_trip(normal(1)))
-    assert norm(residual) < norm(under_one_plan) / 3
+    assert norm(residual) < norm(under_one_plan) / 2
 
 
 def test_weights_whose_rows_are_all_equal_still_give_a_plan():

@@ -11,7 +11,7 @@ DRAWS = {
     "normal": lambda rng: rng.standard_normal(4000),
     "heavy tails": lambda rng: rng.standard_t(3, 4000),
     "one-sided": lambda rng: rng.exponential(size=4000),
-    "thinned": lambda rng: (values := rng.laplace(size=80_000))[np.abs(values) > 3],
+    "top-k": lambda rng: (values := rng.laplace(size=80_000))[np.abs(values) > 3],
 }
 FLOATS = arrays(
     np.float32, st.integers(1, 60), elements={"allow_nan": False, "allow_infinity": False}

@@ -34,7 +34,7 @@ def test_a_new_job_gets_budgets_where_they_suit(package, settings, budgets):
 
 
 @pytest.mark.parametrize("codec", ["kmeans", "auto"])
-def test_the_audit_sums_a_budgeted_job_on_a_grid_as_a_secure_sum_would(codec):
+def test_the_audit_sums_a_budgeted_job_on_a_grid_as_secure_aggregation_would(codec):
     job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
     assert isinstance(method_of(method_of(job).resolved(model())).strategy(model()).up, GridCodec)
 

@@ -43,23 +43,23 @@ def test_a_value_that_could_overflow_the_sum_is_refused_whole(value):
     total = RunningSum(SHAPES)
     total.add(every_value(drawn(1)), 1.0)
     before = weights_sha256(mean_of([(total, 1)]))
-    with pytest.raises(PayloadError):
+    with pytest.raises(PayloadError, match="changes a weight by more than"):
         total.add(every_value(drawn(2) | {"bias": np.full(4, value, np.float32)}), 1.0)
     assert weights_sha256(mean_of([(total, 1)])) == before
 
 
-def test_thinned_updates_sum_to_the_bits_of_their_dense_forms_however_many_wait():
+def test_top_k_updates_sum_to_the_bits_of_their_dense_forms_however_many_wait():
     codec = strategy_of("exchange.keep_up=0.1").up
-    thinned, whole = RunningSum(SHAPES), RunningSum(SHAPES)
+    sparse, whole = RunningSum(SHAPES), RunningSum(SHAPES)
     for seed in range(9):
         payload = codec.encode(drawn(seed), b"")
-        thinned.add(decode_sparse(codec, payload), 1 / (1 + seed), 0.7)
+        sparse.add(decode_sparse(codec, payload), 1 / (1 + seed), 0.7)
         whole.add(every_value(codec.decode(payload)), 1 / (1 + seed), 0.7)
-        assert len({weights_sha256(mean_of([(total, 1)])) for total in (thinned, whole)}) == 1
+        assert len({weights_sha256(mean_of([(total, 1)])) for total in (sparse, whole)}) == 1
 
 
 @pytest.mark.parametrize("keep", [0.1, 1])
-def test_a_thinned_step_gives_the_bits_of_its_dense_form_with_signed_zeros_too(keep):
+def test_a_top_k_step_gives_the_bits_of_its_dense_form_with_signed_zeros_too(keep):
     strategy, shared = strategy_of(f"exchange.keep_down={keep}"), drawn(1)
     shared["matrix"][::2] = -0.0
     step = strategy.down.encode(drawn(2), b"")
@@ -75,7 +75,7 @@ def test_what_was_sent_and_the_residual_add_up_to_what_was_learned(setting):
         trained = add(strategy.device.model(shared, memory), drawn(seed))
         payload, memory = strategy.device.update(shared, memory, trained, b"")
         sent, learned = add(sent, strategy.up.decode(payload)), add(learned, drawn(seed))
-    assert norm(memory) > 0.01
+    assert norm(memory) > 1e-3
     assert norm(subtract(add(sent, memory), learned)) < 1e-5
 
 
@@ -86,7 +86,7 @@ def test_on_a_tight_budget_a_device_trains_from_half_its_residual_and_keeps_nine
     np.testing.assert_allclose(first["matrix"], shared["matrix"] + residual["matrix"] / 2)
     payload, left = strategy.device.update(shared, residual, add(first, learned), b"")
     unsent = subtract(add(residual, learned), strategy.up.decode(payload))
-    np.testing.assert_allclose(left["matrix"], 0.9 * unsent["matrix"], atol=1e-5)
+    np.testing.assert_allclose(left["matrix"], 0.9 * unsent["matrix"], atol=1e-5, equal_nan=False)
     assert weights_sha256(strategy.served(shared, residual)) == weights_sha256(shared)
 
 

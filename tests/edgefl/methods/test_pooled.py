@@ -52,13 +52,14 @@ def pool_of(model, settings=""):
 def take_turn(pool, model, overdue=False, short_of_memory=False):
     experts, trainer = pool.device("a")
     if short_of_memory:
+        assert not trainer.runtime.checkpointing
         trainer.runtime.checkpointing = True
     turn = Turn("a", 1, experts, lambda: pool.pool, lambda: overdue)
     return turn, turn.take(trainer, pool.package.initial_weights(0), model[1], 0, 0).weights
 
 
 def fail_once(pool, host, kind, outcome):
-    """The host carries the request out, and its reply never comes."""
+    """The host carries the request out, and its reply never comes. Returns what has yet to fail."""
     exchange, left = pool.exchange, [outcome]
 
     def failing(caller, requests):
@@ -68,10 +69,12 @@ def fail_once(pool, host, kind, outcome):
         return outcomes
 
     pool.exchange = failing
+    return left
 
 
 def test_a_step_in_float32_has_the_loss_and_gradients_of_one_process(model):
-    assert max(differences(job_with(), *model, hosts=3).values()) <= 1e-5
+    exact = differences(job_with(), *model, hosts=3)
+    assert exact == pytest.approx({"loss": 0, "gradients": 0, "gradients_relative": 0}, abs=1e-5)
     assert 1e-5 < differences(job_with("pooled.bits=8"), *model, hosts=3)["gradients"] < 0.02
 
 
@@ -86,9 +89,9 @@ def test_a_device_builds_only_its_own_experts(model):
 @pytest.mark.parametrize("outcome", [Failure.FORGOTTEN, b"nonsense"])
 def test_a_step_that_is_taken_again_applies_no_gradient_twice(model, kind, outcome):
     unbroken, broken = pool_of(model), pool_of(model)
-    fail_once(broken, "b", kind, outcome)
+    to_fail = fail_once(broken, "b", kind, outcome)
     first, second = (take_turn(pool, model)[1] | pool.stacked() for pool in (unbroken, broken))
-    assert weights_sha256(first) == weights_sha256(second)
+    assert not to_fail and weights_sha256(first) == weights_sha256(second)
 
 
 def test_a_host_that_restarts_from_its_checkpoint_goes_on_bit_for_bit(model):
@@ -187,10 +190,10 @@ def test_a_bundle_answers_as_the_pool_does_with_the_same_hosts(model, tmp_path, 
     load_weights(trainer.network.eval(), table.package.spec, backbone)
     inputs = {"values": next(model[1].batches(8))["values"]}
     pooled, served = (e.run("model.onnx", inputs) for e in (trainer.network, Sessions(tmp_path, 1)))
-    np.testing.assert_allclose(served[0], pooled[0], atol=1e-5)
+    np.testing.assert_allclose(served[0], pooled[0], atol=1e-5, equal_nan=False)
 
 
-def test_experts_are_dealt_by_memory_in_every_layer_and_never_beyond_it():
+def test_experts_are_placed_by_memory_in_every_layer_and_never_beyond_it():
     footprint = Footprint(2, 12, 100 * MB, 8 * MB, 2 * MB)
     rooms = {name: footprint.room(mb) for name, mb in {"a": 700, "b": 300, "c": 90}.items()}
     assert [Counter(layer) for layer in place_experts(footprint, rooms)] == [{"a": 9, "b": 3}] * 2

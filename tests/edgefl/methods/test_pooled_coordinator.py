@@ -86,7 +86,7 @@ def test_a_job_waits_for_room_and_says_so():
     assert (scene.pool("a").hosts, scene.rules.waiting_for) == (set("abcd"), "")
 
 
-def test_a_deal_stands_after_a_restart():
+def test_a_placement_stands_after_a_restart():
     scene = Scene(placement=(("b",) * 4, ("gone",) * 4))
     assert (scene.pool("a").hosts, scene.of_kind(SavePlacement)) == ({"b", "gone"}, [])
 

@@ -50,8 +50,9 @@ def test_largest_values_do_not_wrap():
 
 @pytest.mark.parametrize("phase", PHASES[:3])
 def test_there_is_no_sum_below_the_threshold(phase):
-    table = TableSum(10, 64, threshold=8)
-    assert table.run({phase: table.present[:3]}) is None
+    enough, short = (TableSum(10, 64, threshold=8) for _ in range(2))
+    assert enough.run({phase: enough.present[:2]}) is not None
+    assert short.run({phase: short.present[:3]}) is None
 
 
 def test_masked_zeros_look_random_and_masks_are_used_once():
@@ -110,10 +111,10 @@ def test_gateway_that_tells_two_stories_gets_shares_for_at_most_one():
     told = dict.fromkeys(table.present[:4], request)
     told |= {name: replace(request, survivors=without_one) for name in table.present[4:]}
     consents = {place_of(table, n): table.devices[n].answer(told[n]).signature for n in told}
-    alike = {place_of(table, name) for name in table.present[:4]}
+    alike = {place_of(table, name): consents[place_of(table, name)] for name in table.present[:4]}
     for name in table.present[:4]:
-        for shown in (consents, {place: consents[place] for place in alike}):
-            with pytest.raises(Refused):
+        for shown, cause in ((consents, "signature"), (alike, "too few neighbours agree")):
+            with pytest.raises(Refused, match=cause):
                 table.devices[name].answer(records.AskReveal(request.attempt, shown))
 
 
@@ -144,7 +145,7 @@ def test_vector_comes_back_from_its_bits(bits, length):
     values = np.random.default_rng(bits).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), length)
     written = masks.write_vector(values.astype(np.int32).view(np.uint32), bits)
     assert masks.signed(masks.read_vector(written, length, bits), bits).tolist() == values.tolist()
-    with pytest.raises(Refused):
+    with pytest.raises(Refused, match="wrong length"):
         masks.read_vector(written[1:], length, bits)
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from random import Random
 from types import SimpleNamespace
 
-import pytest
 from msgspec.structs import replace
 
 from edgefl.harness.rehearsal.device import Device
@@ -99,8 +98,8 @@ class Region(Gateway):
         new = [device for device in counted if counted[device] != before.get(device)]
         for device in new:
             self.promise._count(device, counted[device].id, save.progress.version.round)
-        if (settled := self.standing.pending) and pending != settled:
-            self.root.promise.on_update_settled(name, settled, bool(save.memory), sound=True)
+        if (earlier := self.standing.pending) and pending != earlier:
+            self.root.promise.on_update_settled(name, earlier, bool(save.memory), sound=True)
         if pending and pending != self.standing.pending:
             self.root.promise.on_update_saved(name, pending, pending)
             self.sums.append((pending.rows, sorted(new)))
@@ -174,7 +173,7 @@ def test_device_that_is_always_too_slow_does_not_keep_its_region_out():
 
 
 def test_no_update_counts_twice_and_all_end_with_the_roots_weights_under_every_fault():
-    faults = Counter()
+    faults, releases_compared = Counter(), 0
     for seed in range(40):
         played, ending = play(draw_schedule(Random(seed)).storm, seed)
         faults += ending.faults
@@ -185,14 +184,19 @@ def test_no_update_counts_twice_and_all_end_with_the_roots_weights_under_every_f
                 assert not released or device.disk.release.number >= read_release(released).number
             if not (region.standing.release.refusal or played.root.disk.releases.refusal):
                 assert weights_sha256(region.disk.released).hex() == ending.weights_sha256, seed
+                releases_compared += 1
     assert all(faults[kind] > 20 for kind in ("region", "crash", "lost", "repeated")), faults
+    assert releases_compared > 20
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_weights_are_those_of_an_unbroken_run_when_every_device_is_required(seed):
-    storm = draw_schedule(Random(seed)).storm._replace(damages=False, bad_releases=0)
-    broken, unbroken = (play(s, seed, root={"quorum": 2}, quorum=3)[1] for s in (storm, Storm()))
-    assert broken.weights_sha256 == unbroken.weights_sha256
+def test_weights_are_those_of_an_unbroken_run_when_every_device_is_required():
+    faults, everyone = Counter(), {"root": {"quorum": 2}, "quorum": 3}
+    for seed in range(8):
+        storm = draw_schedule(Random(seed)).storm._replace(damages=False, bad_releases=0)
+        broken, unbroken = (play(each, seed, **everyone)[1] for each in (storm, Storm()))
+        assert broken.weights_sha256 == unbroken.weights_sha256, seed
+        faults += broken.faults
+    assert faults["region"] and faults["lost"], faults
 
 
 def test_release_that_fails_on_a_regions_devices_is_refused_at_the_root():

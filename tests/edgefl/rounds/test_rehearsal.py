@@ -25,7 +25,7 @@ def test_promise_holds_under_every_kind_of_fault():
     }
 
 
-def test_promise_holds_under_secure_sum_and_each_sum_is_the_plain_one():
+def test_promise_holds_under_secure_aggregation_and_each_sum_is_the_plain_one():
     endings = [rehearse(FIRST_SECURE_SEED + seed) for seed in range(30)]
     assert sum(ending.updates["taken back"] for ending in endings) > 0
 

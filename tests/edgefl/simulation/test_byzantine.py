@@ -55,12 +55,13 @@ def test_flipped_numbers_are_mirrored(tmp_path):
         (["simulate.bad.flipped=1", "data.task=seq2seq", "data.inputs=x"], "has none"),
     ],
 )
-def test_bad_devices_that_cannot_be_simulated_are_refused(tmp_path, changes, cause):
+def test_byzantine_devices_that_cannot_be_simulated_are_refused(tmp_path, changes, cause):
     with pytest.raises(EdgeflError, match=cause):
         prepared(tmp_path, *changes)
 
 
-def test_running_gateway_flags_the_bad_devices_and_no_other(tmp_path, broker):
+@pytest.mark.slow
+def test_running_gateway_flags_the_byzantine_devices_and_no_other(tmp_path, broker):
     bad = "simulate.bad.scaled=1", "simulate.bad.noise=1"
     run = prepared(tmp_path, "rounds=1", "simulate.devices=5", "simulate.workers=1", *bad)
     data = {share.name: share.path for share in run.shares}

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[3] / "docs" / "examples" / "test_my_fleet.py"
 
 
+@pytest.mark.slow
 def test_documented_example_passes_in_a_project_of_its_own(tmp_path):
     shutil.copy(EXAMPLE, tmp_path)
-    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "scratch"]
+    command = [sys.executable, "-m", "pytest", "-q", "-rp", "--basetemp", tmp_path / "scratch"]
     done = subprocess.run(
         [*command, "-p", "edgefl.simulation.pytest_plugin"],
         cwd=tmp_path,
@@ -18,6 +21,7 @@ def test_documented_example_passes_in_a_project_of_its_own(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASSED test_my_fleet.py::test_devices_agree" in done.stdout  # skipped, it exits 0 too
 
 
 def test_loading_the_plugin_loads_no_heavy_library():

@@ -105,8 +105,9 @@ def test_slow_work_on_a_slow_link_outlasts_the_patience_and_sends_nothing_twice(
 
 
 @pytest.mark.parametrize(
-    ("size", "index", "content"), [(MAX_BYTES + 1, 0, b""), (3, 1, b""), (3, 0, b"four")]
+    ("size", "index", "content", "cause"),
+    [(MAX_BYTES + 1, 0, b"", "of at most"), (3, 1, b"", "not fit"), (3, 0, b"four", "not fit")],
 )
-def test_a_part_that_does_not_fit_is_dropped(size, index, content):
-    with pytest.raises(Dropped):
+def test_a_part_that_does_not_fit_is_dropped(size, index, content, cause):
+    with pytest.raises(Dropped, match=cause):
         Reassembly(MAX_BYTES).add(Request(b"", 1, size, index, content))

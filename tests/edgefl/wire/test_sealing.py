@@ -151,6 +151,6 @@ def test_post_quantum_sealing_needs_the_lattice_key_to_open(tmp_path):
     pair.device.send(GATEWAY, UPDATE)
     envelope = parse(pair.up[0])
     for lattice in (b"", bytes(64)):
-        with pytest.raises(Dropped):
+        with pytest.raises(Dropped, match="another key"):
             envelope.read(Update, msgspec.structs.replace(pair.gateway_keys, lattice=lattice))
     assert envelope.read(Update, pair.gateway_keys) == UPDATE
