@@ -25,6 +25,6 @@ def gaps_between(spread: Step, unspread: Step) -> dict[str, float]:
     sizes = {name: max(float(np.abs(whole[name]).max()), TOLERANCE) for name in whole}
     return {
         "loss": abs(loss - whole_loss),
-        "gradients": max(gaps.values()),
-        "gradients_relative": max(gaps[name] / sizes[name] for name in whole),
+        "gradients": float(np.max([*gaps.values()])),
+        "gradients_relative": float(np.max([gaps[name] / sizes[name] for name in whole])),
     }

@@ -11,8 +11,8 @@ from edgefl.bench.measuring import logged, scratch_folder
 from edgefl.bench.reference_jobs import figures_of, reference_job, simulated
 from edgefl.job import Job
 from edgefl_models.data import hold_out, read_table
-from edgefl_models.examples import NO_TARGET, load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import NO_TARGET
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.serving import Predictor
 
 DISCOUNT = 0.75

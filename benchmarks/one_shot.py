@@ -22,9 +22,8 @@ from edgefl.simulation.preparation import Prepared
 from edgefl.training.packages import build_job_package
 from edgefl_models.bundle import write_bundle
 from edgefl_models.data import read_table
-from edgefl_models.examples import load_examples
 from edgefl_models.mixture_layout import EXPERTS, part
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.trainer import Trainer

@@ -7,7 +7,7 @@ from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.model.remote_part import RemotePart
-from edgefl.methods.split.model.trainer import EndsTrainer
+from edgefl.methods.split.model.trainer import SplitTrainer
 from edgefl.methods.split.round import SplitCoordinator
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.methods.split.turn import Turns
@@ -23,14 +23,14 @@ class SplitScene:
 
     def __init__(self, job, package, examples):
         self.job, self.package, self.examples, self.now = job, package, examples, 0.0
-        self.method, trainer = (
+        self.strategy, trainer = (
             method_of(job).strategy(package),
-            EndsTrainer(package, SplitSettings.of(job).cut),
+            SplitTrainer(package, SplitSettings.of(job).cut),
         )
-        self.turns = {name: Turns(job, self.method, trainer, name) for name in examples}
+        self.turns = {name: Turns(job, self.strategy, trainer, name) for name in examples}
         self.alive, self.memory = set(examples), {name: {} for name in examples}
-        weights = self.method.first_weights()
-        version = Version(0, weights_sha256(self.method.common(weights)))
+        weights = self.strategy.first_weights()
+        version = Version(0, weights_sha256(self.strategy.common(weights)))
         self.start_gateway(GatewayState(JobProgress(version), weights, {}))
 
     @property
@@ -41,7 +41,7 @@ class SplitScene:
         crossing, rollout = Crossing(self.job, self.package), Rollout(self.job, Releases(), None, 0)
         self.copies = Copies(self.job, crossing, lambda: RemotePart(crossing.placement))
         self.rules = SplitCoordinator(
-            self.job, self.method, state, rollout, None, self.now, Random(0), places=self.copies
+            self.job, self.strategy, state, rollout, None, self.now, Random(0), places=self.copies
         )
         self.notices = {}
         for name in sorted(self.alive):
@@ -66,7 +66,9 @@ class SplitScene:
 
     def train(self, name, call=None):
         """Returns the device's update, which it has yet to send."""
-        order = Train(self.notices[name].call, self.method.common(self.weights), self.memory[name])
+        order = Train(
+            self.notices[name].call, self.strategy.common(self.weights), self.memory[name]
+        )
         made = self.turns[name].take(call or self.line(name), order, self.examples[name])
         self.memory[name] = made.memory
         return made.update

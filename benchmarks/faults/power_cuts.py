@@ -9,9 +9,9 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.faults.volatile_disk import (
-    Call,
     Image,
     Luck,
+    SystemCall,
     VolatileDisk,
     nothing_lost,
     read_calls,
@@ -22,7 +22,7 @@ from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
 from edgefl.methods import method_of
 from edgefl.simulation.fleet import EDGEFL
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl_device.store import DeviceStore
 from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
@@ -36,7 +36,7 @@ class Recording(NamedTuple):
     """A program's folder as it began, its system calls, and how to open that folder."""
 
     disk: VolatileDisk
-    calls: list[Call]
+    calls: list[SystemCall]
     opening: Opening
 
 
@@ -68,7 +68,7 @@ def record(rounds: int) -> dict[str, Recording]:
         return recordings
 
 
-def _check_complete(disk: VolatileDisk, calls: list[Call], folder: Path) -> None:
+def _check_complete(disk: VolatileDisk, calls: list[SystemCall], folder: Path) -> None:
     for call in calls:
         disk.follow(call)
     replayed, real = disk.after_cut(nothing_lost), VolatileDisk(folder).after_cut(nothing_lost)
@@ -76,7 +76,7 @@ def _check_complete(disk: VolatileDisk, calls: list[Call], folder: Path) -> None
         raise EdgeflError(f"The recorded system calls do not account for {', '.join(differing)}.")
 
 
-def cut_at_each_write(disk: VolatileDisk, calls: Iterable[Call], opening: Opening) -> Figures:
+def cut_at_each_write(disk: VolatileDisk, calls: Iterable[SystemCall], opening: Opening) -> Figures:
     """The folder must open as it would have after `kill -9` at the same moment.
 
     Only while SQLite is still writing a transaction may it open at the one before.

@@ -18,7 +18,7 @@ Image = dict[str, bytes | None]
 Luck = Callable[[bool], bool]
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     """A call that succeeded. `paths` are relative to the folder, which is "."."""
 
     thread: str
@@ -37,7 +37,7 @@ def recorder(trace: Path) -> list[str]:
     return ["strace", *options, f"-o{trace}"]
 
 
-def read_calls(trace: Path, folder: Path) -> Iterator[Call]:
+def read_calls(trace: Path, folder: Path) -> Iterator[SystemCall]:
     begun: dict[str, str] = {}
     for line in trace.read_text().splitlines():
         thread, text = line.split(maxsplit=1)
@@ -57,25 +57,25 @@ def _bytes(escaped: str) -> bytes:
     return bytes.fromhex(escaped.replace("\\x", ""))
 
 
-def _call(thread: str, name: str, arguments: str, result: str, opened: str | None) -> Call:
+def _call(thread: str, name: str, arguments: str, result: str, opened: str | None) -> SystemCall:
     name, last = re.sub(r"at2?$", "", name), arguments.rpartition(", ")[2]
     if name == "open":
-        return Call(thread, name, [_bytes(opened or "").decode()], result, flags=arguments)
+        return SystemCall(thread, name, [_bytes(opened or "").decode()], result, flags=arguments)
     if name in ("mkdir", "rmdir", "unlink", "link", "rename"):
         places = re.findall(f'(?:<({_TEXT})>, )?"({_TEXT})"', arguments)
         paths = [str(Path(_bytes(base).decode(), _bytes(path).decode())) for base, path in places]
-        return Call(thread, name, paths)
+        return SystemCall(thread, name, paths)
     descriptor, _, rest = arguments.partition("<")
     path = _bytes(re.findall(f"^{_TEXT}", rest)[0]).decode()
     if name == "lseek":
-        return Call(thread, name, [path], descriptor, offset=int(result))
+        return SystemCall(thread, name, [path], descriptor, offset=int(result))
     if name == "sendfile":
         source, start = re.findall(rf"<({_TEXT})>, \[(\d+)\]", rest)[0]
         paths = [path, _bytes(source).decode()]
-        return Call(thread, name, paths, descriptor, offset=int(start), size=int(result))
+        return SystemCall(thread, name, paths, descriptor, offset=int(start), size=int(result))
     content = _bytes("".join(rest.split('"')[1::2]))[: int(result)]
     offset = int(last) if name in ("pwrite64", "ftruncate") else 0
-    return Call(thread, name, [path], descriptor, content=content, offset=offset)
+    return SystemCall(thread, name, [path], descriptor, content=content, offset=offset)
 
 
 class _File:
@@ -125,7 +125,7 @@ class VolatileDisk:
         self._root = _read(folder)
         self._positions: dict[str, int] = {}
 
-    def follow(self, call: Call) -> bool:
+    def follow(self, call: SystemCall) -> bool:
         """Returns whether the call wrote or synced anything."""
         path, target = call.paths[0], call.paths[-1]
         entry = self._find(path)
@@ -172,7 +172,7 @@ class VolatileDisk:
         file.changes.append((self._positions[descriptor], content))
         self._positions[descriptor] += len(content)
 
-    def _open(self, call: Call) -> bool:
+    def _open(self, call: SystemCall) -> bool:
         entry = self._find(call.paths[0])
         if entry is None:
             self._name({call.paths[0]: _File()})

@@ -10,7 +10,7 @@ from edgefl.bench.workloads import PACKAGE
 from edgefl.job import Job
 from edgefl.seeds import derive_seed
 from edgefl.training.packages import build_job_package
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights

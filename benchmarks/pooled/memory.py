@@ -7,8 +7,7 @@ from benchmarks.site import running_pool
 from edgefl.bench import Figures
 from edgefl.bench.measuring import peak_mb, run_apart
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
-from edgefl_models.examples import load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.training.allocator import give_back_freed_memory
 
 DEVICES = 8

@@ -13,7 +13,7 @@ from edgefl.simulation.preparation import Prepared
 from edgefl.simulation.progress import Progress
 from edgefl.simulation.runs import run_fleet
 from edgefl.simulation.settings import ByzantineDevices, SimulateSettings
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.training.trainer import Trainer
 
 BYZANTINE = ("simulate.bad.scaled=1", "simulate.bad.noise=1")

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.faults.schedules import measure_schedules
-from benchmarks.privacy.table_sum import PHASES, TableSum
+from benchmarks.privacy.in_process_sum import PHASES, InProcessSum
 from edgefl.bench import Figures
 from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures
 from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
@@ -19,7 +19,7 @@ SIZES = (100, 300)
 VALUES = 30_000
 
 
-def _is_exact(table: TableSum, phase: Phase, seed: int) -> bool:
+def _is_exact(table: InProcessSum, phase: Phase, seed: int) -> bool:
     lost = random.Random(seed).sample(table.present, int(LOST_SHARE * len(table.present)))
     total = table.run({phase: lost})
     return total is not None and np.array_equal(total, table.plain_sum)
@@ -30,9 +30,9 @@ def measure_dropouts() -> Figures:
     trials = [(size, phase, seed) for size in (4, 10, 30) for phase in PHASES for seed in range(3)]
     trials += [(100, phase, 0) for phase in PHASES]  # not all neighbours
     exact = [
-        _is_exact(TableSum(size, 1000, seed=seed), phase, seed) for size, phase, seed in trials
+        _is_exact(InProcessSum(size, 1000, seed=seed), phase, seed) for size, phase, seed in trials
     ]
-    too_few = [(TableSum(size, 1000), phase) for size in (3, 10) for phase in PHASES[:3]]
+    too_few = [(InProcessSum(size, 1000), phase) for size in (3, 10) for phase in PHASES[:3]]
     sums = sum(table.run({phase: table.present[2:]}) is not None for table, phase in too_few)
     schedules = measure_schedules(500, FIRST_SECURE_SEED)
     return {
@@ -74,7 +74,7 @@ def measure_growth() -> Figures:
 def _at_size(size: int) -> Figures:
     settings = f"rounds=1 privacy.secure_sum=true simulate.devices={size} simulate.partition=iid"
     figures = main_figures(demo_job(settings, "train.steps=1"), f"secure aggregation of {size}")
-    table = TableSum(size, VALUES)
+    table = InProcessSum(size, VALUES)
     exact = _is_exact(table, "update", seed=0)
     return {
         "devices": size,

@@ -20,8 +20,7 @@ from edgefl.job import Job
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
 from edgefl.simulation.fleet import Fleet
-from edgefl_models.examples import load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.weights import Weights, add
 
 SIZES = (100, 1000)
@@ -62,7 +61,7 @@ def time_fleet(job: Job, sample: Path, size: int, rounds: int) -> Figures:
     recordings = [sample.parent / f"update-{number % RECORDINGS}" for number in range(size)]
     with Broker("mosquitto", QUEUE) as broker, ExitStack() as stack:
         fleet = stack.push(ReplayedFleet(folder, job, broker.url, recordings, sample))
-        fleet.found()
+        fleet.create()
         if not recordings[0].exists():
             _record(job, fleet.package, sample, recordings[:RECORDINGS])
         fleet.start_gateway()

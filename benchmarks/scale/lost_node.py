@@ -33,7 +33,7 @@ def measure_lost_node() -> Figures:
 
 
 def _with_a_kill(fleet: Fleet, cluster: NatsCluster) -> Figures:
-    fleet.found()
+    fleet.create()
     fleet.start_gateway()
     follow(fleet, lambda: cluster.balancer.taken)
     fleet.start_worker(0)

@@ -7,13 +7,13 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from benchmarks.scale.regional_fleet import RegionalFleet
 from edgefl.bench import Figures
 from edgefl.bench.measuring import logged
 from edgefl.bench.reference_jobs import demo_job, main_figures, prepared_data, reference_job
 from edgefl.harness.brokers import Broker
 from edgefl.job import Job
 from edgefl.simulation.fleet import edgefl
-from edgefl.simulation.regional_fleet import RegionalFleet
 from edgefl_models.serving import Predictor
 
 REGIONS = ("north", "east", "south")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.gradients import TOLERANCE, first_step, gaps_between
@@ -14,15 +15,15 @@ from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.copies import Copies, Start
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.model.remote_part import RemotePart
-from edgefl.methods.split.model.trainer import EndsTrainer
+from edgefl.methods.split.model.trainer import SplitTrainer
 from edgefl.methods.split.records import Infer, Question, Response
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.methods.split.turn import CalledPart
 from edgefl.rounds.device_state import Train
 from edgefl.training.packages import build_job_package
 from edgefl.wire.messages import Call, Version
-from edgefl_models.examples import Examples, load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import Examples
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.training.trainer import Trainer
 
 SHAPES = ("head-body-tail", "head-tail")
@@ -48,9 +49,11 @@ def measure_exactness(data_dir: Path | None) -> Figures:
                 found[f"{model}, {shape}"] = differences(cut, package, examples)
         rounded = job.with_table(replace(SplitSettings.of(job), traffic="8-bit"))
         in_8_bits = differences(rounded, package, examples)
-    worst = {key: max(each[key] for each in found.values()) for key in ("loss", "gradients")}
+    worst = {
+        key: float(np.max([each[key] for each in found.values()])) for key in ("loss", "gradients")
+    }
     return {
-        "met": max(worst.values()) <= TOLERANCE,
+        "met": all(gap <= TOLERANCE for gap in worst.values()),
         **worst,
         "models": found,
         "minilm_in_8_bits": in_8_bits,
@@ -70,7 +73,7 @@ def differences(job: Job, package: ModelPackage, examples: Examples) -> Figures:
         assert not isinstance(question, Infer)
         return copies.serve("device", question)
 
-    ends = EndsTrainer(package, SplitSettings.of(job).cut)
+    ends = SplitTrainer(package, SplitSettings.of(job).cut)
     ends.remote = remote = CalledPart(crossing, lambda request: answer(request, serve))
     remote.begin(Train(Call(base, b""), weights, {}), method_of(job).strategy(package))
     loss, ours = first_step(ends, weights, examples, job.seed)

@@ -11,7 +11,7 @@ from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.download import Download
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl.uplink.session import Contact, Session
 from edgefl.watchdog import Watchdog
 from edgefl.wire import topics

@@ -9,7 +9,7 @@ from edgefl.methods import method_of
 from edgefl.roles.device import OwnerChoices
 from edgefl.storage.exporting import check_replaceable
 from edgefl.storage.lock import locked
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl_device.agent import Agent
 from edgefl_device.member import Duties
 from edgefl_device.store import DeviceStore, StoredBundle

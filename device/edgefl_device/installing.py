@@ -10,9 +10,8 @@ from edgefl.wire.messages import Release, Trial, read_release
 from edgefl_device.store import DeviceStore, bundle_for
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,9 @@
 
 import logging
 import math
+import resource
+import secrets
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -27,16 +30,16 @@ from edgefl.transport.link import Packet
 from edgefl.uplink.session import Contact, Session
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Message, Status, read_release
+from edgefl.wire.messages import Message, Status, Vitals, read_release
 from edgefl_device.accounts import Accounts
-from edgefl_device.allowance import Allowance, Limits
+from edgefl_device.allowance import Allowance, Limits, temperature_c
 from edgefl_device.installing import install, refuse
 from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.status import LiveDevice
 from edgefl_device.store import DeviceStore
-from edgefl_device.vitals import read_vitals
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, load_examples
+from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW
+from edgefl_models.package import load_examples
 
 log = logging.getLogger(__name__)
 
@@ -220,3 +223,14 @@ class Member:
                 case RefuseRelease(release, why):
                     outcome = refuse(self._store, read_release(release), why)
                     self.rules.on_installed(outcome, self._store.bundled(), time.monotonic())
+
+
+# Lets the gateway tell a restart from a second copy of this device.
+_RUN = secrets.token_bytes(4)
+
+
+def read_vitals(validates: bool, examples_per_s: int | None) -> Vitals:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    return Vitals(_RUN, validates, examples_per_s, peak // 10**6, round(temperature_c()) or None)

@@ -13,8 +13,7 @@ from edgefl.rounds.device_state import Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
 from edgefl.storage.parcel_files import check_destination, read_parcel, write_parcel
 from edgefl.uplink.download import Download
-from edgefl.uplink.membership import Membership
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import Membership, job_in
 from edgefl.wire import topics
 from edgefl.wire.device_channel import DeviceChannel
 from edgefl.wire.errors import Dropped
@@ -26,8 +25,7 @@ from edgefl_device.installing import install
 from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 
 # Kept apart from the membership's, which also means that the gateway knows this device's keys.
 CERTIFICATE = "parcel certificate"

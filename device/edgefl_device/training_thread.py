@@ -10,8 +10,8 @@ from edgefl.console import TorchThread
 from edgefl.methods import Method
 from edgefl.roles.device import CHOICES
 from edgefl.training.local import TrainingOptions
+from edgefl_models.choices import Choices
 from edgefl_models.package import ModelPackage
-from edgefl_models.training.choices import Choices
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer

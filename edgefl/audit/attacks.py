@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from edgefl.audit.ranking import Comparison, NotMeasured, Ranking, rank
+from edgefl.audit.ranking import Candidates, NotMeasured, Ranking, rank
 from edgefl.audit.rows import Rows
 from edgefl.audit.training import AuditedRun, Watched
-from edgefl_models.examples import NO_TARGET, Examples, load_examples
-from edgefl_models.heads.base import Network, Tensors
-from edgefl_models.heads.language import NextToken, Translator
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import NO_TARGET, Examples
+from edgefl_models.package import ModelPackage, load_examples
+from edgefl_models.tasks.heads.base import Network, Tensors
+from edgefl_models.tasks.heads.language import CausalLM, Seq2SeqLM
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.weights import Weights, add
 
@@ -34,7 +34,7 @@ def measure_membership(outcome: AuditedRun, rows: Rows) -> Ranking:
         -losses(network, outcome.released, load_examples(package, file, growing=True), MAX_EXAMPLES)
         for file in (rows.members, rows.outsiders)
     )
-    return rank([Comparison(members, outsiders)], "The rows kept from the fleet make no example.")
+    return rank([Candidates(members, outsiders)], "The rows kept from the fleet make no example.")
 
 
 def measure_labels(outcome: AuditedRun, rows: Rows) -> Ranking:
@@ -46,13 +46,13 @@ def measure_labels(outcome: AuditedRun, rows: Rows) -> Ranking:
     overall = np.array([sum(share.labels.get(n, 0) for share in rows.shares) for n in labels])
     before = mean_logits(network, outcome.first, probes)
 
-    def comparisons() -> Iterator[Comparison]:
+    def comparisons() -> Iterator[Candidates]:
         for device in outcome.watched:
             drawn = [label for batch in device.batches for label in batch["target"]]
             counts = np.bincount(np.array(drawn, np.int64), minlength=len(labels))
             favoured = counts * overall.sum() > overall * len(drawn)
             shift = mean_logits(network, add(outcome.first, device.view()), probes) - before
-            yield Comparison(shift[favoured], shift[~favoured & (overall > 0)])
+            yield Candidates(shift[favoured], shift[~favoured & (overall > 0)])
 
     return rank(comparisons(), "Every device has the same mix of labels.")
 
@@ -64,7 +64,7 @@ def measure_tokens(outcome: AuditedRun, rows: Rows) -> Ranking:
     trained on is set only against tokens just as frequent in the fleet, which it never held.
     """
     package = outcome.trainer.package
-    if package.spec.modality != "text":
+    if not package.modality.reads_tokens:
         raise NotMeasured("The inputs are numbers, so there are no tokens.")
     attacks = list(_attacks(outcome, rows))
     if not attacks:
@@ -80,13 +80,13 @@ def measure_tokens(outcome: AuditedRun, rows: Rows) -> Ranking:
         if share.name in watched:
             held[share.name] = counts > 0
 
-    def comparisons(attack: Attack) -> Iterator[Comparison]:
+    def comparisons(attack: Attack) -> Iterator[Candidates]:
         for device in outcome.watched:
             scores, holds = attack(device.view())[: len(overall)], held[device.name]
             drawn = holds & _drawn(package, device)
             for frequency in np.intersect1d(overall[drawn], overall[~holds]):
                 alike = overall == frequency
-                yield Comparison(scores[alike & drawn], scores[alike & ~holds])
+                yield Candidates(scores[alike & drawn], scores[alike & ~holds])
 
     alike = "No device lacks a token as frequent as one of its own, so none can be told apart."
     return max(rank(comparisons(attack), alike) for attack in attacks)
@@ -165,9 +165,9 @@ def mean_logits(network: Network, weights: Weights, examples: Examples) -> Float
 
 def _hidden(network: Network, batch: Tensors) -> torch.Tensor:
     backbone, mask = network.backbone, batch["mask"]
-    if isinstance(network, Translator):
+    if isinstance(network, Seq2SeqLM):
         real = batch["target"] != NO_TARGET
         return backbone.decode(batch["written"], real, None, network.read(batch), mask)[0]
-    if isinstance(network, NextToken):
+    if isinstance(network, CausalLM):
         return backbone.decode(batch["ids"], mask)[0]
     return backbone.encode(batch["ids"], mask)

@@ -15,7 +15,7 @@ from edgefl.methods import trainables_of
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.architectures import code_file
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.training.trainer import Trainer
 
 MEASURES: dict[str, Callable[[AuditedRun, Rows], Ranking]] = {

@@ -15,7 +15,7 @@ class NotMeasured(Exception):
     """The reason why a measure does not apply."""
 
 
-class Comparison(NamedTuple):
+class Candidates(NamedTuple):
     """The scores of items that differ only in being true or false."""
 
     true: NDArray[Any]
@@ -33,7 +33,7 @@ class Ranking(NamedTuple):
         return max(0.0, 2 * self.auc - 1)
 
 
-def rank(comparisons: Iterable[Comparison], if_none: str) -> Ranking:
+def rank(comparisons: Iterable[Candidates], if_none: str) -> Ranking:
     """Mann and Whitney's statistic, added up over the comparisons."""
     wins = pairs = variance = 0.0
     for true, false in comparisons:

@@ -21,9 +21,9 @@ def measure_serving(data_dir: Path | None) -> Figures:
 
 
 def prepare(folder: Path) -> Figures:
-    from edgefl_models.architectures.pretrained.peft_export import export_adapters
     from edgefl_models.bundle import write_bundle
-    from edgefl_models.examples import load_examples
+    from edgefl_models.export.peft import export_adapters
+    from edgefl_models.package import load_examples
     from edgefl_models.training.trainer import Trainer
 
     package = package_for(MINILM_JOB, folder / "train.csv")

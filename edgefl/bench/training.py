@@ -16,8 +16,8 @@ from edgefl.bench.workloads import (
     package_for,
     side_by_side,
 )
-from edgefl_models.examples import Batch, Examples, load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import Batch, Examples
+from edgefl_models.package import ModelPackage, load_examples
 
 PASSES = 3
 
@@ -41,7 +41,7 @@ def prepare_language(folder: Path) -> Figures:
 
 def _write_inputs(job: str, data: Path, steps: int) -> Figures:
     """Both sides get these batches, and adapters of one rank on the same matrices."""
-    from edgefl_models.architectures.pretrained.peft_export import export_adapters
+    from edgefl_models.export.peft import export_adapters
 
     package = package_for(job, data)
     examples, settings = load_examples(package, data), package.spec.train

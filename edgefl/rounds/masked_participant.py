@@ -8,7 +8,7 @@ import numpy as np
 from edgefl.codecs.base import LinearCodec
 from edgefl.privacy.secure_aggregation import records
 from edgefl.privacy.secure_aggregation.client import MaskingClient
-from edgefl.privacy.secure_aggregation.losses import whole_loss
+from edgefl.privacy.secure_aggregation.masks import whole_loss
 from edgefl.privacy.secure_aggregation.records import (
     AskKeys,
     AskUpdate,

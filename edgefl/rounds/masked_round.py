@@ -7,7 +7,7 @@ from edgefl.aggregation.running_sum import LARGEST_VALUE
 from edgefl.codecs import PayloadError
 from edgefl.codecs.base import FULL_LEVELS, LinearCodec
 from edgefl.privacy.secure_aggregation import records, ring
-from edgefl.privacy.secure_aggregation.losses import mean_loss
+from edgefl.privacy.secure_aggregation.masks import mean_loss
 from edgefl.privacy.secure_aggregation.records import (
     MAX_WEIGHT,
     Refused,

@@ -97,7 +97,7 @@ class Fleet:
         return self
 
     def _start_all(self) -> None:
-        self.found()
+        self.create()
         self.start_gateway()
         for worker in range(self.worker_count):
             self.start_worker(worker)
@@ -193,7 +193,7 @@ class Fleet:
                 with suppress(msgspec.DecodeError):  # cut short by a kill
                     self._news.put(msgspec.json.decode(line))
 
-    def found(self) -> None:
+    def create(self) -> None:
         """Makes the folders, for a caller that starts the programs itself."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         job_file, gateway = self.folder / "job.toml", self.gateway_folder

@@ -23,8 +23,7 @@ from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.weights import Weights, weights_sha256
 
 BASELINE_SCORES = 5

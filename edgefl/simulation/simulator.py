@@ -28,8 +28,8 @@ from edgefl.transport.address import parse_address
 from edgefl_models.architectures import code_file
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder, write_file
+from edgefl_models.package import load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import ModelSpec

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from edgefl.job import Job
 from edgefl.job.tables import RECORD_CLIP
 from edgefl.privacy.ledger import Ledger, open_account
-from edgefl_models.examples import Examples, load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import Examples
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.training.local_update import LOCAL_UPDATES
 from edgefl_models.training.records import load_records
 from edgefl_models.weights import Weights

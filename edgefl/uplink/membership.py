@@ -1,13 +1,17 @@
-"""What a party keeps of its place in a fleet."""
+"""What a party keeps of its place in a fleet, and the job that it is offered there."""
 
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
 from msgspec import Struct
 
+from edgefl.job import Job, JobDict
+from edgefl.job.plugins import check_needs, chosen_plugins
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity
 from edgefl.wire.messages import Offer
+from edgefl_models.errors import EdgeflError
 
 
 class Membership(Struct, frozen=True):
@@ -32,3 +36,16 @@ class Home(Protocol):
 
     def membership(self) -> Membership: ...
     def save_membership(self, membership: Membership) -> None: ...
+
+
+def job_in(offer: Offer) -> Job:
+    """Raises EdgeflError, which says what this install lacks for it."""
+    check_needs(offer.needs)
+    try:
+        job = Job.from_table(msgspec.json.decode(offer.job, type=JobDict))
+        for plugin in chosen_plugins(job, on_device=True):
+            if settings := getattr(plugin, "Settings", None):
+                settings.of(job)
+    except msgspec.DecodeError as error:
+        raise EdgeflError(f"the job needs a newer edgefl or plugin: {error}") from error
+    return job

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from edgefl.wire import topics
-from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.envelope import CipherSuite, Envelope, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import Invitation, enrolment_proof
 from edgefl.wire.keys import Certificate, Identity
@@ -65,17 +65,20 @@ class DeviceChannel:
     def seal(self, recipient: str, message: Message) -> bytes:
         address = (self._invitation.fleet, self._invitation.device, recipient, message.wire_name)
         if isinstance(message, Hello):
-            return seal(Header(Suite.SIGNED_ONLY, *address, b"", 0), message, self._identity)
+            return seal(Header(CipherSuite.SIGNED_ONLY, *address, b"", 0), message, self._identity)
         assert self._session and self.certificate, "only a hello can precede the welcome"
         header = Header(
-            Suite.HPKE, *address, self._session.incarnation, next(self._session.sequence)
+            CipherSuite.HPKE, *address, self._session.incarnation, next(self._session.sequence)
         )
         return seal(header, message, self._identity, self.certificate.keys)
 
     def open(self, sender: str, packet: bytes) -> Message:
         envelope = parse(packet)
         header = envelope.header
-        recipients = {Suite.HPKE: self._invitation.device, Suite.FLEET_KEY: topics.EVERYONE}
+        recipients = {
+            CipherSuite.HPKE: self._invitation.device,
+            CipherSuite.FLEET_KEY: topics.EVERYONE,
+        }
         expected = (self._invitation.fleet, topics.GATEWAY, recipients.get(header.suite))
         if (header.fleet, header.sender, header.recipient) != expected:
             raise Dropped("forged", "it is not from the gateway to this device")
@@ -91,12 +94,12 @@ class DeviceChannel:
             raise Dropped("stale", "it is from another start of the gateway")
         envelope.verify(self.certificate.keys)
         self._session.window.admit(header.sequence)
-        key = self._identity if header.suite is Suite.HPKE else self._session.fleet_key
+        key = self._identity if header.suite is CipherSuite.HPKE else self._session.fleet_key
         return envelope.read(FROM_GATEWAY[header.kind], key)
 
     def _open_answer(self, envelope: Envelope) -> Welcome | Refusal:
         header = envelope.header
-        if header.certificate is None or header.suite is not Suite.HPKE:
+        if header.certificate is None or header.suite is not CipherSuite.HPKE:
             raise Dropped("misshapen", "an answer to a hello must be sealed and certified")
         certificate = header.certificate.verified(self._invitation.root, "certificate", Certificate)
         if self.certificate and certificate.number < self.certificate.number:

@@ -27,7 +27,7 @@ _SIGNATURE_BYTES = 64
 _NONCE = bytes(12)
 
 
-class Suite(enum.IntEnum):
+class CipherSuite(enum.IntEnum):
     """How an envelope's body is encrypted."""
 
     SIGNED_ONLY = 0
@@ -38,7 +38,7 @@ class Suite(enum.IntEnum):
 class Header(Record, frozen=True):
     """The signed, unencrypted part of an envelope."""
 
-    suite: Suite
+    suite: CipherSuite
     fleet: Text
     sender: Text
     recipient: Text
@@ -64,7 +64,7 @@ def seal(
             body = sealing.encrypt(body, key, info=head)
         except ValueError as error:
             raise Dropped("misshapen", "nothing can be sealed to this key") from error
-    elif header.suite is Suite.FLEET_KEY:
+    elif header.suite is CipherSuite.FLEET_KEY:
         body = _broadcast_cipher(key, header).encrypt(_NONCE, body, head)
     content = _START.pack(_PREFIX, len(head)) + head + body
     return content + sender.sign("envelope", content)
@@ -88,7 +88,7 @@ class Envelope(NamedTuple):
         try:
             if isinstance(key, Identity):
                 body = sealing.decrypt(body, key, info=self.head)
-            elif self.header.suite is Suite.FLEET_KEY:
+            elif self.header.suite is CipherSuite.FLEET_KEY:
                 body = _broadcast_cipher(key, self.header).decrypt(_NONCE, body, self.head)
         except (InvalidTag, ValueError):
             raise Dropped("forged", "it is sealed to another key") from None

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple, Protocol, cast
 
 from edgefl.wire import topics
-from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.envelope import CipherSuite, Envelope, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import enrolment_proof
 from edgefl.wire.keys import Identity, PublicKeys, Signed
@@ -72,15 +72,15 @@ class GatewayChannel:
 
     def seal(self, recipient: str, message: Message) -> bytes:
         if recipient == topics.EVERYONE:
-            return self._seal(recipient, message, Suite.FLEET_KEY, self._fleet_key)
-        return self._seal(recipient, message, Suite.HPKE, self._keys_of(recipient))
+            return self._seal(recipient, message, CipherSuite.FLEET_KEY, self._fleet_key)
+        return self._seal(recipient, message, CipherSuite.HPKE, self._keys_of(recipient))
 
     def open(self, sender: str, packet: bytes) -> Message:
         envelope = parse(packet)
         header = envelope.header
         if (header.fleet, header.sender, header.recipient) != (self._fleet, sender, topics.GATEWAY):
             raise Dropped("forged", "its header and its topic disagree")
-        suite = Suite.SIGNED_ONLY if header.kind == "hello" else Suite.HPKE
+        suite = CipherSuite.SIGNED_ONLY if header.kind == "hello" else CipherSuite.HPKE
         if header.kind not in FROM_DEVICE or header.suite is not suite:
             raise Dropped("misshapen", f"devices send no {header.kind!r} in this form")
         if header.kind == "hello":
@@ -107,7 +107,7 @@ class GatewayChannel:
         keys = hello.enrolment.keys if hello.enrolment else self._keys_of(device)
         envelope.verify(keys)
         if reason := self._reason_to_refuse(device, hello):
-            refusal = self._seal(device, Refusal(hello.challenge, reason), Suite.HPKE, keys)
+            refusal = self._seal(device, Refusal(hello.challenge, reason), CipherSuite.HPKE, keys)
             raise Dropped("refused", reason, reply=refusal)
         if hello.challenge in self._challenges[device]:
             raise Dropped("replayed", "this hello came before")
@@ -139,7 +139,7 @@ class GatewayChannel:
         return registration.keys
 
     def _seal(
-        self, recipient: str, message: Message, suite: Suite, key: PublicKeys | bytes
+        self, recipient: str, message: Message, suite: CipherSuite, key: PublicKeys | bytes
     ) -> bytes:
         header = Header(
             suite,
@@ -149,7 +149,7 @@ class GatewayChannel:
             message.wire_name,
             self._incarnation,
             next(self._sequence),
-            salt=secrets.token_bytes(32) if suite is Suite.FLEET_KEY else b"",
+            salt=secrets.token_bytes(32) if suite is CipherSuite.FLEET_KEY else b"",
             certificate=self._certificate if isinstance(message, Welcome | Refusal) else None,
         )
         return seal(header, message, self._identity, key)

@@ -8,7 +8,7 @@ import secrets
 from typing import cast
 
 from edgefl.wire import topics
-from edgefl.wire.envelope import Envelope, Header, Suite, parse, seal
+from edgefl.wire.envelope import CipherSuite, Envelope, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity, Key, PublicKeys, Signed
@@ -48,7 +48,7 @@ def seal_delivery(
     key: PublicKeys | bytes,
 ) -> bytes:
     """`key` is the device's public keys or, until the gateway knows them, its token's secret."""
-    suite = Suite.HPKE if isinstance(key, PublicKeys) else Suite.FLEET_KEY
+    suite = CipherSuite.HPKE if isinstance(key, PublicKeys) else CipherSuite.FLEET_KEY
     address = fleet, topics.GATEWAY, device, delivery.wire_name
     header = Header(suite, *address, b"", 0, secrets.token_bytes(32), certificate)
     return TITLE + bytes([FORMAT]) + seal(header, delivery, gateway, key)
@@ -60,13 +60,13 @@ def open_delivery(
     """Also returns the gateway's certificate, and whether the gateway knows the device's keys."""
     envelope = _envelope(parcel, invitation.fleet, "delivery")
     header = envelope.header
-    if header.certificate is None or header.suite is Suite.SIGNED_ONLY:
+    if header.certificate is None or header.suite is CipherSuite.SIGNED_ONLY:
         raise Dropped("misshapen", "it is not sealed and certified")
     certificate = header.certificate.verified(invitation.root, "certificate", Certificate)
     envelope.verify(certificate.keys)
     if header.recipient != invitation.device:
         raise Dropped("unknown", f"it is for {header.recipient}, and this is {invitation.device}")
-    enrolled = header.suite is Suite.HPKE
+    enrolled = header.suite is CipherSuite.HPKE
     delivery = envelope.read(Delivery, identity if enrolled else invitation.secret)
     return cast(Delivery, delivery), certificate, enrolled
 
@@ -75,7 +75,7 @@ def seal_upload(
     upload: Upload, invitation: Invitation, identity: Identity, gateway: PublicKeys
 ) -> bytes:
     address = invitation.fleet, invitation.device, topics.GATEWAY, upload.wire_name
-    envelope = seal(Header(Suite.HPKE, *address, b"", 0), upload, identity, gateway)
+    envelope = seal(Header(CipherSuite.HPKE, *address, b"", 0), upload, identity, gateway)
     return TITLE + bytes([FORMAT]) + envelope
 
 

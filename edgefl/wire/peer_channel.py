@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from edgefl.wire.envelope import Header, Suite, parse, seal
+from edgefl.wire.envelope import CipherSuite, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity, PublicKeys
 from edgefl.wire.messages import Message
@@ -29,7 +29,7 @@ class PeerChannel:
 
     def seal(self, recipient: str, message: Message) -> bytes:
         address = self._fleet, self._name, recipient, message.wire_name
-        header = Header(Suite.HPKE, *address, self._job, 0)
+        header = Header(CipherSuite.HPKE, *address, self._job, 0)
         return seal(header, message, self._identity, self._keys_of(recipient))
 
     def open(self, sender: str, packet: bytes) -> Message:
@@ -37,7 +37,7 @@ class PeerChannel:
         header = envelope.header
         if (header.fleet, header.sender, header.recipient) != (self._fleet, sender, self._name):
             raise Dropped("forged", "its header and its topic disagree")
-        if header.kind not in self._kinds or header.suite is not Suite.HPKE:
+        if header.kind not in self._kinds or header.suite is not CipherSuite.HPKE:
             raise Dropped("misshapen", f"devices send each other no {header.kind!r} in this form")
         envelope.verify(self._keys_of(sender))
         if header.incarnation != self._job:

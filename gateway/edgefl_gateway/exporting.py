@@ -44,7 +44,7 @@ def export_model(
             for name, part in method.parts(package).items():
                 write_part(part, weights, folder / name, link=False)
         else:
-            from edgefl_models.architectures.pretrained.peft_export import export_adapters
+            from edgefl_models.export.peft import export_adapters
 
             export_adapters(package, weights, folder)
     return number

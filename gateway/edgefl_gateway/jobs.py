@@ -21,9 +21,8 @@ from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bou
 from edgefl_gateway.records import Assignment, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.files import new_folder
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.weights import Shapes, weights_sha256
 
 

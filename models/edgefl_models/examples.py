@@ -1,19 +1,11 @@
 """A file's rows in the form that a job's model takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from edgefl_models.errors import EdgeflError
-
-if TYPE_CHECKING:
-    from edgefl_models.package import ModelPackage
 
 Indexes = NDArray[np.intp]
 Batch = dict[str, NDArray[Any]]  # the first axis of each array counts rows
@@ -38,15 +30,3 @@ class Examples:
         count = min(self.count, limit or self.count)
         for first in range(0, count, size):
             yield self.take(np.arange(first, min(first + size, count)) * self.count // count, None)
-
-
-def load_examples(package: ModelPackage, path: Path, *, growing: bool = False) -> Examples:
-    """Reads a file that has targets. A growing file may have no example yet."""
-    table = package.task.read(path, growing=growing)
-    examples = package.task.examples(table)
-    causes = {**table.skipped, **examples.skipped}
-    examples.skipped = {cause: count for cause, count in causes.items() if count}
-    if not examples and not growing:
-        left_out = "".join(f" Left out, {cause}: {n}." for cause, n in examples.skipped.items())
-        raise EdgeflError(f"{path} has no usable example.{left_out} Check it against the job.")
-    return examples

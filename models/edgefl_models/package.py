@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Examples
 from edgefl_models.modalities import Modality
 from edgefl_models.spec import FORMAT, INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
@@ -61,6 +62,18 @@ class ModelPackage:
                         return given.get_tensor(parameter.name)
                     return given.get_slice(parameter.name)[index]
         return _draw(parameter, seed, index)
+
+
+def load_examples(package: ModelPackage, path: Path, *, growing: bool = False) -> Examples:
+    """Reads a file that has targets. A growing file may have no example yet."""
+    table = package.task.read(path, growing=growing)
+    examples = package.task.examples(table)
+    causes = {**table.skipped, **examples.skipped}
+    examples.skipped = {cause: count for cause, count in causes.items() if count}
+    if not examples and not growing:
+        left_out = "".join(f" Left out, {cause}: {n}." for cause, n in examples.skipped.items())
+        raise EdgeflError(f"{path} has no usable example.{left_out} Check it against the job.")
+    return examples
 
 
 def _draw(parameter: Parameter, seed: int, index: int | None) -> NDArray[np.float32]:

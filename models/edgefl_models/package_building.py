@@ -12,7 +12,6 @@ from edgefl_models.data import guess_data
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.checking import write_checked_graphs
 from edgefl_models.export.tracing import write_graphs
-from edgefl_models.heads.base import Network, load_network
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
 from edgefl_models.package import ModelPackage
 from edgefl_models.parameters import recipe_of
@@ -20,6 +19,7 @@ from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.spec import INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
+from edgefl_models.tasks.heads.base import Network, load_network
 from edgefl_models.weights_file import lay_out
 
 log = logging.getLogger(__name__)

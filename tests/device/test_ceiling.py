@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from deployment import TINY_JOB, in_process, write_rows
 from edgefl.transport.events import Events
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl.uplink.session import Contact
 from edgefl_device.accounts import Accounts, Declined, privacy_status, set_ceiling
 from edgefl_device.allowance import Allowance, Limits

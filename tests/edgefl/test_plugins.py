@@ -14,12 +14,12 @@ from edgefl.codecs import PayloadError, Trainables, make_exchange
 from edgefl.job.file import job_text, load_job
 from edgefl.job.plugins import check_needs, needs_of
 from edgefl.methods import method_of
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.store import GatewayStore
 from edgefl_models import plugins
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/plugin"
 EXTRAS = """

@@ -45,7 +45,7 @@ def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp
     with NatsCluster() as cluster:
         fleet = ReplayedFleet(tmp_path / "fleet", job, cluster.url, recordings, sample)
         try:
-            fleet.found()
+            fleet.create()
             strategy, folder = method_of(job).strategy(fleet.package), fleet.gateway_folder
             for file in recordings:
                 update = {

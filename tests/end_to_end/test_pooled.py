@@ -5,13 +5,13 @@ import pytest
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, Deployment, fail, succeed, wait_for, write_rows
 from edgefl.job.file import load_job
-from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.in_process import InProcessPool
 from edgefl.methods.pooled_experts.turn import Turn
 from edgefl.seeds import derive_seed
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl_models import Predictor
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.weights import weights_sha256
 from ports import first_of_two_free_ports
 
@@ -19,7 +19,7 @@ POOLED = ("method=pooled-experts", "model.name=moe", "model.experts=6")
 
 
 def relayed_in_one_process(fleet, data):
-    table, rounds = TablePool(fleet.job, fleet.package.folder, [*data]), fleet.job.rounds
+    table, rounds = InProcessPool(fleet.job, fleet.package.folder, [*data]), fleet.job.rounds
     backbone = table.package.initial_weights(0)
     for done in range(rounds):
         for name, path in data.items():
@@ -82,11 +82,17 @@ def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secu
 
     host = fleet.start_device("b")
     wait_for(lambda: fleet.status("b")["done"])
-    for last in (4, 5, 6, 7, 8, 9):  # a round may end before the host is ready for its turn
-        succeed("gateway", "extend", fleet.gateway, 1)
+    succeed("gateway", "pause", fleet.gateway)  # until the host is ready for its turn
+    succeed("gateway", "extend", fleet.gateway, 1)
+    wait_for(
+        lambda: all(fleet.status(name)["rows"] and not fleet.status(name)["done"] for name in "ab")
+    )
+    succeed("gateway", "resume", fleet.gateway)
+    for last in (4, 5, 6, 7, 8, 9):  # a restarted gateway may open a round before it has heard both
         wait_for(lambda last=last: all(is_done(fleet.status(name), last) for name in "ab"))
         if fleet.status()["history"][-1]["devices"] == 2:
             break
+        succeed("gateway", "extend", fleet.gateway, 1)
     assert fleet.status()["hosted_experts"] == {"a": 3, "b": 3}
     assert fleet.status("a")["release_round"] < fleet.status("b")["release_round"] == last
     assert "b: its owner does not share" in fleet.status("a")["problem"]

@@ -8,7 +8,7 @@ from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, fail, succeed, wait_for, write_rows
 from edgefl.job.file import load_job
 from edgefl.methods.split.defences import make_defence
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -18,7 +18,7 @@ from edgefl_device.releases import open_release
 from edgefl_device.store import DeviceStore
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.weights import weights_sha256
 from split_scene import SplitScene
 
@@ -70,7 +70,7 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
     )
     assert trial.state == "ok" and "this device's part" in trial.detail
 
-    joined = Joined(package, SplitSettings.of(job).cut)
+    joined = InProcessSplit(package, SplitSettings.of(job).cut)
     joined.load(model)
     table, confidences = package.task.read(data["a"]), {}
     for defence, strength in (("none", None), ("sparsify", 0.5)):

@@ -11,8 +11,8 @@ import pytest
 
 from edgefl_models import Predictor
 from edgefl_models.bundle import write_bundle
-from edgefl_models.examples import Examples, load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import Examples
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.package_building import build_package
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.training.trainer import Trainer

@@ -5,8 +5,8 @@ import pytest
 
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.modalities.text.vocabulary import write_tokenizer
+from edgefl_models.package import load_examples
 from edgefl_models.settings import DataSettings, TrainSettings
 from edgefl_models.spec import SIDE_FILE, TOKENIZER_FILE
 from edgefl_models.training.trainer import Trainer

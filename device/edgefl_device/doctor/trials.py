@@ -70,7 +70,7 @@ def try_libraries(order: TrialSpec) -> Finding:
 
 def try_providers(order: TrialSpec) -> Finding:
     onnxruntime = _use("onnxruntime")
-    from edgefl_models.sessions import PROVIDERS
+    from edgefl_models.serving.sessions import PROVIDERS
 
     usable = [name for name in PROVIDERS if name in onnxruntime.get_available_providers()]
     detail = f"ONNX Runtime {onnxruntime.__version__}: {', '.join(usable)}"
@@ -82,7 +82,7 @@ def try_providers(order: TrialSpec) -> Finding:
 
 def try_data(order: TrialSpec) -> Finding:
     from edgefl_models.data import read_table
-    from edgefl_models.examples import load_examples
+    from edgefl_models.package import load_examples
 
     assert order.data
     path = Path(order.data)

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError
-from edgefl_models.given_rows import table_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.base import Task

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.audit.activations.inversion import explained
-from edgefl.audit.ranking import Comparison, rank
+from edgefl.audit.ranking import Candidates, rank
 from edgefl.methods.split.model.parts import Parts
 from edgefl_models.examples import NO_TARGET, Indexes
-from edgefl_models.heads.base import Tensors
+from edgefl_models.tasks.heads.base import Tensors
 
 CANDIDATES = 6
 SCALES = (1.0, 0.7, 0.45, 0.25, 0.1)  # of a gradient, that a defence may leave
@@ -89,6 +89,6 @@ def norm_scoring(norms: Sequence[Tensor], targets: Sequence[Indexes]) -> float:
     marks = (np.isin(each, rare) for each in targets)
     sizes = (each.cpu().numpy() for each in norms)
     comparisons = (
-        Comparison(size[mark], size[~mark]) for size, mark in zip(sizes, marks, strict=True)
+        Candidates(size[mark], size[~mark]) for size, mark in zip(sizes, marks, strict=True)
     )
     return rank(comparisons, "No batch has both a rare and a common label.").recovery

@@ -28,20 +28,20 @@ from edgefl.audit.findings import Gap
 from edgefl.audit.rows import Rows
 from edgefl.job import Job
 from edgefl.methods.pooled_experts.host import wire_bits
-from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.in_process import InProcessPool
 from edgefl.methods.pooled_experts.settings import PooledSettings
 from edgefl.methods.pooled_experts.turn import Turn
 from edgefl.methods.split.defences.catalogue import NONE
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 from edgefl.seeds import derive_seed
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl.wire.tensors import decode_matrix, encode_matrix
-from edgefl_models.architectures.base import Stretch
-from edgefl_models.architectures.moe import Mixture
+from edgefl_models.architectures.base import LayerRange
+from edgefl_models.architectures.moe import MoELayer
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.heads.base import Network, Tensors
+from edgefl_models.package import load_examples
+from edgefl_models.tasks.heads.base import Network, Tensors
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights
@@ -59,7 +59,7 @@ class PooledAudit:
     def __init__(self, job: Job, rows: Rows, folder: Path, progress: Progress) -> None:
         self._job, self._progress = job, progress
         self._package = package = build_job_package(folder / "package", job, rows.sample)
-        if package.spec.modality != "text":
+        if not package.modality.reads_tokens:
             raise EdgeflError(
                 "For pooled experts the audit recovers tokens, and this job's inputs are numbers."
             )
@@ -71,7 +71,7 @@ class PooledAudit:
             raise EdgeflError("The audit needs two devices with rows: a host, and whom it serves.")
         self._test = load_examples(package, rows.test)
         self._victim, *_, self._host = self._examples
-        self._pool = TablePool(job, package.folder, [*self._examples])
+        self._pool = InProcessPool(job, package.folder, [*self._examples])
         self._backbones = dict.fromkeys(
             self._examples, self._pool.package.initial_weights(job.seed)
         )
@@ -133,7 +133,7 @@ class PooledAudit:
             observed = observed._replace(
                 seen=observed.seen - observed.seen.mean(0) + known.activations.mean(0)
             )
-            inversion = TextInversion(Lexicon(self._package, copy), known)
+            inversion = TextInversion(TokenEmbeddings(self._package, copy), known)
             leak = inversion.leak(observed, ids, batch["mask"].sum(1).tolist(), control=True)
             self._progress.say(f"  layer {layer + 1}: recovery {leak.recovery:.2f}")
             yield HostView(layer + 1, done, score.value, leak)
@@ -158,10 +158,12 @@ def _expert_inputs(
     network: Network, layer: int, given: Tensor, mask: Tensor, segments: Tensor | None = None
 ) -> Tensor:
     """(T, W), in the order of the text. `given` is ids, or their embeddings."""
-    mixture = [each for each in network.modules() if isinstance(each, Mixture)][layer]
+    mixture = [each for each in network.modules() if isinstance(each, MoELayer)][layer]
     caught: list[Tensor] = []
     with mixture.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0])):
-        network.backbone.run_stretch(Stretch(slice(layer + 1), leaves=False), given, mask, segments)
+        network.backbone.run_layers(
+            LayerRange(slice(layer + 1), leaves=False), given, mask, segments
+        )
     return caught[0]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefl.audit.activations.inversion import AuxiliaryData, Observation
 from edgefl_models.examples import Examples, Indexes
-from edgefl_models.heads.base import Network, Tensors
+from edgefl_models.tasks.heads.base import Network, Tensors
 
 ATTACKED_TOKENS = 96, 600  # at least and at most
 KNOWN_TOKENS = 40  # for each one that is attacked

@@ -27,6 +27,7 @@ from edgefl.methods.split.settings import SplitSettings
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities import modality_of
 
 CORES = 2  # more of them end the same work sooner
 # Of a trial's time. The rest is for the defences' own work, and for loading.
@@ -101,7 +102,7 @@ class SplitAudit:
         taken, bargain = ranking[0].leak.measures, verdict.cheapest_halving(confirmed)
         self._gaps += [Gap(name, NONE, WHY_NOT[name]) for name in MEASURES if name not in taken]
         spec = self._placement.package.spec
-        unit = "the tokens" if spec.modality == "text" else "the inputs' variance"
+        unit = "the tokens" if modality_of(spec).reads_tokens else "the inputs' variance"
         return SplitFindings(
             method=job.method,
             model=job.model.name,

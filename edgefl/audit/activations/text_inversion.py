@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgefl.audit.activations.findings import INVERSIONS, Excerpt, Leak
 from edgefl.audit.activations.inversion import AuxiliaryData, Observation, match, ridge
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 
 RIDGE = 0.01
 OCCURRENCES_TO_TRUST = 3.0  # a token's own mean as much as what its embedding predicts
@@ -63,7 +63,7 @@ class Inverter:
 class TextInversion:
     """Attacks that recover tokens: vanilla inversion, relaxed inversion and BiSR."""
 
-    def __init__(self, lexicon: Lexicon, known: AuxiliaryData) -> None:
+    def __init__(self, lexicon: TokenEmbeddings, known: AuxiliaryData) -> None:
         self._lexicon, self._table = lexicon, lexicon.table
         self._spread = self._table.std() / 2  # of a first guess
         self._directions = F.normalize(self._table)

@@ -29,19 +29,19 @@ from edgefl.audit.training import recorded
 from edgefl.job import Job
 from edgefl.methods.split.defences import make_defence
 from edgefl.methods.split.defences.catalogue import NONE
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 from edgefl.methods.split.model.guard import Guard
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl.methods.split.model.remote_part import Remote
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.seeds import derive_seed
 from edgefl.wire.tensors import Matrix, NotFinite, decode_matrix, encode_matrix
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Indexes, load_examples
-from edgefl_models.heads.base import Tensors
-from edgefl_models.heads.pooled import scaled
-from edgefl_models.package import ModelPackage
+from edgefl_models.examples import Indexes
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.scores import Score
+from edgefl_models.tasks.heads.base import Tensors
+from edgefl_models.tasks.heads.pooled import scaled
 from edgefl_models.weights import Weights
 
 LABELLED_ROWS = 128
@@ -123,7 +123,7 @@ class TrialRunner:
 
     def __init__(self, job: Job, package_folder: Path, rows: Rows) -> None:
         self._job, self.package = job, ModelPackage(package_folder)
-        self._joined = Joined(self.package, SplitSettings.of(job).cut)
+        self._joined = InProcessSplit(self.package, SplitSettings.of(job).cut)
         self.placement, self._ends = self._joined.placement, self._joined.device
         self._joined.trainer.remote = self._tap = Tap(self._joined.gateway, self._carry)
         self._train, self._public, self._test = (
@@ -207,7 +207,7 @@ class TrialRunner:
         known, batch = sampler.known(self._public, self._send), sampler.attacked(self._train)
         if "ids" not in batch:
             return NumberInversion(known).leak(*self._send(batch), control=control)
-        inversion = TextInversion(Lexicon(self.package, self._ends), known)
+        inversion = TextInversion(TokenEmbeddings(self.package, self._ends), known)
         return inversion.leak(*self._send(batch), batch["mask"].sum(1).tolist(), control=control)
 
     def _infer_labels(self, leak: Leak, sampler: Sampler, *, control: bool) -> None:

@@ -18,8 +18,7 @@ from edgefl.bench.reference_jobs import prepared_data, reference_job
 from edgefl.bench.workloads import PACKAGE
 from edgefl.harness.metered_link import LinkSpeed
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 
 JOB = "intents-scratch"
 ACCURACY = 0.85

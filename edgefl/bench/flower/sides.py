@@ -89,7 +89,7 @@ class EdgeflSide(Side):
         super().__init__(workload, broker.port, stack)
         routes = {name: f"mqtt://{LOOPBACK}:{port}" for name, port in self._ports.items()}
         self.fleet = fleet = stack.push(fleet_of(workload.prepared, folder, broker.url, routes))
-        fleet.found()
+        fleet.create()
         self._launcher = EDGEFL if workload.trains else [sys.executable, "-m", no_training.__name__]
         self._database = stack.enter_context(closing(Database(fleet.gateway_folder / "gateway.db")))
         self._strategy = method_of(fleet.resolved_job()).strategy(fleet.package)

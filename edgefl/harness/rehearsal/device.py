@@ -8,7 +8,7 @@ from msgspec import structs
 
 from edgefl.harness.rehearsal.schedule import Board
 from edgefl.harness.rehearsal.toy import STRATEGY, identity_of, train
-from edgefl.harness.rehearsal.world import Packet, Party
+from edgefl.harness.rehearsal.world import InFlight, Party
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
     DeviceAction,
@@ -29,7 +29,7 @@ from edgefl.wire.messages import Hello, Knock, Message, Version, Welcome, read_r
 from edgefl_models.weights import Weights
 
 
-class Device(Party):
+class RehearsedDevice(Party):
     """A simulated device: the real participant, with its store in memory."""
 
     def __init__(self, board: Board, gateway: Party) -> None:
@@ -99,7 +99,7 @@ class Device(Party):
             self._send(Hello(challenge, (), (), ""))
         self._perform(self.rules.on_tick(now))
 
-    def _on_packet(self, packet: Packet) -> None:
+    def _on_packet(self, packet: InFlight) -> None:
         message, now = packet.message, self.world.now
         if isinstance(message, Welcome):
             if message.challenge in self._challenges:
@@ -112,7 +112,7 @@ class Device(Party):
             rules = self.rules
             self._perform(rules.on_contact(now) if knock else rules.on_message(message, now))
 
-    def _on_welcome(self, packet: Packet, welcome: Welcome) -> None:
+    def _on_welcome(self, packet: InFlight, welcome: Welcome) -> None:
         self._challenges.clear()
         self._needs_hello = False
         if self._incarnation == packet.incarnation:
@@ -124,7 +124,7 @@ class Device(Party):
 
     def _send(self, message: Message) -> None:
         if self.connected and (self._incarnation or isinstance(message, Hello)):
-            packet = Packet(self.name, self._incarnation, self._sequence, message)
+            packet = InFlight(self.name, self._incarnation, self._sequence, message)
             self._sequence += 1
             self.world.carry(packet, self._gateway.receive)
 
@@ -166,7 +166,7 @@ class Device(Party):
         if resolved := self.disk.pending:
             taken_back = save.pending is None and bool(save.memory)
             sound = resolved.id not in self._garbled
-            self.promise.on_update_settled(self.name, resolved, taken_back, sound)
+            self.promise.on_update_resolved(self.name, resolved, taken_back, sound)
         if save.pending:
             self.promise.on_update_saved(self.name, save.pending, self._plain)
             self.promise.on_offered(self.name, self._model)

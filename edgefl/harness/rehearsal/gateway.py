@@ -7,7 +7,7 @@ import msgspec
 
 from edgefl.harness.rehearsal.promise import Promise
 from edgefl.harness.rehearsal.toy import identity_of
-from edgefl.harness.rehearsal.world import Packet, Party, World
+from edgefl.harness.rehearsal.world import InFlight, Party, World
 from edgefl.job import Job
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import (
@@ -67,7 +67,7 @@ class Disk:
         return self.released
 
 
-class Gateway(Party):
+class RehearsedGateway(Party):
     """A simulated gateway: the real coordinator, with its store in memory."""
 
     def __init__(self, job: Job, world: World, promise: Promise) -> None:
@@ -94,7 +94,7 @@ class Gateway(Party):
     def _on_tick(self) -> None:
         self._perform(self.rules.on_tick(self.world.now))
 
-    def _on_packet(self, packet: Packet) -> None:
+    def _on_packet(self, packet: InFlight) -> None:
         device, message, now = packet.sender, packet.message, self.world.now
         highest = self._highest.get(device, 0)
         if isinstance(message, Hello):
@@ -111,7 +111,7 @@ class Gateway(Party):
             self._perform(self.rules.on_message(device, message, now))
 
     def _send(self, recipient: str, message: Message) -> None:
-        packet = Packet(GATEWAY, self.life, next(self._sequence), message)
+        packet = InFlight(GATEWAY, self.life, next(self._sequence), message)
         if self.connected:
             for name in self.devices if recipient == EVERYONE else [recipient]:
                 self.world.carry(packet, self.devices[name].receive)
@@ -127,11 +127,11 @@ class Gateway(Party):
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
                 case Evaluate():
-                    self.world.after(0.3, self._attempt, self._examined, self.life)
+                    self.world.after(0.3, self._attempt, self._evaluated, self.life)
                 case SaveReleases():
                     self._save_releases(action)
 
-    def _examined(self, life: int) -> None:
+    def _evaluated(self, life: int) -> None:
         if life == self.life:
             fault = "made up" if self.world.random.random() < self.world.storm.bad_releases else ""
             self._perform(self.rules.on_candidate(Candidate(fault=fault), self.world.now))

@@ -4,8 +4,8 @@ from collections import Counter
 from random import Random
 from typing import NamedTuple
 
-from edgefl.harness.rehearsal.device import Device
-from edgefl.harness.rehearsal.gateway import Gateway
+from edgefl.harness.rehearsal.device import RehearsedDevice
+from edgefl.harness.rehearsal.gateway import RehearsedGateway
 from edgefl.harness.rehearsal.promise import BrokenPromise, Promise, require
 from edgefl.harness.rehearsal.schedule import (
     Schedule,
@@ -65,8 +65,8 @@ class Play:
     def __init__(self, schedule: Schedule, random: Random, trace: Trace | None) -> None:
         self._world = World(schedule.storm, random, trace)
         self._promise = Promise(schedule.job)
-        self._gateway = Gateway(schedule.job, self._world, self._promise)
-        self._devices = [Device(board, self._gateway) for board in schedule.boards]
+        self._gateway = RehearsedGateway(schedule.job, self._world, self._promise)
+        self._devices = [RehearsedDevice(board, self._gateway) for board in schedule.boards]
         self._gateway.devices = {device.name: device for device in self._devices}
         self._calm_at = schedule.storm.lasts_s
         self._moved_at, self._rounds = 0.0, 0

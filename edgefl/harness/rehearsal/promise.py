@@ -97,7 +97,9 @@ class Promise:
         require(not again, "an update was offered to two sums")
         self._offers.add(offer)
 
-    def on_update_settled(self, device: str, update: Update, taken_back: bool, sound: bool) -> None:
+    def on_update_resolved(
+        self, device: str, update: Update, taken_back: bool, sound: bool
+    ) -> None:
         """An update that is not `sound` may be refused, and so dropped."""
         fate = self.fates.get((device, update.id))
         if taken_back:

@@ -22,7 +22,7 @@ class Crash(Exception):
     """A power failure between two actions."""
 
 
-class Packet(NamedTuple):
+class InFlight(NamedTuple):
     """A message with the parts of its envelope that sessions depend on."""
 
     sender: str
@@ -64,7 +64,7 @@ class World:
         if self.strikes("crash", self.storm.crash):
             raise Crash
 
-    def carry(self, packet: Packet, receive: Callable[[Packet], None]) -> None:
+    def carry(self, packet: InFlight, receive: Callable[[InFlight], None]) -> None:
         """Keeps each lane in order, as a broker does, unless a fault strikes."""
         storm, lane = self.storm, (packet.sender, receive)
         if self.strikes("lost", storm.lost):
@@ -122,7 +122,7 @@ class Party(ABC):
     def tick(self) -> None:
         self._attempt(self._on_tick)
 
-    def receive(self, packet: Packet) -> None:
+    def receive(self, packet: InFlight) -> None:
         if self.running and self.connected:
             self._note("<-", packet.sender, packet.message)
             self._attempt(self._on_packet, packet)
@@ -147,4 +147,4 @@ class Party(ABC):
     def _on_tick(self) -> None: ...
 
     @abstractmethod
-    def _on_packet(self, packet: Packet) -> None: ...
+    def _on_packet(self, packet: InFlight) -> None: ...

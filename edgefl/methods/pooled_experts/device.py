@@ -37,11 +37,11 @@ from edgefl.training.local import TrainingOptions
 from edgefl.transport.link import Packet
 from edgefl.wire.keys import unpack
 from edgefl.wire.messages import Notice, Status, Update, read_release
+from edgefl_models.choices import Choices
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.allocator import give_back_freed_memory
-from edgefl_models.training.choices import Choices
 from edgefl_models.weights import Weights, weights_sha256
 from edgefl_models.weights_file import read_weights
 

@@ -27,7 +27,7 @@ from edgefl_models.training.adam_state import state_shapes
 from edgefl_models.weights import Weights
 
 if TYPE_CHECKING:
-    from edgefl.methods.pooled_experts.model.share import ExpertShare
+    from edgefl.methods.pooled_experts.model.share import LocalExperts
 
 NO_CONSENT = "its owner does not share its experts"
 
@@ -59,7 +59,7 @@ class Host:
         self, job: Job, package: BackbonePackage, name: str, store: WeightStore, shares: bool
     ) -> None:
         self.experts: frozenset[Expert] = frozenset()
-        self.share: ExpertShare | None = None
+        self.share: LocalExperts | None = None
         self._job, self._package, self._name, self._store = job, package, name, store
         self._shares = shares
         self._round, self._turn, self._unsaved = 0, "", False
@@ -104,17 +104,17 @@ class Host:
         return (self._pass(self.share, question, wire_bits(self._job, caller, self._name)),)
 
     def _begin(self, caller: str, number: int) -> tuple[()]:
-        from edgefl.methods.pooled_experts.model.share import ExpertShare
+        from edgefl.methods.pooled_experts.model.share import LocalExperts
 
         if number != self._round:
             self._save()
         if self.share is None or self.share.experts != self.experts:
-            self.share = ExpertShare(self._package, self.experts, self._store.expert)
+            self.share = LocalExperts(self._package, self.experts, self._store.expert)
         self.share.discard()
         self._round, self._turn = number, caller
         return ()
 
-    def _pass(self, share: ExpertShare, question: Forward | Backward, bits: Bits) -> bytes:
+    def _pass(self, share: LocalExperts, question: Forward | Backward, bits: Bits) -> bytes:
         width = self._package.spec.model.width
         if isinstance(question, Backward):
             if not (count := share.waiting_rows(question.ticket)):

@@ -35,7 +35,7 @@ class _InMemoryStore:
         self._saved.update(experts)
 
 
-class TablePool:
+class InProcessPool:
     """A pool whose hosts are all in this process, for tests, audits and benchmarks."""
 
     def __init__(self, job: Job, package_folder: Path, names: Sequence[str]) -> None:

@@ -72,21 +72,21 @@ class SplitLearning(Method):
         return {side: ModelPackage(_folder_of(package, side)) for side in SIDES}
 
     def trainer(self, package: ModelPackage, **options: Any) -> Trainer:
-        from edgefl.methods.split.model.trainer import Absent, EndsTrainer
+        from edgefl.methods.split.model.trainer import EchoRemote, SplitTrainer
 
-        trainer = EndsTrainer(package, SplitSettings.of(self.job).cut, **options)
-        trainer.remote = Absent()  # until a turn begins
+        trainer = SplitTrainer(package, SplitSettings.of(self.job).cut, **options)
+        trainer.remote = EchoRemote()  # until a turn begins
         return trainer
 
     def evaluate(
         self, trainer: Trainer, model: Weights, examples: Examples, note: Callable[[str], None]
     ) -> Score:
-        from edgefl.methods.split.model.joined import Joined
+        from edgefl.methods.split.model.joined import InProcessSplit
 
         if (split := SplitSettings.of(self.job)).defence == NONE:
             return trainer.evaluate(model, examples)
         note("The score is under the defence. The bundle and the curve are without it.")
-        joined = Joined(trainer.package, split.cut)
+        joined = InProcessSplit(trainer.package, split.cut)
         joined.device.guard = make_defence(split.defence, split.strength, joined.device)
         return joined.evaluate(model, examples)
 

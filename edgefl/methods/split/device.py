@@ -16,7 +16,7 @@ from edgefl_models.errors import Unavailable
 from edgefl_models.examples import Examples
 
 if TYPE_CHECKING:
-    from edgefl.methods.split.model.trainer import EndsTrainer
+    from edgefl.methods.split.model.trainer import SplitTrainer
     from edgefl.methods.split.turn import Turns
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class SplitDeviceRole(DeviceRole):
     def train(self, order: Train, examples: Examples, ledger: Ledger | None) -> LocalResult:
         from edgefl.methods.split.turn import Turns
 
-        trainer = cast("EndsTrainer", self.context.trainer())
+        trainer = cast("SplitTrainer", self.context.trainer())
         self._turns = self._turns or Turns(self.job, self.strategy, trainer, self.name)
         try:
             made = self._turns.take(self._client.call, order, examples)

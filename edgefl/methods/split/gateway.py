@@ -19,9 +19,9 @@ from edgefl.rounds.coordinator import Coordinator
 from edgefl.storage.exporting import write_part
 from edgefl.transport.link import Packet
 from edgefl.wire.messages import Version
+from edgefl_models.choices import Choices
 from edgefl_models.package import ModelPackage
-from edgefl_models.sessions import Sessions
-from edgefl_models.training.choices import Choices
+from edgefl_models.serving.sessions import Sessions
 
 if TYPE_CHECKING:
     from edgefl.methods.split.model.remote_part import RemotePart

@@ -18,8 +18,7 @@ from edgefl.methods.split.model.relay import LocalStage, Relay, Stage
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.roles.device import DeviceFolder
 from edgefl.transport.link import Connected, Link, Packet
-from edgefl.uplink.membership import Membership
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import Membership, job_in
 from edgefl.uplink.routes import Routes
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped

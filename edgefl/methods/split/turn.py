@@ -10,7 +10,7 @@ from edgefl.job import Job
 from edgefl.methods.split.crossing import Crossing, read_output
 from edgefl.methods.split.defences import make_defence
 from edgefl.methods.split.gateway_client import Call, ask
-from edgefl.methods.split.model.trainer import EndsTrainer, Stepping
+from edgefl.methods.split.model.trainer import SplitTrainer, SplitUpdate
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Labels, Response
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.rounds.device_state import Contribution, Train
@@ -20,7 +20,7 @@ from edgefl.wire.errors import Dropped
 from edgefl.wire.tensors import NotFinite
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
-from edgefl_models.heads.base import Tensors
+from edgefl_models.tasks.heads.base import Tensors
 from edgefl_models.weights import Weights
 
 
@@ -73,7 +73,7 @@ def _like(sent: Tensor, response: Response) -> Tensor:
 class Turns:
     """One device's turns. Its defence lasts from one to the next, as some defences learn."""
 
-    def __init__(self, job: Job, strategy: Strategy, trainer: EndsTrainer, device: str) -> None:
+    def __init__(self, job: Job, strategy: Strategy, trainer: SplitTrainer, device: str) -> None:
         self._job, self._strategy, self._trainer, self._device = job, strategy, trainer, device
         self._guard = make_defence(
             SplitSettings.of(job).defence, SplitSettings.of(job).strength, trainer.parts
@@ -91,7 +91,7 @@ class Turns:
                 examples,
                 seed=derive_seed(job.seed, self._device, done + 1),
                 progress=job.progress(done),
-                local_update=Stepping(trainer),
+                local_update=SplitUpdate(trainer),
             )
             made = order._replace(weights=first).contribution(
                 strategy, trained, len(examples), loss

@@ -38,6 +38,8 @@ _NONCE = bytes(12)
 
 
 class MaskingClient:
+    """A device's side of one attempt at secure aggregation. It answers each phase once."""
+
     def __init__(self, attempt: bytes, identity: Identity, threshold: int) -> None:
         self.attempt = attempt
         self.terms: AskUpdate | None = None

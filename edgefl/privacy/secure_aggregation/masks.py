@@ -70,3 +70,18 @@ def signed(vector: Vector, bits: int) -> NDArray[np.int32]:
     values = (vector << np.uint32(spare)).view(np.int32) >> np.int32(spare)
     values[-1] = vector.view(np.int32)[-1]
     return values
+
+
+LARGEST_LOSS = 128
+
+
+def _units(size: int) -> int:
+    return (2**31 - 1) // (LARGEST_LOSS * size)
+
+
+def whole_loss(loss: float, size: int) -> int:
+    return round(max(-LARGEST_LOSS, min(LARGEST_LOSS, loss)) * _units(size))
+
+
+def mean_loss(total: int, count: int, size: int) -> float:
+    return total / (_units(size) * count)

@@ -14,7 +14,7 @@ from edgefl.job.plugins import AGGREGATORS, METHODS
 from edgefl.methods import method_of
 from edgefl.regions.state import UplinkState
 from edgefl.uplink import download
-from edgefl.uplink.offers import job_in
+from edgefl.uplink.membership import job_in
 from edgefl.wire.messages import Offer
 from edgefl_gateway.jobs import archive_package, assign
 from edgefl_gateway.records import Assignment

@@ -14,11 +14,11 @@ import torch.utils.checkpoint
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from edgefl_models.choices import Choices
 from edgefl_models.modalities import modality_of
 from edgefl_models.modalities.text.vocabulary import write_tokenizer
 from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.training.choices import Choices
-from edgefl_models.training.defaults import AdamSettings
+from edgefl_models.tuning import AdamSettings
 
 
 def best_device() -> torch.device:
@@ -92,7 +92,7 @@ class Packing:
         return x.view(self.rows, self.length, *x.shape[1:])
 
 
-class Stretch(NamedTuple):
+class LayerRange(NamedTuple):
     """Some layers of a stack, with or without what comes before the first and after the last."""
 
     layers: slice = slice(None)
@@ -100,7 +100,7 @@ class Stretch(NamedTuple):
     leaves: bool = True
 
 
-WHOLE = Stretch()
+WHOLE = LayerRange()
 
 
 class Backbone(nn.Module):
@@ -126,11 +126,11 @@ class Backbone(nn.Module):
 
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
         """(B, L) each -> (B, L, W). `segments` is 1 on the second text of a pair."""
-        return self.run_stretch(WHOLE, ids, mask, segments)[0]
+        return self.run_layers(WHOLE, ids, mask, segments)[0]
 
     def encode_numbers(self, values: Tensor) -> Tensor:
         """Standardized values of any modality but text: (B, *its shape) -> (B, W)."""
-        return self.run_stretch(WHOLE, values, None)[0].mean(1)
+        return self.run_layers(WHOLE, values, None)[0].mean(1)
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """(B, L, W) -> (B, W)."""
@@ -160,9 +160,9 @@ class Backbone(nn.Module):
         """(T,) -> (T, W): the tokens' rows of the table, before positions are added."""
         raise NotImplementedError
 
-    def run_stretch(
+    def run_layers(
         self,
-        stretch: Stretch,
+        part: LayerRange,
         x: Tensor,
         mask: Tensor | None,
         segments: Tensor | None = None,
@@ -170,7 +170,7 @@ class Backbone(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """A part of `encode` or `decode`: (B, L, W) -> (B, L, W), with its own layers' cache.
 
-        A stretch that enters takes ids, their embeddings, or scaled numbers.
+        A part that enters takes ids, their embeddings, or scaled numbers.
         """
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from edgefl_models.architectures.base import Packing
 from edgefl_models.parameters import parameter
-from edgefl_models.training.defaults import Tuning
+from edgefl_models.tuning import Tuning
 
 
 class Linear(nn.Module):

@@ -25,14 +25,14 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
-    return MixtureTransformer(spec, role, runtime, lambda: Mixture(spec, runtime))
+    return MixtureTransformer(spec, role, runtime, lambda: MoELayer(spec, runtime))
 
 
 def expert_output(tokens: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.gelu(tokens @ up.T) @ down.T
 
 
-class Mixture(nn.Module):
+class MoELayer(nn.Module):
     """A sparse MoE layer. Each token goes to its top k experts, and no other computes it."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, holds_experts: bool = True) -> None:
@@ -101,5 +101,5 @@ class MixtureTransformer(transformer.Transformer):
             mixture.counts = [0] * mixture.experts
         return counts
 
-    def _mixtures(self) -> list[Mixture]:
-        return [module for module in self.modules() if isinstance(module, Mixture)]
+    def _mixtures(self) -> list[MoELayer]:
+        return [module for module in self.modules() if isinstance(module, MoELayer)]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from edgefl_models.architectures.base import (
     WHOLE,
     Backbone,
+    LayerRange,
     Packing,
     Runtime,
-    Stretch,
     prepare_from_scratch,
 )
 from edgefl_models.architectures.layers import (
@@ -92,14 +92,14 @@ class BlockStack(nn.Module):
         context: AttentionContext,
         past: list[Tensor],
         memory: list[Tensor],
-        stretch: Stretch,
+        part: LayerRange,
     ) -> tuple[Tensor, list[Tensor]]:
         present: list[Tensor] = []
-        for depth, block in enumerate([*self.blocks][stretch.layers]):
+        for depth, block in enumerate([*self.blocks][part.layers]):
             own = slice(2 * depth, 2 * depth + 2)
             x, seen = self.runtime.layer(block, x, context, past[own], memory[own])
             present += seen
-        return context.packing.unpack(self.norm(x) if stretch.leaves else x), present  # (B, L, W)
+        return context.packing.unpack(self.norm(x) if part.leaves else x), present  # (B, L, W)
 
 
 class Transformer(Backbone):
@@ -157,42 +157,42 @@ class Transformer(Backbone):
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.embedding)
 
-    def run_stretch(
+    def run_layers(
         self,
-        stretch: Stretch,
+        part: LayerRange,
         x: Tensor,
         mask: Tensor | None,
         segments: Tensor | None = None,
         past: list[Tensor] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         if self.causal:
-            return self.decode(x, mask, past, stretch=stretch)
+            return self.decode(x, mask, past, part=part)
         if not self.reads_text:
-            return self._encode_numbers(stretch, x), []
+            return self._encode_numbers(part, x), []
         assert mask is not None
-        return self._encode(stretch, x, mask, segments), []
+        return self._encode(part, x, mask, segments), []
 
     def _encode(
-        self, stretch: Stretch, given: Tensor, mask: Tensor, segments: Tensor | None
+        self, part: LayerRange, given: Tensor, mask: Tensor, segments: Tensor | None
     ) -> Tensor:
         packing = self._packing(given, mask)
         x = self._packed(given, packing)  # (T, W)
-        if stretch.enters and self.training and self.tuning.token_dropout:
+        if part.enters and self.training and self.tuning.token_dropout:
             x = x * self.runtime.dropout(x.new_ones(len(x), 1), self.tuning.token_dropout)
-        if stretch.enters and segments is not None:
+        if part.enters and segments is not None:
             x = x + F.embedding(packing.pack(segments), self.segments)
         positions = torch.arange(given.shape[1], device=given.device)
         context = AttentionContext(packing, mask[:, None, None], self._rotation(positions, packing))
-        return self.encoder(x, context, [], [], stretch)[0]
+        return self.encoder(x, context, [], [], part)[0]
 
-    def _encode_numbers(self, stretch: Stretch, x: Tensor) -> Tensor:
-        if stretch.enters:
+    def _encode_numbers(self, part: LayerRange, x: Tensor) -> Tensor:
+        if part.enters:
             if self.training and self.tuning.input_noise:
                 noise = torch.randn(x.shape, generator=self.runtime.generator)
                 x = x + self.tuning.input_noise * noise.to(x.device)
             x = self.numbers(x)  # (B, L, W)
         packing = self._packing(x, None)
-        return self.encoder(packing.pack(x), AttentionContext(packing), [], [], stretch)[0]
+        return self.encoder(packing.pack(x), AttentionContext(packing), [], [], part)[0]
 
     def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
         packing = self._packing(encoded, mask)
@@ -207,7 +207,7 @@ class Transformer(Backbone):
         past: list[Tensor] | None = None,
         memory: list[Tensor] | None = None,
         memory_mask: Tensor | None = None,
-        stretch: Stretch = WHOLE,
+        part: LayerRange = WHOLE,
     ) -> tuple[Tensor, list[Tensor]]:
         packing, earlier = self._packing(ids, mask), past[0].shape[2] if past else 0
         keys = torch.arange(earlier + ids.shape[1], device=ids.device)
@@ -218,7 +218,7 @@ class Transformer(Backbone):
             rotation=self._rotation(positions, packing),
             memory_visible=None if memory_mask is None else memory_mask[:, None, None],
         )
-        return self.decoder(self._packed(ids, packing), context, past or [], memory or [], stretch)
+        return self.decoder(self._packed(ids, packing), context, past or [], memory or [], part)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding, self.logit_bias)

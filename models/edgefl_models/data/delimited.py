@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 
-from edgefl_models.data.header import Header
+from edgefl_models.data.header import TableHeader
 from edgefl_models.data.lines import (
     HALF_WRITTEN,
     MAX_ROW_CHARACTERS,
@@ -30,7 +30,7 @@ def _bad_quote(what: str) -> BadRow:
 class Delimited:
     """A reader of one file of delimited rows."""
 
-    def __init__(self, file: DataFile, header: Header) -> None:
+    def __init__(self, file: DataFile, header: TableHeader) -> None:
         self.names = header.names
         self.delimiter = header.delimiter
         self._file = file

@@ -22,7 +22,7 @@ _NAME = re.compile(r"[^\W\d][\w.%/()\[\]°²^-]*( [\w.%/()\[\]°²^-]+){0,2}(?<!
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     """A line that may be a table's header. `regularity` is the share of the rows as wide."""
 
     delimiter: str
@@ -40,7 +40,7 @@ class Header(NamedTuple):
         return 2 * sum(bool(_NAME.fullmatch(name)) for name in names) > len(names)
 
 
-def _rows(lines: list[str], delimiter: str) -> Iterator[Header]:
+def _rows(lines: list[str], delimiter: str) -> Iterator[TableHeader]:
     reader = csv.reader(
         (line.replace("\0", "") + "\n" for line in lines),
         delimiter=delimiter,
@@ -49,7 +49,7 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Header]:
     try:
         for cells in reader:
             if any(names := [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]):
-                yield Header(delimiter, reader.line_num, names)
+                yield TableHeader(delimiter, reader.line_num, names)
     except csv.Error:
         return
 
@@ -62,7 +62,7 @@ def _row_lines(lines: list[str], start: int) -> list[str]:
     return [lines[start]]
 
 
-def _naming(lines: list[str], wanted: Collection[str]) -> Header | None:
+def _naming(lines: list[str], wanted: Collection[str]) -> TableHeader | None:
     """The first row that names every wanted column."""
     for start in range(len(lines)):
         own = _row_lines(lines, start)
@@ -70,13 +70,13 @@ def _naming(lines: list[str], wanted: Collection[str]) -> Header | None:
         if found := [row for row in rows if row.has(wanted)]:
             widest = max(found, key=lambda row: len(row.names))
             delimiter = widest.delimiter if len(widest.names) > 1 else NO_DELIMITER
-            header = Header(delimiter, start + widest.line, widest.names)
+            header = TableHeader(delimiter, start + widest.line, widest.names)
             if len(set(wanted)) > 1 or not _is_data(header, lines, *set(wanted)):
                 return header
     return None
 
 
-def _is_data(row: Header, lines: list[str], name: str) -> bool:
+def _is_data(row: TableHeader, lines: list[str], name: str) -> bool:
     """One name proves little inside a table: "text" may be a label there."""
     rows = _rows(lines, row.delimiter) if row.line > 1 and len(row.names) > 1 else ()
     alike = [other for other in rows if _width(other) == _width(row) and other.names != row.names]
@@ -86,22 +86,24 @@ def _is_data(row: Header, lines: list[str], name: str) -> bool:
     return not row.looks_named or any(other.names[column] == row.names[column] for other in alike)
 
 
-def _width(row: Header) -> int:
+def _width(row: TableHeader) -> int:
     return max(position for position, name in enumerate(row.names, 1) if name)
 
 
-def _columns_below(row: Header, rows: list[Header]) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _columns_below(
+    row: TableHeader, rows: list[TableHeader]
+) -> Iterator[tuple[str, tuple[str, ...]]]:
     below = [other.names for other in rows if other.line > row.line and other.names != row.names]
     wide = (names for names in below if len(names) >= _width(row))
     return zip(row.names, zip(*wide, strict=False), strict=False)
 
 
-def _recurs(row: Header, rows: list[Header]) -> bool:
+def _recurs(row: TableHeader, rows: list[TableHeader]) -> bool:
     """Labels come again further down their column; names do not."""
     return any(name and cells.count(name) > 1 for name, cells in _columns_below(row, rows))
 
 
-def _stands_out(row: Header, rows: list[Header]) -> bool:
+def _stands_out(row: TableHeader, rows: list[TableHeader]) -> bool:
     """Whether one of its cells is a stranger to a column of numbers or of labels."""
     return any(
         (all(map(is_number, cells)) or 3 * len(set(cells)) <= len(cells))
@@ -110,7 +112,7 @@ def _stands_out(row: Header, rows: list[Header]) -> bool:
     )
 
 
-def _by_shape(lines: list[str], delimiter: str) -> Header | None:
+def _by_shape(lines: list[str], delimiter: str) -> TableHeader | None:
     """The first row that fills the table's width, unless it reads like a title."""
     rows = list(_rows(lines, delimiter))
     widths = Counter(map(_width, rows))
@@ -128,7 +130,7 @@ def _by_shape(lines: list[str], delimiter: str) -> Header | None:
     return header._replace(regularity=regular / len(rows), recurs=_recurs(header, rows))
 
 
-def find_header(lines: list[str], wanted: Collection[str] = ()) -> Header | None:
+def find_header(lines: list[str], wanted: Collection[str] = ()) -> TableHeader | None:
     """None if every line is blank."""
     named = _naming(lines, wanted) if wanted else None
     if named and len(named.names) > 1:
@@ -144,7 +146,7 @@ def find_header(lines: list[str], wanted: Collection[str] = ()) -> Header | None
     return best
 
 
-def lacks_header(header: Header) -> bool:
+def lacks_header(header: TableHeader) -> bool:
     """Whether it is a row of data. Columns numbered 0, 1, 2 and so on do count as named."""
     numbers = [name for name in header.names if is_number(name)]
     counted = len(numbers) > 2 and any(

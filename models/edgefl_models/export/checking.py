@@ -10,9 +10,9 @@ from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.graphs import dynamic_axes, made_up_input
-from edgefl_models.heads.base import Network, load_network
 from edgefl_models.package import ModelPackage
-from edgefl_models.sessions import Sessions
+from edgefl_models.serving.sessions import Sessions
+from edgefl_models.tasks.heads.base import Network, load_network
 from edgefl_models.training.optimizer import load_weights
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from edgefl_models.export.linking import link_tensors
 from edgefl_models.graphs import dynamic_axes, made_up_input
-from edgefl_models.heads.base import Graph, Network
 from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.heads.base import Graph, Network
 
 TRACED_OPSET = 20  # the tracer's newest
 OPSET = 21  # adds 4-bit integers, and changes no operator that the tracer writes

@@ -15,7 +15,7 @@ from edgefl_models.data import Columns, Table
 from edgefl_models.data.guessing import Cells
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.spec import ModelSpec, Scaling
-from edgefl_models.training.defaults import Tuning
+from edgefl_models.tuning import Tuning
 
 if TYPE_CHECKING:
     from torch import nn

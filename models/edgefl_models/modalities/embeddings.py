@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edgefl_models.parameters import parameter
-from edgefl_models.training.defaults import Tuning
+from edgefl_models.tuning import Tuning
 
 
 class RowEmbedding(nn.Module):

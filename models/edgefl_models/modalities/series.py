@@ -10,7 +10,7 @@ from edgefl_models.data import Columns, Table, TextColumn
 from edgefl_models.examples import TOO_FEW_FOR_A_WINDOW, Batch, Examples, Indexes
 from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.modalities.table import TableModality
-from edgefl_models.training.defaults import Tuning
+from edgefl_models.tuning import Tuning
 
 
 class SeriesModality(TableModality):

@@ -7,14 +7,13 @@ import numpy as np
 
 from edgefl_models.bundle import check_bundle
 from edgefl_models.data import read_table
+from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.frames import DataFrame, as_rows
-from edgefl_models.given_rows import table_of
 from edgefl_models.graphs import Engine, made_up_input
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.scores import Score
-from edgefl_models.sessions import Sessions
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import BASE_FILE, SIDE_FILE
 
 PROBE_VALUES = 64

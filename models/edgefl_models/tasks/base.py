@@ -8,9 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from edgefl_models.data import Columns, Table, read_table
+from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
-from edgefl_models.given_rows import table_of
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities import modality_of
 from edgefl_models.modalities.text import TextModality

@@ -24,7 +24,7 @@ class CausalLanguage(Task):
 
     role = "decoder"
     running_text = True
-    head = "edgefl_models.heads.language:NextToken"
+    head = "edgefl_models.tasks.heads.language:CausalLM"
 
     def texts(self, sample: Table) -> list[str]:
         return list(self._passages(sample))

@@ -21,7 +21,7 @@ MAX_LABELS = 20_000
 class Classify(PooledTask):
     """Classification, scored by accuracy."""
 
-    head = "edgefl_models.heads.pooled:Classifier"
+    head = "edgefl_models.tasks.heads.pooled:Classifier"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         labels = self.spec.labels

@@ -24,7 +24,7 @@ class MaskedLanguage(Task):
     """Masked language modelling, scored by its loss."""
 
     role = "masked-encoder"
-    head = "edgefl_models.heads.language:MaskedLM"
+    head = "edgefl_models.tasks.heads.language:MaskedLM"
     scoring_batch = 8
     running_text = True
 

@@ -18,7 +18,7 @@ from edgefl_models.tasks.pooled import PooledTask
 class Regress(PooledTask):
     """Regression, scored by Pearson's correlation."""
 
-    head = "edgefl_models.heads.pooled:Regressor"
+    head = "edgefl_models.tasks.heads.pooled:Regressor"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         scaling = column_scaling(sample, (self.target,))

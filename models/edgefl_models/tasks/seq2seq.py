@@ -18,7 +18,7 @@ class SequenceToSequence(Task):
     """Sequence-to-sequence generation, scored by BLEU."""
 
     role = "encoder-decoder"
-    head = "edgefl_models.heads.language:Translator"
+    head = "edgefl_models.tasks.heads.language:Seq2SeqLM"
     default_inputs = ("source",)
     default_target = "target"
 

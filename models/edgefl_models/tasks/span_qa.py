@@ -23,7 +23,7 @@ class SpanAnswers(Task):
     """Extractive question answering, scored by F1."""
 
     role = "encoder"
-    head = "edgefl_models.heads.span:SpanFinder"
+    head = "edgefl_models.tasks.heads.span:SpanFinder"
     default_inputs = ("question", "context")
     default_target = "answer"
     default_max_tokens = 256

@@ -4,8 +4,8 @@ import hashlib
 
 import torch
 
-from edgefl_models.heads.base import Network, Tensors
-from edgefl_models.heads.pooled import PooledNetwork
+from edgefl_models.tasks.heads.base import Network, Tensors
+from edgefl_models.tasks.heads.pooled import PooledNetwork
 
 ENTRY_OVERHEAD_BYTES = 150
 

@@ -14,7 +14,7 @@ from edgefl_models.weights import Weights
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from edgefl_models.heads.base import Network
+    from edgefl_models.tasks.heads.base import Network
     from edgefl_models.training.frozen_features import FrozenFeatures
     from edgefl_models.training.optimizer import QuantizedAdam
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.heads.base import Network
+from edgefl_models.tasks.heads.base import Network
 
 MB = 2**20
 # The weights as given and as returned, the exact copy, Adam's two moments, and the update.

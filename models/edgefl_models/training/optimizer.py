@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from edgefl_models.heads.base import Network
 from edgefl_models.parameters import recipe_of
 from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.heads.base import Network
 from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.weights import Weights
 from edgefl_models.weights_file import SMALLEST_SCALE, top_level

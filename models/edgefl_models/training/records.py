@@ -9,9 +9,9 @@ import numpy as np
 
 from edgefl_models.data import Table, TextColumn
 from edgefl_models.data.table import Places
-from edgefl_models.examples import Batch, Examples, Indexes, load_examples
+from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.modalities import modality_of
-from edgefl_models.package import ModelPackage
+from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from edgefl_models.architectures.base import Runtime, best_device
+from edgefl_models.choices import Choices
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
-from edgefl_models.heads.base import Network, Tensors, load_network
 from edgefl_models.package import ModelPackage
 from edgefl_models.scores import Score
 from edgefl_models.spec import ModelSpec
-from edgefl_models.training.choices import Choices
+from edgefl_models.tasks.heads.base import Network, Tensors, load_network
 from edgefl_models.training.frozen_features import FrozenFeatures
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.memory import SPARE_BYTES, fit_memory

@@ -4,18 +4,18 @@ import torch
 from edgefl.methods.split.defences import make_defence
 from edgefl.methods.split.defences.catalogue import DEFENCES, objections
 from edgefl.methods.split.defences.replacement import BATCHES_ON_ONE_TABLE
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl.methods.split.settings import SplitSettings
 from edgefl.training.packages import build_job_package
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from notes_data import notes_job
 
 
 def joined_for(folder, *settings):
     job = notes_job(folder, *settings)
     package = build_job_package(folder / "kit", job, folder / "notes.csv")
-    joined = Joined(package, SplitSettings.of(job).cut)
+    joined = InProcessSplit(package, SplitSettings.of(job).cut)
     joined.load(package.initial_weights(0))
     examples = load_examples(package, folder / "notes.csv")
     return joined, joined.device.tensors(next(examples.batches(200)))

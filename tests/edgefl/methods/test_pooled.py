@@ -12,7 +12,7 @@ from edgefl.job.file import load_job
 from edgefl.methods.pooled_experts import records
 from edgefl.methods.pooled_experts.asking import Unanswered, ask, borrow_backbone
 from edgefl.methods.pooled_experts.collecting import fetch_experts
-from edgefl.methods.pooled_experts.in_process import TablePool
+from edgefl.methods.pooled_experts.in_process import InProcessPool
 from edgefl.methods.pooled_experts.model.assembly import assemble_bundle
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
 from edgefl.methods.pooled_experts.placement import MB, Footprint, place_experts
@@ -22,8 +22,8 @@ from edgefl.transport.calls.caller import Failure
 from edgefl.wire.tensors import encode_matrix
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.sessions import Sessions
+from edgefl_models.package import load_examples
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.weights import weights_sha256
 from edgefl_models.weights_file import lay_out
@@ -46,7 +46,7 @@ def model(tmp_path_factory):
 
 
 def pool_of(model, settings=""):
-    return TablePool(job_with(settings), model[0].folder, NAMES)
+    return InProcessPool(job_with(settings), model[0].folder, NAMES)
 
 
 def take_turn(pool, model, overdue=False, short_of_memory=False):

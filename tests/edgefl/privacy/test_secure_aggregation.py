@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.privacy.table_sum import PHASES, TableSum
+from benchmarks.privacy.in_process_sum import PHASES, InProcessSum
 from edgefl.privacy.secure_aggregation import masks, records, ring
 from edgefl.privacy.secure_aggregation.records import Refused
 from edgefl.wire.errors import Dropped
@@ -16,7 +16,7 @@ ONE = "device-0"
 
 
 def table_at(phase, size=10, threshold=3):
-    table = TableSum(size, 64, threshold)
+    table = InProcessSum(size, 64, threshold)
     while table.collector.phase != phase:
         table.play()
     return table
@@ -28,7 +28,7 @@ def place_of(table, name):
 
 @pytest.mark.parametrize("phase", PHASES)
 def test_sum_is_exact_with_three_of_ten_lost_in_any_phase(phase):
-    table = TableSum(10, 64)
+    table = InProcessSum(10, 64)
     total = table.run({phase: table.present[:3]})
     assert len(table.counted) == (10 if phase in ("consent", "reveal") else 7)
     assert total.tolist() == table.plain_sum.tolist()
@@ -36,21 +36,21 @@ def test_sum_is_exact_with_three_of_ten_lost_in_any_phase(phase):
 
 def test_sum_is_exact_on_a_sparse_ring_with_losses_in_every_phase(monkeypatch):
     monkeypatch.setattr(ring, "MIN_REACH", -5)
-    table = TableSum(30, 64)
+    table = InProcessSum(30, 64)
     assert len(ring.group_of(0, 30)) == 17
     total = table.run({phase: [table.present[at]] for at, phase in enumerate(PHASES)})
     assert total.tolist() == table.plain_sum.tolist() and len(table.counted) == 27
 
 
 def test_largest_values_do_not_wrap():
-    table = TableSum(4, 3)
+    table = InProcessSum(4, 3)
     table.vectors = {name: np.array([127, -127, 2**28], np.int32) for name in table.present}
     assert table.run({}).tolist() == [508, -508, 2**30]
 
 
 @pytest.mark.parametrize("phase", PHASES[:3])
 def test_there_is_no_sum_below_the_threshold(phase):
-    enough, short = (TableSum(10, 64, threshold=8) for _ in range(2))
+    enough, short = (InProcessSum(10, 64, threshold=8) for _ in range(2))
     assert enough.run({phase: enough.present[:2]}) is not None
     assert short.run({phase: short.present[:3]}) is None
 

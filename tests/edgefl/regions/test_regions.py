@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from edgefl.harness.rehearsal.device import Device
-from edgefl.harness.rehearsal.gateway import Gateway, unsigned
+from edgefl.harness.rehearsal.device import RehearsedDevice
+from edgefl.harness.rehearsal.gateway import RehearsedGateway, unsigned
 from edgefl.harness.rehearsal.play import Play
 from edgefl.harness.rehearsal.promise import Promise
 from edgefl.harness.rehearsal.schedule import Board, Schedule, Storm, draw_schedule
@@ -23,7 +23,7 @@ from edgefl.wire.messages import read_release
 from edgefl_models.weights import weights_sha256
 
 
-class Uplink(Device):
+class Uplink(RehearsedDevice):
     """Lends a region the greeting of a device."""
 
     def __init__(self, name, root, region):
@@ -48,7 +48,7 @@ class Uplink(Device):
         self.region._perform(actions)
 
 
-class Region(Gateway):
+class Region(RehearsedGateway):
     def __init__(self, name, job, root):
         super().__init__(job, root.world, Promise(job))
         self.promise.versions = root.promise.versions
@@ -99,7 +99,7 @@ class Region(Gateway):
         for device in new:
             self.promise._count(device, counted[device].id, save.progress.version.round)
         if (earlier := self.standing.pending) and pending != earlier:
-            self.root.promise.on_update_settled(name, earlier, bool(save.memory), sound=True)
+            self.root.promise.on_update_resolved(name, earlier, bool(save.memory), sound=True)
         if pending and pending != self.standing.pending:
             self.root.promise.on_update_saved(name, pending, pending)
             self.sums.append((pending.rows, sorted(new)))
@@ -124,7 +124,7 @@ class RegionalPlay(Play):
         self.root = self._gateway
         self.regions = [Region(name, replace(job, round=settings), self.root) for name in boards]
         for region, own in zip(self.regions, boards.values(), strict=True):
-            region.devices = {board.name: Device(board, region) for board in own}
+            region.devices = {board.name: RehearsedDevice(board, region) for board in own}
             self.root.devices[region.uplink.name] = region.uplink
             self._devices += region.devices.values()
             self._world.after(0, region.start)
@@ -202,7 +202,7 @@ def test_weights_are_those_of_an_unbroken_run_when_every_device_is_required():
 def test_release_that_fails_on_a_regions_devices_is_refused_at_the_root():
     played = staged(Storm(lasts_s=1000, bad_releases=1), 0, rounds=1)
     root = played.root
-    root._examined = lambda _: root._perform(root.rules.on_candidate(Candidate(), root.world.now))
+    root._evaluated = lambda _: root._perform(root.rules.on_candidate(Candidate(), root.world.now))
     played.run()
     assert root.disk.releases.refusal.startswith("it failed its check on")
     assert [region.disk.releases.current for region in played.regions] == [None, None]

@@ -34,7 +34,7 @@ def test_flipped_device_has_only_wrong_labels_and_the_report_names_it(tmp_path):
         for run in runs
     )
     assert [(a == b).mean() for a, b in zip(good, bad, strict=True)] == [1, 1, 1, 0]
-    assert "Bad devices: device-4 (flipped)." in notes
+    assert "Byzantine devices: device-4 (flipped)." in notes
 
 
 def test_flipped_numbers_are_mirrored(tmp_path):

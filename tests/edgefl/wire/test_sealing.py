@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgefl.wire.envelope import Header, Suite, parse, seal
+from edgefl.wire.envelope import CipherSuite, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import Invitation, read_token, write_token
 from edgefl.wire.keys import Identity, unpack
@@ -95,7 +95,7 @@ def test_a_gateway_that_the_root_did_not_certify_is_not_believed(pair):
 
 
 def test_only_a_hello_may_come_unsealed(pair):
-    header = Header(Suite.SIGNED_ONLY, FLEET, NAME, GATEWAY, "status", b"", 5)
+    header = Header(CipherSuite.SIGNED_ONLY, FLEET, NAME, GATEWAY, "status", b"", 5)
     assert pair.gateway.receive(NAME, seal(header, Status("idle"), pair.device_keys)) is None
     assert pair.gateway.receive(NAME, bytes(60 * 1024 + 1)) is None
     assert pair.gateway.dropped == {"misshapen": 1, "oversized": 1}

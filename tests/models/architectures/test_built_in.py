@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from edgefl_models.architectures.base import Runtime
-from edgefl_models.architectures.moe import Mixture
+from edgefl_models.architectures.moe import MoELayer
 from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.training.optimizer import load_weights
 
@@ -13,7 +13,7 @@ from edgefl_models.training.optimizer import load_weights
 @pytest.fixture
 def mixture(toy):
     torch.manual_seed(0)
-    layer = Mixture(toy("rows").package.spec, Runtime())
+    layer = MoELayer(toy("rows").package.spec, Runtime())
     for tensor in layer.parameters():
         torch.nn.init.normal_(tensor, std=0.2)
     return layer

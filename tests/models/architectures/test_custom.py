@@ -4,7 +4,7 @@ import pytest
 
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256
 

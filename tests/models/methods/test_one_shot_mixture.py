@@ -8,7 +8,7 @@ from edgefl.methods.one_shot.model.generator_gate import train_gate
 from edgefl.methods.one_shot.model.graph import mixture_graph
 from edgefl.methods.one_shot.model.reference import TorchMixture, routing_weights
 from edgefl_models.mixture_layout import Mixture, stacked, trunk_of
-from edgefl_models.sessions import Sessions
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import GRAPH_FILE
 
 

@@ -13,7 +13,7 @@ from edgefl.methods.split.call_server import answer
 from edgefl.methods.split.crossing import Crossing
 from edgefl.methods.split.gateway_client import ask
 from edgefl.methods.split.inference import CalledStage, Inference
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.records import Backward, Begin, End, Forward, Infer, Labels, read_question
 from edgefl.methods.split.settings import SplitSettings
@@ -22,9 +22,9 @@ from edgefl.seeds import derive_seed
 from edgefl.transport.calls.caller import Failure
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Version, Want
+from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError, Unavailable
-from edgefl_models.examples import load_examples
-from edgefl_models.given_rows import table_of
+from edgefl_models.package import load_examples
 from edgefl_models.settings import TrainSettings
 from split_scene import SplitScene
 
@@ -64,7 +64,7 @@ def test_over_the_wire_float32_gives_the_unsplit_loss_and_gradients(toy, task, s
 def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task, shape):
     trained, job = toy(task), job_with(shape, "split.traffic=float32")
     joined, crossing = (
-        Joined(trained.package, SplitSettings.of(job).cut),
+        InProcessSplit(trained.package, SplitSettings.of(job).cut),
         Crossing(job, trained.package),
     )
     joined.load(trained.weights)
@@ -93,7 +93,7 @@ def test_a_device_predicts_through_the_gateway_as_the_whole_model_does(toy, task
 @pytest.mark.parametrize("shape", SHAPES)
 def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
     scene = scene_of(shape, "split.schedule=sequential exchange.codec=none")
-    joined, expected = Joined(scene.package, SplitSettings.of(scene.job).cut), scene.weights
+    joined, expected = InProcessSplit(scene.package, SplitSettings.of(scene.job).cut), scene.weights
     for _ in "abc":
         (name,) = scene.called()
         seed = derive_seed(0, name, 1)
@@ -107,7 +107,7 @@ def test_sequential_turns_each_start_where_the_last_one_ended(scene_of, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_parallel_turns_are_averaged_on_both_sides_of_the_cut(scene_of, shape):
     scene = scene_of(shape, "exchange.codec=none exchange.momentum=0 split.at_once=2")
-    joined, first = Joined(scene.package, SplitSettings.of(scene.job).cut), scene.weights
+    joined, first = InProcessSplit(scene.package, SplitSettings.of(scene.job).cut), scene.weights
     trained = [
         joined.train(first, examples, seed=derive_seed(0, name, 1), progress=0).weights
         for name, examples in scene.examples.items()
@@ -148,7 +148,7 @@ def test_an_update_counts_only_with_the_copy_that_learned_beside_it(scene_of):
     scene.start_gateway(scene.rules.state)
     scene.send("a", update)
     assert scene.notices["a"].verdict.outcome == "late" and scene.notices["a"].call
-    scene.memory["a"] = scene.method.device.take_back(scene.memory["a"], update.payload)
+    scene.memory["a"] = scene.strategy.device.take_back(scene.memory["a"], update.payload)
     assert scene.play(1) == expected
 
 
@@ -192,7 +192,7 @@ def test_a_defence_keeps_what_it_learned_in_earlier_turns(toy, make_package):
 
 def test_a_snapshot_holds_only_the_ends(scene_of):
     scene = scene_of()
-    snapshot = catch_up(Want(None, 0), scene.rules.state, None, None, scene.method)
+    snapshot = catch_up(Want(None, 0), scene.rules.state, None, None, scene.strategy)
     assert b"embedding" in snapshot.tensors and b"blocks" not in snapshot.tensors
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from edgefl.methods.split.model.cut import Cut
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl_device.serving.endpoints import Endpoints, HttpError
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder
@@ -17,7 +17,7 @@ from edgefl_device.serving.switching import Switch
 from edgefl_models import Predictor, plugins
 from edgefl_models.data import guess_data, hold_out, partition
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.settings import DataSettings
 from edgefl_models.training.trainer import Trainer
 
@@ -126,7 +126,9 @@ def test_plugin_reads_its_own_table_of_the_job(files, make_package):
 def test_plugins_input_can_be_cut_for_split_learning(spectra, files):
     examples = load_examples(spectra, files("spectrum", "classify"))
     weights = spectra.initial_weights(0)
-    whole, cut = (m.evaluate(weights, examples) for m in (Trainer(spectra), Joined(spectra, Cut())))
+    whole, cut = (
+        m.evaluate(weights, examples) for m in (Trainer(spectra), InProcessSplit(spectra, Cut()))
+    )
     assert cut.others == pytest.approx(whole.others)
 
 

@@ -9,7 +9,7 @@ import pytest
 from edgefl_models import Predictor
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.settings import TrainSettings
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.training.trainer import Trainer

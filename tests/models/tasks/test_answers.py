@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.sessions import Sessions
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.tasks.generation import empty_past, generate
 

@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 
 from edgefl_models import Predictor
-from edgefl_models.examples import load_examples
 from edgefl_models.graphs import made_up_input
-from edgefl_models.sessions import Sessions
+from edgefl_models.package import load_examples
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.weights import weights_sha256
 
 PASS_MARKS = {

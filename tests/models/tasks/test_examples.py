@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from edgefl_models.data import TextColumn
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
 from edgefl_models.modalities.series import cut_windows
 from edgefl_models.modalities.text import encoding
+from edgefl_models.package import load_examples
 
 
 def test_unknown_labels_and_empty_cells_are_left_out_and_counted(toy, tmp_path):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from edgefl_models.choices import Choices
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
-from edgefl_models.heads import language
+from edgefl_models.package import load_examples
 from edgefl_models.settings import DataSettings, TrainSettings
+from edgefl_models.tasks.heads import language
 from edgefl_models.training import memory
-from edgefl_models.training.choices import Choices
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256

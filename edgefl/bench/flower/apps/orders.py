@@ -74,7 +74,7 @@ class LocalSteps:
         self._job, self._turn = orders.job, threading.Lock()
         self._stand_in = None if orders.trains else StandIn()
         if orders.trains:
-            from edgefl_models.examples import load_examples
+            from edgefl_models.package import load_examples
             from edgefl_models.training.trainer import Trainer
 
             self._trainer = Trainer(self.package)

@@ -15,9 +15,9 @@ from torch import Tensor
 from edgefl.methods.one_shot.model.gates import BIAS, TRUST, WEIGHT
 from edgefl.methods.one_shot.model.generators import ExpertEnsemble, Generator, generator_for
 from edgefl_models.architectures.base import Runtime
-from edgefl_models.heads.base import Tensors, load_network
 from edgefl_models.mixture_layout import Mixture
 from edgefl_models.package import ModelPackage
+from edgefl_models.tasks.heads.base import Tensors, load_network
 from edgefl_models.weights import Weights
 
 BATCH = 64

@@ -12,11 +12,11 @@ from torch.func import functional_call
 
 from edgefl.methods.one_shot.model.reference import load_trunk
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
-from edgefl_models.heads.base import Network, Tensors
 from edgefl_models.mixture_layout import Mixture
 from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.heads.base import Network, Tensors
 
 NOISE = 32
 HIDDEN = 128

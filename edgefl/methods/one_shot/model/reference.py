@@ -11,11 +11,11 @@ from torch import Tensor
 from edgefl.methods.one_shot.model import gates
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import CacheShape
-from edgefl_models.heads.base import Network, Tensors
-from edgefl_models.heads.pooled import PooledNetwork
 from edgefl_models.mixture_layout import EXPERTS, Mixture, mixture_in, stored_parameters
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
+from edgefl_models.tasks.heads.base import Network, Tensors
+from edgefl_models.tasks.heads.pooled import PooledNetwork
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights, zeros

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edgefl_models.architectures.base import Runtime
-from edgefl_models.architectures.moe import Mixture, MixtureTransformer
-from edgefl_models.heads.base import Network, with_head
+from edgefl_models.architectures.moe import MixtureTransformer, MoELayer
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
+from edgefl_models.tasks.heads.base import Network, with_head
 from edgefl_models.training.trainer import Trainer
 
 Rows = NDArray[np.float32]
@@ -48,7 +48,7 @@ class _Elsewhere(torch.autograd.Function):
         return torch.from_numpy(of_rows).to(gradient.device), None, None, None
 
 
-class PooledMixture(Mixture):
+class PooledMixture(MoELayer):
     """An MoE layer whose experts are a pool's. With none in reach, it adds nothing."""
 
     def __init__(

@@ -10,9 +10,9 @@ from edgefl.methods.pooled_experts.model.layout import MATRICES, BackbonePackage
 from edgefl.methods.pooled_experts.model.routing import Rows
 from edgefl_models.architectures.base import Backbone, Runtime, best_device
 from edgefl_models.architectures.moe import expert_output
-from edgefl_models.heads.base import Network
 from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import parameter
+from edgefl_models.tasks.heads.base import Network
 from edgefl_models.training.adam_state import STATE_PREFIXES
 from edgefl_models.training.optimizer import QuantizedAdam
 from edgefl_models.weights import Weights
@@ -22,7 +22,7 @@ def _name(expert: Expert, matrix: str) -> str:
     return f"{matrix}_{expert.layer}_{expert.number}"
 
 
-class ExpertShare:
+class LocalExperts:
     """The experts that one device holds, with their optimizer.
 
     Gradients add up until `step` or `discard`. `load` gives first weights, or a `state`.

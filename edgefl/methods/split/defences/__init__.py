@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def make_defence(name: str, strength: float | None, device: Parts) -> Guard:
     """For `device.guard`. Calling this loads torch."""
-    from edgefl.methods.split.defences.lexicon import Lexicon
+    from edgefl.methods.split.defences.lexicon import TokenEmbeddings
     from edgefl.methods.split.model.guard import Guard
 
     if name == NONE:
@@ -22,4 +22,4 @@ def make_defence(name: str, strength: float | None, device: Parts) -> Guard:
     check_fit(name, device.placement)
     entry = DEFENCES[name]
     kind = pkgutil.resolve_name(f"{__name__}.{entry.code}")
-    return kind(strength or entry.default, Lexicon(device.placement.package, device))
+    return kind(strength or entry.default, TokenEmbeddings(device.placement.package, device))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.methods.split.defences.base import Defence
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 
 MEMORY = 0.8  # of earlier batches, at each step
 RIDGE = 0.1
@@ -17,7 +17,7 @@ class Adversarial(Defence):
     The inverter is linear, so it is solved for at each step, and has nothing to keep past a round.
     """
 
-    def __init__(self, strength: float, lexicon: Lexicon) -> None:
+    def __init__(self, strength: float, lexicon: TokenEmbeddings) -> None:
         super().__init__(strength, lexicon)
         self._moments: Tensor | None = None
 

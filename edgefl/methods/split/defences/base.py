@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 from edgefl.methods.split.model.guard import Guard
 from edgefl_models.training.system_random import gaussian, uniform
 
@@ -13,7 +13,7 @@ from edgefl_models.training.system_random import gaussian, uniform
 class Defence(Guard):
     """A Guard with a strength. It adds no weights to the model, and stores nothing."""
 
-    def __init__(self, strength: float, lexicon: Lexicon) -> None:
+    def __init__(self, strength: float, lexicon: TokenEmbeddings) -> None:
         self.strength, self.lexicon = strength, lexicon
         self._penalty: Tensor | float = 0.0
 

@@ -5,13 +5,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from edgefl_models.heads.base import Network
 from edgefl_models.package import ModelPackage
+from edgefl_models.tasks.heads.base import Network
 
 ROWS_AT_ONCE = 4096
 
 
-class Lexicon:
+class TokenEmbeddings:
     """A model's token embeddings, with the distances between them."""
 
     def __init__(self, package: ModelPackage, network: Network) -> None:
@@ -25,8 +25,8 @@ class Lexicon:
     def text(self, ids: Tensor) -> str:
         return self._package.task.encoder.decode(ids.tolist())
 
-    def renewed(self) -> "Lexicon":
-        return Lexicon(self._package, self._network)
+    def renewed(self) -> "TokenEmbeddings":
+        return TokenEmbeddings(self._package, self._network)
 
     @cached_property
     def table(self) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl.methods.split.defences.base import Defence
-from edgefl.methods.split.defences.lexicon import Lexicon
+from edgefl.methods.split.defences.lexicon import TokenEmbeddings
 from edgefl_models.training.system_random import uniform
 
 TOKENS_AT_ONCE = 64
@@ -27,7 +27,7 @@ class Replacement(Defence):
     It sets the mechanism's epsilon, whose own scale differs from model to model.
     """
 
-    def __init__(self, strength: float, lexicon: Lexicon) -> None:
+    def __init__(self, strength: float, lexicon: TokenEmbeddings) -> None:
         super().__init__(strength, lexicon)
         self._drawn: dict[int, list[int]] = {}
         self._batches = 0

@@ -3,7 +3,7 @@
 from edgefl.methods.split.model.cut import Cut, Placement
 from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.model.remote_part import RemotePart
-from edgefl.methods.split.model.trainer import EndsTrainer, Stepping
+from edgefl.methods.split.model.trainer import SplitTrainer, SplitUpdate
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.examples import Examples
 from edgefl_models.package import ModelPackage
@@ -13,7 +13,7 @@ from edgefl_models.training.trainer import Trained
 from edgefl_models.weights import Weights
 
 
-class Joined:
+class InProcessSplit:
     """A split model with both its sides in this process.
 
     Takes and gives the whole model's weights. Wrap `trainer.remote` to see what crosses.
@@ -21,7 +21,7 @@ class Joined:
 
     def __init__(self, package: ModelPackage, cut: Cut, *, threads: int = 1) -> None:
         self.package, self.placement = package, Placement(package, cut)
-        self.trainer = EndsTrainer(package, cut, threads=threads)
+        self.trainer = SplitTrainer(package, cut, threads=threads)
         self.device, own = self.trainer.parts, self.trainer.runtime
         runtime = Runtime(threads=threads, device=own.device, choices=own.choices)
         self.gateway = RemotePart(self.placement, runtime)
@@ -49,7 +49,7 @@ class Joined:
             seed=seed,
             progress=progress,
             steps=steps,
-            local_update=Stepping(self.trainer),
+            local_update=SplitUpdate(self.trainer),
         )
         remote = self.gateway.weights()
         tied = {name: ends[name] + (remote[name] - weights[name]) for name in ends.keys() & remote}

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from edgefl.methods.split.model.cut import Part, Placement, Side, graph_file
 from edgefl.methods.split.model.guard import Guard
-from edgefl_models.architectures.base import Packing, Runtime, Stretch
-from edgefl_models.heads.base import Graph, Network, Tensors, build_network
-from edgefl_models.heads.pooled import scaled
+from edgefl_models.architectures.base import LayerRange, Packing, Runtime
 from edgefl_models.spec import GRAPH_FILE
+from edgefl_models.tasks.heads.base import Graph, Network, Tensors, build_network
+from edgefl_models.tasks.heads.pooled import scaled
 
 
 class Parts(Network):
@@ -136,14 +136,14 @@ class Parts(Network):
 
     def _run(self, part: Part, x: Tensor, batch: Tensors) -> tuple[Tensor, list[Tensor]]:
         layers = self.placement.layers[part]
-        stretch = Stretch(slice(layers.start, layers.stop), part == "head", part == "tail")
+        own = LayerRange(slice(layers.start, layers.stop), part == "head", part == "tail")
         past = [
             batch[name]
             for place in range(2 * self.placement.depth)
             if (name := f"past_{place}") in batch
         ]
         mask = None if past else batch.get("mask")
-        return self.backbone.run_stretch(stretch, x, mask, batch.get("segments"), past)
+        return self.backbone.run_layers(own, x, mask, batch.get("segments"), past)
 
 
 def _packing(mask: Tensor) -> Packing:

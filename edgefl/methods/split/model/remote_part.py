@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefl.methods.split.model.cut import Placement
 from edgefl.methods.split.model.parts import Parts
 from edgefl_models.architectures.base import Runtime
-from edgefl_models.heads.base import Tensors
+from edgefl_models.tasks.heads.base import Tensors
 from edgefl_models.training.optimizer import QuantizedAdam
 from edgefl_models.weights import Weights
 

@@ -9,16 +9,16 @@ from edgefl.methods.split.model.cut import Cut, Placement
 from edgefl.methods.split.model.parts import Parts
 from edgefl.methods.split.model.remote_part import LABELS, Remote
 from edgefl_models.examples import Batch
-from edgefl_models.heads.base import Tensors
 from edgefl_models.package import ModelPackage
+from edgefl_models.tasks.heads.base import Tensors
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.trainer import Trainer
 
 
-class EndsTrainer(Trainer):
+class SplitTrainer(Trainer):
     """The Trainer of a split model's device side.
 
-    Set `remote` and `parts.guard`, and give `train` a `Stepping`. Options are a Trainer's.
+    Set `remote` and `parts.guard`, and give `train` a `SplitUpdate`. Options are a Trainer's.
     """
 
     remote: Remote
@@ -54,7 +54,7 @@ class EndsTrainer(Trainer):
         return loss
 
 
-class Absent:
+class EchoRemote:
     """A Remote that hands back what it gets. It is for trying what a device's own work costs."""
 
     def forward(self, x: Tensor, mask: Tensor, share: float) -> Tensor:
@@ -72,10 +72,10 @@ class Absent:
         pass
 
 
-class Stepping(LocalUpdate):
+class SplitUpdate(LocalUpdate):
     """The local update of split learning, in which the gateway steps along with the device."""
 
-    def __init__(self, trainer: EndsTrainer) -> None:
+    def __init__(self, trainer: SplitTrainer) -> None:
         self._trainer = trainer
 
     def gradient(self, local: LocalRound) -> float:
@@ -84,7 +84,7 @@ class Stepping(LocalUpdate):
 
 class _Crossing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, trainer: EndsTrainer, rows: Tensors, share: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, trainer: SplitTrainer, rows: Tensors, share: float) -> Tensor:
         ctx.trainer = trainer
         return trainer.remote.forward(x.detach(), trainer.parts.mask_of(rows), share).to(x.device)
 

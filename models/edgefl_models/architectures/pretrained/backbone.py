@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgefl_models.architectures.base import Backbone, Packing, Stretch
+from edgefl_models.architectures.base import Backbone, LayerRange, Packing
 from edgefl_models.architectures.pretrained.attention import CrossAttention
 from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, PretrainedMoE
 from edgefl_models.architectures.pretrained.kernels import scratch
@@ -91,16 +91,16 @@ class PretrainedBackbone(Backbone):
     def embed(self, ids: Tensor) -> Tensor:
         return self.tokens.look_up(ids)
 
-    def run_stretch(
+    def run_layers(
         self,
-        stretch: Stretch,
+        part: LayerRange,
         x: Tensor,
         mask: Tensor | None,
         segments: Tensor | None = None,
         past: list[Tensor] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         stack = self.encoder if self.layout.encoder_layers else self.decoder
-        return stack(self.tokens, x, mask, segments, past, stretch=stretch)
+        return stack(self.tokens, x, mask, segments, past, part=part)
 
     def remember(self, encoded: Tensor, mask: Tensor) -> list[Tensor]:
         rows, length = mask.shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgefl_models.architectures.base import WHOLE, Packing, Stretch
+from edgefl_models.architectures.base import WHOLE, LayerRange, Packing
 from edgefl_models.architectures.pretrained.attention import CrossAttention, SelfAttention
 from edgefl_models.architectures.pretrained.feed_forward import PretrainedMLP, PretrainedMoE
 from edgefl_models.architectures.pretrained.kernels import scratch
@@ -94,7 +94,7 @@ class LayerStack(nn.Module):
         past: list[Tensor] | None = None,
         memory: list[Tensor] | None = None,
         memory_mask: Tensor | None = None,
-        stretch: Stretch = WHOLE,
+        part: LayerRange = WHOLE,
     ) -> tuple[Tensor, list[Tensor]]:
         """`given` is ids, (B, L), or what stands for them, (B, L, W)."""
         layout, past, memory = self.layout, past or [], memory or []
@@ -114,14 +114,14 @@ class LayerStack(nn.Module):
         x = x if x.is_floating_point() else tokens.look_up(x)  # (T, W)
         positions = packing.pack(queries.expand(rows, length))
         rotation = FusedRotary(positions, layout) if layout.positions == "rotary" else None
-        if stretch.enters:
+        if part.enters:
             x = self._enter(x, positions, None if segments is None else packing.pack(segments))
         present = []
-        for index, layer in enumerate([*self.layers][stretch.layers]):
+        for index, layer in enumerate([*self.layers][part.layers]):
             own = slice(2 * index, 2 * index + 2)
             x, cached = self.runtime.layer(layer, x, groups, rotation, past[own], memory[own])
             present += cached
-        ends_with_norm = stretch.leaves and not layout.norm_after
+        ends_with_norm = part.leaves and not layout.norm_after
         return packing.unpack(self.norm(x) if ends_with_norm else x), present
 
     def _enter(self, x: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from edgefl_models.examples import Batch, Indexes
 from edgefl_models.modalities.base import Modality
 from edgefl_models.modalities.text.encoding import TextEncoder
 from edgefl_models.spec import ModelSpec
-from edgefl_models.training.defaults import AdamSettings, Tuning
+from edgefl_models.tuning import AdamSettings, Tuning
 
 EPSILON_BY_WIDTH = 0.064  # a clipped gradient's values shrink as the width grows
 

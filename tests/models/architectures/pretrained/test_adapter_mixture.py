@@ -8,9 +8,9 @@ from edgefl.methods.one_shot.model.generators import ExpertEnsemble, generator_f
 from edgefl.methods.one_shot.model.graph import mixture_graph
 from edgefl.methods.one_shot.model.reference import TorchMixture
 from edgefl_models.bundle import write_bundle
-from edgefl_models.examples import load_examples
 from edgefl_models.mixture_layout import Mixture, stacked, trunk_of
-from edgefl_models.sessions import Sessions
+from edgefl_models.package import load_examples
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import BASE_FILE, GRAPH_FILE, WEIGHTS_FILE
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer

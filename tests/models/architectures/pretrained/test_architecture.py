@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.serving import Predictor
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256
@@ -69,11 +69,11 @@ def test_a_device_trains_to_the_same_bits_without_transformers(package_of, data_
     script = """
 import pathlib, sys
 sys.modules["transformers"] = sys.modules["huggingface_hub"] = None
-from edgefl_models import examples, package, weights
-from edgefl_models.training import choices, trainer
+from edgefl_models import choices, package, weights
+from edgefl_models.training import trainer
 held, made = package.ModelPackage(pathlib.Path(sys.argv[1])), choices.Choices()
 made.remember("integer kernel", lambda: "onnxruntime")
-rows = examples.load_examples(held, pathlib.Path(sys.argv[2]))
+rows = package.load_examples(held, pathlib.Path(sys.argv[2]))
 learner = trainer.Trainer(held, choices=made)
 trained = learner.train(held.initial_weights(0), rows, seed=0, progress=0, steps=3)
 print(weights.weights_sha256(trained.weights).hex())

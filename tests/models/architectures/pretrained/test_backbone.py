@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.training.dp_sgd import clipped_sum
 from edgefl_models.training.trainer import Trainer
 

@@ -4,7 +4,7 @@ import torch
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained import kernels
 from edgefl_models.architectures.pretrained.quantization import LARGEST, quantize, unpack
-from edgefl_models.training.choices import Choices
+from edgefl_models.choices import Choices
 
 
 @pytest.mark.parametrize("tokens", [1, 37])

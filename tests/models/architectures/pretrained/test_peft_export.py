@@ -5,8 +5,8 @@ import transformers
 from safetensors.numpy import load_file
 from torch.testing import assert_close
 
-from edgefl_models.architectures.pretrained.peft_export import export_adapters
 from edgefl_models.errors import EdgeflError
+from edgefl_models.export.peft import export_adapters
 from edgefl_models.training.optimizer import load_weights
 from edgefl_models.training.trainer import Trainer
 

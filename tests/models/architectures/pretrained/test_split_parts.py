@@ -6,14 +6,14 @@ import torch
 
 from edgefl.job.file import load_job
 from edgefl.methods.split.model.cut import Cut, Placement
-from edgefl.methods.split.model.joined import Joined
+from edgefl.methods.split.model.joined import InProcessSplit
 from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.model.side_package import write_side_package
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import load_examples
+from edgefl_models.package import load_examples
 from edgefl_models.serving import Predictor
-from edgefl_models.sessions import Sessions
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.settings import DataSettings, TrainSettings
 from edgefl_models.training.trainer import Trainer
 from split_scene import SplitScene
@@ -71,7 +71,7 @@ def gradients(*networks):
 @pytest.mark.parametrize("cut", CUTS, ids=str)
 def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
     package, weights, examples = model
-    whole, joined = Trainer(package), Joined(package, cut)
+    whole, joined = Trainer(package), InProcessSplit(package, cut)
     whole.micro_batch = joined.trainer.micro_batch = 5
     joined.gateway.begin(weights, seed=0, progress=0)
     rounds = [each.begin_round(weights, examples, 0) for each in (whole, joined.trainer)]
@@ -87,7 +87,7 @@ def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
 
 
 def test_each_side_builds_only_its_own_layers(package_of):
-    joined = Joined(
+    joined = InProcessSplit(
         package_of("llama", "causal-lm", bits=32, lora_rank=2), Cut("head-body-tail", 1, 0)
     )
     on_device, on_gateway = (
@@ -103,7 +103,7 @@ def test_tuning_the_device_leaves_the_body_as_it_was(package_of, data_of):
     first, examples = package.initial_weights(0), load_examples(package, data_of("regress")[1])
 
     def moved(tune):
-        joined = Joined(package, Cut("head-body-tail", 1, 0, tune))
+        joined = InProcessSplit(package, Cut("head-body-tail", 1, 0, tune))
         trained = joined.train(first, examples, seed=0, progress=0, steps=2).weights
         return {name for name in first if np.abs(trained[name] - first[name]).max() > 0}
 

@@ -17,7 +17,7 @@ from edgefl.wire.keys import Identity
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
-class TableSum:
+class InProcessSum:
     """A masking server and its clients. It never gives up, so only they stop a small sum."""
 
     def __init__(self, size: int, length: int, threshold: int = 3, seed: int = 0) -> None:

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
-from edgefl_models.heads.base import Graph, Network, Readout, Tensors
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
+from edgefl_models.tasks.heads.base import Graph, Network, Readout, Tensors
 
 
 class SpanFinder(Network):

@@ -13,15 +13,18 @@ from edgefl.console import (
     AsJson,
     ClientCertificate,
     ClientKey,
+    LogJson,
     NewBundle,
     NewParcel,
     Overrides,
+    UntilDone,
+    log_to_stderr,
     print_json,
     print_status,
     ranged,
+    stop_on_signals,
 )
 from edgefl_gateway.api import RANGES, Gateway
-from edgefl_gateway.cli.running import Folder, run
 
 app = typer.Typer(help="Run the gateway, which combines the devices' updates.")
 set_up = app.command(rich_help_panel="Set up and run")
@@ -29,6 +32,7 @@ steering = app.command(rich_help_panel="Steer the job")
 upkeep = app.command(rich_help_panel="Keys and upkeep")
 offline = app.command(rich_help_panel="Without a network")
 
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The gateway's folder.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The device.")]
 BackupFile = Annotated[Path, typer.Argument(metavar="FILE", help="The backup.")]
 Sample = Annotated[
@@ -123,7 +127,22 @@ def invite(
         print(*tokens.values(), sep="\n")
 
 
-set_up(run)
+@set_up
+def run(
+    folder: Folder,
+    until_done: UntilDone = False,
+    http: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the dashboard and metrics.")
+    ] = None,
+    log_json: LogJson = False,
+    events: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Run the job's rounds, from where they stopped."""
+    stop, on_record = stop_on_signals(), print_json if events else lambda record: None
+    log_to_stderr(as_json=log_json)
+    found = Gateway(folder).run(until_done=until_done, http=http, stop=stop, on_record=on_record)
+    if not events:
+        print(found["outcome"])
 
 
 @set_up

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from edgefl_models.examples import NO_TARGET
-from edgefl_models.heads.base import Graph, Network, Tensors
 from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
+from edgefl_models.tasks.heads.base import Graph, Network, Tensors
 from edgefl_models.tasks.logits import LOGITS_AT_ONCE
 
 MIN_TOKENS_AT_ONCE = 64
@@ -74,7 +74,7 @@ class MaskedLM(LanguageModel):
         return self.token_loss(self.encoded(batch), batch["target"])
 
 
-class NextToken(LanguageModel):
+class CausalLM(LanguageModel):
     """A causal language model."""
 
     def graphs(self) -> dict[str, Graph]:
@@ -87,7 +87,7 @@ class NextToken(LanguageModel):
         return self.token_loss(hidden, batch["target"])
 
 
-class Translator(LanguageModel):
+class Seq2SeqLM(LanguageModel):
     """A sequence-to-sequence model, exported as an encoder and a decoder."""
 
     def graphs(self) -> dict[str, Graph]:

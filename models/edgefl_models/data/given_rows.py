@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from edgefl_models.data import Columns, Table, TextColumn
 from edgefl_models.data.lines import is_damaged
 from edgefl_models.data.numbers import LARGEST
-from edgefl_models.data.table import Places, TextColumnBuilder
+from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
 from edgefl_models.errors import EdgeflError
 
 

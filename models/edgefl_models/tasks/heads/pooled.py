@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
-from edgefl_models.heads.base import Graph, Network, Readout, Tensors
 from edgefl_models.modalities import modality_of
 from edgefl_models.spec import GRAPH_FILE, ModelSpec, Scaling
+from edgefl_models.tasks.heads.base import Graph, Network, Readout, Tensors
 
 # Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
 LARGEST_INPUT = 1e4
