@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -81,10 +82,11 @@ def log_to_stderr(pattern: str = "%(asctime)s %(message)s", *, as_json: bool = F
 
 
 def stop_on_signals() -> threading.Event:
-    """For a command to call before its slow imports. `--help` is spared the MQTT client."""
-    from edgefl.transport import events
-
-    return events.stop_on_signals()
+    """SIGTERM and Ctrl-C set the event, so a loop ends between two actions."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    return stop
 
 
 def print_json(value: object) -> None:

@@ -1,7 +1,6 @@
 """The one queue from which a program's loop takes everything that happens."""
 
 import queue
-import signal
 import threading
 from contextlib import suppress
 
@@ -47,11 +46,3 @@ class Events:
         with self._room:
             self._closed = True
             self._room.notify_all()
-
-
-def stop_on_signals() -> threading.Event:
-    """SIGTERM and Ctrl-C set the event, so a loop ends between two actions."""
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    return stop

@@ -81,7 +81,7 @@ def test_experts_come_and_go_without_any_device_training_again(deployment, rows_
 
 def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("edgefl.transport.events.signal.signal", lambda *_: None)
+    monkeypatch.setattr("edgefl.console.signal.signal", lambda *_: None)
     monkeypatch.setattr("edgefl_gateway.cli.log_to_stderr", lambda **_: None)
     gateway = found(tmp_path, f"mqtt://127.0.0.1:{free_port()}")
     for name in LABELS:
