@@ -9,7 +9,7 @@ from edgefl.job.tables import AUTO
 from edgefl_models.architectures import ARCHITECTURES, architecture_name
 from edgefl_models.modalities import MODALITIES
 from edgefl_models.plugins import MissingPlugin, PluginSettings, Registry
-from edgefl_models.spec import FORMAT, ModelSpec
+from edgefl_models.spec import FEATURES, FORMATS, ModelSpec
 from edgefl_models.tasks import TASKS
 from edgefl_models.training.local_update import LOCAL_UPDATES
 
@@ -89,13 +89,15 @@ def needs_of(job: Job, spec: ModelSpec) -> tuple[str, ...]:
         ),
         (f"method:{job.method}", f"codec:{job.exchange.codec}", f"update:{job.train.update}"),
         (f"modality:{spec.modality}", f"architecture:{architecture_name(spec.model.name)}"),
+        (f"feature:{name}" for name in spec.features),
     )
     return tuple(need for need in needs if need not in _PART_OF_THE_PROTOCOL)
 
 
 def check_needs(needs: Iterable[str]) -> None:
     """Raises MissingPlugin unless this install has all that a job needs, in working order."""
-    asked = set(needs) - _PART_OF_THE_PROTOCOL - {f"kit:{FORMAT}", *_PRIVACY}
+    asked = set(needs) - _PART_OF_THE_PROTOCOL - {*_PRIVACY, *(f"kit:{each}" for each in FORMATS)}
+    asked -= {f"feature:{name}" for name in FEATURES}
     installed = {f"{kind}:{name}" for kind, registry in _NEEDED.items() for name in registry}
     if lacks := sorted(asked - installed):
         raise MissingPlugin(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
 from edgefl_models.modalities import Modality
-from edgefl_models.spec import FORMAT, INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
+from edgefl_models.spec import FEATURES, FORMATS, INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
 from edgefl_models.weights import Shapes, Weights
@@ -92,9 +92,12 @@ def _read_spec(path: Path) -> ModelSpec:
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Versioned).format
-        if version != FORMAT:
-            raise EdgeflError(f"{path} has format {version}, not {FORMAT}. Upgrade edgefl.")
-        return msgspec.json.decode(content, type=ModelSpec)
+        if version not in FORMATS:
+            raise EdgeflError(f"{path} has format {version}. Upgrade edgefl.")
+        spec = msgspec.json.decode(content, type=ModelSpec)
+        if unknown := sorted(spec.features.keys() - FEATURES):
+            raise EdgeflError(f"{path} needs {', '.join(unknown)}. Upgrade edgefl.")
+        return spec
     except OSError as error:
         raise EdgeflError(
             f"{path.parent} is not a model's folder: {path.name}: {error.strerror}. "

@@ -18,6 +18,9 @@ class DataSettings(Struct, frozen=True, kw_only=True):
     group: str | None = None
     max_tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
     modality: str | None = None
+    time: str | None = None
+    missing: tuple[str, ...] | None = None
+    metric: str | None = None
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):

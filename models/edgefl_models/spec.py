@@ -11,7 +11,18 @@ from numpy.typing import NDArray
 from edgefl_models.plugins import Tables
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 
-FORMAT = 1
+# A spec with features is written as format 2, which a release that has none refuses.
+FORMATS = (1, 2)
+# What a spec may ask beyond its format. A party that does not know one would compute otherwise.
+FEATURES = (
+    "missing-values",
+    "time-order",
+    "nested-columns",
+    "balanced-classes",
+    "special-tokens",
+    "text-normalization",
+    "no-answer",
+)
 
 # The files of a package. A bundle holds the same ones, under the same names.
 SPEC_FILE = "blueprint.json"
@@ -85,7 +96,7 @@ class Parameter(Struct, frozen=True, kw_only=True):
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """A job's model, with every open setting resolved: its inputs, outputs and parameters."""
 
-    format: int = FORMAT
+    format: int = 1
     data: DataSettings
     model: ModelSettings
     train: TrainSettings
@@ -97,11 +108,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     parameters: tuple[Parameter, ...] = ()
     input_metadata: dict[str, Any] = {}  # what a plugin's modality learned from the sample
     tables: Tables = {}  # plugins' settings; read them with PluginSettings.of
+    features: dict[str, Any] = {}  # some of FEATURES, each with its own JSON value
 
     def encode(self) -> bytes:
         """The content of SPEC_FILE. Fields newer than the format are left out while unset."""
-        fields = msgspec.to_builtins(self)
-        newer = (fields["data"], "modality"), (fields, "input_metadata"), (fields, "tables")
+        fields = msgspec.to_builtins(self) | {"format": 2 if self.features else 1}
+        newer = [(fields["data"], key) for key in ("modality", "time", "missing", "metric")]
+        newer += [(fields, key) for key in ("input_metadata", "tables", "features")]
         for holder, key in newer:
             if not holder[key]:
                 del holder[key]
