@@ -50,9 +50,9 @@ class Predictor:
         return self._task.predict(self._engine(), table)
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
-        """Scores the file's examples, or an evenly spread subset of `most`."""
+        """Scores the file's examples, or a seeded random subset of `most`."""
         examples = load_examples(self._package, Path(path))
-        return self._task.score(self._engine(), examples.batches(self._task.scoring_batch, most))
+        return self._task.evaluate(self._engine(), examples, most)
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""

@@ -95,6 +95,15 @@ class Task(ABC):
             row[self.target] = self.spec.labels[0]
         return self.examples(table_of([row] * 4, columns, strip=True))
 
+    def evaluate(
+        self, engine: Engine, examples: Examples, most: int | None = None, batch: int | None = None
+    ) -> Score:
+        """Scores by the job's metric. `most` takes a random subset, the same one each time."""
+        chosen = subset(examples, most)
+        score = self.score(engine, chosen.batches(batch or self.scoring_batch))
+        score.examples = len(chosen)
+        return score.by(self.spec.data.metric)
+
     @abstractmethod
     def examples(self, table: Table) -> Examples:
         """The rows that can be learned from. The others are counted in `skipped`."""
@@ -105,3 +114,11 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score: ...
+
+
+def subset(examples: Examples, most: int | None) -> Examples:
+    """Random, as every n-th example of a file with a pattern would all be alike."""
+    if not most or most >= len(examples):
+        return examples
+    chosen = np.sort(np.random.default_rng(0).choice(len(examples), most, replace=False))
+    return Examples(most, lambda indexes, random: examples.take(chosen[indexes], random))

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from edgefl_models.data import Columns, Table
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, Examples
+from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
-from edgefl_models.scores import Score
+from edgefl_models.scores import Metrics, Score, bootstrapped
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer
-from edgefl_models.tasks.logits import cross_entropy, log_softmax
+from edgefl_models.tasks.logits import log_softmax, losses
 from edgefl_models.tasks.pooled import PooledTask
 
 MAX_LABELS = 20_000
@@ -62,10 +62,30 @@ class Classify(PooledTask):
             yield {"prediction": self.spec.labels[best], "confidence": float(chances[best])}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
-        rows, right, loss = 0, 0, 0.0
+        parts = []
         for batch in batches:
-            logits = engine.run(GRAPH_FILE, batch)[0]
-            rows += len(logits)
-            right += int((logits.argmax(-1) == batch["target"]).sum())
-            loss += cross_entropy(logits, batch["target"])
-        return Score("accuracy", right / rows, True, {"loss": loss / rows})
+            logits, target = engine.run(GRAPH_FILE, batch)[0], batch["target"]
+            parts.append((target, logits.argmax(-1), losses(logits, target)))
+        true, given, loss = map(np.concatenate, zip(*parts, strict=True))
+
+        def measure(rows: Indexes) -> Metrics:
+            return _agreement(true[rows], given[rows]) | {"loss": float(loss[rows].mean())}
+
+        counts = np.bincount(true)
+        baselines = _agreement(true, np.full_like(true, counts.argmax()))
+        baselines["loss"] = float(-np.log(counts[true] / len(true)).mean())
+        score = bootstrapped(measure, len(true), baselines)
+        found = np.bincount(true, true == given)
+        score.recalls = {
+            self.spec.labels[each]: float(found[each] / counts[each]) for each in np.unique(true)
+        }
+        return score.by(self.spec.data.metric)
+
+
+def _agreement(true: Indexes, given: Indexes) -> Metrics:
+    """Macro F1 is the mean over the labels that either side has."""
+    size = max(true.max(), given.max()) + 1
+    right = np.bincount(true, true == given, size)
+    both = np.bincount(true, minlength=size) + np.bincount(given, minlength=size)
+    f1 = 2 * right[both > 0] / both[both > 0]
+    return {"accuracy": float(right.sum() / len(true)), "macro_f1": float(f1.mean())}

@@ -15,9 +15,14 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
+def losses(logits: NDArray[np.float32], targets: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Each row's cross-entropy, in nats."""
+    return -log_softmax(logits)[np.arange(len(targets)), targets].astype(np.float64)
+
+
 def cross_entropy(logits: NDArray[np.float32], targets: NDArray[np.int64]) -> float:
-    """Summed over the rows, in nats."""
-    return -float(log_softmax(logits)[np.arange(len(targets)), targets].sum(dtype=np.float64))
+    """Summed over the rows."""
+    return float(losses(logits, targets).sum())
 
 
 def language_score(loss: float, **others: float) -> Score:

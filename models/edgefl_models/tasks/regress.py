@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities.table import column_scaling
-from edgefl_models.scores import Score
+from edgefl_models.scores import Metrics, Score, bootstrapped
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer
 from edgefl_models.tasks.pooled import PooledTask
@@ -40,8 +41,16 @@ class Regress(PooledTask):
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         pairs = [(engine.run(GRAPH_FILE, batch)[0], batch["target"]) for batch in batches]
         predicted, true = np.concatenate(pairs, axis=1, dtype=np.float64)
-        varies = np.ptp(predicted) != 0 and np.ptp(true) != 0
-        pearson = float(np.corrcoef(predicted, true)[0, 1]) if varies else 0.0
-        errors = np.abs(predicted - true)
-        others = {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(errors.mean())}
-        return Score("pearson", pearson, True, others)
+        baselines = _closeness(np.full_like(true, true.mean()), true)
+        score = bootstrapped(lambda at: _closeness(predicted[at], true[at]), len(true), baselines)
+        return score.by(self.spec.data.metric)
+
+
+def _closeness(predicted: NDArray[np.float64], true: NDArray[np.float64]) -> Metrics:
+    varies = np.ptp(predicted) != 0 and np.ptp(true) != 0
+    errors = np.abs(predicted - true)
+    return {
+        "pearson": float(np.corrcoef(predicted, true)[0, 1]) if varies else 0.0,
+        "rmse": float(np.sqrt(np.mean(errors**2))),
+        "mae": float(errors.mean()),
+    }

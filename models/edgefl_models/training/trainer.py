@@ -108,7 +108,7 @@ class Trainer:
         task = self.package.task
         split = self.micro_batch < self.package.spec.train.batch
         size = min(self.micro_batch, task.scoring_batch) if split else task.scoring_batch
-        score = task.score(self.network, examples.batches(size, limit))
+        score = task.evaluate(self.network, examples, limit, size)
         counts = self.network.backbone.take_expert_counts()
         score.expert_shares = [[count / max(1, sum(layer)) for count in layer] for layer in counts]
         return score

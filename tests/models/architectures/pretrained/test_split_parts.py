@@ -15,6 +15,7 @@ from edgefl_models.package import load_examples
 from edgefl_models.serving import Predictor
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.settings import DataSettings, TrainSettings
+from edgefl_models.tasks.base import subset
 from edgefl_models.training.trainer import Trainer
 from split_scene import SplitScene
 
@@ -82,7 +83,7 @@ def test_a_cut_changes_neither_loss_nor_gradients_nor_score(model, cut):
     assert found.keys() == expected.keys()
     for name, gradient in expected.items():
         torch.testing.assert_close(found[name], gradient, atol=1e-5, rtol=0)
-    scores = [each.evaluate(weights, examples, limit=8).value for each in (whole, joined)]
+    scores = [each.evaluate(weights, subset(examples, 8)).value for each in (whole, joined)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-5)
 
 
@@ -131,7 +132,7 @@ def test_the_exported_parts_score_as_the_whole_model_does(model, cut, tmp_path):
         stages |= {part: LocalStage(sessions, placement, part) for part in placement.parts(side)}
         assert np.isfinite(Predictor(bundle).probe()).all()
 
-    score = package.task.score(Relay(placement, stages), examples.batches(3, 6))
+    score = package.task.evaluate(Relay(placement, stages), examples, 6, 3)
     whole = Trainer(package).evaluate(weights, examples, limit=6)
     assert score.value == pytest.approx(whole.value, abs=1e-4)
     with pytest.raises(EdgeflError, match="only a part"):
