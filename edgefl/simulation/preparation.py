@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     validation: Path | None
     test: Path
     shares: list[Share]
+    warnings: list[str]  # of the data's profile
 
     @property
     def files(self) -> dict[str, Path]:
@@ -125,7 +126,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if validation is None:
         # The test data is only plotted. It must not decide what is released.
         job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
-    prepared = Prepared(job, train, validation, test, shares)
+    prepared = Prepared(job, train, validation, test, shares, [])
     _prepare_byzantine_devices(prepared, note)
     return prepared
 
