@@ -1,10 +1,12 @@
 """Sends and receives whole messages: sealed by a channel, cut into chunks where needed."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from edgefl.transport.stalls import Stalls
 from edgefl.transport.transfers import Inbox, Outbox
 from edgefl.wire import chunks, topics
 from edgefl.wire.envelope import MAX_PACKET_BYTES
@@ -41,8 +43,10 @@ class Endpoint:
         self._inbox = inbox
         self._publish = publish
         self._on_progress = on_progress
+        self._stalls = Stalls()
 
     def send(self, recipient: str, message: Message) -> None:
+        self._stalls.on_sent(recipient, message, time.monotonic())
         self._emit(recipient, self._outbox.prepare(message, push=recipient == topics.EVERYONE))
 
     def receive(self, sender: str, packet: bytes) -> Message | None:
@@ -54,6 +58,10 @@ class Endpoint:
             if dropped.reply:
                 self._publish(sender, dropped.reply)
             return None
+
+    def stalled(self, now: float) -> dict[str, str]:
+        """For each party whose transfer makes no progress, a text. `now` is monotonic."""
+        return self._stalls.stalled(now)
 
     def count_drop(self, sender: str, dropped: Dropped) -> None:
         self.dropped[dropped.cause] += 1
@@ -74,17 +82,20 @@ class Endpoint:
             raise Dropped("oversized", f"a packet of {len(packet):,} bytes")
         if chunks.is_chunk(packet):
             whole = self._inbox.on_chunk(sender, packet)
+            self._stalls.on_chunk(sender)
             self._on_progress(sender)
             return whole
-        receipt = None
-        match message := self._channel.open(sender, packet):
+        receipt, message = None, self._channel.open(sender, packet)
+        self._stalls.on_received(sender, message, time.monotonic())
+        match message:
             case Manifest():
                 receipt = self._inbox.on_manifest(sender, message)
             case Poll():
                 receipt = self._inbox.on_poll(sender, message)
             case Receipt():
                 self._emit(sender, self._outbox.answer(message))
-                self._on_progress(sender)
+                if not self._stalls.asks_in_vain(sender):
+                    self._on_progress(sender)
             case _:
                 return message
         if receipt:

@@ -20,6 +20,8 @@ from edgefl.wire.keys import unpack
 from edgefl.wire.messages import CHUNKED, Manifest, Message, Poll, Receipt
 
 WINDOW = 4
+# After so many receipts that bring no chunk, each further one waits for a manifest.
+FRUITLESS_TURNS = 8
 TRANSFERS_PER_SENDER = 3
 OUTBOX_BYTES = 32 * 2**20
 OUTBOX_PARCELS = 32
@@ -70,6 +72,7 @@ class _Arrival:
     manifest: Manifest
     missing: set[int]
     turn: int = 0
+    turns_left: int = FRUITLESS_TURNS
 
     def receipt(self, window: int) -> Receipt:
         self.turn += 1
@@ -91,6 +94,7 @@ class Inbox:
             raise Dropped("misshapen", f"a {manifest.kind!r} does not come in chunks")
         transfer, arrivals = chunks.transfer_of(manifest), self._arrivals[sender]
         if transfer in arrivals:
+            arrivals[transfer].turns_left = max(1, arrivals[transfer].turns_left)
             # Chunks may still be on the link: ask only for a poll, which comes behind them.
             return arrivals[transfer].receipt(0)
         arrivals[transfer] = _Arrival(manifest, self._not_spooled(sender, manifest))
@@ -103,7 +107,10 @@ class Inbox:
 
     def on_poll(self, sender: str, poll: Poll) -> Receipt | None:
         arrival = self._arrivals[sender].get(poll.transfer)
-        return arrival.receipt(WINDOW) if arrival and arrival.turn == poll.turn else None
+        if not (arrival and arrival.turn == poll.turn and arrival.turns_left):
+            return None
+        arrival.turns_left -= 1
+        return arrival.receipt(WINDOW)
 
     def on_chunk(self, sender: str, chunk: bytes) -> Message | None:
         """Returns the message once its last chunk is in."""
@@ -117,6 +124,7 @@ class Inbox:
             raise Dropped("replayed", f"chunk {index} came before")
         self._spool.write(sender, transfer, index, chunk)
         arrival.missing.remove(index)
+        arrival.turns_left = FRUITLESS_TURNS
         return None if arrival.missing else self._assemble(sender, arrival.manifest)
 
     def _assemble(self, sender: str, manifest: Manifest) -> Message:
