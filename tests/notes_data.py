@@ -48,4 +48,11 @@ def write_notes_job(folder):
 
 
 def notes_job(folder, *settings):
-    return load_job(write_notes_job(folder), settings)
+    """A key that the changed job would ignore is an error, so it goes."""
+    job, changed = JOB, " ".join(settings)
+    if "-lm" in changed:
+        job = job.replace('target = "label"', "")
+    if "['x','y'" in changed:
+        job = job.replace("max_tokens = 24", "")
+    (path := write_notes_job(folder)).write_text(job)
+    return load_job(path, settings)

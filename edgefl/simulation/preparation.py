@@ -12,7 +12,8 @@ from edgefl.job.tables import RoundSettings
 from edgefl.simulation.byzantine import flip_labels
 from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.settings import SimulateSettings
-from edgefl_models.data import Share, guess_data, hold_out, partition
+from edgefl_models.data import Share, hold_out, partition, profile_data
+from edgefl_models.data.names import folded
 from edgefl_models.errors import EdgeflError
 
 DEMO_JOB = Path(__file__).with_name("demo.toml")
@@ -73,8 +74,9 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         test = test or digits_test
         note("The data is scikit-learn's handwritten digits.")
     given = job.data.settings()
-    data = guess_data(train, given)
-    if data != given:
+    profile = profile_data(train, given)
+    data, settings = profile.data, SimulateSettings.of(job)
+    if structs.replace(data, missing=given.missing) != given:
         inputs = list(data.inputs or ())
         shown = ", ".join(inputs if len(inputs) <= 8 else [*inputs[:3], "...", inputs[-1]])
         picked = [f"task {data.task}", f"inputs {shown}"]
@@ -84,19 +86,36 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
             if getattr(data, key)
         ]
         note(f"Picked from {train.name}: {'; '.join(picked)}. The model is {job.model.name}.")
+    # The column that says which device has a row is not left out.
+    owner = folded(settings.partition.partition("column:")[2])
+    for line in profile.left_out(but=owner):
+        note(line)
     whole = train
+    if data.time and not data.window and (test or validation):
+        raise EdgeflError(
+            "data.time orders windows, or chooses the rows to hold out, and this job has neither. "
+            "Remove it."
+        )
     if test is None and validation is None:
         (folder / "held-out").mkdir()
-        train, test = hold_out(train, data, folder / "held-out", job.seed)
+        subject = None if folded(profile.subject or "") == owner else profile.subject
+        train, test = hold_out(
+            train, data, folder / "held-out", job.seed, time=profile.time, subject=subject
+        )
         note(f"Without a test file, the score is on rows held out from {whole.name}.")
     elif test is None:
         test = validation
         note("Without a test file, the score is on the validation file.")
     assert test
     (folder / "shares").mkdir()
-    settings = SimulateSettings.of(job)
     shares = partition(
-        train, data, settings.partition, settings.devices, folder / "shares", job.seed
+        train,
+        data,
+        settings.partition,
+        settings.devices,
+        folder / "shares",
+        job.seed,
+        time=profile.time,
     )
     for key in ("min_devices", "quorum", "buffer"):
         if (needed := getattr(job.round, key) or 0) > len(shares):
@@ -126,7 +145,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if validation is None:
         # The test data is only plotted. It must not decide what is released.
         job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
-    prepared = Prepared(job, train, validation, test, shares, [])
+    prepared = Prepared(job, train, validation, test, shares, profile.warnings)
     _prepare_byzantine_devices(prepared, note)
     return prepared
 

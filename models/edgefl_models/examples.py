@@ -11,6 +11,7 @@ Indexes = NDArray[np.intp]
 Batch = dict[str, NDArray[Any]]  # the first axis of each array counts rows
 
 TOO_FEW_FOR_A_WINDOW = "too few rows for a window"
+FAR_OUT = "number far from all others"
 NO_TARGET = -100  # in a batch's "target": a position that the loss leaves out
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 
-from edgefl_models.data.header import TableHeader
+from edgefl_models.data.header import ANNOTATION, TableHeader
 from edgefl_models.data.lines import (
     HALF_WRITTEN,
     MAX_ROW_CHARACTERS,
@@ -34,7 +34,10 @@ class Delimited:
         self.names = header.names
         self.delimiter = header.delimiter
         self._file = file
-        self._header_line = header.line
+        self.unit_rows = header.unit_rows
+        self._header_line = header.line + header.unit_rows
+        # A restarted logger writes these again too.
+        self._units = set(file.head(self._header_line)[header.line :]) if self.unit_rows else ()
         self._named = max(position for position, name in enumerate(self.names, 1) if name)
         self._blocks = file.blocks()
         self._waiting: deque[tuple[int, str]] = deque()
@@ -68,6 +71,7 @@ class Delimited:
             and all(map(str.strip, lines, repeat(self.delimiter + " \t\xa0")))
             and not all(map(block.casefold().__contains__, self._header_words))
             and not is_damaged(block)
+            and not (self._units and any(line in self._units for line in lines))
         )
 
     def _rows(self, limit: int) -> Iterator[tuple[int, list[str]]]:
@@ -75,7 +79,7 @@ class Delimited:
             if not self._waiting:
                 return
             number, line = self._waiting.popleft()
-            if number <= self._header_line:
+            if number <= self._header_line or line in self._units or ANNOTATION.match(line):
                 continue
             try:
                 check_intact(line := line.removeprefix("\ufeff"))  # joined files keep theirs

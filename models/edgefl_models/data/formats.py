@@ -1,12 +1,13 @@
 """Which files a path stands for, and the format of each."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from edgefl_models.data.delimited import Delimited
-from edgefl_models.data.header import SAMPLE_LINES, find_header, lacks_header
+from edgefl_models.data.header import SAMPLE_LINES, TableHeader, find_header, lacks_header
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, RowBlock, Source, check_intact
 from edgefl_models.data.names import folded
@@ -23,13 +24,24 @@ _FORMATS: dict[str, Format] = {
     ".json": "json-lines",
 }
 _READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt")
-_TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip")
-_NOT_DATA = re.compile(r"(\.|~\$|__MACOSX$|(readme|license|licence)(\.txt)?$)", re.IGNORECASE)
+# In a folder, these may as well hold settings or messages.
+_READ_IF_TABLES = (".json", ".dat", ".log")
+_TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".zip", ".tar", ".bz2", ".xz")
+_ROTATED = re.compile(r"([.-]\d[\d_-]*)?(\.gz)?$")
+_NOT_DATA = re.compile(
+    r"\.|~\$|__MACOSX$|(readme|license|licence)(\.txt|\.md)?$|.*\.(old|bak|tmp|lock)$",
+    re.IGNORECASE,
+)
+
+
+def _suffix(path: Path) -> str:
+    """It is ".csv" also for the older parts of a log: log.csv.1 and log.csv.2.gz."""
+    return Path(_ROTATED.sub("", path.name.lower(), count=1)).suffix
 
 
 def _format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     """Loggers and spreadsheets also put tables in .txt files, so there the content decides."""
-    if known := _FORMATS.get(path.suffix.lower()):
+    if known := _FORMATS.get(_suffix(path)):
         return known
     lines = DataFile(path).head(SAMPLE_LINES)
     if re.match(r'\s*\{\s*"', "".join(lines)):
@@ -71,18 +83,49 @@ def data_files(path: Path, wanted: Collection[str]) -> dict[Path, Format]:
         raise EdgeflError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     if not path.is_file():
         raise EdgeflError(f"{path} is a pipe or a device. Save the data to a file first.")
-    if path.suffix.lower() in _TO_CONVERT:
+    if _suffix(path) in _TO_CONVERT:
         raise EdgeflError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
     return {path: _format_of(path, wanted)}
 
 
-def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
-    files = [
+def _visible(folder: Path) -> list[Path]:
+    """An archive beside its unpacked copy would give each row twice."""
+    return [
         file
         for file in sorted(folder.rglob("*"), key=lambda file: (_natural_order(file), file))
-        if file.suffix.lower() in _READ_IN_FOLDERS
-        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+        if not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
         and file.is_file()
+        and not (file.suffix.lower() == ".gz" and file.with_suffix("").exists())
+    ]
+
+
+def passed_over(path: Path, wanted: Collection[str]) -> list[Path]:
+    """A folder's files that are not read, though they are neither hidden nor empty."""
+    if not path.is_dir():
+        return []
+    read = data_files(path, wanted)
+    return [file for file in _visible(path) if file not in read and file.stat().st_size]
+
+
+def _has_columns(path: Path, wanted: Collection[str]) -> bool:
+    try:
+        kind = _format_of(path, wanted)
+        source = None if kind == "plain" else open_source(DataFile(path), kind, wanted)
+    except EdgeflError:
+        return False
+    return source is not None and set(map(folded, wanted)) <= set(map(folded, source.names))
+
+
+def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
+    visible = _visible(folder)
+    sure = {file for file in visible if _suffix(file) in _READ_IN_FOLDERS}
+    files = [
+        file
+        for file in visible
+        if file in sure
+        or (
+            _suffix(file) in _READ_IF_TABLES and (wanted or not sure) and _has_columns(file, wanted)
+        )
     ]
     if not files:
         raise EdgeflError(
@@ -91,7 +134,7 @@ def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
     files = [file for file in files if file.stat().st_size] or files
     tables = {file: kind for file in files if (kind := _format_of(file, wanted)) != "plain"}
     # Among .txt files of prose, a few may look like tables.
-    may_be_prose = set(wanted) <= {"text"} and all(file.suffix.lower() == ".txt" for file in files)
+    may_be_prose = set(wanted) <= {"text"} and all(_suffix(file) == ".txt" for file in files)
     if not tables or (may_be_prose and 2 * len(tables) <= len(files)):
         return dict.fromkeys(files, "plain")
     return dict(tables)
@@ -112,8 +155,8 @@ def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> S
 def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None:
     lines = file.head(SAMPLE_LINES)
     header = find_header(lines, wanted)
-    if header is None and len(lines) == SAMPLE_LINES:
-        raise EdgeflError(f"{file.path} starts with {SAMPLE_LINES} blank lines. Remove them.")
+    if len(lines) == SAMPLE_LINES and not (header and header.has(wanted) and len(header.names) > 1):
+        _refuse_late_header(file, header, wanted)
     if header is None:
         return None
     try:
@@ -124,6 +167,41 @@ def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None
     if not names_one and lacks_header(header):
         raise file.error(header.line, "this is data, not a header. Add a line of column names.")
     return Delimited(file, header)
+
+
+def _refuse_late_header(file: DataFile, found: TableHeader | None, wanted: Collection[str]) -> None:
+    """Looks further down, only to name the cause."""
+    advice = f"The header must be within the first {SAMPLE_LINES} lines. Remove those above it."
+    if found is None:
+        raise EdgeflError(f"{file.path} starts with {SAMPLE_LINES} blank lines. {advice}")
+    if wanted and found.has(wanted):
+        return
+    later = find_header(file.head(10 * SAMPLE_LINES)[SAMPLE_LINES:], wanted)
+    if not later or len(later.names) < 2:
+        return
+    if later.has(wanted) if wanted else later.looks_named and later.regularity > 0.5:
+        raise file.error(SAMPLE_LINES + later.line, f"this looks like the header. {advice}")
+
+
+def refuse_table_as_text(path: Path) -> None:
+    """For plain text that nobody has called so: rows of numbers teach no language model."""
+    file = DataFile(next(iter(data_files(path, ()))))
+    lines = [line.strip() for line in file.head(SAMPLE_LINES) if line.strip()]
+    rows = [re.split(r"\s*[,;|\t]\s*|\s+", line, maxsplit=MAX_COLUMNS) for line in lines]
+    widths = Counter(map(len, rows))
+    width = max(widths, key=widths.__getitem__, default=0)
+    numeric = sum(len(row) == width and 2 * sum(map(is_number, row)) >= width for row in rows)
+    if width < 2 or numeric < max(3, 0.8 * len(rows)):
+        return
+    if (header := find_header(lines)) and len(header.names) > 1:
+        cause = "this is data, not a header. Add a line of column names."
+    elif any(map(is_number, rows[0])):
+        cause = (
+            "this is a table without column names. Add a line of them, and commas between cells."
+        )
+    else:
+        cause = "this table has spaces between its cells. Put commas or tabs there."
+    raise EdgeflError(f'{file.path}: {cause} If it is text, set data.task = "causal-lm".')
 
 
 class PlainText:

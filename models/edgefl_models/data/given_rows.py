@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
-from edgefl_models.data.numbers import LARGEST
+from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
+from edgefl_models.data.times import seconds
 from edgefl_models.errors import EdgeflError
 
 
@@ -16,12 +18,29 @@ class _Numbered(Places):
         return f"Row {row + 1}"
 
 
+def flattened(row: Mapping[str, object], depth: int = MAX_DEPTH) -> dict[str, object]:
+    """The row, and each key of a dict inside it as "dict.key"."""
+    inner = {
+        f"{name}.{key}": cell
+        for name, value in row.items()
+        if depth and isinstance(value, Mapping)
+        for key, cell in flattened(value, depth - 1).items()
+    }
+    return {**inner, **row}
+
+
 def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: bool) -> Table:
+    if any("." in name for name in (*columns.text, *columns.numbers, columns.time or "")):
+        rows = [flattened(row) if isinstance(row, Mapping) else row for row in rows]
+
     def cells(name: str) -> list[object]:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping) or name not in row:
                 raise EdgeflError(f'Row {number} has no "{name}". Give each row as a dict with it.')
-        return [row[name] for row in rows]
+        found = [row[name] for row in rows]
+        if columns.missing:
+            return [None if str(cell).strip() in columns.missing else cell for cell in found]
+        return found
 
     text = {
         name: _text_column(cells(name), name, strip)
@@ -32,7 +51,10 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
         name: np.array([_number(*each, name) for each in enumerate(cells(name), 1)], np.float32)
         for name in columns.numbers
     }
-    return Table(len(rows), text, numbers, {}, _Numbered())
+    for values in numbers.values() if columns.missing else ():
+        values[np.isin(values, missing_numbers(columns.missing))] = math.nan
+    times = np.array([seconds(str(r.get(columns.time))) for r in rows]) if columns.time else None
+    return Table(len(rows), text, numbers, {}, _Numbered(), times=times)
 
 
 def _text_column(cells: list[object], name: str, strip: bool) -> TextColumn:
@@ -53,7 +75,7 @@ def _text(row: int, cell: object, name: str) -> str:
 
 
 def _number(row: int, cell: object, name: str) -> float:
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+    if cell is None or (isinstance(cell, str) and cell.strip().lower() in EMPTY_WORDS):
         return math.nan
     try:
         value = float(cell)  # type: ignore[arg-type]

@@ -3,21 +3,24 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import mean
 from typing import Literal, Protocol
 
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.data.names import ColumnNames, folded, listed
-from edgefl_models.data.reading import first_rows, is_plain_text, kind_of, read_table
-from edgefl_models.data.table import TextColumn
+from edgefl_models.data import survey
+from edgefl_models.data.formats import refuse_table_as_text
+from edgefl_models.data.names import folded
+from edgefl_models.data.numbers import EMPTY_WORDS, value_of
+from edgefl_models.data.reading import is_plain_text, kind_of, read_table
+from edgefl_models.data.survey import Survey
 from edgefl_models.errors import EdgeflError
 from edgefl_models.plugins import Registry
 from edgefl_models.settings import DataSettings
 
 WINDOW = 128
 
+_MAX_CLASSES = 20  # more whole numbers than this are amounts, unless something says otherwise
 _LANGUAGE_MODELS = ("masked-lm", "causal-lm")
 _TARGETS = ("label", "target", "class", "category", "intent", "activity", "y", "output", "score")
 _TEXTS = (
@@ -28,12 +31,8 @@ _TEXTS = (
     ("source",),
 )
 _RECORDINGS = ("recording", "session", "trial", "run")
-# These tell rows apart, and a model that leans on them learns nothing.
-_BOOKKEEPING = re.compile(
-    r"(.*_)?(id|index|idx|time|timestamp|date|datetime)|time(stamp)?_.*|unnamed.*"
-    r"|row|subject|user|device|recording|session|trial"
-)
-
+_CODE_NAME = re.compile(r"(.*_)?(code|class|category|type|kind|state|status|label|mode)")
+_READING_NAME = re.compile(r"_?(value|val|reading)")
 
 Cells = Literal["text", "number", "path"]
 
@@ -58,103 +57,129 @@ def input_cells(data: DataSettings, kinds: Mapping[str, str]) -> Cells:
     return "number" if data.window or len(numeric) > 2 or all(numeric) else "text"
 
 
-class _Columns:
-    def __init__(self, path: Path, named: list[str]) -> None:
-        self.path = path
-        self._named = named
-        self.cells = first_rows(path, named)
-        self.names = list(self.cells)
-        self._header = ColumnNames(path, self.names)
-        self.taken = {self.spelled(name) for name in named}
-
-    def read(self, name: str) -> TextColumn:
-        return read_table(self.path, text=[name], unread=self._named).text[name]
-
-    def spelled(self, name: str) -> str:
-        return self.names[self._header.position(name)]
-
-    def find(self, *names: str) -> tuple[str, ...]:
-        """All of these columns as the file spells them, or none."""
-        return tuple(map(self.spelled, names)) if all(n in self._header for n in names) else ()
-
-    def free(self) -> list[str]:
-        unused = [name for name in self.names if name not in self.taken and self.cells[name]]
-        return [name for name in unused if not _BOOKKEEPING.fullmatch(folded(name))]
-
-    def is_numeric(self, name: str) -> bool:
-        return kind_of(self.cells[self.spelled(name)]) == "number"
-
-    def is_prose(self, name: str) -> bool:
-        cells = self.cells[self.spelled(name)]
-        if self.is_numeric(name) or 2 * len(set(cells)) <= len(cells):
-            return False
-        # Chinese, Japanese and Thai have no spaces between their words.
-        words = mean(len(cell.split()) + len(re.findall("[\u0e00-\u9fff]", cell)) for cell in cells)
-        return words >= 2 and mean(sum(map(str.isalpha, cell)) / len(cell) for cell in cells) > 0.4
-
-    def cannot_choose(self, key: str) -> EdgeflError:
-        return EdgeflError(
-            f"{self.path}: cannot tell which of the columns {listed(self.names)} to use as "
-            f"the {key}. Set data.{key} in the job."
-        )
-
-
-def _target(columns: _Columns, data: DataSettings) -> str | None:
+def _target(columns: Survey, data: DataSettings) -> str | None:
     free = columns.free()
-    by_name = {folded(name): name for name in free}
+    usual = [n for n in columns.unused() if folded(n) in _TARGETS and columns.cells[n]]
+    by_name = {folded(name): name for name in columns.unused() if name in (*free, *usual)}
     if data.task == "regress":
         by_name = {key: name for key, name in by_name.items() if columns.is_numeric(name)}
     # Beside x and other columns, a numeric y is a coordinate.
-    if {"x", "y"} < by_name.keys() and columns.is_numeric(by_name["y"]):
+    if (
+        "y" in by_name
+        and columns.find("x")
+        and by_name.keys() - {"x", "y"}
+        and columns.is_numeric(by_name["y"])
+    ):
         del by_name["y"]
     for key in _TARGETS:
+        columns.refuse_lists(key)
         if key in by_name:
             return by_name[key]
-        if (found := columns.find(key)) and not columns.cells[found[0]]:
+        if (found := columns.find(key)) and columns.reason(found[0]) == survey.EMPTY:
             raise EdgeflError(
-                f'{columns.path}: column "{found[0]}" is empty in the first rows. '
+                f'{columns.path}: column "{found[0]}" is empty. '
                 "Fill it in, or set data.target in the job."
             )
-    if len(free) + len(data.inputs or ()) < 2 or not by_name:
+    if len(free) + len(data.inputs or _counters(columns)) < 2 or not by_name:
         return None
     labels = [name for name in free if not columns.is_numeric(name) and not columns.is_prose(name)]
     if data.task in (None, "classify") and labels:
+        last = free[-1]
+        cells = columns.cells[last]
+        if columns.is_numeric(last) and 4 * len(set(cells)) <= min(len(cells), 4 * _MAX_CLASSES):
+            raise columns.cannot_choose("target", f': "{labels[-1]}" or "{last}"')
         return labels[-1]
     short = [name for name in by_name.values() if not columns.is_prose(name)]
     return (short if short and data.task != "seq2seq" else list(by_name.values()))[-1]
 
 
-def _task(columns: _Columns, target: str) -> str:
+def _task(columns: Survey, target: str) -> str:
     labels = columns.read(target)
     if not columns.is_numeric(target):
         mostly_distinct = 2 * len(labels.values) > len(labels)
         return "seq2seq" if mostly_distinct and columns.is_prose(target) else "classify"
-    values = [value for value in labels.values if value]
+    values = [value for value in labels.values if value.lower() not in EMPTY_WORDS]
     if kind_of(values) == "text" or any(re.fullmatch(r"0\d+", value) for value in values):
         return "classify"
     whole = all(re.fullmatch(r"[+-]?\d+([.,]0)?|\D+", value) for value in values)
     named = folded(target) in ("label", "class", "category", "intent")
-    limit = max(2, min(1000 if named and whole else 20, len(labels) // 2))
-    return "classify" if len(values) <= limit and (whole or named) else "regress"
+    coded = whole and (named or _CODE_NAME.fullmatch(folded(target)))
+    limit = max(2, min(1000 if coded else _MAX_CLASSES, len(labels) // 2))
+    if len(values) <= limit and (whole or named):
+        return "classify"
+    if whole and 5 * len(values) <= len(labels) and _are_scattered(values):
+        raise EdgeflError(
+            f'{columns.path}: the {len(values):,} whole numbers in "{target}" may be codes or '
+            'amounts. Set data.task to "classify" or "regress".'
+        )
+    return "regress"
 
 
-def _inputs(columns: _Columns, task: str, data: DataSettings) -> tuple[str, ...]:
+def _are_scattered(cells: list[str]) -> bool:
+    """Amounts that come again and again fill their range, in steps of one size."""
+    values = np.array(list(map(value_of, cells)))
+    steps = np.diff(np.unique(values[np.abs(values) < 2**53]).astype(np.int64))
+    return len(steps) > 1 and bool(np.median(steps) > 2 * np.gcd.reduce(steps))
+
+
+def _counters(columns: Survey) -> list[str]:
+    return [name for name in columns.unused() if columns.reason(name) == survey.COUNTER]
+
+
+def _refuse_series_as_rows(columns: Survey, target: str) -> None:
+    """A row for each sensor and time would teach which sensor a number came from."""
+    others = [*columns.free(), target]
+    numeric = [name for name in others if columns.is_numeric(name)]
+    clocks = [name for name in columns.unused() if columns.reason(name) == survey.TIME]
+    if len(numeric) != 1 or not clocks or folded(target) in _TARGETS:
+        return
+    for name in (name for name in others if name not in numeric):
+        codes, times = columns.read(name).codes, columns.read(clocks[0]).codes
+        if _READING_NAME.fullmatch(folded(numeric[0])) or survey.parts_times(codes, times):
+            raise EdgeflError(
+                f'{columns.path} has a row for each series and time, with the series in "{name}". '
+                "Give each series a column of its own, or set data.inputs and data.target."
+            )
+
+
+def _inputs(columns: Survey, task: str, data: DataSettings) -> tuple[str, ...]:
     free, modality = columns.free(), named_modality(data)
+    for name in columns.lists:
+        columns.refuse_lists(name)
+    if data.target and task in ("classify", "regress"):
+        copies = columns.copies(free, data.target, task == "classify")
+        for name in copies if len(copies) < len(free) else ():
+            columns.leave_out(name, survey.COPY)
+    # Where there is nothing else, the target is a curve over these.
+    free = columns.free() or _counters(columns)
     numeric = tuple(name for name in free if columns.is_numeric(name))
     if modality.cells != "number" if modality else data.window is None:
         for names in _TEXTS:
-            if (found := columns.find(*names)) and set(found) <= set(free) - set(numeric):
+            found = columns.find(*names)
+            if (
+                found
+                and set(found) <= set(columns.unused())
+                and all(columns.cells[name] and not columns.is_numeric(name) for name in found)
+            ):
                 return found if task in ("classify", "regress") else found[:1]
         texts = [name for name in free if name not in numeric]
         prose = [name for name in texts if columns.is_prose(name)]
         if task not in ("classify", "regress"):
             return tuple(prose or texts)[:1]
+        if not modality and (
+            len(prose) > 2 or (len(numeric) > 1 if prose else len(texts) > 1 and not numeric)
+        ):
+            raise columns.cannot_choose("inputs", ", as a model reads numbers or up to two texts")
         if prose or not numeric or modality:
             return tuple(prose[:2] or texts[:1])
+    for name in free:
+        # Windows may take one as their group, and a long recording's name is no input.
+        if name not in numeric and not data.window and folded(name) not in _RECORDINGS:
+            raise columns.category_beside_numbers(name)
     return numeric
 
 
-def _with_encoded_input(columns: _Columns, data: DataSettings) -> DataSettings:
+def _with_encoded_input(columns: Survey, data: DataSettings) -> DataSettings:
     """Cells that a plugin parses could pass for labels, but they differ from row to row."""
     modality = named_modality(data)
     if data.inputs or not modality or modality.cells == "number" or modality.reads_tokens:
@@ -165,7 +190,7 @@ def _with_encoded_input(columns: _Columns, data: DataSettings) -> DataSettings:
     return replace(data, inputs=(chosen,))
 
 
-def _with_windows(columns: _Columns, data: DataSettings) -> DataSettings:
+def _with_windows(columns: Survey, data: DataSettings) -> DataSettings:
     """Numbers that come in long recordings are sensor readings."""
     recordings = [found[0] for name in _RECORDINGS if (found := columns.find(name))]
     group = data.group or next(iter(recordings), None)
@@ -176,16 +201,18 @@ def _with_windows(columns: _Columns, data: DataSettings) -> DataSettings:
     return replace(data, window=WINDOW, group=group) if len(codes) >= 2 * WINDOW * runs else data
 
 
-def _question_answering(columns: _Columns, data: DataSettings) -> DataSettings:
+def _question_answering(columns: Survey, data: DataSettings) -> DataSettings:
     inputs = data.inputs or columns.find("question", "context")
     target = data.target or next(iter(columns.find("answer")), None)
     if not inputs or not target:
         raise columns.cannot_choose("target" if inputs else "inputs")
+    columns.taken.update(map(columns.spelled, (*inputs, target)))
     return replace(data, task="span-qa", inputs=inputs, target=target)
 
 
 def named_columns(data: DataSettings) -> list[str]:
-    return [name for name in (*(data.inputs or ()), data.target, data.group) if name]
+    names = (*(data.inputs or ()), data.target, data.group, data.time)
+    return list(dict.fromkeys(name for name in names if name))
 
 
 def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
@@ -198,8 +225,14 @@ def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
                 f'{path} is plain text, but the task "{data.task}" needs columns. '
                 "Give a CSV or JSON Lines file, or choose causal-lm or masked-lm."
             )
+        if data.task is None:
+            refuse_table_as_text(path)
         return replace(data, task=data.task or "causal-lm", inputs=data.inputs or ("text",))
-    columns = _Columns(path, named)
+    return guess_from(Survey(path, named), data)
+
+
+def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
+    path, named = columns.path, named_columns(data)
     if not any(columns.cells.values()):
         read_table(path, text=named)
         raise EdgeflError(f"{path} has a header but no rows. Add some.")
@@ -214,10 +247,15 @@ def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
             raise columns.cannot_choose("target")
     if target:
         columns.taken.add(columns.spelled(target))
+        if not data.target and not data.inputs:
+            _refuse_series_as_rows(columns, target)
     task = data.task or ("classify" if data.labels else None)
     task = task or (_task(columns, target) if target else "causal-lm")
-    inputs = data.inputs or _inputs(columns, task, data)
+    inputs = data.inputs or _inputs(columns, task, replace(data, target=target))
     if not inputs:
         raise columns.cannot_choose("inputs")
     guessed = replace(data, task=task, inputs=inputs, target=target)
-    return guessed if data.inputs or data.modality else _with_windows(columns, guessed)
+    if not data.inputs and not data.modality:
+        guessed = _with_windows(columns, guessed)
+    columns.taken.update(map(columns.spelled, named_columns(guessed)))
+    return guessed

@@ -4,16 +4,20 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from edgefl_models.data.lines import MAX_COLUMNS, MAX_ROW_CHARACTERS
-from edgefl_models.data.names import folded
-from edgefl_models.data.numbers import is_number
+from edgefl_models.data.names import COUNTER_NAME, folded
+from edgefl_models.data.numbers import EMPTY_WORDS, is_number
+from edgefl_models.data.times import is_time
 
 SAMPLE_LINES = 300
 # Stands in for the delimiter of a table with one column, whose cells may hold commas.
 NO_DELIMITER = "\x1f"
+
+# The lines that InfluxDB and Campbell loggers write above a header, as wide as it is.
+ANNOTATION = re.compile(r'"?(#(group|datatype|default)|TOA5)"?[,;\t]')
 
 _DELIMITERS = "\t;,|"
 _USUAL_NAMES = {"text", "sentence", "source", "label", "intent", "target", "score"}
@@ -30,6 +34,7 @@ class TableHeader(NamedTuple):
     names: list[str]
     regularity: float = 1.0
     recurs: bool = False
+    unit_rows: int = 0  # lines right below it that describe the columns
 
     def has(self, wanted: Collection[str]) -> bool:
         return set(map(folded, wanted)) <= set(map(folded, self.names))
@@ -132,6 +137,47 @@ def _by_shape(lines: list[str], delimiter: str) -> TableHeader | None:
 
 def find_header(lines: list[str], wanted: Collection[str] = ()) -> TableHeader | None:
     """None if every line is blank."""
+    lines = ["" if ANNOTATION.match(line) else line for line in lines]
+    header = _header_row(lines, wanted)
+    if header is None or header.delimiter == NO_DELIMITER:
+        return header
+    below = [row for row in _rows(lines, header.delimiter) if row.line > header.line]
+    if _has_row_names(header, below, quoted=lines[header.line - 1].startswith('"')):
+        return header._replace(names=["", *header.names], regularity=1.0)
+    units = list(takewhile(lambda row: _holds_units(row, below), below[:3]))
+    return header._replace(unit_rows=units[-1].line - header.line) if units else header
+
+
+def _has_row_names(header: TableHeader, below: list[TableHeader], quoted: bool) -> bool:
+    """R gives each row a name, and that column no heading."""
+    first = [row.names[0] for row in below]
+    width = len(header.names) + 1
+    # Under a heading for the numbers, the further cell comes from a stray delimiter.
+    counts = all(map(str.isdigit, first)) and not COUNTER_NAME.fullmatch(folded(header.names[0]))
+    return (
+        len(set(first)) == len(first) > 2
+        and (quoted or (counts and first[:3] == ["1", "2", "3"]))
+        and all(len(row.names) == width for row in below[:-1])
+        and any(_width(row) == width for row in below)
+    )
+
+
+def _holds_units(row: TableHeader, rows: list[TableHeader]) -> bool:
+    """Whether it has only words that no row repeats, and some stand over columns of numbers."""
+    if any(is_number(cell) or is_time(cell) for cell in row.names):
+        return False
+    columns = [(name, cells[2:]) for name, cells in _columns_below(row, rows) if name]
+    over_numbers = [
+        name
+        for name, cells in columns
+        if name.lower() not in EMPTY_WORDS and 2 * sum(map(is_number, cells)) > len(cells)
+    ]
+    is_plain = len(over_numbers) > 1 or len(over_numbers) == len(columns) > 0
+    is_bracketed = any(name[0] in "[(" for name in over_numbers)
+    return (is_plain or is_bracketed) and not any(name in cells for name, cells in columns)
+
+
+def _header_row(lines: list[str], wanted: Collection[str]) -> TableHeader | None:
     named = _naming(lines, wanted) if wanted else None
     if named and len(named.names) > 1:
         return named

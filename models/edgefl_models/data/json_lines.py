@@ -16,6 +16,9 @@ from edgefl_models.data.lines import (
 from edgefl_models.data.names import folded
 
 KEY_LINES = 1000
+MAX_DEPTH = 8
+
+Pairs = tuple[tuple[str, object], ...]
 
 # Objects stay tuples of pairs, to show repeated keys. Numbers stay as they are written.
 _decode = json.JSONDecoder(
@@ -25,7 +28,7 @@ _folded = lru_cache(maxsize=1024)(folded)
 _WORDS = {None: "", True: "true", False: "false"}
 
 
-def _pairs(line: str) -> tuple[tuple[str, object], ...]:
+def _pairs(line: str) -> Pairs:
     check_intact(line := line.removeprefix("\ufeff"))  # joined files keep theirs
     advice = "Write one whole JSON object on each line."
     if line.lstrip().startswith("["):
@@ -42,13 +45,21 @@ def _pairs(line: str) -> tuple[tuple[str, object], ...]:
     return value
 
 
+def _flattened(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """An object comes as itself, and then each of its keys as "object.key"."""
+    for key, value in pairs:
+        yield prefix + key, value
+        if isinstance(value, tuple) and prefix.count(".") < MAX_DEPTH:
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
 def _cell(key: str, value: object) -> str:
     if isinstance(value, str):
         check_intact(value)
         return value.replace("\r\n", "\n")
     if value is None or isinstance(value, bool):
         return _WORDS[value]
-    message = f"{shown(key)} holds a list or an object. Give each value a key of its own."
+    message = f"{shown(key)} holds a list or an object. Name a key that holds one value."
     raise BadRow("nested value", message)
 
 
@@ -59,7 +70,9 @@ class JsonLines:
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
-        self.nested: set[str] = set()
+        self.lists: set[str] = set()
+        self.objects: set[str] = set()
+        self.nested: set[str] = set()  # the keys that stand inside an object
         spellings: dict[str, list[str]] = {}
         lines = {
             number: line for number, line in enumerate(file.head(KEY_LINES), 1) if line.strip()
@@ -67,9 +80,12 @@ class JsonLines:
         for line in lines.values():
             with suppress(BadRow):
                 keys: dict[str, list[str]] = {}
-                for key, value in dict(_pairs(line)).items():
+                outer = dict(pairs := _pairs(line))
+                for key, value in dict(_flattened(pairs)).items():
                     keys.setdefault(_folded(key), []).append(key)
                     if isinstance(value, list | tuple):
+                        (self.lists if isinstance(value, list) else self.objects).add(key)
+                    if key not in outer:
                         self.nested.add(key)
                 spellings.update({key: keys[key] for key in keys if key not in spellings})
         self.names = [name for alike in spellings.values() for name in alike]
@@ -101,7 +117,7 @@ class JsonLines:
 
     def _row(self, line: str, wanted: set[str]) -> dict[str, str]:
         row: dict[str, str] = {}
-        for key, value in _pairs(line):
+        for key, value in _flattened(_pairs(line)):
             name = key if key in wanted else self._unique.get(_folded(key))
             if name in row:
                 raise BadRow("repeated key", f"the key {shown(key)} appears twice. Remove one.")

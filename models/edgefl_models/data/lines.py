@@ -1,6 +1,8 @@
 """One file's lines, in blocks, and what becomes of those that cannot be read."""
 
+import gzip
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -97,8 +99,9 @@ class DataFile:
     def blocks(self) -> Iterator[tuple[int, str]]:
         """Whole lines, without the last one's end, and the first one's number."""
         line = 1
+        opened = gzip.open if self.path.suffix.lower() == ".gz" else open
         try:
-            with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            with opened(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
                 while block := file.read(BLOCK_CHARACTERS):
                     if block[-1] != "\n":
                         block += (rest := file.readline(MAX_ROW_CHARACTERS))
@@ -113,6 +116,9 @@ class DataFile:
                         return
                     yield line, block[:-1]
                     line += block.count("\n")
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            advice = "Copy it again, or remove it."
+            self.reject(line, BadRow("damaged archive", f"the archive is damaged. {advice}"))
         except OSError as error:
             raise EdgeflError(
                 f"{self.path} cannot be read: {error.strerror}. Check its path and permissions."

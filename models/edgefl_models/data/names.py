@@ -10,6 +10,8 @@ from pathlib import Path
 from edgefl_models.data.lines import shown
 from edgefl_models.errors import EdgeflError
 
+COUNTER_NAME = re.compile(r"id|index|idx|row|no\.?|nr|#|record|unnamed.*")
+
 
 def folded(name: str) -> str:
     # NumPy and many loggers write the header as a comment.

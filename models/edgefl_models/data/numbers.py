@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,15 +11,21 @@ from numpy.typing import NDArray
 from edgefl_models.data.lines import BadRow, shown
 
 LARGEST = float(np.finfo(np.float32).max)
+FAR_SPREADS = 1e6
+EMPTY_WORDS = frozenset(("", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-"))
+TRUTH_VALUES = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?!\2)([.,]\d+)?")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 
 
 def _canonical(cell: str) -> str | None:
-    cell = cell.strip().replace("\u2212", "-")
-    if not cell or cell.lower() in ("nan", "-nan"):
+    # Some loggers end each row with a semicolon, whatever stands between its cells.
+    cell = cell.strip().removesuffix(";").replace("\u2212", "-").lower()
+    if cell in EMPTY_WORDS:
         return "nan"
+    if cell in TRUTH_VALUES:
+        return TRUTH_VALUES[cell]
     if _PLAIN.fullmatch(cell):
         return cell.replace(",", ".")
     if grouped := _GROUPED.fullmatch(cell):
@@ -28,18 +34,43 @@ def _canonical(cell: str) -> str | None:
 
 
 def is_number(cell: str) -> bool:
-    return _canonical(cell) not in (None, "nan")
+    """Whether it is written in digits."""
+    return _canonical(cell) not in (None, "nan") and any(map(str.isdigit, cell))
+
+
+def value_of(cell: str) -> float:
+    """In full precision, with either mark as the decimal one. NaN if it is no number."""
+    return float(_canonical(cell) or "nan")
+
+
+def missing_numbers(missing: Collection[str]) -> NDArray[np.float32]:
+    """A code such as -9999 is missing however it is written."""
+    values = [value_of(code) for code in missing if is_number(code)]
+    return np.array([value for value in values if abs(value) <= LARGEST], np.float32)
+
+
+def far_out(values: NDArray[np.floating]) -> NDArray[np.bool_]:
+    """Which lie so far from all the others that no measurement gives them."""
+    distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)
+    edge = max(1, len(distinct) // 20)
+    if len(inner := distinct[edge:-edge]) < 2:
+        return np.zeros(len(values), bool)
+    return np.abs(values - np.median(inner)) > FAR_SPREADS * np.ptp(inner)
 
 
 def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None:
     """The mark that most of these cells show, or None while none has either."""
     sure = {".": 0, ",": 0}
     unsure = {".": 0, ",": 0}
+    among_whole = False
     for column in columns:
         if "." not in (joined := "".join(column)) and "," not in joined:
             continue
-        for cell in filter(is_number, column):
-            if either := _EITHER_WAY.fullmatch(cell.strip()):
+        numbers = [cell.strip().removesuffix(";") for cell in column if is_number(cell)]
+        whole = sum(cell.lstrip("+-").isdigit() for cell in numbers)
+        among_whole |= "," in joined and 10 * whole > len(numbers)
+        for cell in numbers:
+            if either := _EITHER_WAY.fullmatch(cell):
                 unsure[either[1]] += 1
             elif (last := max(cell.rfind("."), cell.rfind(","))) >= 0:
                 # A mark that comes twice separates thousands, which leaves the other.
@@ -48,7 +79,7 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | None
     if any(sure.values()):
         return "," if sure[","] > sure["."] else "."
     if any(unsure.values()):
-        return "," if delimiter == ";" else "."
+        return "," if delimiter == ";" and not among_whole else "."
     return None
 
 
@@ -59,7 +90,7 @@ def _parse(cell: str, name: str, mark: str) -> float:
     canonical = _canonical(cell)
     if canonical is None:
         raise bad("not a number", "not a number. Fix the cell or remove the row.")
-    either = _EITHER_WAY.fullmatch(cell.strip().replace("\u2212", "-"))
+    either = _EITHER_WAY.fullmatch(cell.strip().removesuffix(";").replace("\u2212", "-"))
     if either and either[1] != mark:
         fraction, whole = either[0].replace(either[1], mark), either[0].replace(either[1], "")
         advice = f"Write {fraction} for a fraction, or {whole} for thousands."
@@ -70,9 +101,15 @@ def _parse(cell: str, name: str, mark: str) -> float:
 
 
 def parse_numbers(
-    cells: Sequence[str], name: str, mark: str
+    cells: Sequence[str], name: str, mark: str, missing: Collection[str] = ()
 ) -> tuple[NDArray[np.float32], dict[int, BadRow]]:
     """The cells' values, and by position those that have none."""
+    if missing:
+        values, failures = parse_numbers(
+            ["" if cell.strip() in missing else cell for cell in cells], name, mark
+        )
+        values[np.isin(values, missing_numbers(missing))] = math.nan
+        return values, failures
     joined = "\t".join(cells)
     if "_" not in joined and (mark == "." or "." not in joined):
         pointed = cells if mark == "." else joined.replace(",", ".").split("\t")
@@ -81,8 +118,7 @@ def parse_numbers(
             quick = np.fromiter(map(float, filled), np.float64)
             if len(quick) == len(cells) and not (np.abs(quick) > LARGEST).any():
                 return quick.astype(np.float32), {}
-    values = np.full(len(cells), math.nan, np.float32)
-    failures = {}
+    values, failures = np.full(len(cells), math.nan, np.float32), {}
     for position, cell in enumerate(cells):
         try:
             values[position] = _parse(cell, name, mark)

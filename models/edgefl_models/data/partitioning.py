@@ -1,5 +1,6 @@
 """Which rows belong together, and who gets them. An owner is a small number for each row."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -29,14 +30,12 @@ def units_of(keys: Integers, classes: Integers) -> Units:
     return Units(of_row, sizes, classes[first].astype(np.int64))
 
 
-def stretches(
-    groups: Integers, classes: Integers, gaps: list[int], window: int, at_least: int
-) -> Integers:
+def stretches(classes: Integers, gaps: Sequence[int], window: int, at_least: int) -> Integers:
     """Cuts sensor readings into at least so many stretches, of whole windows if they can be."""
-    changes = (groups[1:] != groups[:-1]) | (classes[1:] != classes[:-1])
-    edges = sorted({0, *(np.flatnonzero(changes) + 1), *gaps, len(groups)})
-    length = max(1, len(groups) // (at_least * window)) * window
-    starts = np.zeros(len(groups), np.int32)
+    changes = classes[1:] != classes[:-1]
+    edges = sorted({0, *(np.flatnonzero(changes) + 1), *gaps, len(classes)})
+    length = max(1, len(classes) // (at_least * window)) * window
+    starts = np.zeros(len(classes), np.int32)
     for start, end in pairwise(edges):
         starts[start : max(start + 1, end - window + 1) : length] = 1
     return np.cumsum(starts)
@@ -52,6 +51,26 @@ def held_out(units: Units, share: float, random: np.random.Generator) -> Integer
         count = min(int(np.searchsorted(np.cumsum(sizes) - sizes / 2, owed)), len(members) - 1)
         owners[members[:count]] = 1
         owed -= sizes[:count].sum()
+    return owners[units.of_row]
+
+
+def latest(units: Units, times: NDArray[np.floating], share: float) -> Integers:
+    """1 for the last `share` of the rows. Where classes came one after another, of each class."""
+    starts = np.full(len(units.sizes), np.inf)
+    np.minimum.at(starts, units.of_row, times)
+    order = np.argsort(starts, kind="stable")
+    owners = np.zeros(len(order), np.int8)
+
+    def hold(members: Integers) -> None:
+        sizes = units.sizes[members]
+        is_late = np.cumsum(sizes) - sizes / 2 > (1 - share) * sizes.sum()
+        owners[members] = is_late & (np.arange(len(members)) > 0)
+
+    hold(order)
+    early, late = (set(units.classes[owners == side].tolist()) for side in (0, 1))
+    if not late <= early or len(late) < min(len(early), 1 + len(early) // 2):
+        for label in early | late:
+            hold(order[units.classes[order] == label])
     return owners[units.of_row]
 
 

@@ -9,18 +9,26 @@ from typing import Literal
 
 import numpy as np
 
-from edgefl_models.data.formats import PlainText, data_files, open_source
+from edgefl_models.data.formats import PlainText, data_files, open_source, passed_over
 from edgefl_models.data.json_lines import JsonLines
-from edgefl_models.data.lines import HALF_WRITTEN, BadRow, DataFile, RowBlock, Source
+from edgefl_models.data.lines import HALF_WRITTEN, BadRow, DataFile, RowBlock, Source, shown
 from edgefl_models.data.names import ColumnNames, listed
-from edgefl_models.data.numbers import decimal_mark, is_number, parse_numbers
+from edgefl_models.data.numbers import (
+    EMPTY_WORDS,
+    TRUTH_VALUES,
+    decimal_mark,
+    is_number,
+    parse_numbers,
+)
 from edgefl_models.data.table import Columns, Places, Table, TextColumnBuilder
+from edgefl_models.data.times import seconds
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
 # A growing file with more bad rows than both of these is the wrong file, not a damaged one.
 MAX_BAD_ROWS = 10
 MAX_BAD_SHARE = 0.2
+PASSED_OVER = "file that is not read"
 
 
 def is_plain_text(path: Path | str, wanted: Collection[str] = ()) -> bool:
@@ -74,21 +82,24 @@ def named_batches(
 
 class _TableBuilder:
     def __init__(self, columns: Columns) -> None:
-        self._optional, self._paths = columns.optional, columns.paths
+        self._columns = columns
+        self.times = array("d")
         self.text = {name: TextColumnBuilder() for name in columns.text}
         # An array grows in place, where joining parts would need the memory twice.
         self.numbers = {name: array("f") for name in columns.numbers}
         self.places = Places()
 
     def add_file(self, file: DataFile, source: Source, strip: bool) -> None:
-        mark, names = None, [*self.text, *self.numbers]
-        for lines, columns in named_batches(file, source, names, self._optional, self._paths):
-            texts, digits = columns[: len(self.text)], columns[len(self.text) :]
+        asked, mark, names = self._columns, None, [*self.text, *self.numbers]
+        clock = [asked.time] if asked.time else []
+        optional = [*asked.optional, *(name for name in clock if name not in names)]
+        for lines, columns in named_batches(file, source, names + clock, optional, asked.paths):
+            texts, digits = columns[: len(self.text)], columns[len(self.text) : len(names)]
             mark = mark or decimal_mark(digits, source.delimiter)
-            failures: dict[int, BadRow] = {}
+            times, failures = self._times(columns[-1] if clock else ())
             values = []
             for name, cells in zip(self.numbers, digits, strict=True):
-                parsed, failed = parse_numbers(cells, name, mark or ".")
+                parsed, failed = parse_numbers(cells, name, mark or ".", asked.missing)
                 values.append(parsed)
                 failures = failed | failures
             if failures:
@@ -99,13 +110,26 @@ class _TableBuilder:
                 lines = list(compress(lines, keep))
                 texts = [list(compress(cells, keep)) for cells in texts]
                 values = [column[keep] for column in values]
+                times = list(compress(times, keep))
+            self.times.fromlist(times)
             if lines:
                 self.places.extend(file.path, lines, file.skipped_lines)
                 file.skipped_lines.clear()
             for builder, cells in zip(self.text.values(), texts, strict=True):
-                builder.extend(cells, strip)
+                builder.extend(cells, strip, asked.missing)
             for stored, column in zip(self.numbers.values(), values, strict=True):
                 stored.frombytes(column.tobytes())
+
+    def _times(self, cells: Sequence[str]) -> tuple[list[float], dict[int, BadRow]]:
+        times, failures = list(map(seconds, cells)), {}
+        for row in np.flatnonzero(np.isnan(times)).tolist() if self._columns.strict_time else ():
+            if cells[row].strip().lower() not in EMPTY_WORDS:
+                failures[row] = BadRow(
+                    "not a time",
+                    f"column {shown(str(self._columns.time))} holds {shown(cells[row])}, not a "
+                    "time. Write a number, or a date as in 2024-03-01 14:30:00.",
+                )
+        return times, failures
 
 
 def read_table(
@@ -115,18 +139,22 @@ def read_table(
     numbers: Sequence[str] = (),
     optional: Collection[str] = (),
     paths: Collection[str] = (),
+    missing: Collection[str] = (),
+    time: str | None = None,
+    strict_time: bool = False,
     growing: bool = False,
     unread: Collection[str] = (),
     tidy: bool = False,
 ) -> Table:
-    """Reads the named columns. `optional` and `paths` are as in Columns.
+    """Reads the named columns. The arguments up to `strict_time` are those of Columns.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
     `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
     header. `tidy` takes blank lines and outer spaces from plain text, as from any table.
     """
     required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
-    builder = _TableBuilder(Columns(*map(tuple, (text, numbers, optional, paths))))
+    names = tuple(text), tuple(numbers), tuple(optional), tuple(paths)
+    builder = _TableBuilder(Columns(*names, tuple(missing), time, strict_time))
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
@@ -147,6 +175,9 @@ def read_table(
     bad = skipped.total() - skipped[HALF_WRITTEN]
     if bad > max(MAX_BAD_ROWS, MAX_BAD_SHARE * (rows + bad)) or (bad and not rows):
         raise EdgeflError(f"{first_error} Of {rows + bad:,} rows, {bad:,} cannot be read.")
+    # Beside a table of paths lie the files that it names.
+    if not paths and (others := passed_over(Path(path), required)):
+        skipped[PASSED_OVER] = len(others)
     return Table(
         rows,
         {name: column.finish() for name, column in builder.text.items() if name in present},
@@ -158,11 +189,12 @@ def read_table(
         dict(skipped),
         builder.places,
         growing,
+        np.frombuffer(builder.times, np.float64) if time else None,
     )
 
 
 def usable_names(source: Source) -> list[str]:
-    nested = source.nested if isinstance(source, JsonLines) else set()
+    nested = source.lists | source.objects if isinstance(source, JsonLines) else set()
     return [name for name in dict.fromkeys(source.names) if name and name not in nested]
 
 
@@ -183,8 +215,9 @@ def first_rows(path: Path, wanted: Collection[str] = ()) -> dict[str, list[str]]
 
 def kind_of(cells: Sequence[str]) -> Literal["number", "text"]:
     """By majority, so that one bad cell is reported and does not turn its column to text."""
-    known = [cell for cell in cells if cell.lower() not in ("nan", "na", "n/a", "null")]
-    return "number" if 2 * sum(map(is_number, known)) > len(known) else "text"
+    known = [cell for cell in map(str.lower, cells) if cell not in EMPTY_WORDS]
+    numbers = sum(is_number(cell) or cell in TRUTH_VALUES for cell in known)
+    return "number" if 2 * numbers > len(known) else "text"
 
 
 def column_kinds(

@@ -4,11 +4,14 @@ import csv
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from edgefl_models.data import partitioning
 from edgefl_models.data.guessing import guess_data, input_cells, named_columns
@@ -21,11 +24,13 @@ from edgefl_models.data.reading import (
     read_table,
     sources,
 )
+from edgefl_models.data.times import alternates, filled_forward, recordings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
 DEFAULT_DEVICES = 4
-MAX_DEVICES = 10_000
+MAX_DEVICES = 2000
+HELD_OUT_SHARE = 0.2
 
 
 class Share(Struct, frozen=True):
@@ -40,7 +45,9 @@ class Share(Struct, frozen=True):
 class _Rows:
     """A table, read in full so that errors name the user's file and not a copy."""
 
-    def __init__(self, path: Path, data: DataSettings, by: str | None = None) -> None:
+    def __init__(
+        self, path: Path, data: DataSettings, by: str | None = None, time: str | None = None
+    ) -> None:
         self.path = path
         self.data = data = guess_data(path, data)
         inputs = data.inputs or ()
@@ -56,7 +63,14 @@ class _Rows:
         if data.task == "span-qa":
             self.together = next((n for n in inputs if folded(n) == "context"), data.group)
         text = [name for name in (self.label, self.together, by) if name]
-        self.table = read_table(path, text=text, numbers=numbers, unread=self.used)
+        self.table = read_table(
+            path,
+            text=text,
+            numbers=numbers,
+            missing=data.missing or (),
+            time=time or data.time,
+            unread=self.used,
+        )
 
     def classes(self) -> Integers:
         if self.label:
@@ -71,12 +85,50 @@ class _Rows:
         classes = self.classes()
         ways = [self.table.text[self.together].codes] if self.together else []
         if self.data.window:
-            groups, gaps = ways[0] if ways else classes, self.table.gaps
+            window, group = self.data.window, self.data.group
+            gather = bool(ways) and alternates(ways[0], window)
+            series = recordings(self.table, group, window, gather)
+            order = series.rows(np.arange(self.table.rows))
             for count in (20, self.table.rows):
-                ways.append(partitioning.stretches(groups, classes, gaps, self.data.window, count))
+                ways.append(keys := np.empty(self.table.rows, np.int64))
+                keys[order] = partitioning.stretches(classes[order], series.breaks, window, count)
         else:
             ways.append(np.arange(self.table.rows))
         return [partitioning.units_of(keys, classes) for keys in ways]
+
+    def held_out(self, subject: str | None, seed: int) -> Iterator[Integers]:
+        """Ways to choose the test rows, from the best: each keeps from training what it can."""
+        ways, classes, times = self.units(), self.classes(), self.table.times
+        random = partial(np.random.default_rng, abs(seed))
+        if subject:
+            codes = self.table.text[subject].codes
+            people = partitioning.units_of(codes, np.zeros_like(classes))
+            owners = partitioning.held_out(people, HELD_OUT_SHARE, random())
+            if 0 < owners.mean() < 0.5 and np.isin(classes, classes[owners == 0]).all():
+                yield owners
+        if not self.data.window and (repeats := self._repeats()) is not None:
+            ways.insert(len(ways) - 1, partitioning.units_of(repeats, classes))
+        for units in ways:
+            if times is None or not np.isfinite(times).any():
+                yield partitioning.held_out(units, HELD_OUT_SHARE, random())
+            else:
+                kinds = units if self.label else units._replace(classes=0 * units.classes)
+                yield partitioning.latest(kinds, filled_forward(times), HELD_OUT_SHARE)
+
+    def _repeats(self) -> Integers | None:
+        """For each row, the first with the same inputs. None if inputs are few and must recur."""
+        inputs = self.data.inputs or ()
+        columns: list[NDArray[Any]] = [
+            self.table.numbers[n] for n in inputs if n in self.table.numbers
+        ]
+        if not columns:
+            texts = read_table(self.path, text=inputs, unread=self.used).text
+            columns = [column.codes[: self.table.rows] for column in texts.values()]
+        _, first, of_row = np.unique(
+            np.stack(columns, 1), axis=0, return_index=True, return_inverse=True
+        )
+        enough = min(100, self.table.rows // 4), 5 * len(np.unique(self.classes()))
+        return first[of_row.ravel()] if len(first) >= max(enough) else None
 
     def write(self, owners: Integers, stems: Sequence[Path]) -> list[Path]:
         """A file for each owner. Sensor files stay apart in a folder, so no window joins two."""
@@ -130,16 +182,26 @@ def _write_text(path: Path, shares: Sequence[float], paths: Sequence[Path]) -> l
     return [part.count("\n") for part in parts]
 
 
-def hold_out(path: Path | str, data: DataSettings, folder: Path, seed: int) -> tuple[Path, Path]:
-    """Writes a training file and a test file, the second with about a fifth of the rows."""
+def hold_out(
+    path: Path | str,
+    data: DataSettings,
+    folder: Path,
+    seed: int,
+    *,
+    time: str | None = None,
+    subject: str | None = None,
+) -> tuple[Path, Path]:
+    """Writes a training file and a test file, the second with about a fifth of the rows.
+
+    Those are whole subjects' if that column is named, and else the latest if `time` is.
+    """
     path = Path(path)
     if is_plain_text(path, named_columns(data)):
         paths = folder / "train.txt", folder / "test.txt"
         _write_text(path, [0.9, 0.1], paths)
         return paths
-    rows = _Rows(path, data)
-    for units in rows.units():
-        owners = partitioning.held_out(units, 0.2, np.random.default_rng(abs(seed)))
+    rows = _Rows(path, data, subject, time)
+    for owners in rows.held_out(subject, seed):
         if owners.any():
             train, test = rows.write(owners, [folder / "train", folder / "test"])
             return train, test
@@ -183,7 +245,14 @@ def _by_column(rows: _Rows, name: str, devices: int | None, folder: Path) -> lis
 
 
 def partition(
-    path: Path | str, data: DataSettings, scheme: str, devices: int | None, folder: Path, seed: int
+    path: Path | str,
+    data: DataSettings,
+    scheme: str,
+    devices: int | None,
+    folder: Path,
+    seed: int,
+    *,
+    time: str | None = None,
 ) -> list[Share]:
     """Writes a file for each device, by the scheme "iid", "dirichlet:A" or "column:NAME"."""
     path = Path(path)
@@ -201,7 +270,7 @@ def partition(
         paths = [folder / f"{name}.txt" for name in names]
         lines = _write_text(path, sizes.tolist(), paths)
         return [Share(*share, {}) for share in zip(names, paths, lines, strict=True)]
-    rows = _Rows(path, data)
+    rows = _Rows(path, data, time=time)
     for units in rows.units():
         if len(units.sizes) >= devices:
             if alpha:

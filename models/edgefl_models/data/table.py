@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, overload
@@ -18,6 +18,9 @@ class Columns(NamedTuple):
     numbers: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # of those above, the ones that a file may lack
     paths: tuple[str, ...] = ()  # of `text`, the ones that hold paths relative to the file
+    missing: tuple[str, ...] = ()  # further spellings of an empty cell
+    time: str | None = None  # read into `Table.times`, if the file has it
+    strict_time: bool = False  # whether a time that cannot be read makes a bad row
 
 
 class TextColumn(Sequence[str]):
@@ -50,12 +53,11 @@ class TextColumnBuilder:
         self._known: dict[str, int] = {}
         self._codes = array("B")
 
-    def extend(self, cells: Sequence[str], strip: bool) -> None:
-        known = self._known
-        codes = {
-            cell: known.setdefault(cell.strip() if strip else cell, len(known))
-            for cell in dict.fromkeys(cells)
-        }
+    def extend(self, cells: Sequence[str], strip: bool, missing: Collection[str] = ()) -> None:
+        known, codes = self._known, {}
+        for cell in dict.fromkeys(cells):
+            text = "" if missing and cell.strip() in missing else cell.strip() if strip else cell
+            codes[cell] = known.setdefault(text, len(known))
         if len(known) > 256**self._codes.itemsize:
             self._codes = array("H" if len(known) <= 256**2 else "I", self._codes)
         self._codes.fromlist(list(map(codes.__getitem__, cells)))
@@ -105,6 +107,7 @@ class Table:
     skipped: dict[str, int]
     places: Places = field(repr=False)
     growing: bool = False  # a device's live file, whose bad rows are left out and not refused
+    times: NDArray[np.float64] | None = None  # NaN where a row has none
 
     @property
     def gaps(self) -> list[int]:

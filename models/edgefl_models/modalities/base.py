@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table
 from edgefl_models.data.guessing import Cells
-from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.data.numbers import FAR_SPREADS, LARGEST
+from edgefl_models.examples import FAR_OUT, Batch, Examples, Indexes
 from edgefl_models.spec import ModelSpec, Scaling
 from edgefl_models.tuning import Tuning
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 TARGET_ROWS = "target_rows"
 SCALING_EXAMPLES = 256
+_UNSCALED_LIMIT = 1e15
 
 
 class Modality(ABC):
@@ -58,10 +60,10 @@ class Modality(ABC):
 
     def columns(self) -> Columns:
         """The columns that `batch` and `examples` need."""
-        inputs = self.spec.inputs
+        inputs, missing = self.spec.inputs, self.spec.data.missing or ()
         if self.cells == "number":
-            return Columns(numbers=inputs)
-        return Columns(text=inputs, paths=inputs if self.cells == "path" else ())
+            return Columns(numbers=inputs, missing=missing)
+        return Columns(text=inputs, paths=inputs if self.cells == "path" else (), missing=missing)
 
     def fit(self, sample: Table | None) -> ModelSpec:
         """Runs once, at the gateway, and returns the spec with what devices must agree on.
@@ -80,12 +82,32 @@ class Modality(ABC):
 
     def examples(self, table: Table, usable: NDArray[np.bool_]) -> Examples:
         """One for each usable row. A batch's TARGET_ROWS tell the task where their targets are."""
+        usable, far = self._without_far_out(table, usable)
         kept = np.flatnonzero(usable)
 
         def take(indexes: Indexes, _: object) -> Batch:
             return {**self.batch(table, kept[indexes]), TARGET_ROWS: kept[indexes]}
 
-        return Examples(len(kept), take)
+        return Examples(len(kept), take, {FAR_OUT: far})
+
+    def _has_targets(self, table: Table) -> bool:
+        return self.spec.data.target in {*table.text, *table.numbers}
+
+    def _without_far_out(
+        self, table: Table, usable: NDArray[np.bool_]
+    ) -> tuple[NDArray[np.bool_], int]:
+        """Takes out, and counts, the rows with a number that would wreck training."""
+        spec, before = self.spec, np.count_nonzero(usable)
+        scaled = (spec.inputs, spec.input_scaling), ((str(spec.data.target),), spec.target_scaling)
+        for names, scaling in scaled if self._has_targets(table) else ():
+            if scaling and len(names) == len(scaling.centre) and set(names) <= set(table.numbers):
+                for name, centre, spread in zip(names, scaling.centre, scaling.spread, strict=True):
+                    # A spread of 1 stands for none: no sample showed the column's size.
+                    limit = _UNSCALED_LIMIT if spread == 1 else FAR_SPREADS * spread
+                    low, high = max(centre - limit, -LARGEST), min(centre + limit, LARGEST)
+                    if (far := (table.numbers[name] < low) | (table.numbers[name] > high)).any():
+                        usable = usable & ~far
+        return usable, int(before - np.count_nonzero(usable))
 
     def record(self, examples: Examples, index: int, random: np.random.Generator) -> Batch:
         """One example for DP-SGD. It must hold nothing of the rows of any other example."""

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgefl_models.data import Table
+from edgefl_models.data.numbers import far_out
 from edgefl_models.examples import Batch, Indexes
 from edgefl_models.modalities.base import Modality
 from edgefl_models.spec import ModelSpec, Scaling
@@ -31,4 +32,5 @@ class TableModality(Modality):
 
 def column_scaling(sample: Table | None, names: tuple[str, ...]) -> Scaling:
     nothing = np.empty(0, np.float32)
-    return Scaling.fit(nothing if sample is None else sample.numbers[name] for name in names)
+    columns = (nothing if sample is None else sample.numbers[name] for name in names)
+    return Scaling.fit(column[~far_out(column)] for column in columns)

@@ -7,7 +7,7 @@ from edgefl_models.settings import DataSettings
 
 def table(folder, header, row, rows=60):
     path = folder / "data.csv"
-    lines = (row.format(n=n, few=n % 3, run=n // 300) for n in range(rows))
+    lines = (row.format(n=n, few=n % 3, any=n * n % 59, run=n // 300) for n in range(rows))
     path.write_text("\n".join([header, *lines, ""]))
     return path
 
@@ -17,12 +17,12 @@ def table(folder, header, row, rows=60):
     [
         ("text,label,domain", "say {n},l{few},home", ("classify", ("text",), "label")),
         ("Mood,Review", "m{few},it was {n} times fine", ("classify", ("Review",), "Mood")),
-        ("id,a,b,species", "{n},{n}.5,1,s{few}", ("classify", ("a", "b"), "species")),
-        ("x,y,z,kind", "{n},{n},{n},{few}", ("classify", ("x", "y", "z"), "kind")),
-        ("x,y,side", "{n},{n}.5,s{few}", ("classify", ("x", "y"), "side")),
+        ("id,a,b,species", "{n},{n}.5,{any},s{few}", ("classify", ("a", "b"), "species")),
+        ("x,y,z,kind", "{any},{any},{any},{few}", ("classify", ("x", "y", "z"), "kind")),
+        ("x,y,side", "{any},{n}.5,s{few}", ("classify", ("x", "y"), "side")),
         ("x,y", "{n},{n}.5", ("regress", ("x",), "y")),
-        ("rooms,area,price", "{few},{n},{n}999.5", ("regress", ("rooms", "area"), "price")),
-        ("a,code", "{n},00{n}", ("classify", ("a",), "code")),
+        ("rooms,area,price", "{few},{any},{n}999.5", ("regress", ("rooms", "area"), "price")),
+        ("a,code", "{n}.5,00{any}", ("classify", ("a",), "code")),
         ("text_pair,text,score", "a {n},b {n},{n}.5", ("regress", ("text", "text_pair"), "score")),
         ("de,en", "ich bin {n},it is me {n}", ("seq2seq", ("de",), "en")),
         ("context,question,answer", "c {n},q,c", ("span-qa", ("question", "context"), "answer")),

@@ -69,7 +69,7 @@ def test_file_as_people_save_it_gives_the_clean_result(tmp_path, name, any_block
 
 
 BAD_ROWS = {
-    b"a,b,n/a": 'column "x" holds "n/a", not a number',
+    b"a,b,high": 'column "x" holds "high", not a number',
     b"a,b,1_000": "not a number",
     b"a,b,inf": "not a number",
     b"a,b,1e39": "too large",

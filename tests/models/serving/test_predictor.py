@@ -69,7 +69,7 @@ def test_weights_of_another_model_are_refused(toy, tmp_path):
     ("row", "cause"),
     [
         ({"a": 1, "b": 2}, 'Row 2 has no "c"'),
-        ({"a": 1, "b": "n/a", "c": 3}, 'Row 2: "b" holds'),
+        ({"a": 1, "b": "high", "c": 3}, 'Row 2: "b" holds'),
         ({"a": 1, "b": 1e39, "c": 3}, 'Row 2: "b" .*too large'),
     ],
 )

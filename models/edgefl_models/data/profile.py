@@ -1,0 +1,380 @@
+"""One account of a data file for a job: what becomes of each column, and what is doubtful."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from edgefl_models.data import survey
+from edgefl_models.data.formats import passed_over
+from edgefl_models.data.guessing import guess_data, guess_from, input_cells, named_columns
+from edgefl_models.data.json_lines import JsonLines
+from edgefl_models.data.lines import shown
+from edgefl_models.data.names import folded, listed
+from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers, value_of
+from edgefl_models.data.reading import is_plain_text, read_table
+from edgefl_models.data.survey import Survey
+from edgefl_models.data.table import Table
+from edgefl_models.data.times import alternates, recordings, seconds
+from edgefl_models.errors import EdgeflError
+from edgefl_models.settings import DataSettings
+
+Use = Literal["input", "target", "group", "time", "left out"]
+
+# What loggers write for a reading that they lack.
+_MISSING_CODE = re.compile(r"-99+(\.9+)?|999+(\.9+)?|-?32767|-32768|65535|-127")
+_MEDIA_PATH = re.compile(
+    r"(\S+|.*[/\\].*)\.(jpe?g|png|bmp|gif|tiff?|webp|wav|flac|mp3|ogg|mp4|npy)"
+)
+_SOURCE_NAME = re.compile(r"(device|sensor|node|unit|machine|station|host|mac)(_?(id|name))?")
+
+
+class ColumnUse(Struct, frozen=True):
+    """What a job does with one column. `reason` says why it is left out."""
+
+    name: str
+    use: Use
+    reason: str = ""
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """A file as a job reads it: the settings with nothing left open, and each column's use."""
+
+    data: DataSettings
+    rows: int
+    columns: list[ColumnUse]
+    warnings: list[str]
+    time: str | None = None  # the column that orders the rows, whether named or found
+    subject: str | None = None  # the column that says whose each row is
+    features: dict[str, Any] = {}  # what a reader of such files must know; see ModelSpec
+
+    def left_out(self, but: str = "") -> list[str]:
+        """A sentence for each reason."""
+        names: dict[str, list[str]] = {}
+        for column in self.columns:
+            if column.use == "left out" and folded(column.name) != but:
+                names.setdefault(column.reason, []).append(column.name)
+        return [f"Left out, as {reason}: {listed(names[reason])}." for reason in names]
+
+
+def profile_data(path: Path | str, given: DataSettings) -> Profile:
+    """Takes the right reading where it is clear, and raises where it is not."""
+    path = Path(path)
+    if is_plain_text(path, named_columns(given)):
+        data = guess_data(path, given)
+        if data.time:
+            raise EdgeflError(f"{path} is plain text, which has no times. Remove data.time.")
+        inputs = data.inputs or ()
+        return Profile(
+            data=data,
+            rows=read_table(path, text=inputs).rows,
+            columns=[ColumnUse(name, "input") for name in inputs],
+            warnings=list(_unread_files(path, data)),
+        )
+    return _Profiler(path, given).profile()
+
+
+def _unread_files(path: Path, data: DataSettings) -> Iterator[str]:
+    if files := passed_over(path, named_columns(data)):
+        names = listed([str(file.relative_to(path)) for file in files])
+        yield f"{path}: {len(files):,} file(s) are not read, being unlike the rest: {names}."
+
+
+class _Profiler:
+    def __init__(self, path: Path, given: DataSettings) -> None:
+        self.path, self.given = path, given
+        self.columns = columns = Survey(path, named_columns(given))
+        self.data = data = guess_from(columns, given)
+        self.inputs = data.inputs or ()
+        kinds = {name: "number" for name in self.inputs if columns.is_numeric(name)}
+        self.cells = input_cells(data, kinds)
+        self.numbers = list(self.inputs) if self.cells == "number" else []
+        if data.task == "regress" and data.target:
+            self.numbers.append(data.target)
+        self.warnings: list[str] = []
+        self.features: dict[str, Any] = {}
+
+    def profile(self) -> Profile:
+        self._check_inputs()
+        time = self._time()
+        table = self._read(time)
+        if self.given.missing is None and (codes := self._missing_codes(table)):
+            self.data = replace(self.data, missing=codes)
+            self.warnings.append(
+                f"Read as empty, being codes for a missing value: {listed(codes)}. "
+                "If they are values, set data.missing = []."
+            )
+            table = self._read(time)
+        if self.data.task == "classify":
+            self._check_labels(table)
+        self._check_cells(table)
+        if self.data.window:
+            self._order_series(table, time)
+        source, used = self.columns.source, map(self.columns.spelled, named_columns(self.data))
+        if isinstance(source, JsonLines) and source.nested.intersection(used):
+            self.features["nested-columns"] = True
+        if self.cells != "path":
+            self.warnings += _unread_files(self.path, self.data)
+        subjects = (n for n in self.columns.unused() if survey.SUBJECT_NAME.fullmatch(folded(n)))
+        subject, uses = next(subjects, None), self._uses(time)
+        return Profile(
+            data=self.data,
+            rows=table.rows,
+            columns=uses,
+            warnings=self.warnings,
+            time=time,
+            subject=subject,
+            features=self.features,
+        )
+
+    def _read(self, time: str | None) -> Table:
+        data = self.data
+        return read_table(
+            self.path,
+            text=[name for name in named_columns(data) if name not in (*self.numbers, data.time)],
+            numbers=self.numbers,
+            missing=data.missing or (),
+            time=time,
+            strict_time=bool(data.time),
+            unread=named_columns(data),
+        )
+
+    def _error(self, name: str, message: str) -> EdgeflError:
+        return EdgeflError(f"{self.path}: column {shown(name)} {message}")
+
+    def _uses(self, time: str | None) -> list[ColumnUse]:
+        columns, data = self.columns, self.data
+        named: list[tuple[str | None, Use]] = [(time, "time"), (data.group, "group")]
+        named += [(data.target, "target"), *((name, "input") for name in self.inputs)]
+        uses = {columns.spelled(name): use for name, use in named if name}
+        if data.task == "span-qa":
+            uses |= dict.fromkeys(columns.find("answer_start"), "target")
+        found = []
+        for name in columns.names:
+            if name in uses:
+                found.append(ColumnUse(name, uses[name]))
+            elif self.given.inputs:
+                found.append(ColumnUse(name, "left out", "data.inputs does not name it"))
+            else:
+                other = f"the model reads only {listed(self.inputs)}"
+                found.append(ColumnUse(name, "left out", columns.reason(name) or other))
+                if not columns.reason(name) and (
+                    columns.is_numeric(name) or self.cells == "number"
+                ):
+                    self.warnings.append(
+                        f"Column {shown(name)} is left out, as {other}. "
+                        "To choose otherwise, set data.inputs."
+                    )
+        return found + [ColumnUse(name, "left out", survey.LISTS) for name in columns.lists]
+
+    def _check_inputs(self) -> None:
+        columns, data = self.columns, self.data
+        if data.modality or data.task not in ("classify", "regress"):
+            return
+        texts = [n for n in self.inputs if columns.cells[columns.spelled(n)]]
+        texts = [name for name in texts if not columns.is_numeric(name)]
+        for name in texts:
+            cells = columns.cells[columns.spelled(name)]
+            if 2 * sum(bool(_MEDIA_PATH.fullmatch(c[-300:].lower())) for c in cells) > len(cells):
+                raise self._error(
+                    name,
+                    f"holds the paths of files, such as {shown(cells[0])}, and the model would "
+                    "learn their names. Set data.modality to a plugin that reads such files.",
+                )
+            if any(map(columns.is_numeric, self.inputs)) and not columns.is_prose(name):
+                raise columns.category_beside_numbers(name)
+        if self.given.inputs and data.target and self.cells == "number":
+            for name in columns.copies(list(self.inputs), data.target, data.task == "classify"):
+                self.warnings.append(f"The input {shown(name)} is a copy of the target.")
+
+    def _time(self) -> str | None:
+        if self.data.time:
+            return self.data.time
+        columns = self.columns
+        clocks = [
+            name
+            for name in columns.unused()
+            if columns.cells[name] and np.isfinite(list(map(seconds, columns.cells[name]))).all()
+            if columns.reason(name) == survey.TIME
+        ]
+        # Of a date and a time that has it too, the finer.
+        return max(clocks, key=lambda name: len(set(columns.cells[name])), default=None)
+
+    def _missing_codes(self, table: Table) -> tuple[str, ...]:
+        """A code counts if it stands far from a column's other values."""
+        verdicts: dict[str, bool] = {}
+        for values in table.numbers.values():
+            distinct = np.unique(values[np.isfinite(values)])
+            edges = {v: str(v).removesuffix(".0") for v in (*distinct[:2], *distinct[-2:])}
+            codes = {value: text for value, text in edges.items() if _MISSING_CODE.fullmatch(text)}
+            rest = distinct[~np.isin(distinct, list(codes))]
+            for value, text in codes.items():
+                verdicts[text] = verdicts.get(text, False) or _stands_apart(value, rest)
+        codes_found = [code for code, apart in verdicts.items() if apart]
+        for code, (name, values) in product(codes_found, table.numbers.items()):
+            if (value := np.float32(code)) in values:
+                rest = values[np.isfinite(values) & ~np.isin(values, missing_numbers(codes_found))]
+                if len(rest) and rest.min() < value < rest.max():
+                    raise self._error(
+                        name,
+                        f"has {code} among its values, and in another column that is a code "
+                        "for a missing value. Empty those cells, or set data.missing.",
+                    )
+        if self.data.task == "classify" and not self.data.labels:
+            labels = [label for label in table.text[str(self.data.target)].values if label]
+            words = [label for label in labels if not is_number(label)]
+            if len(labels) - len(words) > 1 and {w.lower() for w in words} <= EMPTY_WORDS:
+                codes_found += words
+        return tuple(codes_found)
+
+    def _check_labels(self, table: Table) -> None:
+        """data.labels settles each of these doubts."""
+        if self.data.labels:
+            return
+        target = str(self.data.target)
+        labels = {label for label in table.text[target].values if label}
+        is_scale = labels <= {"-1", "0", "1", "+1"} or "-2" in labels
+        for mark in labels & ({"?"} if is_scale else {"?", "-1"}):
+            # Among single characters, "?" is one more.
+            if self.given.missing is None and (mark == "-1" or max(map(len, labels)) > 1):
+                raise self._error(
+                    target,
+                    f'holds "{mark}". If that means "no label", set data.missing = ["{mark}"]. '
+                    "If it is a label, set data.missing = [].",
+                )
+        spellings: dict[object, str] = {}
+        for label in sorted(labels):
+            if (other := spellings.setdefault(_meaning(label), label)) != label:
+                raise self._error(
+                    target,
+                    f"holds both {shown(other)} and {shown(label)}. If they are one label, write "
+                    "it one way. If they are two, list all labels in data.labels.",
+                )
+        joined = [label for label in sorted(labels) if _joins(label, labels)]
+        if len(joined) > 1:
+            raise self._error(
+                target,
+                f"holds several labels in a cell, as in {shown(joined[0])}, and a job learns one. "
+                "Keep one, or list the combinations in data.labels.",
+            )
+
+    def _check_cells(self, table: Table) -> None:
+        used = [*self.inputs, *filter(None, [self.data.target])]
+        empty = {name: table.rows - int(table.filled([name]).sum()) for name in used}
+        if self.data.task in ("classify", "regress", "seq2seq") and (
+            lost := table.rows - int(table.filled(used).sum())
+        ):
+            worst = [f"{shown(name)}: {n:,}" for name, n in Counter(empty).most_common(5) if n]
+            self.warnings.append(
+                f"{lost:,} of {table.rows:,} rows are left out for an empty cell "
+                f"({', '.join(worst)})."
+            )
+        for name, values in table.numbers.items():
+            if (far := far_out(values)).any():
+                self.warnings.append(
+                    f"{table.place(int(far.argmax()))}: {shown(name)} is {values[far][0]:.3g}, far "
+                    f"from all other values. Rows left out for that: {far.sum():,}."
+                )
+            elif not self.data.modality and np.isfinite(values).any():
+                self._check_precision(name, values[np.isfinite(values)])
+
+    def _check_precision(self, name: str, values: NDArray[np.float32]) -> None:
+        if np.spacing(np.abs(values).max()) > 0.05 * values.std(dtype=np.float64):
+            exact = self.columns.values(name)
+            lost = len(np.unique(exact[np.isfinite(exact)])) - len(np.unique(values))
+            if lost > len(self.data.missing or ()):
+                raise self._error(
+                    name,
+                    "varies only in digits that a 32-bit float does not keep. "
+                    f"Subtract a constant, such as {np.nanmedian(exact):.0f}, from it.",
+                )
+
+    def _order_series(self, table: Table, time: str | None) -> None:
+        """Finds the group of rows that alternate, and notes if the file's order will not do."""
+        window = self.data.window or 0
+        if not self.data.group and (group := self._alternating(table, window)):
+            self.data = replace(self.data, group=group)
+            self.columns.taken.add(group)
+            table = self._read(time)
+        group = self.data.group
+        untimed = Table(table.rows, table.text, {}, {}, table.places)
+        as_written = recordings(untimed, group, window, gather=False)
+        mixed = group is not None and alternates(table.text[group].codes, window)
+        series = recordings(table, group, window, mixed)
+        lengths = np.diff([0, *series.breaks, table.rows])
+        if time and not self.data.time and 2 * lengths[lengths >= window].sum() < table.rows:
+            plain = recordings(untimed, group, window, mixed)
+            if len(series.breaks) > 2 * len(plain.breaks) + 2:
+                raise self._error(
+                    time,
+                    f"has gaps that leave most rows without a window of {window}. Lower "
+                    "data.window, or remove the column if the rows do follow each other.",
+                )
+        if self.data.time or series.order is not None or series.breaks != as_written.breaks:
+            self.features["time-order"] = {"gather": mixed}
+        if self.data.task == "regress" and not self.data.modality:
+            target = series.ordered(table.numbers[str(self.data.target)])
+            self._check_target_row(target, np.repeat(np.arange(len(lengths)), lengths), window)
+
+    def _alternating(self, table: Table, window: int) -> str | None:
+        """A column that names where each row comes from, if several sources take turns."""
+        columns, times = self.columns, table.times
+        for name in columns.unused():
+            cells = columns.cells[name]
+            if len(set(cells)) * window > table.rows or columns.reason(name) == survey.TIME:
+                continue
+            is_named = columns.reason(name) == survey.IDENTIFIER
+            is_named |= bool(_SOURCE_NAME.fullmatch(folded(name)))
+            if not is_named and (times is None or columns.is_numeric(name)):
+                continue
+            codes = columns.read(name).codes
+            if alternates(codes, window) and (is_named or survey.parts_times(codes, times)):
+                return name
+        return None
+
+    def _check_target_row(
+        self, target: NDArray[np.float32], series: NDArray[np.intp], window: int
+    ) -> None:
+        """A window has its middle row's target, which is stale where the target moves one way."""
+        if not (lag := window - 1 - window // 2):
+            return
+        moves = (target[lag:] - target[:-lag])[series[lag:] == series[:-lag]]
+        moves = moves[np.isfinite(moves)]
+        if len(moves) and abs(np.median(moves)) > 0.1 * np.nanstd(target[~far_out(target)]):
+            raise self._error(
+                str(self.data.target),
+                f"changes by about {np.median(moves):.3g} from a window's middle row to its last. "
+                "The model would answer for the middle row, and cannot yet for the last. Remove "
+                'data.window, or set data.modality = "series" to take the middle row.',
+            )
+
+
+def _stands_apart(value: float, rest: NDArray[np.float32]) -> bool:
+    if len(rest) < 2:
+        return False
+    low, high = float(rest[0]), float(rest[-1])
+    # Below a column that is never negative, less of a distance tells.
+    is_near = max(low - value, value - high) <= (0.5 if value < 0 <= low else 2) * (high - low)
+    return not is_near or (value <= -999 and low >= 0)
+
+
+def _meaning(label: str) -> object:
+    """The same for 1 and 1.0, and for Idle and idle. Single letters may differ by their case."""
+    if re.fullmatch(r"[+-]?\d{1,15}(\.0+)?", label):
+        return value_of(label)
+    plain = " ".join(unicodedata.normalize("NFC", label).split())
+    return plain.casefold() if len(plain) > 2 else plain
+
+
+def _joins(label: str, labels: set[str]) -> bool:
+    parts = {part.strip(" []'\"") for part in re.split("[,;|]", label)}
+    alone = all({part, f"['{part}']", f'["{part}"]'} & labels for part in parts)
+    return len(parts) > 1 and alone and not is_number(label)
