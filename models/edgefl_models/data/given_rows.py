@@ -9,7 +9,7 @@ from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
 from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
-from edgefl_models.data.times import seconds
+from edgefl_models.data.times import TimeColumnBuilder
 from edgefl_models.errors import EdgeflError
 
 
@@ -53,7 +53,10 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
     }
     for values in numbers.values() if columns.missing else ():
         values[np.isin(values, missing_numbers(columns.missing))] = math.nan
-    times = np.array([seconds(str(r.get(columns.time))) for r in rows]) if columns.time else None
+    times = None
+    if columns.time:
+        (clock := TimeColumnBuilder()).extend([str(row.get(columns.time)) for row in rows])
+        times = clock.finish()
     return Table(len(rows), text, numbers, {}, _Numbered(), times=times)
 
 

@@ -166,6 +166,8 @@ def _holds_units(row: TableHeader, rows: list[TableHeader]) -> bool:
     """Whether it has only words that no row repeats, and some stand over columns of numbers."""
     if any(is_number(cell) or is_time(cell) for cell in row.names):
         return False
+    if set(row.names) - {""} == {"-"}:
+        return True
     columns = [(name, cells[2:]) for name, cells in _columns_below(row, rows) if name]
     over_numbers = [
         name

@@ -23,12 +23,13 @@ from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_
 from edgefl_models.data.reading import is_plain_text, read_table
 from edgefl_models.data.survey import Survey
 from edgefl_models.data.table import Table
-from edgefl_models.data.times import alternates, recordings, seconds
+from edgefl_models.data.times import alternates, has_time, recordings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
 Use = Literal["input", "target", "group", "time", "left out"]
 
+_TEXT_TASKS = ("seq2seq", "span-qa", "causal-lm", "masked-lm")
 # What loggers write for a reading that they lack.
 _MISSING_CODE = re.compile(r"-99+(\.9+)?|999+(\.9+)?|-?32767|-32768|65535|-127")
 _MEDIA_PATH = re.compile(
@@ -95,7 +96,7 @@ class _Profiler:
         self.data = data = guess_from(columns, given)
         self.inputs = data.inputs or ()
         kinds = {name: "number" for name in self.inputs if columns.is_numeric(name)}
-        self.cells = input_cells(data, kinds)
+        self.cells = "text" if data.task in _TEXT_TASKS else input_cells(data, kinds)
         self.numbers = list(self.inputs) if self.cells == "number" else []
         if data.task == "regress" and data.target:
             self.numbers.append(data.target)
@@ -202,7 +203,8 @@ class _Profiler:
         clocks = [
             name
             for name in columns.unused()
-            if columns.cells[name] and np.isfinite(list(map(seconds, columns.cells[name]))).all()
+            if len(set(columns.cells[name])) > 1
+            if sum(map(has_time, columns.cells[name])) > 0.9 * len(columns.cells[name])
             if columns.reason(name) == survey.TIME
         ]
         # Of a date and a time that has it too, the finer.
@@ -370,8 +372,8 @@ def _meaning(label: str) -> object:
     """The same for 1 and 1.0, and for Idle and idle. Single letters may differ by their case."""
     if re.fullmatch(r"[+-]?\d{1,15}(\.0+)?", label):
         return value_of(label)
-    plain = " ".join(unicodedata.normalize("NFC", label).split())
-    return plain.casefold() if len(plain) > 2 else plain
+    plain = " ".join(unicodedata.normalize("NFKC", label).split())
+    return plain.casefold().removesuffix(".") if len(plain) > 2 else plain
 
 
 def _joins(label: str, labels: set[str]) -> bool:

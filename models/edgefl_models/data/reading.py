@@ -21,7 +21,7 @@ from edgefl_models.data.numbers import (
     parse_numbers,
 )
 from edgefl_models.data.table import Columns, Places, Table, TextColumnBuilder
-from edgefl_models.data.times import seconds
+from edgefl_models.data.times import TimeColumnBuilder, has_time
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
@@ -83,7 +83,7 @@ def named_batches(
 class _TableBuilder:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        self.times = array("d")
+        self.times = TimeColumnBuilder()
         self.text = {name: TextColumnBuilder() for name in columns.text}
         # An array grows in place, where joining parts would need the memory twice.
         self.numbers = {name: array("f") for name in columns.numbers}
@@ -96,7 +96,7 @@ class _TableBuilder:
         for lines, columns in named_batches(file, source, names + clock, optional, asked.paths):
             texts, digits = columns[: len(self.text)], columns[len(self.text) : len(names)]
             mark = mark or decimal_mark(digits, source.delimiter)
-            times, failures = self._times(columns[-1] if clock else ())
+            failures = self._bad_times(times := columns[-1] if clock else ())
             values = []
             for name, cells in zip(self.numbers, digits, strict=True):
                 parsed, failed = parse_numbers(cells, name, mark or ".", asked.missing)
@@ -111,7 +111,7 @@ class _TableBuilder:
                 texts = [list(compress(cells, keep)) for cells in texts]
                 values = [column[keep] for column in values]
                 times = list(compress(times, keep))
-            self.times.fromlist(times)
+            self.times.extend(times)
             if lines:
                 self.places.extend(file.path, lines, file.skipped_lines)
                 file.skipped_lines.clear()
@@ -120,16 +120,14 @@ class _TableBuilder:
             for stored, column in zip(self.numbers.values(), values, strict=True):
                 stored.frombytes(column.tobytes())
 
-    def _times(self, cells: Sequence[str]) -> tuple[list[float], dict[int, BadRow]]:
-        times, failures = list(map(seconds, cells)), {}
-        for row in np.flatnonzero(np.isnan(times)).tolist() if self._columns.strict_time else ():
-            if cells[row].strip().lower() not in EMPTY_WORDS:
-                failures[row] = BadRow(
-                    "not a time",
-                    f"column {shown(str(self._columns.time))} holds {shown(cells[row])}, not a "
-                    "time. Write a number, or a date as in 2024-03-01 14:30:00.",
-                )
-        return times, failures
+    def _bad_times(self, cells: Sequence[str]) -> dict[int, BadRow]:
+        advice = "not a time. Write a number, or a date as in 2024-03-01 14:30:00."
+        name = shown(str(self._columns.time))
+        return {
+            row: BadRow("not a time", f"column {name} holds {shown(cell)}, {advice}")
+            for row, cell in enumerate(cells if self._columns.strict_time else ())
+            if not has_time(cell) and cell.strip().lower() not in EMPTY_WORDS
+        }
 
 
 def read_table(
@@ -189,7 +187,7 @@ def read_table(
         dict(skipped),
         builder.places,
         growing,
-        np.frombuffer(builder.times, np.float64) if time else None,
+        builder.times.finish() if time else None,
     )
 
 

@@ -189,7 +189,7 @@ class Survey:
 
 def parts_times(codes: NDArray[np.integer], times: NDArray[Any] | None) -> bool:
     """Whether times repeat, but never for one value of this column: each is a series of its own."""
-    if times is None:
+    if times is None or len(times) != len(codes):
         return False
     distinct, moments = np.unique(times, return_inverse=True)
     pairs = np.unique(codes.astype(np.int64) * len(distinct) + moments)

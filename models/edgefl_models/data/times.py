@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -16,36 +17,68 @@ from edgefl_models.data.table import Table
 # A step this many times as long as the usual one is a gap.
 GAP_STEPS = 10
 
-_CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?"
-_DATE = r"(?:(\d{4})[-/.](\d\d?)[-/.](\d\d?)|(\d\d?)\.(\d\d?)\.(\d{4}))"
-_READABLE = re.compile(rf"{_DATE}(?:[T ]{_CLOCK} ?(?:Z|UTC|([+-])(\d\d):?(\d\d)?)?)?")
-# Some of these, such as 01/02/2024 or a time of day, do not say when they were.
-_TIME = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
-    r"|\d\d?[- ][a-z]{3,9}[- ]\d{2,4}|[a-z]{3,9} \d\d?, \d{4})"
-    rf"(,?[T ]{_CLOCK}.{{0,10}})?|{_CLOCK}( ?[ap]m)?",
-    re.IGNORECASE,
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?"
+_PART = rf"(\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*)"
+_MOMENT = re.compile(
+    rf"{_PART}([-/. ]){_PART},?\2(\d{{1,4}})(?:,?[t ]{_CLOCK} ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?)?"
 )
+# These do not say when they were.
+_VAGUE = re.compile(rf"{_CLOCK}|\d\d?/\d\d?/\d\d( {_CLOCK})?|\d{{4}}-\d\d-\d\d[t ]\d.{{0,30}}")
 
 
 def is_time(cell: str) -> bool:
-    return _TIME.fullmatch(cell) is not None
+    cell = cell.lower()
+    return bool(_VAGUE.fullmatch(cell) or (_MOMENT.fullmatch(cell) and has_time(cell)))
 
 
-def seconds(cell: str) -> float:
+def has_time(cell: str) -> bool:
+    """Whether it is a date or a number, by which rows can be ordered."""
+    return not math.isnan(_seconds(cell, False)) or not math.isnan(_seconds(cell, True))
+
+
+def _seconds(cell: str, month_first: bool) -> float:
     """A number, or a date as seconds since 1970. NaN for anything else."""
     with suppress(ValueError):
-        if not (found := _READABLE.fullmatch(cell.strip())):
+        if not (found := _MOMENT.fullmatch(cell.strip().lower())):
             value = float(cell.replace(",", "."))
             return value if math.isfinite(value) else math.nan
-        parts = found.groups("0")
-        year, month, day = map(int, parts[:3] if found[1] else parts[5:2:-1])
-        hour, minute, second, sign, zone_hours, zone_minutes = parts[6:]
-        zone = (60 * int(zone_hours) + int(zone_minutes)) * (-1 if sign == "-" else 1)
-        midnight = datetime(year, month, day, tzinfo=timezone.utc).timestamp()
-        minutes = 60 * int(hour) + int(minute) - zone
-        return midnight + 60 * minutes + float(second.replace(",", "."))
+        day, mark, month, year, hour, minute, second, half, sign, *zone = found.groups("0")
+        if day.isdigit() and len(day) == 4:
+            year, day = day, year
+        elif day.isalpha() or (month_first and mark != "." and month.isdigit()):
+            day, month = month, day
+        if len(year) == 4:
+            number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
+            midnight = datetime(int(year), number, int(day), tzinfo=timezone.utc).timestamp()
+            hours = int(hour) % 12 + 12 * (half == "pm") if half != "0" else int(hour)
+            offset = (60 * int(zone[0]) + int(zone[1])) * (-1 if sign == "-" else 1)
+            minutes = 60 * hours + int(minute) - offset
+            return midnight + 60 * minutes + float(second.replace(",", "."))
     return math.nan
+
+
+class TimeColumnBuilder:
+    """Times that are still being read. Only all of them show what 01/02/2024 means."""
+
+    def __init__(self) -> None:
+        self._readings = array("d"), array("d")  # with the day first, and with the month
+
+    def extend(self, cells: Sequence[str]) -> None:
+        times = [_seconds(cell, False) for cell in cells]
+        self._readings[0].fromlist(times)
+        if re.search(r"^\s*\d\d?[-/]", "\n".join(cells), re.MULTILINE):
+            times = [_seconds(cell, True) for cell in cells]
+        self._readings[1].fromlist(times)
+
+    def finish(self) -> NDArray[np.float64]:
+        """The wrong reading has impossible dates, or leaps by a month where a day has passed."""
+
+        def faults(times: NDArray[np.float64]) -> tuple[int, float]:
+            known = np.sort(times[np.isfinite(times)])
+            return len(times) - len(known), np.diff(known).max(initial=0)
+
+        return min((np.frombuffer(each, np.float64) for each in self._readings), key=faults)
 
 
 def filled_forward(times: NDArray[np.float64]) -> NDArray[np.float64]:
