@@ -6,6 +6,7 @@ and cheroot restart their timeouts with every byte, so a slow client can keep a 
 
 import io
 import ipaddress
+import json
 import logging
 import re
 import socket
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
@@ -100,6 +102,17 @@ class Handler(BaseHTTPRequestHandler):
         self._reader.allow(MAX_HEAD_BYTES)
         self._body_is_read = False
         super().handle_one_request()
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        """For a request that reaches no `do_` method. The standard answer would be a web page."""
+        body = json.dumps({"error": f"{HTTPStatus(code).phrase}."}).encode() + b"\n"
+        self.send_response(code)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def version_string(self) -> str:
         return "edgefl"

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import msgspec
 
@@ -18,15 +18,18 @@ from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
 from edgefl_device.learner import TrainingResult
-from edgefl_device.member import Duties, Member
+from edgefl_device.member import ASK_THE_DEVICE, Duties, Member
 from edgefl_device.status import LiveDevice
-from edgefl_device.store import PACKAGE, DeviceStore
+from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
 
 # A device that was done waits this long to hear whether its job has been extended.
 CONFIRM_DONE_S = 4.0
+# One that ends on an error waits this long for a gateway to tell.
+LAST_WORDS_S = 4.0
+CHECK_FILES_EVERY_S = 5.0
 
 
 class Agent:
@@ -43,26 +46,47 @@ class Agent:
         self._offer = store.membership().offer
         self._download: Download | None = None
         self._lacks = ""  # what it would need to take part
-        self._started_at = time.monotonic()
+        self._stall = self._fatal = ""
+        self._started_at = self._files_checked_at = time.monotonic()
 
     def run(self, stop: threading.Event, until_done: bool) -> None:
         watchdog = Watchdog()
-        self._join()
         with self._session.link, closing(self._events):
-            watchdog.ready()
             try:
+                self._join()
+                watchdog.ready()
                 while not (stop.is_set() or (until_done and self._is_done())):
                     watchdog.beat()
                     self._handle(self._events.next())
                     self._on_tick(time.monotonic())
+            except (EdgeflError, OSError) as error:
+                self._fatal = str(error)
+                with suppress(EdgeflError, OSError):  # the first error is the one to report
+                    self._show(time.monotonic())
+                    self._await_welcome()
+                raise
             finally:
-                self._session.send(
-                    self.member.rules.farewell() if self.member else self._status("stopped")
-                )
+                self._session.send(self._farewell())
                 if self.member:
                     self.member.role.close()
         self._allowance.save()
         self._show(time.monotonic())
+
+    def _await_welcome(self) -> None:
+        session, deadline = self._session, time.monotonic() + LAST_WORDS_S
+        while not (session.offer or session.refusal) and (now := time.monotonic()) < deadline:
+            session.on_tick(now)
+            if isinstance(event := self._events.next(), Packet | Connected):
+                session.handle(event)
+
+    def _farewell(self) -> Status:
+        status = self.member.rules.farewell() if self.member else self._status("stopped")
+        problem = status.problem
+        if self._fatal and not self._lacks:
+            why = self.member.for_gateway(self._fatal) if self.member else ASK_THE_DEVICE
+            problem = f"it ended with an error: {why}"[:500]
+        serial = max(status.serial, self._session.first_serial)
+        return msgspec.structs.replace(status, problem=problem, serial=serial)
 
     def _is_done(self) -> bool:
         if self._lacks:
@@ -76,22 +100,35 @@ class Agent:
     def _status(self, activity: Activity) -> Status:
         served = self._store.standing().served if self._lacks else None
         release, serial = served.number if served else 0, self._session.first_serial
-        return Status(activity, release=release, problem=self._lacks[:500], serial=serial)
+        problem = self._lacks or self._stall
+        return Status(activity, release=release, problem=problem[:500], serial=serial)
 
     def _on_contact(self, contact: Contact) -> None:
         offer = self._session.offer
         if offer and offer != self._offer:
             if self._offer and offer.number != self._offer.number:
                 log.info("the fleet has a new job")
-            if self.member:
-                self._duties = self._duties._replace(attended=False)
-                self.member.role.close()
+            self._leave()
             self._store.adopt(offer)
-            self._offer, self.member, self._download, self._lacks = offer, None, None, ""
+            self._offer, self._download, self._lacks = offer, None, ""
         if self.member:
             self.member.on_contact(contact)
         else:
             self._join()
+
+    def _leave(self) -> None:
+        if self.member:
+            self._duties = self._duties._replace(attended=False)
+            self.member.role.close()
+        self.member = None
+
+    def _check_files(self, now: float) -> None:
+        self._files_checked_at = now
+        if self.member and self._store.has_sound_package():
+            self.member.check_bundles(now)
+        elif self.member:
+            self._leave()
+            self._session.greet()  # whose welcome has it join, with serials above those it used
 
     def _join(self) -> None:
         """Goes as far towards taking part as what the gateway has sent allows."""
@@ -105,7 +142,7 @@ class Agent:
         if self._lacks:
             self._session.send(self._status("needs-upgrade"))
             return
-        if not (self._store.folder / PACKAGE).exists():
+        if not self._store.has_sound_package():
             if self._download is None:
                 log.info("fetching the model's files: %s bytes", f"{self._offer.package_bytes:,}")
                 self._download = Download(self._store.folder, self._offer)
@@ -128,6 +165,8 @@ class Agent:
             return
         if isinstance(event, Packet | Connected):
             event = self._session.handle(event)
+        if getattr(event, "release", None):  # which may name a bundle that it keeps
+            self._check_files(time.monotonic())
         if not self._session.compatible:
             self._lacks = "the gateway speaks a newer protocol. Upgrade edgefl here"
         elif isinstance(event, Contact):
@@ -155,9 +194,19 @@ class Agent:
 
     def _on_tick(self, now: float) -> None:
         self._session.on_tick(now)
+        stall = self._session.endpoint.stalled(now).get(topics.GATEWAY, "")
+        if stall != self._stall:
+            self._stall = stall
+            if stall:
+                log.warning("%s", stall)
+            if not (self.member or self._lacks):
+                self._session.send(self._status("joining"))
         if self._download and self._download.retry.fires(now):
             self._session.send(self._download.request())
+        if now >= self._files_checked_at + CHECK_FILES_EVERY_S:
+            self._check_files(now)
         if self.member and not self._lacks:
+            self.member.rules.on_stall(stall, now)
             self.member.on_tick(now)
         if self._live.is_due(now):
             self._show(now)
@@ -165,10 +214,17 @@ class Agent:
     def _show(self, now: float) -> None:
         session, view = self._session, self.member.view() if self.member else LiveDevice()
         trouble = "revoked" if session.refusal else "needs-upgrade" if self._lacks else ""
+        unanswered = session.unanswered(now)
         view = msgspec.structs.replace(
             view,
-            state=trouble or view.state,
+            state=trouble or ("joining" if unanswered else view.state),
             dropped=dict(session.endpoint.dropped),
-            problem=session.link.problem or session.refusal or self._lacks or view.problem,
+            problem=session.link.problem
+            or session.refusal
+            or self._lacks
+            or unanswered
+            or view.problem
+            or self._stall,
+            fatal=self._fatal,
         )
         self._live.show(view, now)

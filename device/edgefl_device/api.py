@@ -117,7 +117,7 @@ class Device:
             data: A file or folder to train on. Without it, the device only serves.
             until_done: Return once the job's last release is in place or was refused.
             validate: Held-out rows, on which a release on trial must do well.
-            token_file: Enrol with this token first, unless already enrolled.
+            token_file: Enrol with this token first, unless it has been used here.
             code: The file of the job's own model, if it has one.
             share_experts: Let peers copy the experts that this device hosts.
             threads: Threads for training, all cores by default. It sets torch's own count.
@@ -163,9 +163,12 @@ class Device:
     def predictor(self) -> "Predictor":
         """The release that this device serves now, loaded for many predictions."""
         from edgefl_device.releases import open_release
+        from edgefl_device.status import damage_report
 
         with self._opened() as store:
             if served := (standing := store.standing()).served:
+                if damage := damage_report(store, served):
+                    raise EdgeflError(damage)
                 return open_release(store.path_of(served))
         if standing.release.refusal:
             raise EdgeflError(f"{self.folder} has no release: {standing.release.refusal}.")
@@ -187,7 +190,7 @@ class Device:
         http: str = DEFAULT_HTTP,
         follow: bool = False,
         rows: StrPath | None = None,
-        rows_mb: float = 64,
+        rows_mb: float | None = None,
         threads: int = 1,
         token_file: StrPath | None = None,
         stop: threading.Event | None = None,
@@ -198,19 +201,19 @@ class Device:
             http: HOST:PORT at which to listen.
             follow: Fetch releases too, in place of `run`. If that fails, it sets `stop`.
             rows: The folder for posted rows; rows/ in the device's folder by default.
-            rows_mb: Drop the oldest rows beyond this size.
+            rows_mb: Drop the oldest rows beyond this size. Remembered; 64 at first.
             threads: Threads for a prediction.
-            token_file: Enrol with this token first, unless already enrolled.
+            token_file: Enrol with this token first, unless it has been used here.
             stop: Set this, from any thread, to have it return.
         """
         from edgefl.http_server import parse_listen
         from edgefl_device.serving.program import ServingOptions, serve
         from edgefl_device.serving.row_folder import ROWS
 
-        RANGES["rows_mb"].check("rows_mb", rows_mb)
+        check_ranges(RANGES, rows_mb=rows_mb)
         RANGES["serving_threads"].check("threads", threads)
         posted = optional_path(rows) or self.folder / ROWS
-        options = ServingOptions(parse_listen(http), posted, round(rows_mb * 1e6), threads, follow)
+        options = ServingOptions(parse_listen(http), posted, _in_bytes(rows_mb), threads, follow)
         self._enrol_from(token_file)
         serve(self.folder, options, stop or threading.Event())
 

@@ -34,7 +34,7 @@ def _limit(name: str, help: str) -> object:
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The device's folder.")]
 TokenFile = Annotated[
-    Path | None, typer.Option(help="Enrol with this token first, unless already enrolled.")
+    Path | None, typer.Option(help="Enrol with this token first, unless it has been used here.")
 ]
 Code = Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")]
 Threads = Annotated[int | None, _limit("threads", "Threads for training; all cores by default.")]
@@ -163,8 +163,9 @@ def serve(
         Path | None, typer.Option(help="The folder for posted rows; DIR/rows by default.")
     ] = None,
     rows_mb: Annotated[
-        float, ranged(RANGES["rows_mb"], "Drop the oldest rows beyond this size.")
-    ] = 64,
+        float | None,
+        ranged(RANGES["rows_mb"], "Drop the oldest rows beyond this. Remembered; 64 at first."),
+    ] = None,
     threads: Annotated[int, ranged(RANGES["serving_threads"], "Threads for a prediction.")] = 1,
     token_file: TokenFile = None,
     log_json: LogJson = False,

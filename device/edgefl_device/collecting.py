@@ -31,11 +31,15 @@ def collect(
         )
     if version is None or not job.ends_with(version.round):
         raise EdgeflError(f"{store.folder}: the job has not ended. Keep `edgefl device run` going.")
-    if version not in store.bundled():
+    # After a rollback the release is of an earlier round, and that one is written.
+    current = version in store.bundled() and not store.damage_in(store.standing().served)
+    if not current:
         with locked(store.folder):
-            _fetch(store, without, stop)
+            current = _fetch(store, without, stop)
     standing = store.standing()
-    if standing.served is None or standing.served.version != version:
+    if not (current and standing.served) or (
+        standing.release.refusal and standing.served.version != version
+    ):
         cause = standing.release.refusal or "nothing was collected. Is the gateway running?"
         raise EdgeflError(f"{store.folder}: {cause}")
     with new_folder(path) as folder:
@@ -44,8 +48,8 @@ def collect(
     return standing.served
 
 
-def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) -> None:
-    """The gateway offers its release again, and names the peers as they are today."""
+def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) -> bool:
+    """The gateway offers its release again, and names today's peers. False if it gave up."""
     store.forget_refusal()
     agent = Agent(store, Duties(owner=OwnerChoices(without=tuple(without))))
 
@@ -60,3 +64,4 @@ def _fetch(store: DeviceStore, without: Sequence[str], stop: threading.Event) ->
         agent.run(stop, until_done=True)
     finally:
         timer.cancel()
+    return bool(agent.member and agent.member.rules.done and agent.member.rules.in_touch)

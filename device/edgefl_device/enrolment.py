@@ -1,5 +1,6 @@
 """`device enrol`: makes a device's keys, and shows them to the gateway."""
 
+import hashlib
 import time
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl.storage.exporting import is_vacant
-from edgefl.storage.lock import locked
+from edgefl.storage.lock import is_running, locked
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
@@ -23,6 +24,7 @@ from edgefl_models.files import new_folder
 
 WAIT_FOR_GATEWAY_S = 8.0
 NO_FILES = ("", "")
+USED_TOKEN = "used token"
 
 
 def prepare_folder(
@@ -53,9 +55,15 @@ def _enrol_again(store: DeviceStore, new: Membership) -> None:
         return
     if known.certificate or known.earlier:
         _check_same_device(store, new.invitation)
-    with locked(store.folder):
+    with locked(store.folder), store.database.transaction():
         earlier = known if known.certificate else known.earlier
         store.save_membership(replace(new, offer=known.offer, earlier=earlier))
+        for used in (known.invitation, new.invitation):
+            store.database.put(USED_TOKEN, True, _name_of(used))
+
+
+def _name_of(invitation: Invitation) -> str:
+    return hashlib.sha256(invitation.secret).hexdigest()
 
 
 def _check_same_device(store: DeviceStore, invitation: Invitation) -> None:
@@ -68,7 +76,7 @@ def _check_same_device(store: DeviceStore, invitation: Invitation) -> None:
 
 
 def prepare_from_file(folder: Path, token_file: Path) -> None:
-    """For a first boot. Once the device has enrolled, the file may go."""
+    """For a first boot, or a new token. Once it has been used, the file may go or stay."""
     if (folder / DATABASE).exists() and not token_file.exists():
         return
     try:
@@ -76,12 +84,17 @@ def prepare_from_file(folder: Path, token_file: Path) -> None:
             invitation = read_token(file.read(MAX_TOKEN_BYTES))
     except (EdgeflError, UnicodeDecodeError) as error:
         raise EdgeflError(f"{token_file}: {error}") from error
+    client_files = NO_FILES
     if (folder / DATABASE).exists():
         with closing((store := DeviceStore(folder)).database):
-            if store.membership().certificate:
+            known = store.membership()
+            if known.certificate:
                 _check_same_device(store, invitation)
+            # While the device runs, its own next start takes the token.
+            if store.database.get(USED_TOKEN, bool, _name_of(invitation)) or is_running(folder):
                 return
-    prepare_folder(folder, invitation)
+            client_files = known.client_files
+    prepare_folder(folder, invitation, client_files)
 
 
 def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -> bool:

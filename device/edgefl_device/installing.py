@@ -7,7 +7,7 @@ from edgefl.rounds.device_state import Install, LastRelease
 from edgefl.rounds.rollout import worsening
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Release, Trial, read_release
-from edgefl_device.store import DeviceStore, bundle_for
+from edgefl_device.store import DeviceStore, StoredBundle, bundle_for
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -26,7 +26,7 @@ def install(
     *,
     personal: bool,
 ) -> LastRelease:
-    """A refused release leaves the one before it in place."""
+    """A refused release leaves the one before it in place, unless it withdraws that one."""
     membership, served = store.membership(), store.standing().served
     assert membership.certificate and membership.offer
     release = read_release(order.release)
@@ -36,6 +36,8 @@ def install(
         order.release.verified(membership.certificate.keys.signing, "release", Release)
         if release.package != membership.offer.package:
             raise EdgeflError("it is for another model")
+        if not store.has_sound_package():
+            raise EdgeflError("the model's files here are damaged, and are being fetched again")
         if order.model is None:
             _check(store.path_of(bundle), probe)
         else:
@@ -45,7 +47,8 @@ def install(
     except (Dropped, EdgeflError) as error:
         return refuse(store, release, error)
     trial = None
-    if order.on_trial and validation and served and served.package == release.package:
+    comparable = served and served.package == release.package and not store.damage_in(served)
+    if order.on_trial and validation and served and comparable:
         trial = _compare(store.path_of(served), store.path_of(bundle), package, validation)
     outcome = LastRelease(release.number, trial=trial)
     store.save_release(outcome, bundle)
@@ -56,8 +59,17 @@ def install(
 def refuse(store: DeviceStore, release: Release, why: Exception) -> LastRelease:
     outcome = LastRelease(release.number, f"release {release.number} was refused: {why}")
     log.warning("%s", outcome.refusal)
-    store.save_release(outcome, None)
+    served, genuine = store.standing().served, not isinstance(why, Dropped)
+    with store.database.transaction():
+        if genuine and served and _is_rollback(release, served):
+            log.warning("release %d is withdrawn, so nothing is served", served.number)
+            store.withdraw_served()
+        store.save_release(outcome, None)
     return outcome
+
+
+def _is_rollback(release: Release, served: StoredBundle) -> bool:
+    return release.package == served.package and release.version.round < served.version.round
 
 
 def _check(folder: Path, probe: tuple[float, ...] | None) -> None:

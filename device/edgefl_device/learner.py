@@ -15,6 +15,7 @@ from edgefl.training.local import training_examples
 from edgefl.uplink.download import PACKAGE
 from edgefl.uplink.session import Session
 from edgefl_device.accounts import Accounts, Declined
+from edgefl_device.serving.row_folder import note_trained
 from edgefl_device.store import DeviceStore
 from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
@@ -31,6 +32,11 @@ class DataSource(NamedTuple):
     path: Path
     training_thread: TrainingThread
     min_training_s: float = 0.0
+
+
+def data_files(path: Path) -> list[Path]:
+    """Without a folder's hidden files, which hold no data."""
+    return sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
 
 
 def device_role(
@@ -86,7 +92,7 @@ class Learner:
     ) -> None:
         self.path = source.path
         self._role, self._source, self._accounts, self._post = role, source, accounts, post
-        self._loaded: tuple[object, Examples] | None = None
+        self._loaded: tuple[list[tuple[Path, int, int]], Examples] | None = None
 
     def start(self, order: Train | None) -> None:
         """Without an order, only finds out whether the device can train."""
@@ -142,6 +148,8 @@ class Learner:
             self._accounts.note_unprotected()
         started = time.monotonic()
         contribution, steps = self._role.train(order, examples, ledger)
+        if contribution and self._loaded:
+            note_trained({file: size for file, size, _ in self._loaded[0]})
         seen = steps * min(self._role.job.train.batch, len(examples))
         return outcome._replace(
             contribution=contribution,
@@ -150,8 +158,7 @@ class Learner:
         )
 
     def _examples(self) -> Examples:
-        path = self.path
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        path, files = self.path, data_files(self.path)
         stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = None  # so that two copies are never held

@@ -46,8 +46,9 @@ log = logging.getLogger(__name__)
 LOOK_AGAIN_AFTER_S = 10.0
 RETRY_AFTER_ERROR_S = 60.0
 PAUSE_CHECK_S = 1.0
-# An error's own text may quote a cell or count rows.
-WITHHELD_PROBLEM = "it cannot train; `edgefl device status` on the device says why"
+ASK_THE_DEVICE = "`edgefl device status` on the device says why"
+WITHHELD_PROBLEM = f"it cannot train; {ASK_THE_DEVICE}"
+NO_EXAMPLE = "has no usable example"
 
 
 class Duties(NamedTuple):
@@ -90,18 +91,41 @@ class Member:
             load_examples(self._package, duties.validation)
         self._job, self._store, self._session, self._duties = job, store, session, duties
         source = duties.source
+        self._served_damage = store.damage_in(store.standing().served)
         self._learner = source and Learner(role, source, Accounts(store, job), events.post)
         self._examples_per_s: int | None = None
         self._outcome: TrainingResult | None = None
-        self._problem = ""
+        self._problem = self._told_problem = ""
         self._pause: Pause | None = None
         self._survey_at = 0.0
         self._check_pause_at = 0.0
 
     def view(self) -> LiveDevice:
         outcome = self._outcome or TrainingResult(trained=False)
-        problem = self._problem if self.rules.problem == WITHHELD_PROBLEM else self.rules.problem
+        problem = self._problem if self.rules.problem == self._told_problem else self.rules.problem
         return LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
+
+    def check_bundles(self, now: float) -> None:
+        """Has a damaged one fetched again: at once if it is served, or else when it is named."""
+        self.rules.state.bundled = self._store.bundled()
+        known = self._served_damage
+        self._served_damage = self._store.damage_in(self._store.standing().served)
+        if self._served_damage != known and self._store.forget_damaged_release():
+            self._perform(self.rules.on_release_lost(now))
+
+    def for_gateway(self, problem: str) -> str:
+        """An error's own text may hold a cell, a label or a path. This has only the job's words."""
+        if self._guards_records:
+            return WITHHELD_PROBLEM
+        columns = self._package.task.columns()
+        for name in (*columns.text, *columns.numbers):
+            if f'has no column "{name}"' in problem:
+                return f'its data has no column "{name}"'
+        if NO_EXAMPLE in problem:
+            return f"its data {NO_EXAMPLE}"
+        if (path := self._learner and self._learner.path) and str(path) in problem:
+            return f"its data cannot be read, or does not fit the job; {ASK_THE_DEVICE}"
+        return WITHHELD_PROBLEM
 
     def on_contact(self, contact: Contact) -> None:
         self.role.on_contact()
@@ -167,7 +191,7 @@ class Member:
     def _why_no_rows(self, outcome: TrainingResult) -> str:
         assert self._learner
         causes = "".join(f" Left out, {cause}: {count:,}." for cause, count in outcome.skipped)
-        return f"{self._learner.path} has no usable example.{causes}"
+        return f"{self._learner.path} {NO_EXAMPLE}.{causes}"
 
     def _check_pause(self, now: float) -> None:
         self._check_pause_at = now + PAUSE_CHECK_S
@@ -180,8 +204,9 @@ class Member:
 
     def _report_capacity(self, now: float) -> None:
         outcome, problem = self._outcome or TrainingResult(trained=False), self._problem
-        if problem and self._job.privacy.protects_records:
-            problem = outcome.abstains or WITHHELD_PROBLEM
+        if problem:
+            problem = outcome.abstains or self.for_gateway(problem)
+        self._told_problem = problem
         self._perform(self.rules.on_capacity(outcome.told_rows, problem, self._pause, now))
 
     def _perform(self, actions: list[DeviceAction]) -> None:
@@ -219,6 +244,7 @@ class Member:
                         validation,
                         personal=self.role.strategy.personal,
                     )
+                    self._served_damage = store.damage_in(store.standing().served)
                     self.rules.on_installed(outcome, store.bundled(), time.monotonic())
                 case RefuseRelease(release, why):
                     outcome = refuse(self._store, read_release(release), why)

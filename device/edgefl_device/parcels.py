@@ -1,5 +1,6 @@
 """`device unpack` and `device pack`: a job's messages as sealed files."""
 
+import hashlib
 import queue
 from pathlib import Path
 
@@ -9,9 +10,9 @@ from msgspec.structs import replace
 from edgefl.job.plugins import known_codecs
 from edgefl.methods import check_takes_parcels, method_of
 from edgefl.roles.device import DeviceRole, OwnerChoices
-from edgefl.rounds.device_state import Install, SaveSnapshot, Train
+from edgefl.rounds.device_state import Contribution, Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
-from edgefl.storage.parcel_files import check_destination, read_parcel, write_parcel
+from edgefl.storage.parcel_files import ParcelRoute, check_destination, read_parcel, write_parcel
 from edgefl.uplink.download import Download
 from edgefl.uplink.membership import Membership, job_in
 from edgefl.wire import topics
@@ -22,7 +23,8 @@ from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
 from edgefl_device.installing import install
-from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
+from edgefl_device.integrity import digest_of
+from edgefl_device.learner import DataSource, Learner, TrainingResult, data_files, device_role
 from edgefl_device.store import PACKAGE, DeviceStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage, load_examples
@@ -35,11 +37,12 @@ PACKED = "packed upload"
 
 
 class _Packed(Struct, frozen=True):
-    """An upload, the job that it was trained for, and the key that it was packed with."""
+    """An upload, the job and data that it was trained for, and the key that it was packed with."""
 
     offer: Offer
     key: bytes
     update: Update
+    data: bytes = b""
 
     def is_for(self, membership: Membership) -> bool:
         """Whatever else of the offer has changed, as it may when the gateway is upgraded."""
@@ -55,12 +58,13 @@ class _Packed(Struct, frozen=True):
 def unpack(store: DeviceStore, path: Path) -> str:
     """Takes the job, and serves the release if the parcel has a newer one."""
     delivery = _accept(store, path)
-    if not (store.folder / PACKAGE).exists():
+    if not store.has_sound_package():
         download = Download(store.folder, delivery.offer)
         download.on_piece(Piece(download.held, delivery.package[download.held :]), 0.0)
         if not download.done:
             raise EdgeflError(f"{path}: the model's files fail their hash. Unpack it again.")
         store.forget_refusal()
+        store.has_sound_package()  # records its digests
     package = ModelPackage(store.folder / PACKAGE)
     strategy = method_of(job_in(delivery.offer)).strategy(package)
     state = store.state(strategy)
@@ -80,24 +84,28 @@ def unpack(store: DeviceStore, path: Path) -> str:
 
 
 def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
-    """Trains, unless it has an upload for this job. Returns whether the parcel holds one."""
-    check_destination(path)
+    """Trains, unless it has an upload for this job and data. Returns whether it packed one."""
     membership, certificate = store.membership(), _newest_certificate(store)
-    if not (membership.offer and certificate and (store.folder / PACKAGE).exists()):
+    invitation = membership.invitation
+    check_destination(path, ParcelRoute(invitation.fleet, invitation.device, topics.GATEWAY))
+    if not (membership.offer and certificate and store.has_sound_package()):
         raise EdgeflError(
             f"{store.folder} has no job yet. Give it one with `edgefl device unpack`."
         )
     check_takes_parcels(job := job_in(membership.offer))
     role = device_role(job, store, source, OwnerChoices())
     update, packed = store.state(role.strategy).pending, store.database.get(PACKED, _Packed)
-    if not update and packed and packed.is_for(membership):
-        update = packed.update
-    if source and not update:
-        update = _train(store, role, source)
+    data, memory = b"", None
+    if packed and packed.is_for(membership) and update in (None, packed.update):
+        update, data = packed.update, packed.data
+    if source and (given := _digest_of_data(source.path)) != data:
+        (update, memory), data = _train(store, role, source, has_upload=bool(update)), given
     if update:
-        store.database.put(
-            PACKED, _Packed(membership.offer, membership.identity.public.signing, update)
-        )
+        key = membership.identity.public.signing
+        with store.database.transaction():
+            store.database.put(PACKED, _Packed(membership.offer, key, update, data))
+            if memory is not None:
+                store.save_pending(update, memory)
     channel = DeviceChannel(membership.invitation, membership.identity, membership.certificate)
     hello = channel.seal(topics.GATEWAY, channel.hello(known_codecs(), "edgefl"))
     upload = Upload(hello, membership.offer.number, membership.offer.package, update)
@@ -142,7 +150,13 @@ def _newest_certificate(store: DeviceStore) -> Certificate | None:
     return max(known, key=lambda certificate: certificate.number, default=None)
 
 
-def _train(store: DeviceStore, role: DeviceRole, source: DataSource) -> Update:
+def _digest_of_data(path: Path) -> bytes:
+    return hashlib.sha256(b"".join(map(digest_of, data_files(path)))).digest()
+
+
+def _train(
+    store: DeviceStore, role: DeviceRole, source: DataSource, *, has_upload: bool
+) -> Contribution:
     state, name = store.state(role.strategy), role.name
     load_examples(role.context.package, source.path)  # so that a file without examples says why
     outcomes: queue.SimpleQueue[TrainingResult] = queue.SimpleQueue()
@@ -151,6 +165,7 @@ def _train(store: DeviceStore, role: DeviceRole, source: DataSource) -> Update:
     if (outcome := outcomes.get()).error:
         raise outcome.error
     if outcome.abstains or outcome.contribution is None:
-        raise EdgeflError(f"{name} has no upload: {outcome.abstains or 'it found no example'}.")
-    store.save_pending(*outcome.contribution)
-    return outcome.contribution.update
+        why = outcome.abstains or "it found no example"
+        fix = " Without --data, it packs its earlier one." if has_upload else ""
+        raise EdgeflError(f"{name} has no upload for this data: {why}.{fix}")
+    return outcome.contribution

@@ -4,10 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from edgefl.console import one_line
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl_device.accounts import privacy_lines, privacy_status
-from edgefl_device.store import DeviceStore
+from edgefl_device.serving.row_folder import ROWS, Tally, read_tally
+from edgefl_device.store import DeviceStore, StoredBundle
 
 
 class LiveDevice(Struct, frozen=True):
@@ -18,6 +20,7 @@ class LiveDevice(Struct, frozen=True):
     skipped: dict[str, int] = {}
     dropped: dict[str, int] = {}
     problem: str = ""
+    fatal: str = ""  # the error with which it ended
 
 
 def read_status(store: DeviceStore) -> dict[str, Any]:
@@ -26,6 +29,10 @@ def read_status(store: DeviceStore) -> dict[str, Any]:
         membership, standing = store.membership(), store.standing()
         pending = bool(store.database.sizes("pending"))
         privacy = privacy_status(store)
+    damaged = store.damage_in(standing.served)
+    problem = live.problem if running else live.fatal
+    if standing.served and damaged:
+        problem = f"{damage_report(store, standing.served)} {problem}".strip()
     return {
         "name": membership.invitation.device,
         "fleet": membership.invitation.fleet,
@@ -39,13 +46,29 @@ def read_status(store: DeviceStore) -> dict[str, Any]:
         "release": standing.served.number if standing.served else None,
         "release_round": standing.served.version.round if standing.served else None,
         "bundle": str(store.path_of(standing.served)) if standing.served else None,
+        "damaged": damaged,
         "pending": pending,
         "rows": live.rows,
         "skipped": live.skipped,
+        **dropped_rows(read_tally(store.folder / ROWS)),
         "dropped": live.dropped,
-        "problem": (live.problem if running else "") or standing.release.refusal,
+        "problem": problem or standing.release.refusal,
         **privacy,
     }
+
+
+def dropped_rows(tally: Tally) -> dict[str, int]:
+    return {"dropped_rows": tally.dropped, "dropped_untrained_rows": tally.dropped_untrained}
+
+
+def damage_report(store: DeviceStore, served: StoredBundle) -> str:
+    """Empty for a sound bundle."""
+    if not (damaged := store.damage_in(served)):
+        return ""
+    return (
+        f"Release {served.number} is damaged: {', '.join(damaged)} in {store.path_of(served)}. "
+        "`edgefl device run`, or `unpack`, fetches it again."
+    )
 
 
 def status_lines(status: dict[str, Any]) -> list[str]:
@@ -61,11 +84,16 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         )
     lines.append(f"Examples: {status['rows']:,}")
     lines += [f"  left out, {cause}: {count:,}" for cause, count in status["skipped"].items()]
+    if status["dropped_rows"]:
+        lines.append(
+            "Posted rows dropped at --rows-mb: {dropped_rows:,}, of which no round had trained on "
+            "{dropped_untrained_rows:,}".format(**status)
+        )
     lines += privacy_lines(status["privacy"])
     if status["pending"]:
         lines.append("An update is waiting for the gateway's verdict.")
     lines += [f"Messages dropped, {cause}: {count:,}" for cause, count in status["dropped"].items()]
-    return [*lines, status["problem"]] if status["problem"] else lines
+    return [one_line(line) for line in (*lines, status["problem"]) if line]
 
 
 def parting_words(store: DeviceStore) -> str:

@@ -4,11 +4,13 @@ The weights are a checkpoint and the steps since, so that a round writes kilobyt
 """
 
 import hashlib
+import itertools
 import logging
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct, field, structs
 
 from edgefl.privacy.ledger import Guarantee
@@ -20,8 +22,9 @@ from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.uplink.download import PACKAGE, PACKAGE_PARTIAL
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Ending, Offer, Release, Step, Update, Version
+from edgefl_device.integrity import Digests, damaged_files, digests_of
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import sync
+from edgefl_models.files import sync, write_file
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.weights import Weights, weights_sha256
 
@@ -31,18 +34,25 @@ DATABASE = "device.db"
 CEILING = "ceiling"
 TENSORS = "tensors"
 RELEASES = "releases"
+EARLIER_JOBS = "earlier-jobs"
+METHOD_RECORD = "record.msgpack"
+PACKAGE_DIGESTS = "kit digests"
 
 STEPS_PER_CHECKPOINT = 32
 
 
 class StoredBundle(Struct, frozen=True):
-    """A bundle on the device: its folder under releases/, and the last release that named it."""
+    """A bundle on the device: its folder under releases/, and the last release that named it.
+
+    `fingerprint` is the hash of its weights, and `digests` has that of each file.
+    """
 
     name: str
     number: int
     version: Version
     package: bytes = field(name="kit")
     fingerprint: bytes = b""
+    digests: Digests = {}
 
 
 class DeviceRecord(Struct, frozen=True):
@@ -107,7 +117,35 @@ class DeviceStore:
         return next((kept.version for kept in self._kept() if kept.name == bundle.name), None)
 
     def bundled(self) -> tuple[Version, ...]:
-        return tuple(bundle.version for bundle in self._kept())
+        """The versions of the present job that the device can serve without fetching them."""
+        return tuple(bundle.version for bundle in self._kept() if not self.damage_in(bundle))
+
+    def damage_in(self, bundle: StoredBundle | None) -> list[str]:
+        """The names of its files that are missing or have changed."""
+        if bundle is None:
+            return []
+        digests = bundle.digests or {WEIGHTS_FILE: bundle.fingerprint}
+        return damaged_files(self.path_of(bundle), digests)
+
+    def has_sound_package(self) -> bool:
+        """A package that is damaged is discarded, to be fetched again."""
+        folder, digests = self.folder / PACKAGE, self.database.get(PACKAGE_DIGESTS, Digests)
+        if digests is None:  # it has just come, or came before digests were kept
+            if folder.exists():
+                self.database.put(PACKAGE_DIGESTS, digests_of(folder))
+        elif damaged := damaged_files(folder, digests):
+            log.warning("%s is damaged; fetching the model's files again", folder / damaged[0])
+            self._discard_package()
+        return folder.exists()
+
+    def forget_damaged_release(self) -> bool:
+        """True if the bundle served is damaged. The gateway then offers its release again."""
+        served = self.standing().served
+        if not (served and (damaged := self.damage_in(served))):
+            return False
+        log.warning("%s is damaged; fetching the release again", self.path_of(served) / damaged[0])
+        self._update(release=LastRelease(), ending=None)
+        return True
 
     def _kept(self) -> list[StoredBundle]:
         """The present job's bundles."""
@@ -122,6 +160,8 @@ class DeviceStore:
         other_job = (known.number, known.package) != (offer.number, offer.package)
         if other_job:
             self._discard_package()
+            (self.folder / CHOICES).unlink(missing_ok=True)
+            self._set_method_state_aside(known)
         with self.database.transaction():
             self.save_membership(structs.replace(membership, offer=offer))
             self._update(ending=None)
@@ -134,13 +174,12 @@ class DeviceStore:
                 self.database.delete("step")
                 self.database.delete(METHOD_STATE)
                 self._update(version=None, checkpoint=NOTHING, offered=-1)
-        if other_job:
-            shutil.rmtree(self.folder / METHOD_STATE, ignore_errors=True)
         self._prune()
 
     def state(self, strategy: Strategy) -> DeviceState:
         """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
-        self._check_bundles()
+        self.forget_damaged_release()
+        self._add_digests()
         standing, memory = self.standing(), {}
         try:
             version, weights = self._weights(standing, strategy)
@@ -195,11 +234,15 @@ class DeviceStore:
         if bundle and served and bundle.name != served.name:
             previous = served
         if bundle:
-            served = structs.replace(bundle, fingerprint=self.fingerprint(bundle))
+            served = self._with_digests(bundle)
         self._update(release=release, served=served, previous=previous)
         kept = {self.path_of(each) for each in (served, previous) if each}
         for path in set((self.folder / RELEASES).iterdir()) - kept:
             shutil.rmtree(path)
+
+    def withdraw_served(self) -> None:
+        """Its bundle stays, as the one served before."""
+        self._update(served=None, previous=self.standing().served)
 
     def forget_refusal(self) -> None:
         """With a fresh package, the release that it failed to build deserves another try."""
@@ -216,22 +259,38 @@ class DeviceStore:
         shutil.rmtree(discarded, ignore_errors=True)
         with suppress(FileNotFoundError):
             (self.folder / PACKAGE).rename(discarded)
-        for leftover in (PACKAGE_PARTIAL, CHOICES):
-            (self.folder / leftover).unlink(missing_ok=True)
+        (self.folder / PACKAGE_PARTIAL).unlink(missing_ok=True)
         sync(self.folder)
+        self.database.delete(PACKAGE_DIGESTS)
         shutil.rmtree(discarded, ignore_errors=True)
 
-    def fingerprint(self, bundle: StoredBundle) -> bytes:
-        path = self.path_of(bundle) / WEIGHTS_FILE
-        return hashlib.sha256(path.read_bytes()).digest() if path.exists() else b""
+    def _set_method_state_aside(self, ended: Offer) -> None:
+        """It may hold the only copy of what the job trained, such as a host's experts."""
+        state, earlier = self.folder / METHOD_STATE, self.folder / EARLIER_JOBS
+        if not state.exists():
+            return
+        earlier.mkdir(0o700, exist_ok=True)
+        # A restored gateway may use a job's number again.
+        name = f"job-{ended.number}"
+        others = (f"{name}.{count}" for count in itertools.count(2))
+        name = next(n for n in itertools.chain([name], others) if not (earlier / n).exists())
+        if record := self.database.get(METHOD_STATE, msgspec.Raw):
+            write_file(state / METHOD_RECORD, bytes(record), 0o600)
+        state.rename(earlier / name)
+        sync(earlier)
+        sync(self.folder)
+        log.info("what this device kept for job %d is now in %s", ended.number, earlier / name)
 
-    def _check_bundles(self) -> None:
+    def _with_digests(self, bundle: StoredBundle) -> StoredBundle:
+        digests = digests_of(self.path_of(bundle))
+        return structs.replace(bundle, fingerprint=digests.get(WEIGHTS_FILE, b""), digests=digests)
+
+    def _add_digests(self) -> None:
+        """To bundles that were stored with only the hash of their weights."""
         standing = self.standing()
-        if (kept := standing.previous) and kept.fingerprint != self.fingerprint(kept):
-            self._update(previous=None)
-        if (kept := standing.served) and kept.fingerprint != self.fingerprint(kept):
-            log.warning("%s is damaged; fetching the release again", self.path_of(kept))
-            self._update(release=LastRelease(), served=None, ending=None)
+        for place, kept in (("served", standing.served), ("previous", standing.previous)):
+            if kept and not kept.digests and not self.damage_in(kept):
+                self._update(**{place: self._with_digests(kept)})
 
     def _weights(self, standing: DeviceRecord, strategy: Strategy) -> tuple[Version, Weights]:
         weights = self._tensors.load(standing.checkpoint) or strategy.first_weights()

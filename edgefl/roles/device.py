@@ -30,7 +30,7 @@ from edgefl_models.weights import Weights
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
 
-# The folder and the database record that a method may keep. Both go when the job changes.
+# The folder and the database record that a method may keep. A new job sets both aside.
 METHOD_STATE = "pool"
 CHOICES = "choices.json"
 

@@ -42,6 +42,10 @@ class Follower:
         if self._wanted and (self._wanted[2] or not only_trial):
             self._wanted = None
 
+    def take_again(self) -> None:
+        """After the device has lost a release that was handed over."""
+        self._handed_over = self._state.release.number
+
     def offer(self, signed: Signed | None, on_trial: bool = False) -> list[DeviceAction]:
         if signed:
             release = read_release(signed)

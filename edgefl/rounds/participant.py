@@ -56,7 +56,7 @@ class Participant:
         self._follower = Follower(strategy, state)
         self._backlog_s = 0
         self._asking = Backoff(FIRST_ASK_S, LAST_ASK_S, random, lambda: self._backlog_s)
-        self._rows, self._problem = 0, ""
+        self._rows, self._problem, self._stall = 0, "", ""
         self._pause: Pause | None = None
         self._call: Call | None = None
         self._ending = state.ending
@@ -74,7 +74,9 @@ class Participant:
 
     @property
     def problem(self) -> str:
-        return self._pause.reason if self._pause else self._problem or self.state.release.refusal
+        if self._pause:
+            return self._pause.reason
+        return self._problem or self._stall or self.state.release.refusal
 
     @property
     def done(self) -> bool:
@@ -145,6 +147,17 @@ class Participant:
     def on_installed(self, release: LastRelease, bundled: tuple[Version, ...], now: float) -> None:
         self.state.release, self.state.bundled = release, bundled
         self._report_at = now
+
+    def on_release_lost(self, now: float) -> Actions:
+        """Its bundle is damaged. The gateway offers it again to a device that reports none."""
+        self.state.release, self.state.ending, self._ending = LastRelease(), None, None
+        self._follower.take_again()
+        return self.on_contact(now)
+
+    def on_stall(self, stall: str, now: float) -> None:
+        """Why a transfer makes no progress, or nothing once it does."""
+        if stall != self._stall:
+            self._stall, self._report_at = stall, now
 
     def on_tick(self, now: float) -> Actions:
         if self._asking.fires(now):

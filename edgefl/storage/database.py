@@ -3,7 +3,7 @@
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,17 +43,23 @@ class Damaged(EdgeflError):
         self.path = path
 
 
+class Unwritable(EdgeflError):
+    """The error that a database cannot be written, as on a full or read-only disk."""
+
+
 class Database:
-    """A store of records by kind and key. Each has a checksum, as SQLite checks only structure."""
+    """A store of records by kind and key. Each has a checksum, as SQLite checks only structure.
+
+    On a disk that cannot be written, it opens for reading, and only a write fails.
+    """
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self.path = path
         if create:
             path.touch(0o600)  # it holds keys; SQLite gives its log the same mode
-        with self._explained():
-            uri = f"{path.absolute().as_uri()}?mode=rw"
-            self._sqlite = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
-            self._sqlite.executescript(_SETTINGS + (_SCHEMA if create else ""))
+            self._sqlite, self._read_only = self._connect("mode=rw", _SETTINGS + _SCHEMA), False
+        else:
+            self._open()
         ((version,),) = self._run("PRAGMA user_version")
         if version > FORMAT:
             raise EdgeflError(f"{path} has format {version}, from a newer edgefl. Upgrade edgefl.")
@@ -62,6 +68,17 @@ class Database:
 
     def close(self) -> None:
         self._sqlite.close()
+
+    def refresh(self) -> None:
+        """For a reader that stays: one that had to open for reading may miss later writes."""
+        if self._read_only:
+            self.close()
+            self._open()
+            try:  # a process's connections share the log's index, which another may hold read-only
+                self._run("BEGIN IMMEDIATE")
+                self._sqlite.rollback()
+            except Unwritable:
+                self._read_only = True
 
     def check(self) -> None:
         if (finding := self._run("PRAGMA integrity_check(1)")[0][0]) != "ok":
@@ -112,6 +129,24 @@ class Database:
     def delete(self, kind: str, *, before: int | None = None) -> None:
         self._run("DELETE FROM records WHERE kind=? AND coalesce(key < ?, 1)", kind, before)
 
+    def _open(self) -> None:
+        try:
+            self._sqlite, self._read_only = self._connect("mode=rw", _SETTINGS), False
+        except Unwritable:
+            # SQLite could not write the log's index. Without a log, the file alone is whole.
+            wal = self.path.with_name(f"{self.path.name}-wal")
+            how = "readonly_shm=1" if wal.exists() and wal.stat().st_size else "immutable=1"
+            self._sqlite, self._read_only = self._connect(f"mode=ro&{how}", _SETTINGS), True
+
+    def _connect(self, options: str, script: str) -> sqlite3.Connection:
+        uri = f"{self.path.absolute().as_uri()}?{options}"
+        with self._explained(), ExitStack() as on_failure:
+            connection = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
+            on_failure.callback(connection.close)
+            connection.executescript(script)
+            on_failure.pop_all()
+        return connection
+
     def _decode(self, kind: str, shape: type[T], checksum: int, content: bytes) -> T:
         if not isinstance(content, bytes) or zlib.crc32(content) != checksum:
             raise Damaged(self.path, f"a {kind} record fails its checksum")
@@ -126,7 +161,7 @@ class Database:
         try:
             yield
         except sqlite3.OperationalError as error:
-            raise EdgeflError(
+            raise Unwritable(
                 f"{self.path}: {error}. Check that the disk has room and that this user may write "
                 "there. What was committed is safe."
             ) from error

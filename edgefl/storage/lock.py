@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,20 +20,34 @@ def _try_lock(file: IO[str], mode: int) -> bool:
     return True
 
 
+def is_disk_trouble(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+
+
+def _open(path: Path) -> IO[str]:
+    """On a disk that cannot be written, nobody holds a lock whose file is not there yet."""
+    try:
+        return path.open("a")
+    except OSError as error:
+        if not is_disk_trouble(error):
+            raise
+        return path.open() if path.exists() else os.fdopen(os.memfd_create(path.name))
+
+
 @contextmanager
 def _naming(folder: Path) -> Iterator[None]:
     """A failed write or sync names no file, so its error would not say which disk it was."""
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
+        if is_disk_trouble(error):
             error.filename = error.filename or str(folder)
         raise
 
 
 @contextmanager
 def locked(folder: Path, name: str = "lock") -> Iterator[None]:
-    with (folder / name).open("a") as file:
+    with _open(folder / name) as file:
         # `is_running` holds the lock for a moment.
         for _ in range(10):
             if _try_lock(file, fcntl.LOCK_EX):
@@ -52,7 +67,7 @@ def is_running(folder: Path) -> bool:
 
 @contextmanager
 def _waiting_for(path: Path, mode: int) -> Iterator[None]:
-    with path.open("a") as file:
+    with _open(path) as file:
         fcntl.flock(file, mode)
         yield
 

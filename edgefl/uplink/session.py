@@ -1,6 +1,7 @@
 """A device's conversation with the gateway: the link, the greeting, and whole messages."""
 
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from edgefl_models.errors import EdgeflError
 log = logging.getLogger(__name__)
 
 SPOOL = "spool"
+UNANSWERED_AFTER_S = 30.0
 
 
 class Contact(NamedTuple):
@@ -56,7 +58,7 @@ class Session:
         self._store, self._invitation = store, membership.invitation
         self._channel = DeviceChannel(self._invitation, membership.identity, membership.certificate)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
-        self._greeted_at = -FIRST_ASK_S
+        self._greeted_at, self._greeting_since = -FIRST_ASK_S, math.inf
         self._incarnation: bytes | None = None
         self._lane = topics.MAIN
         self.link = Link(Routes(store, membership), membership.identity.client_id, post)
@@ -103,7 +105,23 @@ class Session:
                 return message
         return None
 
+    def greet(self) -> None:
+        """Asks for a new welcome."""
+        self._channel.needs_hello = True
+        self._greeting.restart(time.monotonic(), after_s=0)
+
+    def unanswered(self, now: float) -> str:
+        """The gateway cannot answer keys that it no longer knows."""
+        if self.refusal or now < self._greeting_since + UNANSWERED_AFTER_S:
+            return ""
+        return (
+            "the gateway does not answer. Start it or, after `edgefl gateway invite --replace`, "
+            "start this program again with the new token"
+        )
+
     def on_tick(self, now: float) -> None:
+        waits = self._channel.needs_hello
+        self._greeting_since = min(self._greeting_since, now) if waits else math.inf
         self._greeting.run_while(self._channel.needs_hello, now)
         if not self._greeting.fires(now):
             return

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from edgefl_device.serving.row_folder import RowFolder
+from edgefl_device.serving.row_folder import RowFolder, note_trained, read_tally
 from edgefl_models.data import read_table
 
 
@@ -22,7 +22,7 @@ def test_folder_stays_within_its_bound_and_keeps_the_newest_rows(tmp_path):
     rows = RowFolder(tmp_path, 2000)
     for first in range(0, 900, 3):
         rows.append([{"n": n} for n in range(first, first + 3)])
-        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2000
+        assert sum(path.stat().st_size for path in tmp_path.glob("rows-*")) <= 2000
     kept = numbers(tmp_path)
     assert len(kept) > 180 and kept == list(range(900 - len(kept), 900))
     assert rows.held_bytes > 1800
@@ -35,6 +35,27 @@ def test_lower_bound_takes_effect_at_the_start_and_spares_other_files(tmp_path):
         rows.append([{"n": n}])
     assert RowFolder(tmp_path, 500).held_bytes <= 500
     assert (numbers(tmp_path)[0], numbers(tmp_path)[-1]) == (-1, 149)
+
+
+def test_start_without_a_bound_drops_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgefl_device.serving.row_folder.DEFAULT_MAX_BYTES", 500)
+    rows = RowFolder(tmp_path, 2000)
+    for n in range(150):
+        rows.append([{"n": n}])
+    assert RowFolder(tmp_path).max_bytes == 2000
+    (tmp_path / ".tally").unlink()  # as in a folder from before bounds were remembered
+    RowFolder(tmp_path)
+    assert numbers(tmp_path) == list(range(150))
+
+
+def test_dropped_rows_are_counted_and_those_never_trained_on_apart(tmp_path):
+    rows = RowFolder(tmp_path, 1000)
+    for n in range(300):
+        rows.append([{"n": n}])
+        if n == 39:
+            note_trained({path: path.stat().st_size for path in tmp_path.iterdir()})
+    dropped, tally = 300 - len(numbers(tmp_path)), read_tally(tmp_path)
+    assert (tally.dropped, tally.dropped_untrained) == (dropped, dropped - 40)
 
 
 def test_half_line_from_a_power_cut_spoils_no_later_row(tmp_path):

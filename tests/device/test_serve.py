@@ -87,6 +87,16 @@ def test_bad_body_gets_an_error_that_says_why(server, path, body, status, words)
     assert got == status and words in answer["error"]
 
 
+def test_unknown_method_is_refused_in_json(server):
+    assert server.ask("BREW", "/predict") == (501, {"error": "Not Implemented."})
+
+
+def test_rows_are_saved_while_a_new_job_downloads(device):
+    shutil.rmtree(device / "kit")
+    with Server(device) as server:
+        assert server.post("/rows", LABELLED) == (200, {"saved": 3})
+
+
 def test_wrong_path_or_method_names_the_right_one(server):
     assert server.get("/predict") == (405, {"error": "/predict takes POST."})
     assert server.ask("DELETE", "/status")[0] == 405

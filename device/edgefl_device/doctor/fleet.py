@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from edgefl.transport.address import Address
 from edgefl.transport.connection import BrokerError, Connection
+from edgefl.transport.stalls import NO_PROGRESS
 from edgefl.uplink.routes import broker_address
 from edgefl_device.doctor.finding import Finding
 from edgefl_device.doctor.machine import SET_THE_CLOCK, check_clock
@@ -53,6 +54,11 @@ def check_folder(folder: Path) -> tuple[Finding, Holdings]:
         return Finding("device", "warning", f"{detail}; no word from the gateway", fix), holdings
     if status["state"] == "revoked":
         fix = "Enrol again with a new token from `edgefl gateway invite`."
+        return Finding("device", "failed", f"{detail}; {status['problem']}", fix), holdings
+    if status["damaged"] or NO_PROGRESS in status["problem"]:
+        fix = "Keep `edgefl device run` going, and check the card for damage."
+        if not status["damaged"]:
+            fix = "Raise the broker's limit on a message's size. `edgefl broker check` tests it."
         return Finding("device", "failed", f"{detail}; {status['problem']}", fix), holdings
     if (status["certificate_expires"] or math.inf) < time.time():
         fix = "If the clock is right, start `edgefl device run`, which fetches a new one."

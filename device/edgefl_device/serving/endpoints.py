@@ -13,7 +13,9 @@ from edgefl.http_server import Handler
 from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
 from edgefl_device.serving.row_folder import RowFolder, TooManyRows
 from edgefl_device.serving.switching import Loaded, Switch
+from edgefl_device.status import dropped_rows
 from edgefl_models.errors import EdgeflError, Unavailable
+from edgefl_models.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Endpoints:
         return {"release": loaded.release, "predictions": answers}
 
     def save_rows(self, body: bytes) -> Answer:
-        rows, task = read_rows(body), self.columns.task()
+        rows, task = read_rows(body), self._task()
         if task is None:
             raise HttpError(503, "The job has not arrived yet. Keep `edgefl device run` going.")
         if task.input_columns().paths:
@@ -70,7 +72,7 @@ class Endpoints:
         return {"release": self._loaded().release}
 
     def status(self) -> Answer:
-        switch, task = self.switch, self.columns.task()
+        switch, task = self.switch, self._task()
         return switch.status | {
             "answering_with": switch.loaded and switch.loaded.release,
             "problem": switch.problem or switch.status["problem"],
@@ -79,7 +81,11 @@ class Endpoints:
             "labels": task and task.spec.labels,
             "row_bytes": self.rows.held_bytes,
             "most_row_bytes": self.rows.max_bytes,
+            **dropped_rows(self.rows.tally),
         }
+
+    def _task(self) -> Task | None:
+        return self.columns.task(self.switch.status["bundle"])
 
     def _loaded(self) -> Loaded:
         if loaded := self.switch.loaded:

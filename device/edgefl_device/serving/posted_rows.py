@@ -1,6 +1,7 @@
 """The rows in a request's body, and whether a job can learn from them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +63,16 @@ class JobColumns:
         self._folder = package_folder
         self._loaded: tuple[tuple[int, int], Task] | None = None
 
-    def task(self) -> Task | None:
-        try:
-            found = (self._folder / SPEC_FILE).stat()
-        except FileNotFoundError:
-            return None
-        stamp = found.st_ino, found.st_mtime_ns
-        if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, ModelPackage(self._folder).task
-        return self._loaded[1]
+    def task(self, served: str | None) -> Task | None:
+        """While a new package is on its way, rows correct the bundle that is `served`."""
+        for folder in (self._folder, *([Path(served)] if served else [])):
+            with suppress(OSError, EdgeflError):
+                found = (folder / SPEC_FILE).stat()
+                stamp = found.st_ino, found.st_mtime_ns
+                if self._loaded is None or self._loaded[0] != stamp:
+                    self._loaded = stamp, ModelPackage(folder).task
+                break
+        return self._loaded[1] if self._loaded else None
 
 
 def learnable(rows: Sequence[Row], task: Task) -> list[Row]:

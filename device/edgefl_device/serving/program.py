@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgefl.http_server import ListenAddress, is_loopback, serve_http
-from edgefl.storage.lock import locked
+from edgefl.storage.database import Unwritable
+from edgefl.storage.lock import is_disk_trouble, locked
 from edgefl.watchdog import Watchdog
 from edgefl_device.serving.endpoints import MAX_CONCURRENT, ApiHandler, Endpoints
 from edgefl_device.serving.posted_rows import JobColumns
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 0.25
 FINISH_WITHIN_S = 10.0
+FOLLOW_AGAIN_AFTER_S = 30.0
 
 
 class ServingOptions(NamedTuple):
@@ -31,7 +33,7 @@ class ServingOptions(NamedTuple):
 
     address: ListenAddress
     rows: Path
-    max_row_bytes: int
+    max_row_bytes: int | None
     threads: int
     follow: bool
 
@@ -39,8 +41,12 @@ class ServingOptions(NamedTuple):
 def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
     store, switch, watchdog = DeviceStore(folder), Switch(options.threads), Watchdog()
     with closing(store.database), ExitStack() as stack:
-        prepare_row_folder(options.rows)
-        stack.enter_context(locked(options.rows))
+        try:
+            prepare_row_folder(options.rows)
+            stack.enter_context(locked(options.rows))
+        except OSError as error:
+            if not is_disk_trouble(error):
+                raise
         rows = RowFolder(options.rows, options.max_row_bytes)
         endpoints = Endpoints(switch, JobColumns(folder / PACKAGE), rows, options.address.host)
         switch.follow(read_status(store), time.monotonic())
@@ -56,6 +62,7 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
         watchdog.ready()
         while not stop.wait(POLL_INTERVAL_S):
             try:
+                store.database.refresh()
                 switch.follow(read_status(store), time.monotonic())
             except (EdgeflError, OSError) as error:  # the loaded model needs no disk
                 if switch.problem != str(error):
@@ -68,13 +75,20 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
 
 
 def _follow(folder: Path, stop: threading.Event) -> None:
-    """What `device run` does without data."""
+    """What `device run` does without data. A disk that cannot be written ends no predictions."""
     from edgefl_device.agent import Agent
     from edgefl_device.member import Duties
 
-    store = DeviceStore(folder)
-    with locked(folder), closing(store.database):
-        Agent(store, Duties()).run(stop, until_done=False)
+    while not stop.is_set():
+        try:
+            with locked(folder), closing((store := DeviceStore(folder)).database):
+                Agent(store, Duties()).run(stop, until_done=False)
+        except (Unwritable, OSError) as error:
+            if isinstance(error, OSError) and not is_disk_trouble(error):
+                raise
+            log.warning("no release can be fetched for now: %s", error)
+            Watchdog().beat()
+            stop.wait(FOLLOW_AGAIN_AFTER_S)
 
 
 def _finish_requests(endpoints: Endpoints) -> None:

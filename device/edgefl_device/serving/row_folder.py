@@ -8,12 +8,13 @@ import os
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import sync
+from edgefl_models.files import new_file, sync, write_file
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ ROWS = "rows"
 SEGMENTS = 16
 # Training reads no file with this ending.
 SET_ASIDE = ".old"
+DEFAULT_MAX_BYTES = 64 * 10**6
+TALLY, TRAINED = ".tally", ".trained"
 
 _SEGMENT = re.compile(r"rows-(\d{9})\.(jsonl|old)")
 
@@ -29,12 +32,46 @@ class TooManyRows(EdgeflError):
     """The error that one request's rows exceed the whole folder's limit."""
 
 
+class Tally(msgspec.Struct):
+    """The bound that a folder was last given, and the rows that it has dropped at its bounds."""
+
+    max_bytes: int | None = None
+    dropped: int = 0
+    dropped_untrained: int = 0
+
+
+def read_tally(folder: Path) -> Tally:
+    try:
+        return msgspec.json.decode((folder / TALLY).read_bytes(), type=Tally)
+    except (OSError, ValueError):
+        return Tally()
+
+
+def note_trained(sizes: Mapping[Path, int]) -> None:
+    """Marks how far a round has read, if these files are those of a folder of posted rows."""
+    if segments := [path for path in sizes if _SEGMENT.fullmatch(path.name)]:
+        newest = max(segments)
+        with suppress(OSError), new_file(newest.with_name(TRAINED), durable=False) as file:
+            file.write(msgspec.json.encode((newest.stem, sizes[newest])))
+
+
+def _trained_bytes(segment: Path) -> int:
+    try:
+        mark = segment.with_name(TRAINED).read_bytes()
+        newest, size = msgspec.json.decode(mark, type=tuple[str, int])
+    except (OSError, ValueError):
+        return 0
+    return segment.stat().st_size if segment.stem < newest else size * (segment.stem == newest)
+
+
 def _segments(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _SEGMENT.fullmatch(path.name))
+    return sorted(path for path in folder.glob("rows-*") if _SEGMENT.fullmatch(path.name))
 
 
 def _add_segment(folder: Path) -> Path:
     last = max((int(path.stem.removeprefix("rows-")) for path in _segments(folder)), default=0)
+    if not last:  # the numbers start again
+        (folder / TRAINED).unlink(missing_ok=True)
     path = folder / f"rows-{last + 1:09}.jsonl"
     path.touch(0o600)
     sync(folder)
@@ -51,16 +88,22 @@ def prepare_row_folder(folder: Path) -> None:
 
 
 class RowFolder:
-    """The one writer of a folder of rows. It must hold the folder's lock."""
+    """The one writer of a folder of rows. It must hold the folder's lock.
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.folder, self.max_bytes = folder, max_bytes
+    Without `max_bytes` it keeps the bound that it was last given, or one that all its rows fit.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int | None = None) -> None:
+        self.folder, self.tally = folder, read_tally(folder)
         self._lock = threading.Lock()
         self._columns: Collection[str] | None = None
-        prepare_row_folder(folder)
-        newest = _segments(folder)[-1]
-        os.truncate(newest, newest.read_bytes().rfind(b"\n") + 1)  # a power cut's half line
-        self._make_room(0)
+        self._saved, self._is_tidy = msgspec.structs.replace(self.tally), False
+        self.tally.max_bytes = max_bytes or self.tally.max_bytes
+        self.max_bytes = self.tally.max_bytes or max(DEFAULT_MAX_BYTES, self._held_bytes())
+        try:
+            self._tidy()
+        except OSError as error:  # predictions need no disk, and each post tries again
+            log.warning("no row can be saved in %s: %s", folder, error.strerror)
 
     @property
     def held_bytes(self) -> int:
@@ -76,7 +119,7 @@ class RowFolder:
                 f"{self.max_bytes:,}. Send fewer at once, or raise --rows-mb."
             )
         with self._lock:
-            prepare_row_folder(self.folder)  # its owner may have emptied it
+            self._tidy()
             if rows[0].keys() != self._columns:
                 self._set_aside_all_but(rows[0].keys())
             newest = _segments(self.folder)[-1]
@@ -92,6 +135,14 @@ class RowFolder:
                 os.truncate(newest, size)
                 raise
 
+    def _tidy(self) -> None:
+        prepare_row_folder(self.folder)  # its owner may have emptied it
+        if not self._is_tidy:
+            newest = _segments(self.folder)[-1]
+            os.truncate(newest, newest.read_bytes().rfind(b"\n") + 1)  # a power cut's half line
+            self._make_room(0)
+            self._is_tidy = True
+
     def _held_bytes(self) -> int:
         return sum(path.stat().st_size for path in _segments(self.folder))
 
@@ -100,7 +151,19 @@ class RowFolder:
         for oldest in _segments(self.folder)[:-1]:
             if excess > 0:
                 excess -= oldest.stat().st_size
-                oldest.unlink()
+                self._drop(oldest)
+        if self.tally != self._saved:
+            write_file(self.folder / TALLY, msgspec.json.encode(self.tally), 0o600)
+            self._saved = msgspec.structs.replace(self.tally)
+
+    def _drop(self, segment: Path) -> None:
+        lines = segment.read_bytes()
+        untrained = lines.count(b"\n", _trained_bytes(segment))
+        segment.unlink()
+        self.tally.dropped += lines.count(b"\n")
+        self.tally.dropped_untrained += untrained
+        if untrained:
+            log.warning("dropped %d rows that no round has trained on; raise --rows-mb", untrained)
 
     def _set_aside_all_but(self, columns: Collection[str]) -> None:
         """One file that lacks a column of a new job would make the whole folder unreadable."""

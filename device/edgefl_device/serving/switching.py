@@ -51,7 +51,9 @@ class Switch:
             self._has_garbage = False
             _return_freed_memory()
         if bundle is None:
-            self.problem = ""
+            self.loaded, self.problem = None, ""
+        elif status["damaged"]:  # what was loaded before the damage goes on answering
+            self.problem = status["problem"]
         elif self.loaded and self.loaded.bundle == bundle:  # two releases may name one bundle
             self.loaded, self.problem = self.loaded._replace(release=status["release"]), ""
         elif bundle != self._failed or now >= self._retry_at:

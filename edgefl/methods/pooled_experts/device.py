@@ -69,6 +69,10 @@ class PooledParticipant(Participant):
     def done(self) -> bool:
         return super().done and not self.collecting
 
+    @property
+    def latest_round(self) -> int:
+        return self._follower.latest.round
+
     def _on_notice(self, notice: Notice, now: float) -> Actions:
         if notice.request:
             self.pool = unpack(notice.request, Pool)
@@ -140,9 +144,7 @@ class PooledDeviceRole(DeviceRole):
         # Installing a bundle prunes the others, so the next one is not begun beside it.
         if self._waiting and informed and not (self._collecting or actions):
             order, self._waiting = self._waiting, None
-            bundle = self.context.store.folder_for(read_release(order.release))
-            self._collecting = order, ExpertCollector(self._peers, bundle, self._without())
-            self._collecting[1].start()
+            actions = self._collect(order)
         self._rules.collecting = bool(self._collecting or self._waiting)
         return actions
 
@@ -156,6 +158,20 @@ class PooledDeviceRole(DeviceRole):
 
     def close(self) -> None:
         self._peers.close()
+
+    def _collect(self, order: Install) -> list[DeviceAction]:
+        release = read_release(order.release)
+        named = release.version.round
+        if named < max(self._rules.latest_round, self._peers.checkpoint.turn.round):
+            why = (
+                f"this device has no bundle of round {named}, and hosts keep only their newest "
+                "experts. `edgefl gateway extend` leads to a new release"
+            )
+            return [RefuseRelease(order.release, EdgeflError(why))]
+        bundle = self.context.store.folder_for(release)
+        self._collecting = order, ExpertCollector(self._peers, bundle, self._without())
+        self._collecting[1].start()
+        return []
 
     def _collected(self) -> list[DeviceAction]:
         if self._collecting is None or self._collecting[1].is_alive():
