@@ -14,6 +14,7 @@ __all__ = [
     "Comparison",
     "Device",
     "EdgeflError",
+    "Evaluation",
     "Gateway",
     "MLflow",
     "Predictor",
@@ -22,11 +23,21 @@ __all__ = [
     "Tracker",
     "audit_job",
     "compare",
+    "evaluate",
     "simulate",
 ]
 
 if TYPE_CHECKING:
-    from edgefl.api import AuditReport, Comparison, Report, audit_job, compare, simulate
+    from edgefl.api import (
+        AuditReport,
+        Comparison,
+        Evaluation,
+        Report,
+        audit_job,
+        compare,
+        evaluate,
+        simulate,
+    )
     from edgefl.tracking import MLflow, TensorBoard, Tracker
     from edgefl_device.api import Device
     from edgefl_gateway.api import Gateway

@@ -1,4 +1,4 @@
-"""Simulating, comparing and auditing from Python.
+"""Simulating, evaluating, comparing and auditing from Python.
 
 Each function imports what it needs, so that `edgefl --help` and serving stay light.
 """
@@ -52,7 +52,11 @@ class Report:
         page: The path of report.html.
         metric: What the scores measure.
         score: The final model's test score. Where devices end with different models, their mean.
-        onnx_score: The same, from the bundle on ONNX Runtime.
+        onnx_score: The same, from the bundle on ONNX Runtime, one example at a time.
+        baseline_score: The score of giving every test example the commonest label, or the mean.
+            None for other tasks.
+        recall: For each label, the share of its test examples that the bundle gets right.
+        warnings: Every reason to doubt the score.
         other_scores: The task's other metrics, by name.
         device_scores: Each device's score, where their models differ.
         rounds: Each round's `round`, `devices`, `seconds`, `up_bytes` and `down_bytes`, with its
@@ -68,6 +72,7 @@ class Report:
         float32_bytes: Their size without compression.
         bundle_bytes: The bundle's size.
         weights_sha256: The final weights' hash.
+        secure_sum: Whether the updates were masked.
         epsilon: The budget spent, with differential privacy.
         expert_shares: Each expert's share of the tokens, by layer.
         mixture: The experts and their gate, where the model is made of the devices' models.
@@ -84,6 +89,9 @@ class Report:
     metric: str
     score: float
     onnx_score: float
+    baseline_score: float | None
+    recall: dict[str, float]
+    warnings: list[str]
     other_scores: dict[str, float]
     device_scores: list[float]
     rounds: list[dict[str, Any]]
@@ -98,6 +106,7 @@ class Report:
     float32_bytes: int
     bundle_bytes: int
     weights_sha256: str
+    secure_sum: bool
     epsilon: float | None
     expert_shares: list[list[float]]
     mixture: dict[str, Any] | None
@@ -115,8 +124,10 @@ class Report:
         folder = (path if path.is_dir() else path.parent).absolute()
         # JSON has no NaN, so a model that diverged has null.
         diverged = {key: math.nan for key in ("score", "onnx_score") if contents.get(key) is None}
+        masked = contents["job"].get("privacy", {}).get("secure_sum", False)
+        newer = {"baseline_score": None, "recall": {}, "warnings": [], "secure_sum": masked}
         vars(self).update(
-            {"traffic_note": None} | contents | diverged,
+            {"traffic_note": None} | newer | contents | diverged,
             bundle=folder / "model",
             page=folder / "report.html",
         )
@@ -222,6 +233,64 @@ def _tracking(tracker: Tracker, job: Mapping[str, Any]) -> Iterator[None]:
         succeeded = True
     finally:
         tracker.finish(succeeded)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well a bundle answers some data whose targets are known.
+
+    Attributes:
+        metric: What the score measures: the metric of the bundle's job.
+        score: Its value.
+        other_scores: The task's other metrics, by name.
+        baseline_score: The score of giving every example the commonest label, or the mean.
+        stderr: The score's standard error, for `classify` and `regress`.
+        recall: For each label, the share of its examples that were answered right.
+        examples: How many were scored.
+        left_out: How many rows were not, by cause.
+        warnings: Every reason to doubt the score.
+    """
+
+    metric: str
+    score: float
+    other_scores: dict[str, float]
+    baseline_score: float | None
+    stderr: float | None
+    recall: dict[str, float]
+    examples: int
+    left_out: dict[str, int]
+    warnings: list[str]
+
+
+@explained()
+def evaluate(bundle: StrPath, data: Data) -> Evaluation:
+    """Scores a bundle as it is served, as `edgefl evaluate` does. It needs no torch.
+
+    Args:
+        bundle: A model's folder.
+        data: Rows with their targets: a path, a list of dicts, or a data frame.
+
+    Raises:
+        EdgeflError: The bundle or the data cannot be used.
+    """
+    from edgefl_models.serving import Predictor
+
+    predictor = Predictor(as_path(bundle))
+    with _as_file("data", data, {}) as path:
+        if path is None:
+            raise EdgeflError("data is None. Give a path, a list of dicts, or a data frame.")
+        score = predictor.score_file(path)
+    return Evaluation(
+        metric=score.metric,
+        score=score.value,
+        other_scores=score.others,
+        baseline_score=score.baseline,
+        stderr=score.stderr,
+        recall=score.recalls,
+        examples=score.examples,
+        left_out=score.left_out,
+        warnings=score.warnings(),
+    )
 
 
 @dataclass(frozen=True)

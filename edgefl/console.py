@@ -107,12 +107,19 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def print_predictions(predictions: Iterable[Mapping[str, object]], as_json: bool) -> None:
-    for answer in predictions:
+def print_warning(text: str) -> None:
+    print(f"Warning: {one_line(text)}", file=sys.stderr)
+
+
+def print_predictions(predictions: Iterable[Mapping[str, Any]], as_json: bool) -> None:
+    """Without JSON, an answer that is withheld is an empty line."""
+    for number, answer in enumerate(predictions, 1):
         if as_json:
             print_json(answer)
-        else:
-            print(one_line(str(answer["prediction"])))
+            continue
+        print("" if answer["prediction"] is None else one_line(str(answer["prediction"])))
+        for warning in answer.get("warnings", ()):
+            print_warning(f"answer {number}: {warning}")
 
 
 def given_invitation(argument: StrPath) -> "Invitation":

@@ -14,9 +14,22 @@ from edgefl import api
 from edgefl.arguments import explained
 from edgefl.bench import SUITE
 from edgefl.cli import audit, bench, broker
-from edgefl.console import AsJson, Overrides, RowsFile, TorchThread, print_predictions
+from edgefl.console import (
+    AsJson,
+    Overrides,
+    RowsFile,
+    TorchThread,
+    one_line,
+    print_json,
+    print_predictions,
+    print_warning,
+)
 from edgefl.tracking import MLflow, TensorBoard, Tracker
 from edgefl_models.errors import EdgeflError
+
+SHOWN_LABELS = 6
+
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A model's folder.")]
 
 app = typer.Typer(
     help="Train one model across many small devices, while their data stays on them.",
@@ -72,6 +85,7 @@ def simulate(
         f"{report.metric}: {report.score:.4f} ({report.onnx_score:.4f} on ONNX Runtime), "
         f"{report.trainable_parameters:,} trainable parameters, {report.seconds:.0f} s"
     )
+    _print_context(report)
     if report.up_bytes:
         beside = report.traffic_note or (
             f"float32 would cost {report.float32_bytes / 1000:,.1f} KB each way, "
@@ -99,7 +113,7 @@ def compare(
 
 @app.command()
 def predict(
-    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A model's folder.")],
+    bundle: Bundle,
     file: RowsFile,
     as_json: AsJson = False,
 ) -> None:
@@ -107,6 +121,39 @@ def predict(
     from edgefl_models.serving import Predictor
 
     print_predictions(Predictor(bundle).predict_file(file), as_json)
+
+
+@app.command()
+def evaluate(
+    bundle: Bundle,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows with their targets.")],
+    as_json: AsJson = False,
+) -> None:
+    """Score a bundle on a file, as it is served."""
+    result = api.evaluate(bundle, file)
+    for warning in result.warnings:
+        print_warning(warning)
+    if as_json:
+        print_json(result)
+        return
+    spread = "" if result.stderr is None else f" (standard error {result.stderr:.4f})"
+    left_out = f", with {sum(result.left_out.values()):,} rows left out" if result.left_out else ""
+    print(f"{result.metric}: {result.score:.4f}{spread} on {result.examples:,} examples{left_out}")
+    _print_context(result)
+
+
+def _print_context(result: api.Report | api.Evaluation) -> None:
+    """What one score cannot tell."""
+    others = [
+        f"{name} {value:.4f}" for name, value in result.other_scores.items() if value is not None
+    ]
+    if result.baseline_score is not None:
+        print(f"Baseline, with one answer for every input: {result.baseline_score:.4f}")
+    if others:
+        print(f"Other scores: {', '.join(others)}")
+    if lowest := sorted(result.recall, key=result.recall.__getitem__)[:SHOWN_LABELS]:
+        title = "Lowest recall" if len(result.recall) > SHOWN_LABELS else "Recall"
+        print(one_line(f"{title}: " + ", ".join(f"{n} {result.recall[n]:.2f}" for n in lowest)))
 
 
 app.command()(audit.audit)

@@ -33,6 +33,7 @@ class _Device(Struct):
 class _Job(Struct):
     data: dict[str, Any] = {}
     model: dict[str, Any] = {}
+    privacy: dict[str, Any] = {}
 
 
 class _Contents(Struct):
@@ -56,6 +57,9 @@ class _Contents(Struct):
     notes: list[str]
     job: _Job
     epsilon: float | None = None
+    baseline_score: float | None = None
+    recall: dict[str, float] = {}
+    warnings: list[str] = []
 
 
 def read_report(folder_or_file: Path) -> dict[str, Any]:

@@ -106,5 +106,6 @@ def _notes(runs: Sequence[_Run]) -> Iterator[str]:
                 "answer the same question about the same rows."
             )
     for run in runs:
+        yield from (f"{run.name}: {warning}" for warning in run.report.get("warnings", ()))
         if traffic := run.report.get("traffic_note"):
             yield f"{run.name}: {traffic}"

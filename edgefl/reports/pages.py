@@ -38,8 +38,8 @@ def cards(figures: Iterable[Sequence[str]]) -> str:
     return f'<dl class="headline">{"".join(each)}</dl>'
 
 
-def notes_section(notes: Sequence[str]) -> str:
-    return section("Notes", f'<ul class="notes">{_each("li", notes)}</ul>') if notes else ""
+def notes_section(notes: Sequence[str], title: str = "Notes") -> str:
+    return section(title, f'<ul class="notes">{_each("li", notes)}</ul>') if notes else ""
 
 
 def swatch(name: str, fill: str) -> str:

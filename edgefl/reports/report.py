@@ -32,12 +32,16 @@ def _contents(report: Report) -> tuple[str, str, list[str]]:
     facts = [f"Devices: {len(report['devices']):,}", f"Rounds: {len(report['rounds']):,}"]
     facts.append(f"Time: {report['seconds']:,.0f} s")
     facts += [f"Broker: {report['broker']}"] if report.get("broker") else []
+    warnings = report.get("warnings", [])
+    notes = [each for each in report["notes"] if each.removeprefix("Warning: ") not in warnings]
     parts = [
+        pages.notes_section(warnings, "Warnings"),
         pages.cards(_figures(report)),
         _curves(report),
+        _recall(report),
         _devices(report),
         _experts(report),
-        pages.notes_section(report["notes"]),
+        pages.notes_section(notes),
         _details(report),
         f"<p>Final weights, SHA-256: <code>{escape(report['weights_sha256'])}</code></p>",
     ]
@@ -56,6 +60,8 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
     metric = report["metric"]
     served = f"{format_score(metric, report.get('onnx_score'))} on ONNX Runtime"
     yield f"Test {metric}", format_score(metric, report["score"]), served
+    if (baseline := report.get("baseline_score")) is not None:
+        yield "Baseline", format_score(metric, baseline), "with one answer for every input"
     for verb, key in (("sends", "up_bytes"), ("receives", "down_bytes")):
         if count := report[key]:
             yield f"A device {verb}", naturalsize(count), _beside_traffic(report, count)
@@ -82,6 +88,17 @@ def _curves(report: Report) -> str:
         curve_section(report, "round", [Series(name, curve.by_round, colour(0))]),
         curve_section(report, "bytes", by_bytes),
     )
+
+
+def _recall(report: Report) -> str:
+    if not (recall := report.get("recall")):
+        return ""
+    rows = [
+        [escape(label), f"{recall[label]:.1%}", pages.gauge(recall[label], colour(0))]
+        for label in sorted(recall, key=recall.get)[:MAX_NAMED_LABELS]
+    ]
+    title = "Each label's recall" if len(rows) == len(recall) else "The labels of lowest recall"
+    return section(title, table(["Label", "Found", ""], rows))
 
 
 def _devices(report: Report) -> str:

@@ -30,6 +30,7 @@ class Progress:
         on_round: Sequence[Callable[[Record], object]] = (),
     ) -> None:
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.last_closed = self.last_scored = 0
         self._rounds, self._quiet, self._callbacks = rounds, quiet, on_round
         self._waiting: dict[int, Record] = {}
@@ -43,6 +44,12 @@ class Progress:
         """Also goes into the report."""
         self.notes.append(text)
         self.say(text)
+
+    def warn(self, text: str) -> None:
+        """A reason to doubt the score. The report has it among both its warnings and its notes."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.note(f"Warning: {text}")
 
     def on_record(self, record: Record) -> None:
         """A round's record comes again whenever it changes. Scores come in the rounds' order."""

@@ -90,13 +90,13 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         with fleet:
             load_examples(fleet.package, prepared.test)  # a bad file must not cost the whole run
             if warning := small_fleet_warning(job, fleet.package.shapes):
-                progress.note(f"Warning: {warning}")
+                progress.warn(warning)
             is_scored = not method_of(job).strategy(fleet.package).personal
             fleet.wait(on_record)
     hashes: list[str | None] = [fleet.weights_sha256(name) for name in names]
     status = fleet.status()
     if status["refusal"]:
-        progress.note(
+        progress.warn(
             f"This is the last round's model. Its release was refused: {status['refusal']}."
         )
     accounts = _accounts(fleet) if job.privacy.protects_records else {}

@@ -1,5 +1,6 @@
 """`simulate`: from a job to a bundle and a report."""
 
+import math
 import shutil
 import tempfile
 import time
@@ -33,6 +34,8 @@ from edgefl_models.package import load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import ModelSpec
+
+SERVED_GAP = 0.05  # more than rounding explains
 
 
 def simulation_job(
@@ -83,6 +86,8 @@ def run_simulation(
     with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
         scratch = Path(name)
         prepared = prepare(job, scratch / "data", progress.note)
+        for warning in prepared.warnings:
+            progress.warn(warning)
         progress.notes.append(
             "Labels, vocabulary and scaling come from the training file. A deployment takes "
             "them from a sample that the operator owns."
@@ -99,15 +104,18 @@ def run_simulation(
             run = run_fleet(prepared, broker, scratch / "fleet", progress)
         progress.pass_on(len(prepared.shares), up_to=max(run.records))
         progress.say("Scoring the final model")
-        scores, onnx_score = _score(run, prepared, scratch / "bundle", progress)
+        scores, served = _score(run, prepared, scratch / "bundle", progress)
         with new_folder(out / "model") as bundle:
             write_bundle(run.package, run.models[0], bundle, link=False)
     report: dict[str, Any] = _report(prepared, run, scores) | {
-        "onnx_score": onnx_score,
+        "onnx_score": served.value,
+        "baseline_score": served.baseline,
+        "recall": served.recalls,
         "broker": None if job.method in BASELINES else shown_broker,
         "seconds": round(time.monotonic() - started, 1),
         "bundle_bytes": sum(file.stat().st_size for file in (out / "model").iterdir()),
         "notes": progress.notes,
+        "warnings": progress.warnings,
     }
     report["job"]["data"].update(data_names or {})
     write_file(out / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
@@ -118,24 +126,47 @@ def run_simulation(
 @keeping_torch_state()
 def _score(
     run: Run, prepared: Prepared, bundle: Path, progress: Progress
-) -> tuple[list[Score], float]:
+) -> tuple[list[Score], Score]:
+    """Each model's score in torch, and the mean of their bundles' scores."""
     from edgefl_models.training.trainer import Trainer
 
     trainer = Trainer(run.package, code=code_file(prepared.job.model.name))
     examples = load_examples(run.package, prepared.test)
-    for cause, count in examples.skipped.items():
-        progress.note(f"Left out of the score, {cause}: {count:,}.")
     if len(run.models) > 1:
         progress.note("Each device has its own model. Scores are means; the bundle is the first's.")
     served = []
     for model in run.models:
         bundle.mkdir()
         write_bundle(run.package, model, bundle)
-        served.append(Predictor(bundle, threads=1).score_file(prepared.test).value)
+        served.append(Predictor(bundle, threads=1).score_file(prepared.test))
         shutil.rmtree(bundle)
     evaluate = method_of(run.job).evaluate
     scores = [evaluate(trainer, model, examples, progress.note) for model in run.models]
-    return scores, fmean(served)
+    scores = [score.by(served[0].metric) for score in scores]
+    mean, served_mean = _mean(scores), _mean(served)
+    warnings = served_mean.warnings()
+    for line in served_mean.left_out_lines().values():
+        if line not in warnings:
+            progress.note(line)
+    if not math.isclose(mean.value, served_mean.value, rel_tol=SERVED_GAP, abs_tol=SERVED_GAP):
+        warnings.append(
+            f"The bundle scores {served_mean.value:.4f}, and the model as it was trained "
+            f"{mean.value:.4f}. The first is what devices serve."
+        )
+    for warning in warnings:
+        progress.warn(warning)
+    return scores, served_mean
+
+
+def _mean(scores: list[Score]) -> Score:
+    """Of several models, on the same examples."""
+    first = scores[0]
+    return structs.replace(
+        first,
+        value=fmean(score.value for score in scores),
+        others={key: fmean(score.others[key] for score in scores) for key in first.others},
+        recalls={key: fmean(score.recalls[key] for score in scores) for key in first.recalls},
+    )
 
 
 def _spending(run: Run, device: str) -> Record:
@@ -148,14 +179,14 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
     job, spec, devices = run.job, run.package.spec, len(prepared.shares)
     records = {number: per_device(record, devices) for number, record in run.records.items()}
     setup = records.pop(0, {"up_bytes": 0, "down_bytes": 0})
-    rounds = [records[number] for number in sorted(records)]
+    rounds, mean = [records[number] for number in sorted(records)], _mean(scores)
     return {
         "format": REPORT_FORMAT,
         "method": job.method,
         "metric": scores[0].metric,
-        "score": fmean(score.value for score in scores),
+        "score": mean.value,
         "device_scores": [score.value for score in scores] if len(scores) > 1 else [],
-        "other_scores": {key: fmean(s.others[key] for s in scores) for key in scores[0].others},
+        "other_scores": mean.others,
         "trainable_parameters": run.package.trainable_parameters,
         "float32_bytes": 4 * run.package.trainable_parameters,
         "up_bytes": fmean(record["up_bytes"] for record in rounds),
@@ -163,6 +194,7 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "setup_bytes": setup["down_bytes"],
         "setup_up_bytes": setup["up_bytes"],
         "weights_sha256": run.weights_sha256,
+        "secure_sum": bool(job.privacy.secure_sum) and job.method not in BASELINES,
         "epsilon": run.epsilon,
         "curve_data": "validation" if prepared.validation else "test",
         "rounds": rounds,

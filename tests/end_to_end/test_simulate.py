@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import edgefl
 from deployment import LABELS, TINY_JOB, fail, in_process, run, succeed, wait_for
 from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
@@ -29,6 +30,10 @@ def test_the_demo_learns_digits_and_says_where_the_results_are(tmp_path):
     report = json.loads((tmp_path / "edgefl-out/report.json").read_text())
     assert report["metric"] == "accuracy" and report["score"] >= 0.93
     assert abs(report["score"] - report["onnx_score"]) <= 0.005
+    assert (
+        report["warnings"] == [] and report["secure_sum"] is report["job"]["privacy"]["secure_sum"]
+    )
+    assert 0.1 < report["baseline_score"] < 0.2 and [*report["recall"]] == [*"0123456789"]
     assert report["job"]["model"]["name"] == "moe"
     assert len({device["rows"] for device in report["devices"]}) > 1
     assert "float32 would cost" in printed and "edgefl-out/report.html" in printed
@@ -172,3 +177,20 @@ def test_an_interrupted_simulation_leaves_no_process(tmp_path, rows_file, how):
     assert len(started) >= 3 and simulation.returncode != 0
     wait_for(lambda: not any(map(is_alive, started)))
     assert not (tmp_path / "edgefl-out").exists()
+
+
+def test_a_score_that_the_baseline_beats_is_warned_of_everywhere(tmp_path):
+    rows = [{"a": n % 7, "b": n % 5, "c": n % 3, "y": n % 7 + n % 5} for n in range(90)]
+    shifted = tmp_path / "shifted.jsonl"
+    shifted.write_text("".join(json.dumps(row | {"y": row["y"] + 100}) + "\n" for row in rows))
+    job = {"method": "central", "rounds": 1, "data": {"task": "regress", "target": "y"}}
+    job |= {"model": {"width": 8, "layers": 1}, "simulate": {"devices": 2, "partition": "iid"}}
+    report = edgefl.simulate(job, train=rows, test=shifted, out=tmp_path / "out", quiet=True)
+    assert report.metric == "rmse" and report.score > 90 and report.baseline_score < 3
+    assert "no better than" in report.warnings[-1] and not report.secure_sum
+    assert report.page.read_text().count(report.warnings[-1]) == 1
+
+    printed = json.loads(succeed("evaluate", report.bundle, shifted, "--json"))
+    assert (printed["metric"], printed["score"]) == ("rmse", report.onnx_score)
+    assert printed["warnings"] == report.warnings[-1:] and "pearson" in printed["other_scores"]
+    assert "missing.csv" in fail("evaluate", report.bundle, tmp_path / "missing.csv")

@@ -21,7 +21,7 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
         raise EdgeflError(
             f"model.top_k is {model.top_k}. Make it at most model.experts, {model.experts}."
         )
-    return transformer.prepare(folder, spec, role, texts)
+    return transformer.prepare_for(load, folder, spec, role, texts)
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:

@@ -1,5 +1,6 @@
 """The built-in Transformer: an encoder, a decoder or both, with the norm before each branch."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,8 +28,22 @@ from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import parameter
 from edgefl_models.spec import ModelSpec, Role
 
+MAX_PARAMETERS = 500_000_000
+BYTES_PER_PARAMETER = 24  # a gateway, like a trainer, holds about six float32 copies
+
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
+    return prepare_for(load, folder, spec, role, texts)
+
+
+def prepare_for(
+    build: Callable[[Path, ModelSpec, Role, Runtime], Backbone],
+    folder: Path,
+    spec: ModelSpec,
+    role: Role,
+    texts: Callable[[], list[str]],
+) -> ModelSpec:
+    """Refuses sizes that `build` cannot make a model of, before any memory is spent on it."""
     model, train = spec.model, spec.train
     if model.width % model.heads:
         raise EdgeflError(
@@ -39,7 +54,17 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
             f'train.lora_rank needs a pretrained model, and "{model.name}" is not one. '
             "Remove it, or set model.name to hf:NAME."
         )
-    return prepare_from_scratch(folder, spec, role, texts)
+    spec = prepare_from_scratch(folder, spec, role, texts)
+    with torch.device("meta"):  # its tensors have shapes and no values
+        count = sum(each.numel() for each in build(folder, spec, role, Runtime()).parameters())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if count > (limit := min(MAX_PARAMETERS, memory // BYTES_PER_PARAMETER)):
+        raise EdgeflError(
+            f"With model.width {model.width} and model.layers {model.layers}, the model has "
+            f"{count:,} parameters and needs about {count * BYTES_PER_PARAMETER / 1e9:,.1f} GB. "
+            f"The limit on this machine is {limit:,} parameters. Lower the sizes in [model]."
+        )
+    return spec
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:

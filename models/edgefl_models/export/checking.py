@@ -14,6 +14,7 @@ from edgefl_models.package import ModelPackage
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.tasks.heads.base import Network, load_network
 from edgefl_models.training.optimizer import load_weights
+from edgefl_models.weights import Weights
 
 
 def write_checked_graphs(package: ModelPackage, network: Network) -> None:
@@ -46,7 +47,32 @@ def _check_as_a_device(package: ModelPackage, network: Network) -> None:
                     "built twice, it answers differently with the same weights. Seed what it "
                     "draws outside torch, and draw nothing in eval mode"
                 )
+        _check_stateless(package, rebuilt, weights)
         rebuilt.train().loss(rebuilt.largest_row()).backward()
+
+
+def _check_stateless(package: ModelPackage, network: Network, first: Weights) -> None:
+    """An answer may depend only on its own row and on the weights, as nothing else is served."""
+    random = np.random.default_rng(0)  # a weight that starts at zero could hide a layer
+    noisy = {
+        n: w + np.float32(0.05) * random.standard_normal(w.shape, "f") for n, w in first.items()
+    }
+    load_weights(network, package.spec, noisy)
+    for file, graph in network.graphs().items():
+        inputs = {name: made_up_input(name, package.spec, network) for name in graph.inputs}
+        together = network.eval().run(file, inputs)[0]
+        twice = network.run(file, {name: array[[0, 0]] for name, array in inputs.items()})[0]
+        if not np.allclose(together[0], twice[0], rtol=1e-3, atol=1e-4, equal_nan=True):
+            raise ValueError(
+                "its answer for a row depends on the batch's other rows, and rows are served one "
+                "by one. In place of batch statistics, use GroupNorm or LayerNorm"
+            )
+        network.train().run(file, inputs)
+        if not np.array_equal(together, network.eval().run(file, inputs)[0], equal_nan=True):
+            raise ValueError(
+                "training changes more than its parameters, and running statistics are not "
+                "shared. Use GroupNorm or LayerNorm, or make them trainable parameters"
+            )
 
 
 def _check_graphs(package: ModelPackage, network: Network) -> None:

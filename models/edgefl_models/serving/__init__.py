@@ -43,16 +43,19 @@ class Predictor:
         """One answer for each row, or for each window of sensor readings."""
         given = as_rows("rows", rows) if hasattr(rows, "columns") else list(rows)
         table = table_of(given, self._task.input_columns(), strip=self._task.role != "decoder")
-        return list(self._task.predict(self._engine(), table))
+        return list(self._task.answers(self._engine(), table))
 
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
         table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
-        return self._task.predict(self._engine(), table)
+        return self._task.answers(self._engine(), table)
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
-        """Scores the file's examples, or a seeded random subset of `most`."""
+        """Scores a file's examples one by one, as `predict` answers them.
+
+        `most` is for a quick check: it scores a seeded random subset of that many, in batches.
+        """
         examples = load_examples(self._package, Path(path))
-        return self._task.evaluate(self._engine(), examples, most)
+        return self._task.evaluate(self._engine(), examples, most, None if most else 1)
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""

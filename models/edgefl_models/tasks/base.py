@@ -2,10 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table, read_table
 from edgefl_models.data.given_rows import table_of
@@ -13,14 +18,23 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.table import TableModality
 from edgefl_models.modalities.text import TextModality
 from edgefl_models.modalities.text.encoding import TextEncoder
-from edgefl_models.scores import Score
+from edgefl_models.scores import TASK_METRICS, Score, check_metric
 from edgefl_models.spec import ModelSpec, Role
+from edgefl_models.tasks.doubts import LIMITS, Doubt, InputCheck, fit_limits
 
 Answer = dict[str, object]
 
 EMPTY_CELL = "empty cell"
+
+
+@dataclass(kw_only=True)
+class WeightedExamples(Examples):
+    """A data set of which training draws each example in proportion to its odds."""
+
+    odds: NDArray[np.float64]
 
 
 class Task(ABC):
@@ -50,6 +64,16 @@ class Task(ABC):
         assert self.spec.data.target is not None
         return self.spec.data.target
 
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """Those of its scores that data.metric may name. See scores.LOWER_IS_BETTER."""
+        return TASK_METRICS.get(self.spec.task, ())
+
+    @cached_property
+    def input_check(self) -> InputCheck | None:
+        limits = self.spec.input_metadata.get(LIMITS)
+        return None if limits is None else InputCheck(self.spec.inputs, limits)
+
     def resolve_columns(self, sample: Path | None) -> ModelSpec:
         """Checks the job's columns, and decides what kind of input they are."""
         spec, wanted = self.spec, len(self.default_inputs)
@@ -64,7 +88,13 @@ class Task(ABC):
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         """Fixes what devices must agree on, such as labels and scaling."""
-        return self.modality.fit(sample)
+        if self.spec.data.metric is not None:
+            check_metric(self.spec.data.metric, self.metrics)
+        spec = self.modality.fit(sample)
+        if self.role == "decoder" or not isinstance(self.modality, TextModality | TableModality):
+            return spec  # any prompt can be continued, and only a plugin knows its own cells
+        limits = {LIMITS: fit_limits(sample, spec.inputs)}
+        return replace(spec, input_metadata=spec.input_metadata | limits)
 
     def input_columns(self) -> Columns:
         return self.modality.columns()
@@ -95,13 +125,32 @@ class Task(ABC):
             row[self.target] = self.spec.labels[0]
         return self.examples(table_of([row] * 4, columns, strip=True))
 
+    def answers(self, engine: Engine, table: Table) -> Iterator[Answer]:
+        """What is served: `predict`, with less trust in an input that is empty or far out."""
+        doubts = self.doubts(self.input_check, table) if self.input_check else ()
+        pairs = zip(self.predict(engine, table), chain(doubts, repeat(Doubt())), strict=False)
+        return (doubt.applied_to(answer) for answer, doubt in pairs)
+
+    def doubts(self, check: InputCheck, table: Table) -> Iterator[Doubt]:
+        """One for each of the answers that `predict` gives."""
+        return map(check.texts, zip(*(table.text[name] for name in self.spec.inputs), strict=True))
+
     def evaluate(
         self, engine: Engine, examples: Examples, most: int | None = None, batch: int | None = None
     ) -> Score:
         """Scores by the job's metric. `most` takes a random subset, the same one each time."""
         chosen = subset(examples, most)
-        score = self.score(engine, chosen.batches(batch or self.scoring_batch))
-        score.examples = len(chosen)
+        far_out = 0
+
+        def batches() -> Iterator[Batch]:
+            nonlocal far_out
+            for each in chosen.batches(batch or self.scoring_batch):
+                if self.input_check and "values" in each:
+                    far_out += self.input_check.count_far(each["values"])
+                yield each
+
+        score = self.score(engine, batches())
+        score.examples, score.left_out, score.far_out = len(chosen), examples.skipped, far_out
         return score.by(self.spec.data.metric)
 
     @abstractmethod

@@ -5,21 +5,28 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from edgefl_models.data import Columns, Table
+from edgefl_models.data import Columns, Table, TextColumn
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Metrics, Score, bootstrapped
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
-from edgefl_models.tasks.base import EMPTY_CELL, Answer
+from edgefl_models.tasks.base import EMPTY_CELL, Answer, WeightedExamples
 from edgefl_models.tasks.logits import log_softmax, losses
 from edgefl_models.tasks.pooled import PooledTask
 
 MAX_LABELS = 20_000
+WINDOWS_AT_ONCE = 64
+BALANCED = "balanced-classes"  # a spec's feature: how much more often each label is drawn
+RARE_BELOW = 0.25  # of an even share of the rows
+DOMINANT_FROM = 0.85  # of all rows
+MAX_ODDS = 100  # a few stray rows must not fill the batches
+# A label's odds are this power of its rarity. F1 also counts false alarms, so it goes halfway.
+BALANCING = {"balanced_accuracy": 1.0, "macro_f1": 0.5}
 
 
 class Classify(PooledTask):
-    """Classification, scored by accuracy."""
+    """Classification, scored by accuracy, or by balanced accuracy where a label is rare."""
 
     head = "edgefl_models.tasks.heads.pooled:Classifier"
 
@@ -37,7 +44,10 @@ class Classify(PooledTask):
                 f"{MAX_LABELS:,}, each named once. Check data.target and data.labels."
             )
         spec = super().resolve_values(sample)
-        return replace(spec, data=replace(spec.data, labels=labels))
+        spec = replace(spec, data=replace(spec.data, labels=labels))
+        if sample is None or not self.metrics:  # a subclass may score in its own way
+            return spec
+        return _balanced(spec, sample.text[self.target])
 
     def columns(self) -> Columns:
         inputs = self.input_columns()
@@ -53,7 +63,13 @@ class Classify(PooledTask):
             EMPTY_CELL: table.rows - int(whole.sum()),
             "unknown label": int(whole.sum() - usable.sum()),
         }
-        return self.select(table, usable, lambda rows: classes[column.codes[rows]], skipped)
+        examples = self.select(table, usable, lambda rows: classes[column.codes[rows]], skipped)
+        if not (examples and (odds := self.spec.features.get(BALANCED))):
+            return examples
+        targets = classes[column.codes[usable]]
+        if len(targets) != len(examples):  # only their batches tell which rows windows stand for
+            targets = np.concatenate([each["target"] for each in examples.batches(WINDOWS_AT_ONCE)])
+        return WeightedExamples(**vars(examples), odds=np.array(odds)[targets])
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
         for batch in self.questions(table).batches(1):
@@ -82,10 +98,27 @@ class Classify(PooledTask):
         return score.by(self.spec.data.metric)
 
 
+def _balanced(spec: ModelSpec, column: TextColumn) -> ModelSpec:
+    """Where a label is rare, the commonest answer would win both training and the score."""
+    rows = dict(zip(column.values, np.bincount(column.codes).tolist(), strict=False))
+    counts = np.array([rows.get(label, 0) for label in spec.labels])
+    seen, metric = counts[counts > 0], spec.data.metric or "balanced_accuracy"
+    if metric not in BALANCING or len(seen) < 2:
+        return spec
+    if seen.min() >= RARE_BELOW * seen.mean() and seen.max() < DOMINANT_FROM * seen.sum():
+        return spec
+    odds = (seen.max() / np.maximum(counts, seen.min())).clip(max=MAX_ODDS) ** BALANCING[metric]
+    features = spec.features | {BALANCED: odds.round(3).tolist()}
+    return replace(spec, data=replace(spec.data, metric=metric), features=features)
+
+
 def _agreement(true: Indexes, given: Indexes) -> Metrics:
-    """Macro F1 is the mean over the labels that either side has."""
+    """Balanced accuracy is the mean recall. Macro F1 is over the labels that either side has."""
     size = max(true.max(), given.max()) + 1
-    right = np.bincount(true, true == given, size)
-    both = np.bincount(true, minlength=size) + np.bincount(given, minlength=size)
-    f1 = 2 * right[both > 0] / both[both > 0]
-    return {"accuracy": float(right.sum() / len(true)), "macro_f1": float(f1.mean())}
+    right, wanted = np.bincount(true, true == given, size), np.bincount(true, minlength=size)
+    both = wanted + np.bincount(given, minlength=size)
+    return {
+        "accuracy": float(right.sum() / len(true)),
+        "balanced_accuracy": float((right[wanted > 0] / wanted[wanted > 0]).mean()),
+        "macro_f1": float((2 * right[both > 0] / both[both > 0]).mean()),
+    }

@@ -1,6 +1,6 @@
 """Tasks that give one answer for a whole input, of any modality."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from edgefl_models.modalities import MODALITIES
 from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.doubts import Doubt, InputCheck
 
 
 class PooledTask(Task):
@@ -45,6 +46,11 @@ class PooledTask(Task):
                 "row from one recording, and no recording is that long. Give it more readings."
             )
         return examples
+
+    def doubts(self, check: InputCheck, table: Table) -> Iterator[Doubt]:
+        if self.modality.reads_tokens:
+            return super().doubts(check, table)
+        return (check.numbers(batch["values"]) for batch in self.questions(table).batches(1))
 
     def select(
         self,

@@ -17,13 +17,16 @@ from edgefl_models.tasks.pooled import PooledTask
 
 
 class Regress(PooledTask):
-    """Regression, scored by Pearson's correlation."""
+    """Regression, scored by its error."""
 
     head = "edgefl_models.tasks.heads.pooled:Regressor"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         scaling = column_scaling(sample, (self.target,))
-        return replace(super().resolve_values(sample), target_scaling=scaling)
+        spec = super().resolve_values(sample)
+        # Written out, as a spec that names no metric is scored by Pearson's correlation.
+        data = replace(spec.data, metric=spec.data.metric or next(iter(self.metrics), None))
+        return replace(spec, data=data, target_scaling=scaling)
 
     def columns(self) -> Columns:
         inputs = self.input_columns()

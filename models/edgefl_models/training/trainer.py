@@ -15,6 +15,7 @@ from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.package import ModelPackage
 from edgefl_models.scores import Score
 from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.base import WeightedExamples
 from edgefl_models.tasks.heads.base import Network, Tensors, load_network
 from edgefl_models.training.frozen_features import FrozenFeatures
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
@@ -90,7 +91,7 @@ class Trainer:
         self._begin(examples, training=True)
         spec, random = self.network.spec, np.random.default_rng(seed % 2**128)
         self.runtime.generator.manual_seed(int(random.integers(2**62)))
-        draws = _draw_rows(len(examples), spec.train.batch, random)
+        draws = _draw_rows(examples, spec.train.batch, random)
         return LocalRound(
             self.network,
             QuantizedAdam(self.network, spec, weights),
@@ -140,10 +141,14 @@ class Trainer:
         return loss.item()
 
 
-def _draw_rows(count: int, batch: int, random: np.random.Generator) -> Iterator[Indexes]:
-    """Goes through the examples in a new order each time. A batch holds no example twice."""
+def _draw_rows(examples: Examples, batch: int, random: np.random.Generator) -> Iterator[Indexes]:
+    """Goes through the examples in a new order each time, unless they have odds of their own."""
+    count = len(examples)
     batch = min(batch, count)
     while True:
-        order = random.choice(count, min(count, 1024 * batch), replace=False)
+        if isinstance(examples, WeightedExamples):
+            order = random.choice(count, 1024 * batch, p=examples.odds / examples.odds.sum())
+        else:
+            order = random.choice(count, min(count, 1024 * batch), replace=False)
         for first in range(0, len(order) - batch + 1, batch):
             yield order[first : first + batch]

@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.moe import MoELayer
+from edgefl_models.errors import EdgeflError
 from edgefl_models.spec import GRAPH_FILE
 from edgefl_models.training.optimizer import load_weights
 
@@ -66,3 +67,12 @@ def test_padding_is_neither_computed_nor_seen(toy):
     assert seen == [batch["mask"].sum()]
     alone = network.run(GRAPH_FILE, encoder.batch(["lamp"]))[0]
     np.testing.assert_allclose(together[:1], alone, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"width": 4096, "layers": 48}, {"name": "moe", "width": 1024, "layers": 4, "experts": 256}],
+)
+def test_model_that_is_too_large_is_refused_from_its_sizes(toy, make_package, sizes):
+    with pytest.raises(EdgeflError, match=r"has [\d,]{13} parameters .* Lower the sizes"):
+        make_package(toy("rows").train_file, **sizes)

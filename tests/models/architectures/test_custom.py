@@ -124,6 +124,18 @@ def test_device_trains_with_the_frozen_values_that_are_served(
         ),
         ("def build(sizes): return 3", "not a torch.nn.Module"),
         ("def build(sizes): return nn.BatchNorm1d(3)", "running statistics"),
+        (
+            "def build(sizes): return nn.BatchNorm1d(3, track_running_stats=False)",
+            "depends on the batch's other rows",
+        ),
+        (
+            "class build(nn.Identity):\n"
+            "    mean = 0\n"
+            "    def forward(self, x):\n"
+            "        if self.training: self.mean += 0.001 * x.detach().mean(0)\n"
+            "        return x - self.mean",
+            "training changes more than its parameters",
+        ),
         ("def build(sizes): return nn.Flatten(0)", "output has the shape"),
         (
             "class build(nn.Identity):\n"

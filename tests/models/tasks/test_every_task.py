@@ -13,7 +13,7 @@ from edgefl_models.weights import weights_sha256
 
 PASS_MARKS = {
     "accuracy": (0.9, 1),
-    "pearson": (0.95, 1),
+    "rmse": (0, 14),
     "bleu": (90, 100.01),
     "f1": (0.9, 1),
     "loss": (0, 0.35),
@@ -22,7 +22,8 @@ PASS_MARKS = {
 
 def check_learned(toy):
     score = toy.predictor.score_file(toy.test_file)
-    assert score.higher_is_better == (score.metric != "loss")
+    assert score.higher_is_better == (score.metric not in ("loss", "rmse"))
+    assert {score.metric, *score.others} >= set(toy.package.task.metrics)
     low, high = PASS_MARKS[score.metric]
     assert low <= score.value <= high, score
 

@@ -1,0 +1,116 @@
+"""Finds inputs that a model has no grounds to answer: empty, or far from what it was made for."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl_models.data import Table
+
+LIMITS = "input_limits"  # in a spec's input_metadata. A model without it answers every input
+FEWEST_VALUES = 30  # fewer say too little about what is usual
+TAIL_VALUES = 10
+NAMED_COLUMNS = 3
+
+# By column: the lowest and the highest plausible number, or the scripts of its texts.
+Limits = Mapping[str, Sequence[Any]]
+
+
+class Doubt(NamedTuple):
+    """What is wrong with an input. `trust` is the share of it that the model can use."""
+
+    trust: float = 1.0
+    warnings: Sequence[str] = ()
+    empty: bool = False
+
+    def applied_to(self, answer: dict[str, object]) -> dict[str, object]:
+        """An answer that has no confidence to lower is withheld once no trust is left."""
+        if not self.warnings:
+            return answer
+        answer = answer | {"warnings": [*self.warnings]}
+        if isinstance(confidence := answer.get("confidence"), float):
+            answer["confidence"] = confidence * self.trust
+        if self.empty or not (self.trust or "confidence" in answer):
+            answer["prediction"] = None
+        return answer
+
+
+def fit_limits(sample: Table | None, names: Sequence[str]) -> Limits:
+    limits: dict[str, Sequence[Any]] = {}
+    for name in names:
+        if sample is None or (filled := sample.filled([name])).sum() < FEWEST_VALUES:
+            continue
+        if name in sample.numbers:
+            limits[name] = _plausible_range(sample.numbers[name][filled])
+        else:
+            characters = set[str]().union(*sample.text[name].values)
+            limits[name] = sorted(set(map(_script, characters)))
+    return limits
+
+
+def _plausible_range(values: NDArray[Any]) -> tuple[float, float]:
+    """The sample's range and half as much again on each side, or more where a tail is long."""
+    places = [0, TAIL_VALUES, -TAIL_VALUES - 1, -1]
+    lowest, low, high, highest = np.partition(values, places)[places].tolist()
+    margin = (highest - lowest) / 2 or 10 * max(1.0, abs(highest))
+    return lowest - max(margin, 3 * (low - lowest)), highest + max(margin, 3 * (highest - high))
+
+
+@lru_cache(maxsize=4096)
+def _script(character: str) -> str:
+    """As in LATIN or CJK. What is no letter goes by its kind: number, punctuation, symbol."""
+    if character.isalpha():
+        return unicodedata.name(character, "?").split()[0]
+    return unicodedata.category(character)[0]
+
+
+class InputCheck:
+    """The test of a model's inputs against the limits that its sample gave."""
+
+    def __init__(self, names: Sequence[str], limits: Limits) -> None:
+        self._names, self._limits = names, limits
+
+    def count_far(self, batch: NDArray[Any]) -> int:
+        """How many of a batch's examples have a number outside its column's range."""
+        return int(self._far_numbers(batch).reshape(len(batch), -1).any(1).sum())
+
+    def numbers(self, values: NDArray[Any]) -> Doubt:
+        """Of one row, or of one window."""
+        rows = values.reshape(-1, len(self._names))
+        return self._doubt(np.isnan(rows), self._far_numbers(rows), "far outside the range of")
+
+    def texts(self, texts: Sequence[str]) -> Doubt:
+        empty = [not text.strip() for text in texts]
+        far = [self._is_foreign(*each) for each in zip(self._names, texts, strict=True)]
+        return self._doubt(np.array([empty]), np.array([far]), "mostly in another script than")
+
+    @cached_property
+    def _ranges(self) -> NDArray[np.float64]:
+        return np.array([self._limits.get(name, (-np.inf, np.inf)) for name in self._names]).T
+
+    def _far_numbers(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+        return (values < self._ranges[0]) | (values > self._ranges[1])
+
+    def _is_foreign(self, name: str, text: str) -> bool:
+        if name not in self._limits:
+            return False
+        known = [_script(each) in self._limits[name] for each in text[:1000] if not each.isspace()]
+        return 2 * sum(known) < len(known)
+
+    def _doubt(self, empty: NDArray[np.bool_], far: NDArray[np.bool_], how: str) -> Doubt:
+        """Both are (rows, columns). One far value can sway the model, so it spoils its row."""
+        if not (empty.any() or far.any()):
+            return Doubt()
+        causes = (empty, "empty"), (far, f"{how} the data that the model was made for")
+        warnings = [f"{self._subject(cells)} {cause}." for cells, cause in causes if cells.any()]
+        trust = (~empty & ~far.any(1, keepdims=True)).mean()
+        return Doubt(float(trust), warnings, bool(empty.all()))
+
+    def _subject(self, cells: NDArray[np.bool_]) -> str:
+        names = [f'"{self._names[column]}"' for column in np.flatnonzero(cells.any(0)).tolist()]
+        more = f" and {len(names) - NAMED_COLUMNS} more" if len(names) > NAMED_COLUMNS else ""
+        where = f"In {cells.any(1).sum()} of {len(cells)} readings, " if len(cells) > 1 else ""
+        return f"{where}{', '.join(names[:NAMED_COLUMNS])}{more} {'are' if names[1:] else 'is'}"

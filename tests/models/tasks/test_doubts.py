@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from edgefl.console import print_predictions
+from edgefl_models.data import Table
+from edgefl_models.data.table import Places
+from edgefl_models.tasks.doubts import InputCheck, fit_limits
+
+USUAL = {"a": 1001, "b": 0.01, "c": 0}
+
+
+def answer(toy, row):
+    return toy.predictor.predict([row])[0]
+
+
+def test_clean_file_draws_no_warning(each_toy):
+    answers = each_toy.predictor.predict_file(each_toy.test_file)
+    assert not [each for each in answers if "warnings" in each]
+
+
+def test_sparse_or_long_tailed_columns_are_seldom_far_out():
+    for values in (load_digits().data, np.random.default_rng(0).lognormal(size=(2000, 5))):
+        names = [str(column) for column in range(values.shape[1])]
+        numbers = dict(zip(names, values[::2].T, strict=True))
+        limits = fit_limits(Table(len(values[::2]), {}, numbers, {}, Places()), names)
+        assert InputCheck(names, limits).count_far(values[1::2]) <= 0.005 * len(values)
+
+
+@pytest.mark.parametrize("name", ["rows", "regress", "text", "pairs", "seq2seq", "span-qa"])
+def test_empty_input_gets_no_prediction(toy, name):
+    found = answer(toy(name), dict.fromkeys(toy(name).package.spec.inputs))
+    assert found["prediction"] is None and found["warnings"][0].endswith(" empty.")
+    assert not found.get("confidence")
+
+
+def test_one_empty_cell_lowers_the_confidence(toy):
+    found = answer(toy("rows"), USUAL | {"c": None})
+    assert (found["prediction"], found["warnings"]) == ("007", ['"c" is empty.'])
+    assert 0.5 < found["confidence"] <= 2 / 3
+
+
+@pytest.mark.parametrize("stuck", [0, 65535])
+def test_stuck_sensor_gets_no_confidence(toy, stuck):
+    found = answer(toy("rows"), USUAL | {"a": stuck})
+    assert found["confidence"] == 0 and found["warnings"][0].startswith('"a" is far outside')
+
+
+def test_number_is_withheld_far_outside_the_range(toy, capsys):
+    rows = [{"a": 65535, "b": 0, "c": 0}, {"a": 1, "b": 0, "c": 0}]
+    print_predictions(toy("regress").predictor.predict(rows), as_json=False)
+    out, err = capsys.readouterr()
+    withheld, given = out.splitlines()
+    assert withheld == "" and float(given) == pytest.approx(540, abs=25)
+    assert err.startswith('Warning: answer 1: "a" is far outside') and err.count("\n") == 1
+
+
+def test_bad_readings_spoil_their_share_of_their_own_window(toy):
+    rows = toy("windows").test_rows[:20]
+    rows[12:16] = [row | {"x": 99} for row in rows[12:16]]
+    first, second = toy("windows").predictor.predict(rows)
+    assert "warnings" not in first and 0.3 <= second["confidence"] <= 0.6
+    assert second["warnings"][0].startswith('In 4 of 10 readings, "x" is far outside')
+
+
+def test_text_in_another_script_gets_no_confidence(toy):
+    assert answer(toy("text"), {"text": "включи лампу"})["confidence"] == 0
+    assert "warnings" not in answer(toy("text"), {"text": "Démarre la lampe 2!"})
