@@ -13,7 +13,7 @@ import typer
 from edgefl import api
 from edgefl.arguments import explained
 from edgefl.bench import SUITE
-from edgefl.cli import audit, bench, broker
+from edgefl.cli import audit, bench, broker, inspection
 from edgefl.console import (
     AsJson,
     Overrides,
@@ -156,6 +156,7 @@ def _print_context(result: api.Report | api.Evaluation) -> None:
         print(one_line(f"{title}: " + ", ".join(f"{n} {result.recall[n]:.2f}" for n in lowest)))
 
 
+app.command()(inspection.inspect)
 app.command()(audit.audit)
 app.command()(bench.command_for(SUITE))
 app.add_typer(broker.app, name="broker")

@@ -194,3 +194,7 @@ def test_a_score_that_the_baseline_beats_is_warned_of_everywhere(tmp_path):
     assert (printed["metric"], printed["score"]) == ("rmse", report.onnx_score)
     assert printed["warnings"] == report.warnings[-1:] and "pearson" in printed["other_scores"]
     assert "missing.csv" in fail("evaluate", report.bundle, tmp_path / "missing.csv")
+
+
+def test_inspect_says_what_a_job_would_pick(rows_file):
+    assert json.loads(succeed("inspect", rows_file, "--json"))["target"] == "label"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data import Table
+from edgefl_models.data.numbers import far_out
 
 LIMITS = "input_limits"  # in a spec's input_metadata. A model without it answers every input
 FEWEST_VALUES = 30  # fewer say too little about what is usual
@@ -44,7 +45,8 @@ def fit_limits(sample: Table | None, names: Sequence[str]) -> Limits:
         if sample is None or (filled := sample.filled([name])).sum() < FEWEST_VALUES:
             continue
         if name in sample.numbers:
-            limits[name] = _plausible_range(sample.numbers[name][filled])
+            values = sample.numbers[name][filled]
+            limits[name] = _plausible_range(values[~far_out(values)])
         else:
             characters = set[str]().union(*sample.text[name].values)
             limits[name] = sorted(set(map(_script, characters)))
@@ -80,6 +82,8 @@ class InputCheck:
     def numbers(self, values: NDArray[Any]) -> Doubt:
         """Of one row, or of one window."""
         rows = values.reshape(-1, len(self._names))
+        if len(rows) > 1 and np.isnan(rows).all():
+            return Doubt(0.0, ["The readings are empty, or too few for a window."], empty=True)
         return self._doubt(np.isnan(rows), self._far_numbers(rows), "far outside the range of")
 
     def texts(self, texts: Sequence[str]) -> Doubt:

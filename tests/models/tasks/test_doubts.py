@@ -66,3 +66,10 @@ def test_bad_readings_spoil_their_share_of_their_own_window(toy):
 def test_text_in_another_script_gets_no_confidence(toy):
     assert answer(toy("text"), {"text": "включи лампу"})["confidence"] == 0
     assert "warnings" not in answer(toy("text"), {"text": "Démarre la lampe 2!"})
+
+
+def test_recording_that_is_too_short_keeps_its_place_and_says_why(toy):
+    rows = toy("windows").test_rows
+    short, whole = toy("windows").predictor.predict(rows[:4] + rows[23:33])
+    assert short["prediction"] is None and "too few for a window" in short["warnings"][0]
+    assert whole["prediction"] == rows[23]["label"]

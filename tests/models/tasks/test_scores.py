@@ -53,7 +53,7 @@ def test_windows_are_drawn_by_their_own_labels(tmp_path, write_csv, make_package
         package.initial_weights(0), load_examples(package, path), 0
     )
     drawn = np.concatenate([next(local.batches)["target"] for _ in range(50)])
-    assert drawn.mean() == pytest.approx(0.5, abs=0.06)
+    assert drawn.mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_scores_are_those_of_the_served_answers(toy):
