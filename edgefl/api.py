@@ -274,6 +274,7 @@ def evaluate(bundle: StrPath, data: Data) -> Evaluation:
         EdgeflError: The bundle or the data cannot be used.
     """
     from edgefl_models.serving import Predictor
+    from edgefl_models.tasks.metrics import score_warnings
 
     predictor = Predictor(as_path(bundle))
     with _as_file("data", data, {}) as path:
@@ -289,7 +290,7 @@ def evaluate(bundle: StrPath, data: Data) -> Evaluation:
         recall=score.recalls,
         examples=score.examples,
         left_out=score.left_out,
-        warnings=score.warnings(),
+        warnings=score_warnings(score),
     )
 
 

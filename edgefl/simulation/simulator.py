@@ -34,6 +34,7 @@ from edgefl_models.package import load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
 from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.metrics import left_out_lines, score_warnings
 
 SERVED_GAP = 0.05  # more than rounding explains
 
@@ -144,8 +145,8 @@ def _score(
     scores = [evaluate(trainer, model, examples, progress.note) for model in run.models]
     scores = [score.by(served[0].metric) for score in scores]
     mean, served_mean = _mean(scores), _mean(served)
-    warnings = served_mean.warnings()
-    for line in served_mean.left_out_lines().values():
+    warnings = score_warnings(served_mean)
+    for line in left_out_lines(served_mean).values():
         if line not in warnings:
             progress.note(line)
     if not math.isclose(mean.value, served_mean.value, rel_tol=SERVED_GAP, abs_tol=SERVED_GAP):

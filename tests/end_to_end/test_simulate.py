@@ -197,4 +197,4 @@ def test_a_score_that_the_baseline_beats_is_warned_of_everywhere(tmp_path):
 
 
 def test_inspect_says_what_a_job_would_pick(rows_file):
-    assert json.loads(succeed("inspect", rows_file, "--json"))["target"] == "label"
+    assert json.loads(succeed("inspect", rows_file, "--json"))["target"] == "side"

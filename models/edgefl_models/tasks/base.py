@@ -21,9 +21,10 @@ from edgefl_models.modalities import modality_of
 from edgefl_models.modalities.table import TableModality
 from edgefl_models.modalities.text import TextModality
 from edgefl_models.modalities.text.encoding import TextEncoder
-from edgefl_models.scores import TASK_METRICS, Score, check_metric
+from edgefl_models.scores import Score
 from edgefl_models.spec import ModelSpec, Role
 from edgefl_models.tasks.doubts import LIMITS, Doubt, InputCheck, fit_limits
+from edgefl_models.tasks.metrics import TASK_METRICS, check_metric
 
 Answer = dict[str, object]
 
@@ -88,8 +89,7 @@ class Task(ABC):
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         """Fixes what devices must agree on, such as labels and scaling."""
-        if self.spec.data.metric is not None:
-            check_metric(self.spec.data.metric, self.metrics)
+        check_metric(self.spec.data.metric, self.metrics)
         spec = self.modality.fit(sample)
         if self.role == "decoder" or not isinstance(self.modality, TextModality | TableModality):
             return spec  # any prompt can be continued, and only a plugin knows its own cells
@@ -139,6 +139,7 @@ class Task(ABC):
         self, engine: Engine, examples: Examples, most: int | None = None, batch: int | None = None
     ) -> Score:
         """Scores by the job's metric. `most` takes a random subset, the same one each time."""
+        check_metric(self.spec.data.metric, self.metrics)  # a newer release may have chosen it
         chosen = subset(examples, most)
         far_out = 0
 

@@ -9,10 +9,11 @@ from edgefl_models.data import Columns, Table, TextColumn
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
-from edgefl_models.scores import Metrics, Score, bootstrapped
+from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, WeightedExamples
 from edgefl_models.tasks.logits import log_softmax, losses
+from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
 
 MAX_LABELS = 20_000

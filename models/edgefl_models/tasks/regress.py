@@ -10,9 +10,10 @@ from edgefl_models.data import Columns, Table
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities.table import column_scaling
-from edgefl_models.scores import Metrics, Score, bootstrapped
+from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer
+from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
 
 
