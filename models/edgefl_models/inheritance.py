@@ -12,6 +12,7 @@ from edgefl_models.bundle import check_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.mixture_layout import EXPERTS
 from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.text.special_tokens import SpecialTokens
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import (
     BASE_FILE,
@@ -109,4 +110,8 @@ def _inputs_and_model(spec: ModelSpec) -> str:
 
 
 def _same_outputs(old: ModelSpec, new: ModelSpec) -> bool:
-    return (old.task, old.data.target, old.labels) == (new.task, new.data.target, new.labels)
+    first, second = (
+        (spec.task, spec.data.target, spec.labels, SpecialTokens.of(spec).classifier)
+        for spec in (old, new)
+    )
+    return first == second

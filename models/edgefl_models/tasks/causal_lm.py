@@ -30,7 +30,8 @@ class CausalLanguage(Task):
         return list(self._passages(sample))
 
     def examples(self, table: Table) -> Examples:
-        stream, size = array("i"), self.spec.max_tokens
+        stream, lead = array("i"), self.encoder.special.start
+        size = max(1, self.spec.max_tokens - len(lead))
         if table.filled(self.spec.inputs).any():
             for passage in self._passages(table):
                 stream.extend(self.encoder.all_ids(passage))
@@ -40,19 +41,23 @@ class CausalLanguage(Task):
             if random is not None:
                 starts = random.integers(max(1, len(stream) - size), size=len(indexes))
             blocks = [stream[start : start + size + 1] for start in starts.tolist()]
-            target = padded([block[1:] for block in blocks], NO_TARGET)
-            return {**self.encoder.pad([block[:-1] for block in blocks]), "target": target}
+            # A block may begin in mid-sentence, so nothing is learned of what follows `lead`.
+            target = padded([[NO_TARGET] * len(lead) + [*block[1:]] for block in blocks], NO_TARGET)
+            given = self.encoder.pad([[*lead, *block[:-1]] for block in blocks])
+            return {**given, "target": target}
 
         return Examples(len(range(0, len(stream) - 1, size)), take)
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
         limit = min(MAX_NEW_TOKENS, self.spec.max_tokens // 2)
-        room = self.spec.max_tokens - limit
+        encoder, lead = self.encoder, self.encoder.special.start
+        room = max(1, self.spec.max_tokens - limit - len(lead))
         for text in table.text[self.spec.inputs[0]]:
-            prompt = self.encoder.pieces(text[-room * CHARACTERS_PER_TOKEN :] or "\n").ids[-room:]
+            text = text[-room * CHARACTERS_PER_TOKEN :] or ("" if lead else "\n")
+            prompt = [*lead, *encoder.pieces(text).ids[-room:]]
             inputs = {"ids": padded([prompt], self.spec.tokens.pad)}
-            (ids,) = generate(engine, GRAPH_FILE, inputs, limit=limit, end=self.spec.tokens.end)
-            yield {"prediction": self.encoder.decode(ids)}
+            (ids,) = generate(engine, GRAPH_FILE, inputs, limit=limit, ends=encoder.ends)
+            yield {"prediction": encoder.continuation(prompt, ids)}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         step = max(1, LOGITS_AT_ONCE // (self.spec.max_tokens * self.spec.tokens.size))

@@ -1,5 +1,7 @@
 """Greedy generation, a token a step, with the earlier keys and values kept in a cache."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from edgefl_models.examples import Batch
@@ -13,7 +15,7 @@ def empty_past(engine: Engine, rows: int) -> Batch:
 
 
 def generate(
-    engine: Engine, graph: str, inputs: Batch, *, limit: int, end: int | None
+    engine: Engine, graph: str, inputs: Batch, *, limit: int, ends: Sequence[int]
 ) -> list[list[int]]:
     """Continues `inputs["ids"]`, which has no padding. The other inputs go into every step."""
     written: list[list[int]] = [[] for _ in inputs["ids"]]
@@ -24,7 +26,7 @@ def generate(
         tokens = logits[:, -1].argmax(-1)
         inputs["ids"] = tokens[:, None]
         inputs.update({f"past_{place}": tensor for place, tensor in enumerate(present)})
-        if end is not None and not (going := tokens != end).all():
+        if not (going := ~np.isin(tokens, ends)).all():
             inputs = {name: array[going] for name, array in inputs.items()}
             writing, tokens = writing[going], tokens[going]
         if not len(writing):

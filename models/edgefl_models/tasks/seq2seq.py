@@ -1,5 +1,6 @@
 """Writing one text for another, as in translation."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,6 +13,11 @@ from edgefl_models.scores import Score
 from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, Task
 from edgefl_models.tasks.generation import generate
+
+# Scripts without spaces between their words: Chinese; and kana, Thai, Lao, Tibetan, Burmese, Khmer.
+_CHINESE = re.compile("[\u3400-\u9fff]")
+_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
+_LONGEST_NGRAM = 4
 
 
 class SequenceToSequence(Task):
@@ -52,14 +58,14 @@ class SequenceToSequence(Task):
             yield {"prediction": self.write(engine, self.encoder.batch([source]))[0]}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
-        from sacrebleu.metrics import BLEU, CHRF  # only scoring needs it
+        from sacrebleu.metrics import CHRF  # only scoring needs it
 
         written: list[str] = []
         references: list[str] = []
         for batch in batches:
             written += self.write(engine, batch)
             references += batch["reference"].tolist()
-        bleu = BLEU(force=True).corpus_score(written, [references]).score
+        bleu = _bleu(written, references)
         return Score("bleu", bleu, True, {"chrf": CHRF().corpus_score(written, [references]).score})
 
     def write(self, engine: Engine, sources: Batch) -> list[str]:
@@ -68,5 +74,22 @@ class SequenceToSequence(Task):
         memory = engine.run(GRAPH_FILE, {"ids": sources["ids"], "mask": mask})
         inputs = {f"memory_{place}": tensor for place, tensor in enumerate(memory)}
         inputs |= {"memory_mask": mask, "ids": np.full((len(mask), 1), tokens.start, np.int64)}
-        rows = generate(engine, DECODER_FILE, inputs, limit=self.spec.max_tokens, end=tokens.end)
+        limit, ends = self.spec.max_tokens, self.encoder.ends
+        rows = generate(engine, DECODER_FILE, inputs, limit=limit, ends=ends)
         return [self.encoder.decode(ids).strip() for ids in rows]
+
+
+def _bleu(written: list[str], references: list[str]) -> float:
+    """The references alone decide how it is counted, so two models' scores compare."""
+    from sacrebleu.metrics import BLEU
+
+    text = " ".join(references)
+    chinese, unspaced = (len(script.findall(text)) for script in (_CHINESE, _UNSPACED))
+    tokenize = "13a"
+    if chinese + unspaced > len(text.split()):
+        tokenize = "char" if unspaced > chinese / 10 else "zh"
+    # Where no reference has four words, even the right answers would score 0.
+    words = BLEU(tokenize=tokenize).tokenizer
+    order = min(_LONGEST_NGRAM, max(1, *(len(words(each).split()) for each in references)))
+    metric = BLEU(force=True, tokenize=tokenize, max_ngram_order=order)
+    return metric.corpus_score(written, [references]).score

@@ -49,7 +49,7 @@ def test_sensor_file_gives_one_answer_for_each_window(toy):
 def test_cache_gives_what_reading_everything_again_gives(toy):
     engine = Sessions(toy("causal-lm").bundle, threads=1)
     ids = np.array([[40, 90, 270], [261, 262, 263]])
-    cached = generate(engine, GRAPH_FILE, {"ids": ids}, limit=8, end=None)
+    cached = generate(engine, GRAPH_FILE, {"ids": ids}, limit=8, ends=())
     for _ in range(8):
         logits = engine.run(GRAPH_FILE, {"ids": ids, **empty_past(engine, 2)})[0]
         ids = np.column_stack([ids, logits[:, -1].argmax(-1)])

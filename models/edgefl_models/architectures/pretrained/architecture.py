@@ -1,5 +1,8 @@
 """The architecture behind model.name = "hf:NAME_OR_FOLDER"."""
 
+import copy
+import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,14 +13,19 @@ from tokenizers.processors import TemplateProcessing
 
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
+from edgefl_models.architectures.pretrained.comparison import compare_with_transformers
 from edgefl_models.architectures.pretrained.conversion import calibration_ids, convert
 from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout, write_layout
 from edgefl_models.architectures.pretrained.matrices import Storage
 from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.text.encoding import TextEncoder
+from edgefl_models.modalities.text.special_tokens import SpecialTokens
 from edgefl_models.settings import TrainSettings
 from edgefl_models.spec import BASE_FILE, INITIAL_FILE, TOKENIZER_FILE, ModelSpec, Role, Vocabulary
+
+log = logging.getLogger(__name__)
 
 RANK = 16
 ADAPTER_LR = 1e-3
@@ -30,31 +38,40 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     if not modality_of(spec).reads_tokens:
         raise EdgeflError(f'{name} reads only text. Use model.name = "transformer".')
     train = _decide_training(spec, role)
-    published = PublishedModel(name)
+    published = PublishedModel(name, role)
     layout = published.layout
     _check_role(spec, layout, role)
-    tokenizer, vocabulary = _tokenizer(published, role)
-    max_tokens = min(spec.max_tokens, layout.max_tokens or spec.max_tokens)
+    head_rows, sample = _head_rows(published, spec), texts()
+    tokenizer, vocabulary = _tokenizer(published, role, classifier=bool(head_rows))
+    tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+    data = replace(spec.data, max_tokens=min(spec.max_tokens, layout.max_tokens or spec.max_tokens))
+    special = replace(_special_tokens(published, role, sample), classifier=bool(head_rows))
+    spec = special.added_to(replace(spec, data=data, train=train, vocabulary=vocabulary))
+    compare_with_transformers(published, role, TextEncoder(folder, spec), sample)
 
     storage = _storage(train, Runtime())
     ids = calibration_ids(tokenizer, vocabulary, role, layout.max_tokens or 512)
-    tensors = convert(published, role, storage, ids)
-    file, prefix = (BASE_FILE, "") if storage.frozen else (INITIAL_FILE, "backbone.")
-    save_file({prefix + name: tensor for name, tensor in tensors.items()}, folder / file)
-    (folder / file).chmod(0o644)  # safetensors leaves it to its owner, who may not be who serves
-    tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+    base = convert(published, role, storage, ids, classifier=special.classifier)
+    head = published.head() if head_rows else {}
+    first = {f"head.{kind}": tensor[head_rows] for kind, tensor in head.items()}
+    if not storage.frozen:
+        base, first = {}, first | {f"backbone.{key}": tensor for key, tensor in base.items()}
+    for path, tensors in ((folder / BASE_FILE, base), (folder / INITIAL_FILE, first)):
+        if tensors:
+            save_file(tensors, path)
+            path.chmod(0o644)  # safetensors leaves it to its owner, who may not be who serves
     write_layout(folder, layout)
-    data = replace(spec.data, max_tokens=max_tokens)
-    return replace(spec, data=data, train=train, vocabulary=vocabulary)
+    return spec
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
-    storage = _storage(spec.train, runtime)
-    backbone = PretrainedBackbone(read_layout(folder), role, storage)
+    storage, classifier = _storage(spec.train, runtime), SpecialTokens.of(spec).classifier
+    backbone = PretrainedBackbone(read_layout(folder), role, storage, classifier=classifier)
     if storage.frozen:
         backbone.load_state_dict(load_file(folder / BASE_FILE), strict=False, assign=True)
-    only_adapters = spec.train.only == "adapters"
-    backbone.head_lr_scale = 0.0 if only_adapters else HEAD_LR / _default_lr(spec.train)
+    # A published head has learned already, and a new one's rate would undo that.
+    scale = 1.0 if classifier else HEAD_LR / _default_lr(spec.train)
+    backbone.head_lr_scale = 0.0 if spec.train.only == "adapters" else scale
     return backbone
 
 
@@ -82,8 +99,7 @@ def _decide_training(spec: ModelSpec, role: Role) -> TrainSettings:
 
 
 def _check_role(spec: ModelSpec, layout: ModelLayout, role: Role) -> None:
-    kind = "encoder-decoder" if layout.encoder_layers else "decoder"
-    kind = kind if layout.decoder_layers else "masked-encoder"
+    kind = layout.language_role
     described = {
         "masked-encoder": "an encoder, like BERT",
         "decoder": "a decoder, like GPT-2",
@@ -95,9 +111,49 @@ def _check_role(spec: ModelSpec, layout: ModelLayout, role: Role) -> None:
         )
 
 
-def _tokenizer(published: PublishedModel, role: Role) -> tuple[Tokenizer, Vocabulary]:
-    found, layout = published.tokenizer(), published.layout
-    tokenizer: Tokenizer = found.backend_tokenizer
+def _head_rows(published: PublishedModel, spec: ModelSpec) -> list[int]:
+    """Where each of the job's labels is in the published head. Empty unless they are the same."""
+    if not (theirs := published.labels) or not spec.labels:
+        return []
+    ours = [label.casefold() for label in spec.labels]
+    named = [label.casefold() for label in theirs]
+    for names in (named, [name.removeprefix("label_") for name in named]):  # LABEL_0 is unnamed
+        if sorted(names) == sorted(set(ours)) == sorted(ours):
+            return [names.index(label) for label in ours]
+    log.warning(
+        "Warning: %s has a head for the labels %s. The job's differ, so it starts a new one.",
+        published.name,
+        ", ".join(theirs[:8]) + (", ..." if theirs[8:] else ""),
+    )
+    return []
+
+
+def _special_tokens(published: PublishedModel, role: Role, sample: list[str]) -> SpecialTokens:
+    found = published.tokenizer
+    markers = [str(token) for token in found.added_tokens_decoder.values() if token.special]
+    spelled = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+    chats = role == "decoder" and bool(found.chat_template)
+    in_text = (chats or any(map(spelled.search, sample))) and not found.split_special_tokens
+    if role in ("encoder", "masked-encoder"):
+        return SpecialTokens(in_text=in_text)
+    ends = tuple(sorted({*published.generation_tokens("eos_token_id")} - {found.eos_token_id}))
+    if role == "encoder-decoder":
+        return SpecialTokens(in_text=in_text, ends=ends)
+    framed = found("a b", return_special_tokens_mask=True)
+    start = tuple(framed.input_ids[: [*framed.special_tokens_mask, 0].index(0)])
+    decode, size = found.backend_tokenizer.decode, len(found)
+    spaced = any(
+        decode([token] * 2).count(" ") != 2 * decode([token]).count(" ")
+        for token in range(0, size, size // 500 + 1)
+    )
+    return SpecialTokens(start=start, ends=ends, in_text=in_text, spaced=spaced)
+
+
+def _tokenizer(
+    published: PublishedModel, role: Role, *, classifier: bool
+) -> tuple[Tokenizer, Vocabulary]:
+    found, layout = published.tokenizer, published.layout
+    tokenizer: Tokenizer = copy.deepcopy(found.backend_tokenizer)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     if tokenizer.get_vocab_size() > layout.vocabulary:
@@ -111,10 +167,11 @@ def _tokenizer(published: PublishedModel, role: Role) -> tuple[Tokenizer, Vocabu
         raise EdgeflError(f"{published.name}: its tokenizer lacks {needed} token. Choose another.")
     pad = _first(found.pad_token_id, end, 0)
     if layout.encoder_layers:
-        start = _first(getattr(published.config, "decoder_start_token_id", None), pad)
+        start = _first(*published.generation_tokens("decoder_start_token_id"), pad)
     else:
         start = _first(found.bos_token_id, end)
-        if role == "encoder":  # a decoder's tokenizer marks neither a pair's parts nor their ends
+        # A decoder's tokenizer marks neither a pair's parts nor their ends.
+        if role == "encoder" and not classifier:
             tokenizer.post_processor = TemplateProcessing(
                 single="start $A end",
                 pair="start $A end $B:1 end:1",

@@ -66,8 +66,12 @@ class _IntegerLoss(torch.autograd.Function):
 class PretrainedBackbone(Backbone):
     """A pretrained encoder, decoder or both."""
 
-    def __init__(self, layout: ModelLayout, role: Role, storage: Storage) -> None:
+    def __init__(
+        self, layout: ModelLayout, role: Role, storage: Storage, *, classifier: bool = False
+    ) -> None:
+        """With `classifier`, it pools as the published classifier does."""
         super().__init__()
+        self.classifier = classifier
         self.layout, self.role, self.runtime = layout, role, storage.runtime
         self.width = layout.width
         self.cache_shape = (2 * layout.decoder_layers, layout.key_heads, layout.head_width)
@@ -87,6 +91,17 @@ class PretrainedBackbone(Backbone):
             self.unmask = (
                 MaskedLMHead(layout, storage) if layout.predicts_masks else NewMaskedLMHead(layout)
             )
+        if classifier and layout.encoder_layers:
+            self.pooler = BaseMatrix(layout.width, layout.width, storage, bias=True, min_bits=32)
+
+    def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        if not self.classifier:
+            return super().pool(hidden, mask)
+        if self.layout.encoder_layers:
+            first = self.pooler(hidden[:, 0])
+            return first.relu() if self.layout.family == "distilbert" else first.tanh()
+        counts = mask.long().cumsum(1)
+        return super().pool(hidden, mask & (counts == counts[:, -1:]))  # the last token
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.tokens.look_up(ids)

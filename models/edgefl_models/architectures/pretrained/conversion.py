@@ -8,6 +8,7 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
+from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
 from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.architectures.pretrained.quantization import balance_columns
@@ -23,12 +24,12 @@ _CALIBRATION_TOKENS = 64
 
 
 def convert(
-    published: PublishedModel, role: Role, storage: Storage, ids: Tensor
+    published: PublishedModel, role: Role, storage: Storage, ids: Tensor, *, classifier: bool
 ) -> dict[str, Tensor]:
     """Every tensor that comes from the published model, by its name within the backbone."""
     quantizing = storage.frozen and storage.bits < 32
     peaks = _input_peaks(published, role, ids) if quantizing else {}
-    backbone = PretrainedBackbone(published.layout, role, storage)
+    backbone = PretrainedBackbone(published.layout, role, storage, classifier=classifier)
     tensors: dict[str, Tensor] = {}
     for name, module in backbone.named_modules():
         if isinstance(module, BaseMatrix):
@@ -55,16 +56,14 @@ def calibration_ids(tokenizer: Tokenizer, vocabulary: Vocabulary, role: Role, li
     return ids
 
 
-@torch.no_grad()
-def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str, Tensor]:
-    """The largest size of each input of each matrix, in a float32 pass."""
-    backbone = PretrainedBackbone(published.layout, role, Storage(Runtime()))
-    peaks = {}
+def streamed_backbone(
+    published: PublishedModel, role: Role, layout: ModelLayout, *, classifier: bool = False
+) -> PretrainedBackbone:
+    """A float32 backbone that reads each matrix as it is used, and then drops it."""
+    backbone = PretrainedBackbone(layout, role, Storage(Runtime()), classifier=classifier)
 
-    def fetch(name: str, matrix: BaseMatrix, inputs: tuple[Tensor]) -> None:
-        peaks[name] = inputs[0].abs().amax(0)
-        if not matrix.table:
-            matrix.weight = published.tensor(name, "weight", matrix.shape)
+    def fetch(name: str, matrix: BaseMatrix, *_: object) -> None:
+        matrix.weight = published.tensor(name, "weight", matrix.shape)
 
     def drop(matrix: BaseMatrix, *_: object) -> None:
         matrix.weight = matrix.weight.to("meta")
@@ -74,10 +73,24 @@ def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str
         for kind, tensor in list(module.named_buffers(recurse=False)):
             if not (passing and kind == "weight"):
                 setattr(module, kind, published.tensor(name, kind, tuple(tensor.shape)))
-        if isinstance(module, BaseMatrix):
-            module.register_forward_pre_hook(partial(fetch, name))
         if passing:
+            module.register_forward_pre_hook(partial(fetch, name))
             module.register_forward_hook(drop)
+    return backbone
+
+
+@torch.no_grad()
+def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str, Tensor]:
+    """The largest size of each input of each matrix, in a float32 pass."""
+    backbone = streamed_backbone(published, role, published.layout)
+    peaks = {}
+
+    def measure(name: str, _: BaseMatrix, inputs: tuple[Tensor]) -> None:
+        peaks[name] = inputs[0].abs().amax(0)
+
+    for name, module in backbone.named_modules():
+        if isinstance(module, BaseMatrix):
+            module.register_forward_pre_hook(partial(measure, name))
 
     mask = torch.ones_like(ids, dtype=torch.bool)
     hidden = backbone.encode(ids, mask)

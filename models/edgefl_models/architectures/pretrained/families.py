@@ -136,6 +136,8 @@ _BERT = {
     "unmask.norm": "cls.predictions.transform.LayerNorm",
     "unmask": "cls.predictions",
     "output": "cls.predictions.decoder",
+    "pooler": "pooler.dense",
+    "head": "classifier",
 } | _layers("encoder", "encoder.layer", {
     "attention.inputs": "attention.self.query attention.self.key attention.self.value",
     "attention.output": "attention.output.dense",
@@ -153,6 +155,8 @@ _DISTILBERT = {
     "unmask.norm": "vocab_layer_norm",
     "unmask": "vocab_projector",
     "output": "vocab_projector",
+    "pooler": "pre_classifier",
+    "head": "classifier",
 } | _layers("encoder", "transformer.layer", {
     "attention.inputs": "attention.q_lin attention.k_lin attention.v_lin",
     "attention.output": "attention.out_lin",
@@ -166,6 +170,7 @@ _GPT2 = {
     "tokens": "wte",
     "decoder.positions": "wpe",
     "decoder.norm": "ln_f",
+    "head": "score",
     "output": "lm_head",
 } | _layers("decoder", "h", {
     "attention.inputs": "attn.c_attn",
@@ -179,6 +184,7 @@ _GPT2 = {
 _LLAMA = {
     "tokens": "embed_tokens",
     "decoder.norm": "norm",
+    "head": "score",
     "output": "lm_head",
 } | _layers("decoder", "layers", {
     "attention.inputs": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.spec import LAYOUT_FILE
+from edgefl_models.spec import LAYOUT_FILE, Role
 
 FORMAT = 1
 
@@ -46,6 +46,13 @@ class ModelLayout(msgspec.Struct, frozen=True, kw_only=True):
     tied_output: bool = True
     output_scale: float = 1.0
     predicts_masks: bool = False  # it was published with its masked language model's head
+
+    @property
+    def language_role(self) -> Role:
+        """The one role in which it can predict tokens."""
+        if not self.decoder_layers:
+            return "masked-encoder"
+        return "encoder-decoder" if self.encoder_layers else "decoder"
 
 
 def write_layout(folder: Path, layout: ModelLayout) -> None:

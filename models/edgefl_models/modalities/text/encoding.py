@@ -12,6 +12,8 @@ from tokenizers import Encoding, Tokenizer
 
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
+from edgefl_models.modalities.text.special_tokens import SpecialTokens
+from edgefl_models.modalities.text.vocabulary import normalize_unlearned_spaces
 from edgefl_models.spec import TOKENIZER_FILE, ModelSpec
 
 # Text past this many characters for each token that fits is cut before it is tokenized.
@@ -46,8 +48,12 @@ class TextEncoder:
             raise EdgeflError(f"{path} is damaged ({error}). Export the model again.") from error
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self.tokenizer.encode_special_tokens = True  # users' text stays text
         self.max_tokens, self.vocabulary = spec.max_tokens, spec.tokens
+        self.special = SpecialTokens.of(spec)
+        self.tokenizer.encode_special_tokens = not self.special.in_text  # true: as plain text
+        self.ends = [end for end in (spec.tokens.end, *self.special.ends) if end is not None]
+        if not spec.model.pretrained:
+            normalize_unlearned_spaces(self.tokenizer)
         self._templates = {
             1: _template(self.tokenizer.encode("a")),
             2: _template(self.tokenizer.encode("a", "a")),
@@ -110,6 +116,13 @@ class TextEncoder:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids)
+
+    def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to the prompt's."""
+        if not self.special.spaced:
+            return self.decode(ids)
+        whole, before = self.decode([*prompt, *ids]), self.decode(prompt)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> NDArray[np.int64]:

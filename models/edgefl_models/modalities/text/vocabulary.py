@@ -1,8 +1,10 @@
 """Trains the tokenizer of a model that starts from scratch."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 
 from edgefl_models.spec import TOKENIZER_FILE, Role, Vocabulary
@@ -10,6 +12,10 @@ from edgefl_models.spec import TOKENIZER_FILE, Role, Vocabulary
 SPECIAL_TOKENS = ["[PAD]", "[START]", "[END]", "[MASK]"]
 PAD, START, END, MASK = range(4)
 MAX_TOKENS = 8192
+
+# What a reader takes for a plain space, and what a reader does not see at all.
+_SPACES = "\u00a0\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_INVISIBLE = "\u00ad\u200b\u2060\ufeff"
 
 
 def write_tokenizer(folder: Path, texts: list[str], role: Role, size: int) -> Vocabulary:
@@ -21,6 +27,8 @@ def write_tokenizer(folder: Path, texts: list[str], role: Role, size: int) -> Vo
     tokenizer = Tokenizer(models.BPE())
     if role == "encoder":
         tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+        if not texts or any(map(re.compile(f"[{_SPACES}{_INVISIBLE}]").search, texts)):
+            _normalize_spaces(tokenizer, lambda _: True)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=role != "decoder")
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -36,3 +44,25 @@ def write_tokenizer(folder: Path, texts: list[str], role: Role, size: int) -> Vo
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     return Vocabulary(size=tokenizer.get_vocab_size(), pad=PAD, start=START, end=END, mask=MASK)
+
+
+def normalize_unlearned_spaces(tokenizer: Tokenizer) -> None:
+    """Reads a no-break space, or its like, as a plain one, unless the vocabulary has learned it.
+
+    Left as stray bytes, it would also take the token of the word that follows it.
+    """
+    if tokenizer.get_vocab_size() == len(SPECIAL_TOKENS) + 256:
+        return  # without merges, nothing shows what the model has learned
+    learned = "".join(tokenizer.decode([token]) for token in range(tokenizer.get_vocab_size()))
+    _normalize_spaces(tokenizer, lambda character: character not in learned)
+
+
+def _normalize_spaces(tokenizer: Tokenizer, chosen: Callable[[str], bool]) -> None:
+    steps = [
+        normalizers.Replace(Regex(f"[{characters}]"), plain)
+        for kind, plain in ((_SPACES, " "), (_INVISIBLE, ""))
+        if (characters := "".join(filter(chosen, kind)))
+    ]
+    if tokenizer.normalizer is not None:
+        steps.append(tokenizer.normalizer)
+    tokenizer.normalizer = normalizers.Sequence(steps)

@@ -27,6 +27,8 @@ def train(package, path, steps=20):
 def loss_of(score):
     if score.metric == "f1":
         return 1 - score.value
+    if score.metric == "bleu":
+        return 1 - score.value / 100
     return score.others.get("loss", score.others.get("rmse", score.value))
 
 
