@@ -35,5 +35,7 @@ def inspect(
     width = max(map(len, names))
     for name, column in zip(names, profile.columns, strict=True):
         print(f"  {name:{width}}  {column.use}{column.reason and f', as {column.reason}'}")
+    if profile.unit_rows:
+        print(profile.left_out()[-1])
     for warning in profile.warnings:
         print(f"Warning: {warning}")

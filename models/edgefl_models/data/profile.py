@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgefl_models.data import survey
+from edgefl_models.data.delimited import Delimited
 from edgefl_models.data.formats import passed_over
 from edgefl_models.data.guessing import guess_data, guess_from, input_cells, named_columns
 from edgefl_models.data.json_lines import JsonLines
@@ -53,6 +54,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     rows: int
     columns: list[ColumnUse]
     warnings: list[str]
+    unit_rows: int = 0  # below the header
     time: str | None = None  # the column that orders the rows, whether named or found
     subject: str | None = None  # the column that says whose each row is
     features: dict[str, Any] = {}  # what a reader of such files must know; see ModelSpec
@@ -63,7 +65,10 @@ class Profile(Struct, frozen=True, kw_only=True):
         for column in self.columns:
             if column.use == "left out" and folded(column.name) != but:
                 names.setdefault(column.reason, []).append(column.name)
-        return [f"Left out, as {reason}: {listed(names[reason])}." for reason in names]
+        lines = [f"Left out, as {reason}: {listed(names[reason])}." for reason in names]
+        if self.unit_rows:
+            lines.append(f"Left out, as units: {self.unit_rows} row(s) below the header.")
+        return lines
 
 
 def profile_data(path: Path | str, given: DataSettings) -> Profile:
@@ -131,6 +136,7 @@ class _Profiler:
             rows=table.rows,
             columns=uses,
             warnings=self.warnings,
+            unit_rows=source.unit_rows if isinstance(source, Delimited) else 0,
             time=time,
             subject=subject,
             features=self.features,
@@ -174,7 +180,10 @@ class _Profiler:
                         f"Column {shown(name)} is left out, as {other}. "
                         "To choose otherwise, set data.inputs."
                     )
-        return found + [ColumnUse(name, "left out", survey.LISTS) for name in columns.lists]
+        found += [ColumnUse(name, "left out", survey.LISTS) for name in columns.lists]
+        # A delimiter at the end of the header makes no column.
+        nameless = (n for n, name in enumerate(columns.source.names[:-1], 1) if not name)
+        return found + [ColumnUse(f"column {n}", "left out", "it has no name") for n in nameless]
 
     def _check_inputs(self) -> None:
         columns, data = self.columns, self.data

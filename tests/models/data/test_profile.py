@@ -114,6 +114,13 @@ def test_file_as_a_logger_writes_it_gives_the_clean_result(save, header, row):
     assert read.tolist() == np.array(lines("{b}"), np.float32).tolist()
 
 
+def test_units_and_a_column_without_a_name_are_accounted_for(save):
+    assert profile(save(",a,b,label\n,Deg C,A,", "{n},{a},{b},{label}")).left_out() == [
+        'Left out, as it has no name: "column 1".',
+        "Left out, as units: 1 row(s) below the header.",
+    ]
+
+
 def test_nested_keys_are_columns_in_files_and_in_python(save):
     path = save("", '{{"meter": {{"a": {a}, "on": {b}}}, "label": "{label}"}}', "data.jsonl")
     found = profile(path)

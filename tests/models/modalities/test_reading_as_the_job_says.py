@@ -1,5 +1,6 @@
 """What the profile finds in a sample reaches every later reader of the package."""
 
+import numpy as np
 import pytest
 
 from edgefl_models.data import read_table
@@ -54,6 +55,13 @@ def test_clean_series_needs_no_feature(series):
 )
 def test_windows_follow_the_times(series, times, windows):
     assert asked(series, zip(times, range(99), strict=False)).tolist() == windows
+
+
+def test_recording_shorter_than_a_window_keeps_its_place_among_the_answers(series):
+    times = [0, 1, 2, 3, 500, 501, 900, 901, 902, 903]
+    first, short, last = asked(series, zip(times, range(99), strict=False))
+    assert (first.tolist(), last.tolist()) == ([0, 1, 2, 3], [6, 7, 8, 9])
+    assert np.isnan(short).all()
 
 
 @pytest.mark.parametrize("clock", ["time", "other"])
