@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
@@ -27,7 +28,8 @@ class Model(nn.Module):
 @pytest.fixture(scope="module")
 def package(toy, make_package):
     sensors = toy("windows")
-    return make_package(sensors.train_file, sensors.package.spec.data, name=f"{EXAMPLE}:build")
+    data = replace(sensors.package.spec.data, max_tokens=None)
+    return make_package(sensors.train_file, data, name=f"{EXAMPLE}:build")
 
 
 def test_worked_example_learns_and_is_served_without_its_code(toy, package, make_bundle):
