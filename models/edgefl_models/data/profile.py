@@ -358,8 +358,8 @@ class _Profiler:
         if not (lag := window - 1 - window // 2):
             return
         moves = (target[lag:] - target[:-lag])[series[lag:] == series[:-lag]]
-        moves = moves[np.isfinite(moves)]
-        if len(moves) and abs(np.median(moves)) > 0.1 * np.nanstd(target[~far_out(target)]):
+        moves, usual = moves[np.isfinite(moves)], target[~far_out(target)].astype(np.float64)
+        if len(moves) and abs(np.median(moves)) > 0.1 * np.nanstd(usual):
             raise self._error(
                 str(self.data.target),
                 f"changes by about {np.median(moves):.3g} from a window's middle row to its last. "

@@ -65,7 +65,11 @@ class Survey:
     def load(self, *names: str) -> None:
         """Reads whole columns, in one pass."""
         if new := [name for name in map(self.spelled, names) if name not in self._read]:
-            self._read |= read_table(self.path, text=new, optional=new, unread=self._named).text
+            # Only the job's columns find the header, as they did for the first rows.
+            optional = set(new) - set(map(self.spelled, self._named))
+            self._read |= read_table(
+                self.path, text=new, optional=optional, unread=self._named
+            ).text
 
     def read(self, name: str) -> TextColumn:
         self.load(name)
