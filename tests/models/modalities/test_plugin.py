@@ -169,7 +169,14 @@ def test_a_path_in_a_request_is_never_opened(files, make_package, make_bundle, t
     sample = files("picture", "classify")
     package = make_package(sample, DataSettings(modality="picture"))
     switch, row = Switch(threads=1), {"scan": str(sample.with_name("0.rgb")), "out": "gas 0"}
-    switch.follow({"release": 1, "bundle": make_bundle(package, package.initial_weights(0))}, 0)
+    switch.follow(
+        {
+            "release": 1,
+            "damaged": False,
+            "bundle": make_bundle(package, package.initial_weights(0)),
+        },
+        0,
+    )
     assert switch.loaded.predictor.predict([row])[0]["prediction"].startswith("gas")
     rows = RowFolder(tmp_path / "rows", 10_000)
     endpoints = Endpoints(switch, JobColumns(package.folder), rows, "localhost")
