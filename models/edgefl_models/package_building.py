@@ -22,6 +22,7 @@ from edgefl_models.spec import INITIAL_FILE, SPEC_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
 from edgefl_models.tasks.heads.base import Network, load_network
+from edgefl_models.tasks.text_fitting import fit_to_texts
 from edgefl_models.weights_file import lay_out
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ def build_package(
     )
     if earlier is not None:
         spec = _with_reading(inherit_inputs(earlier, folder, spec), profile)
+    spec = fit_to_texts(kind(spec, folder), table, limit_given=given.max_tokens is not None)
 
     runtime = Runtime(exporting=True, code=code_file(model.name))
     network = load_network(folder, spec, runtime)
