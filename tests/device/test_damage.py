@@ -175,9 +175,10 @@ def test_status_cannot_steer_the_terminal(device):
 def test_torch_loads_with_threads_that_sleep_while_they_wait():
     source = (
         "import edgefl, os, sys; edgefl.Device\n"
-        "print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
+        "print(*map(os.getenv, ['OMP_WAIT_POLICY', 'GOMP_SPINCOUNT']), 'torch' in sys.modules)"
     )
     done = subprocess.run(
-        ["env", "-u", "OMP_WAIT_POLICY", sys.executable, "-c", source], capture_output=True
+        ["env", "-u", "OMP_WAIT_POLICY", "-u", "GOMP_SPINCOUNT", sys.executable, "-c", source],
+        capture_output=True,
     )
-    assert done.stdout.split() == [b"PASSIVE", b"False"]
+    assert done.stdout.split() == [b"PASSIVE", b"10000", b"False"]
