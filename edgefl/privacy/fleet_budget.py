@@ -14,7 +14,6 @@ Notes = dict[str, float]
 # In a round's notes. Gaussian mechanisms compose by adding up 1 / noise^2: their precision.
 PRECISION, EPSILON, DIVISOR, RESTORED = "precision", "epsilon", "divisor", "restored"
 NOTHING_LEFT = 1e-9  # of the whole budget
-MIN_USEFUL_DEVICES = 100
 USEFUL_SIGNAL = 2.0
 
 
@@ -32,20 +31,26 @@ def charged(job: Job, notes: Notes, noise: float, rounds: int = 1) -> Notes:
 
 
 def small_fleet_warning(job: Job, shapes: Shapes) -> str:
-    """A rule of thumb: it sets the noise of all rounds against updates that all agree."""
+    """Why device-level noise would drown the model, if it would.
+
+    It sets the noise of all rounds against updates that all agree, which is the best case.
+    """
     if not job.privacy.protects_devices:
         return ""
-    weights = sum(map(math.prod, shapes.values()))
-    needed = max(MIN_USEFUL_DEVICES, USEFUL_SIGNAL * math.sqrt(weights / _whole_precision(job)))
-    settings = job.round
+    weights, settings = sum(map(math.prod, shapes.values())), job.round
+    needed = math.ceil(USEFUL_SIGNAL * math.sqrt(weights / _whole_precision(job)))
     devices = settings.sample or settings.min_devices or settings.quorum
-    if devices and devices >= needed:
+    if (devices or 1) >= needed:
         return ""
-    fleet = f"A round of {devices:,} devices is" if devices else "This fleet may be"
+    fleet = (
+        f"A round of {devices:,} devices is"
+        if devices
+        else "Without round.min_devices, a round may be"
+    )
     return (
         f"{fleet} too small for device-level privacy: at epsilon {job.privacy.epsilon:g}, noise "
-        f"drowns {weights:,} weights unless about {float(f'{needed:.2g}'):,.0f} devices or more "
-        'take part in each round. With fewer, set privacy.unit to "record".'
+        f"drowns {weights:,} weights unless {needed:,} devices or more take part in each round. "
+        'With fewer, set privacy.unit to "record".'
     )
 
 

@@ -30,6 +30,9 @@ class GatewayFolder(Protocol):
 
     def state(self) -> GatewayState: ...
 
+    def released(self) -> Version | None:
+        """That of the job's present release."""
+
     def enrolled(self) -> dict[str, bytes]:
         """The signing key of each device that has enrolled and is not revoked."""
 
@@ -109,6 +112,9 @@ class GatewayRole:
 
     def check_rollback(self, earlier: Version, *, retrain: bool) -> None:
         """Raises EdgeflError if the fleet must not go back to that release."""
+
+    def check_model(self, *, last_round: bool) -> None:
+        """Raises EdgeflError if the release, or the last round's model, must not be handed out."""
 
     def revocation_note(self, device: str) -> str:
         """What `revoke` should tell the operator."""

@@ -103,16 +103,21 @@ class Coordinator:
         if self.round:
             return self.round.quorum
         settings = self._job.round
-        quorum = settings.buffer or settings.quorum or 1
+        quorum = settings.buffer or settings.quorum or self.roster.majority(settings.sample)
         gathers = not 0 < self.version.round < self._job.rounds
         return max(settings.min_devices or 0, quorum) if gathers else quorum
 
     @property
+    def waits_for_rows(self) -> bool:
+        """Whether the next round of a job that runs for good needs new rows."""
+        past_its_rounds = self.round is None and self.version.round >= self._job.rounds
+        return bool(self._job.round.new_rows) and past_its_rounds
+
+    @property
     def ready(self) -> set[str]:
         """The devices that count towards `needed`."""
-        minimum = self._job.round.new_rows
-        if minimum and self.round is None and self.version.round >= self._job.rounds:
-            return self.roster.with_new_rows(minimum)
+        if self.waits_for_rows:
+            return self.roster.with_new_rows(self._job.round.new_rows or 0)
         return self.roster.available()
 
     @property
@@ -199,6 +204,8 @@ class Coordinator:
         was_available = member.available
         member.status = status
         member.count_rows(status.rows)
+        if status.activity == "idle":
+            member.serves_only = not (member.rows or status.problem)
         if member.available and not was_available:
             self._gathered_at = now + GATHER_S
         if status.activity == "training":

@@ -34,7 +34,7 @@ class MaskedRound(OpenRound):
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
         assert isinstance(self._strategy.up, LinearCodec)
-        self._codec, self._roster = self._strategy.up, opening.roster
+        self._codec = self._strategy.up
         self._coarse = self._codec.levels < FULL_LEVELS
         first = FIRST_COARSE_REACH / self._codec.levels if self._coarse else FIRST_SPACING
         names = sorted(self._strategy.shapes)

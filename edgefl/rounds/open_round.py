@@ -45,7 +45,7 @@ class OpenRound(ABC):
         self.chosen: set[str] = set()
         self.held: dict[str, Counted] = {}
         self.rows = 0  # behind the updates held, each capped as its weight is
-        self._job = job
+        self._job, self._roster = job, opening.roster
         self._strategy = strategy
         self._max_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
@@ -55,7 +55,7 @@ class OpenRound(ABC):
     @property
     def quorum(self) -> int:
         settings = self._job.round
-        return settings.buffer or settings.quorum or len(self.chosen) // 2 + 1
+        return settings.buffer or settings.quorum or self._roster.majority(settings.sample)
 
     @property
     def awaited(self) -> set[str]:

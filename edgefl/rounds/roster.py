@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from random import Random
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edgefl.rounds.backoff import Backoff
 from edgefl.wire.messages import Status, Verdict
@@ -23,6 +24,7 @@ class Remembered(Struct, frozen=True):
     rows: int = 0
     available: bool = False
     new_rows: int = 0
+    serves_only: bool = False
 
 
 @dataclass
@@ -35,6 +37,7 @@ class RosterEntry:
     signing_key: bytes = b""
     rows: int = 0  # the last count above zero
     new_rows: int = 0  # since its last counted update
+    serves_only: bool = False  # it has never had rows, and has said so with no problem
     outlier: bool = False  # its last counted update was unusually large
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
@@ -51,7 +54,7 @@ class RosterEntry:
     def count_rows(self, rows: int) -> None:
         if rows:
             self.new_rows = min(self.new_rows + max(0, rows - self.rows), 2**62)
-            self.rows = rows
+            self.rows, self.serves_only = rows, False
 
     @property
     def has_left(self) -> bool:
@@ -73,11 +76,13 @@ class Roster:
         self._random = random
         self._available: set[str] = set()
         self._last_heard = ""
+        self._serving_only: set[str] = set()
         for name, known in remembered.items():
             member = self.hear(name, now)
             member.status = Status("idle", known.rows)
             member.rows, member.absent = known.rows, not known.available
-            member.new_rows = known.new_rows
+            member.new_rows, member.serves_only = known.new_rows, known.serves_only
+        self._recount()
 
     def expect(self, names: list[str], now: float) -> None:
         """Leaves the enrolled devices: the revoked go, and the newest come, to be nudged."""
@@ -97,6 +102,11 @@ class Roster:
         member.heard_at, member.absent, member.asked_at = now, False, None
         return member
 
+    def mark_left(self, name: str, status: Status) -> None:
+        """At the start, for a device whose last word was that it stops."""
+        self.members[name].status = replace(status, serial=0)
+        self._recount()
+
     def backlog_s(self) -> int:
         """How long the fleet's answers may queue. Asking again sooner would only lengthen that."""
         return min(len(self.members) // ANSWERS_A_SECOND, MAX_BACKLOG_S)
@@ -110,11 +120,20 @@ class Roster:
     def available(self) -> set[str]:
         """Not to be changed. It is the same object until the answer differs or a tick passes."""
         member = self.members.get(self._last_heard)
+        if member and member.serves_only != (self._last_heard in self._serving_only):
+            self._serving_only ^= {self._last_heard}
         if member and member.available != (self._last_heard in self._available):
             self._available = self._available ^ {self._last_heard}
         return self._available
 
+    def majority(self, sample: int | None) -> int:
+        """Over half of the devices that are enrolled to train, or of a sample of them."""
+        self.available()
+        trainers = len(self.members) - len(self._serving_only)
+        return min(trainers, sample or trainers) // 2 + 1
+
     def _recount(self) -> None:
+        self._serving_only = {name for name, member in self.members.items() if member.serves_only}
         self._available = {name for name, member in self.members.items() if member.available}
 
     def with_new_rows(self, minimum: int) -> set[str]:
@@ -125,5 +144,6 @@ class Roster:
 
     def remembered(self) -> dict[str, Remembered]:
         return {
-            name: Remembered(m.rows, m.available, m.new_rows) for name, m in self.members.items()
+            name: Remembered(m.rows, m.available, m.new_rows, m.serves_only)
+            for name, m in self.members.items()
         }

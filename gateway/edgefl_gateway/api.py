@@ -113,7 +113,6 @@ class Gateway:
             post_quantum: Seal with ML-KEM-768 as well as X25519.
             simulated: For the simulator: allow a job that is unfit for a deployment.
         """
-        from edgefl.privacy.fleet_budget import small_fleet_warning
         from edgefl.transport.address import check_client_files, parse_address, read_authority
         from edgefl_gateway.creation import new_fleet, new_fleet_name
         from edgefl_gateway.jobs import assign, build_job
@@ -146,8 +145,7 @@ class Gateway:
             else:
                 join_root(store, invitation, own)
         with self._opened() as store:
-            too_small = small_fleet_warning(store.assignment().job, store.package().shapes)
-            return _summary(store, too_small)
+            return _summary(store)
 
     def invite(
         self,
@@ -283,9 +281,8 @@ class Gateway:
     ) -> JobSummary:
         """Gives the fleet another job, with arguments as for `init`.
 
-        Export the present model first: the gateway drops it.
+        The present job's folder stays, with its models and its validation file.
         """
-        from edgefl.privacy.fleet_budget import small_fleet_warning
         from edgefl_gateway.jobs import replace_job
 
         with self._opened(root_only=True) as store:
@@ -293,8 +290,7 @@ class Gateway:
             was_private = store.assignment().job.privacy.epsilon is not None
             replace_job(store, source)
             adds_up = "What this job reveals of the same data adds to what the last one did."
-            too_small = small_fleet_warning(source.job, store.package().shapes)
-            return _summary(store, too_small, adds_up if was_private else "")
+            return _summary(store, adds_up if was_private else "")
 
     def rollback(self, *, retrain: bool = False) -> Rollback:
         """Serves the release before the present one. With `retrain`, training goes on from it."""

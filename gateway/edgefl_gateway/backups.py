@@ -29,6 +29,8 @@ def back_up(store: GatewayStore, path: Path) -> int:
     """Returns the round that the backup holds."""
     if path.exists() and not _is_backup(path):
         raise EdgeflError(f"{path} exists and is not a gateway's backup. Name a new file.")
+    if path.exists() and (other := _fleet_in(path)) != store.setup().fleet:
+        raise EdgeflError(f"{path} is a backup of {other}, another fleet. Name a new file.")
     if not path.absolute().parent.is_dir():
         raise EdgeflError(f"{path.parent}: no such folder.")
     with (
@@ -83,6 +85,19 @@ def _is_backup(path: Path) -> bool:
         return False
     with zipfile.ZipFile(path) as archive:
         return DATABASE in archive.namelist()
+
+
+def _fleet_in(backup: Path) -> str:
+    with tempfile.TemporaryDirectory(prefix="edgefl-") as folder:
+        try:
+            with zipfile.ZipFile(backup) as archive:
+                archive.extract(DATABASE, folder)
+            with closing((store := GatewayStore(Path(folder))).database):
+                return store.setup().fleet
+        except (zipfile.BadZipFile, zlib.error, Damaged) as error:
+            raise EdgeflError(
+                f"{backup} is damaged, and may be another fleet's backup. Name a new file."
+            ) from error
 
 
 def _check(folder: Path, origin: Path) -> None:

@@ -23,6 +23,14 @@ def export_model(
         )
     if parts and (adapters or not method.parts(store.package())):
         raise EdgeflError("--parts is for a model that is split, and does not go with --adapters.")
+    if not last_round and store.book().releases.current is None:
+        refusal = store.book().releases.refusal
+        why = f": {refusal}" if refusal else " yet"
+        raise EdgeflError(
+            f"{store.folder}: this job has released no model{why}. "
+            "--last-round writes the last round's all the same."
+        )
+    store.role().check_model(last_round=last_round)
     try:
         package, number, weights = _newest(store, last_round)
     except Damaged:

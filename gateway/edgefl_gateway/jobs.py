@@ -12,13 +12,15 @@ from msgspec.structs import replace
 
 from edgefl.job import BASELINES, Job
 from edgefl.methods import method_of
+from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
+from edgefl.rounds.roster import Remembered
 from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
 from edgefl_gateway.evaluator import evaluate
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
-from edgefl_gateway.records import Assignment, ReleaseBook
+from edgefl_gateway.records import Assignment, Checkpoint, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -53,6 +55,8 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
 
     with new_folder(store.job_folder(number)) as folder:
         package = build_job_package(folder / PACKAGE, job, source.sample or source.validation)
+        if too_small := small_fleet_warning(job, package.shapes):
+            raise EdgeflError(too_small)
         strategy = method.strategy(package)
         if max_update_bytes(strategy.common(strategy.shapes)) > MAX_MESSAGE_BYTES:
             raise EdgeflError(
@@ -75,12 +79,15 @@ def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | N
     strategy = method_of(assignment.job).strategy(package)
     weights = strategy.first_weights()
     version = Version(0, weights_sha256(strategy.common(weights)))
+    before = store.database.get("checkpoint", Checkpoint)
+    known = before.progress.members if before else {}
+    members = {name: Remembered(serves_only=True) for name in known if known[name].serves_only}
     releases = Releases(store.book().releases.last_number, score=score_to_beat)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
         store.database.delete("round")
-        store.commit(GatewayState(JobProgress(version), weights, {}), None, [])
+        store.commit(GatewayState(JobProgress(version, members=members), weights, {}), None, [])
         store.record(
             "job",
             number=assignment.number,

@@ -44,12 +44,13 @@ class LiveFleet(Struct, frozen=True):
     problem: str = ""
 
 
-def live_view(rules: Coordinator, board: Router) -> LiveFleet:
+def live_view(rules: Coordinator, router: Router) -> LiveFleet:
     devices = {}
     for name, member in rules.roster.members.items():
-        status, seen = member.status, board.presences.get(name) or Presence()
+        status, seen = member.status, router.presences.get(name) or Presence()
         devices[name] = DeviceView(
-            member.state,
+            # A restarted gateway counts on those that it had, but has yet to hear from them.
+            member.state if seen.last_seen or not member.present else "unknown",
             member.rows,
             status.version.round if status.version else None,
             status.release,
@@ -68,8 +69,8 @@ def live_view(rules: Coordinator, board: Router) -> LiveFleet:
         0 if rules.finished else rules.needed,
         tuple(sorted(rules.round.awaited)) if rules.round else (),
         _waiting_for(rules),
-        dict(board.endpoint.dropped),
-        board.link.problem,
+        dict(router.endpoint.dropped),
+        router.link.problem,
     )
 
 
@@ -93,5 +94,6 @@ def _waiting_for(rules: Coordinator) -> str:
         return rules.waiting_for
     if rules.round and len(rules.round.chosen) >= rules.needed:
         return f"Waiting for updates from {_named(rules.round.awaited)}."
-    which = "devices with new rows" if done and not rules.round else "devices"
-    return f"Waiting for {which}: {len(rules.ready)} present, {rules.needed} needed."
+    which = "devices with new rows" if rules.waits_for_rows else "devices"
+    state = "present" if rules.ready == rules.roster.available() else "ready"
+    return f"Waiting for {which}: {len(rules.ready)} {state}, {rules.needed} needed."

@@ -31,6 +31,7 @@ def pack(store: GatewayStore, device: str, path: Path) -> int | None:
         setup, offer, counted = store.setup(), Admission(store).offer, store.progress().counted
         signed, snapshot = store.book().releases.current if known.keys else None, None
         if signed:
+            store.role().check_model(last_round=False)
             tensors = safetensors.numpy.save(store.released_weights())
             snapshot = Snapshot(read_release(signed).version, tensors)
         if offer.package_bytes + (len(snapshot.tensors) if snapshot else 0) > MAX_BYTES:

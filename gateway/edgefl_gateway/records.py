@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from edgefl.job import Job, JobDict
 from edgefl.rounds.gateway_state import JobProgress, Releases
 from edgefl.wire.keys import Identity, PublicKeys, Signed
+from edgefl.wire.messages import Status
 
 
 class PrivateAuthority(Struct, frozen=True):
@@ -59,6 +60,14 @@ class EnrolmentRecord(Struct, frozen=True):
     expires: float
     keys: PublicKeys | None = None
     revoked: bool = False
+
+
+class Departure(Struct, frozen=True):
+    """The status with which a device left, and when. Without one, it has come back since."""
+
+    status: Status | None = None
+    time: float = 0.0
+    runtime: str = ""
 
 
 class Checkpoint(Struct, frozen=True):

@@ -3,6 +3,8 @@
 import logging
 import time
 
+from msgspec.structs import astuple
+
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.transport.endpoint import Endpoint
 from edgefl.transport.events import Events
@@ -14,7 +16,8 @@ from edgefl.wire.gateway_channel import GatewayChannel
 from edgefl.wire.messages import PROTOCOL, Fetch, Hello, Knock, Message, Status
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.mosquitto import gateway_address
-from edgefl_gateway.presence import Presences
+from edgefl_gateway.presence import Presence, Presences
+from edgefl_gateway.records import Departure
 from edgefl_gateway.round_log import RoundLog
 from edgefl_gateway.store import SPOOL, GatewayStore
 
@@ -34,6 +37,11 @@ class Router:
     ) -> None:
         setup = store.setup()
         self.presences = Presences()
+        self._departed = store.departures()
+        for name in self._departed.keys() & rules.roster.members.keys():
+            status, left_at, runtime = astuple(self._departed[name])
+            self.presences[name] = Presence(left_at, runtime)
+            rules.roster.mark_left(name, status)
         self._fleet, self._rules, self._round_log = setup.fleet, rules, round_log
         self._store, self._admission = store, Admission(store)
         self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
@@ -70,11 +78,24 @@ class Router:
             return None
         if isinstance(message, Status) and self._admission.needs_renewal(device):
             self.endpoint.send(device, Knock(greet=True))
+        if isinstance(message, Status):
+            self._remember(device, message)
         return device, message
+
+    def _remember(self, device: str, status: Status | None) -> None:
+        """So that a restarted gateway neither counts a stopped device in, nor waits for it."""
+        if status and status.activity in ("stopped", "needs-upgrade"):
+            seen, known = self.presences[device], self._departed.get(device)
+            if not (known and known.status and known.status.activity == status.activity):
+                self._departed[device] = Departure(status, seen.last_seen, seen.runtime)
+                self._store.database.put("departure", self._departed[device], device)
+        elif self._departed.pop(device, None):
+            self._store.database.put("departure", Departure(), device)
 
     def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
         credential = self._admission.credential(device, hello, locked_out=locked_out)
         log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
+        self._remember(device, None)
         known = self._store.registration(device)
         assert known and known.keys
         self._rules.on_hello(

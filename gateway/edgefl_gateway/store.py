@@ -21,6 +21,7 @@ from edgefl_gateway.audit_log import AuditLog
 from edgefl_gateway.records import (
     Assignment,
     Checkpoint,
+    Departure,
     EnrolmentRecord,
     ReleaseBook,
     RoundRecord,
@@ -144,6 +145,10 @@ class GatewayStore:
     def book(self) -> ReleaseBook:
         return self.database.get("releases", ReleaseBook) or ReleaseBook()
 
+    def released(self) -> Version | None:
+        current = self.book().releases.current
+        return read_release(current).version if current else None
+
     def released_weights(self) -> Weights:
         return self.tensors.load(self.book().weights)
 
@@ -160,6 +165,14 @@ class GatewayStore:
 
     def step(self, round_number: int) -> Step:
         return self.database.require("step", Step, round_number)
+
+    def departures(self) -> dict[str, Departure]:
+        """The last word of each device that has said it is stopping, and not been back."""
+        return {
+            name: each
+            for name, each in self.database.all("departure", Departure).items()
+            if each.status
+        }
 
     def devices(self) -> dict[str, EnrolmentRecord]:
         return self.database.all("device", EnrolmentRecord)

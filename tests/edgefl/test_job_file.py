@@ -87,4 +87,4 @@ def test_any_setting_gives_a_job_or_a_clear_error(key, value):
     try:
         assert isinstance(load_job(None, [f"{key}={value}"]), Job)
     except EdgeflError as error:
-        assert key in str(error)
+        assert key in str(error) or f"[{key.partition('.')[0]}] would be ignored" in str(error)

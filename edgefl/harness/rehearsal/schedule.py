@@ -64,7 +64,7 @@ def draw_schedule(random: Random) -> Schedule:
         damages=random.random() < 0.4,
         bad_releases=perhaps(0.4),
     )
-    needed = max(settings.quorum or 1, settings.buffer or 1, settings.min_devices or 1)
+    needed = max(settings.quorum or settings.buffer or count // 2 + 1, settings.min_devices or 1)
     boards = [
         Board(
             f"d{index}",
@@ -83,7 +83,11 @@ def draw_schedule(random: Random) -> Schedule:
 
 def under_secure_aggregation(schedule: Schedule, random: Random) -> Schedule:
     """The same faults, on boards of equal weight, so that the mean is known exactly."""
-    job, boards = schedule.job, [board._replace(rows=100) for board in schedule.boards]
+    job = schedule.job
+    # Without its buffer, such a job needs the default quorum.
+    boards = [
+        b._replace(rows=100, stays=b.stays or bool(job.round.buffer)) for b in schedule.boards
+    ]
     threshold = random.randint(2, 4)
     boards += [Board(f"e{index}", 100, 1, 0.0, stays=True) for index in range(threshold)]
     sample = job.round.sample and max(threshold, job.round.sample)

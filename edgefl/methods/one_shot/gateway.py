@@ -31,6 +31,18 @@ class OneShotGatewayRole(GatewayRole):
                 f"{self.store.folder}: the earlier release holds a revoked device's expert."
             )
 
+    def check_model(self, *, last_round: bool) -> None:
+        progress, enrolled = self.store.progress(), self.store.enrolled()
+        version = progress.version if last_round else self.store.released()
+        leaving = any(
+            each.mixed and enrolled.get(name) != each.key for name, each in progress.uploads.items()
+        )
+        if leaving or (version and version.round < progress.notes.get(LAST_REMOVAL, 0)):
+            raise EdgeflError(
+                f"{self.store.folder}: this model still holds a revoked device's expert. "
+                "`edgefl gateway run DIR --until-done` takes it out."
+            )
+
     def revocation_note(self, device: str) -> str:
         has_expert = device in self.store.progress().uploads
         return "Its expert goes when the gateway next runs a round." if has_expert else ""

@@ -32,9 +32,14 @@ class PooledRound(OpenRound):
         super().__init__(opening)
         self.turn = ""
         self.moved_bytes = 0
-        self._roster, self._turns = opening.roster, dict(opening.notes)
+        self._turns = dict(opening.notes)
         self._backbones: dict[str, bytes] = {}
         self._turn_ends_at, self._doubt = 0.0, doubt
+
+    @property
+    def quorum(self) -> int:
+        """Each device trains a model of its own, so none can speak for the others."""
+        return self._job.round.quorum or len(self.chosen) // 2 + 1
 
     @property
     def awaited(self) -> set[str]:

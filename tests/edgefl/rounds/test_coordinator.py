@@ -126,7 +126,7 @@ def test_device_that_claims_many_rows_is_capped():
 
 
 def test_unusable_update_is_refused_and_not_waited_for():
-    table = Table("ab")
+    table = Table("ab", quorum=1)
     table.update("a")
     table.update("b", loss=math.nan)
     assert (table.verdict("b"), table.commits) == ("refused", [("a",)])
@@ -170,7 +170,7 @@ def test_silent_device_shows_as_absent_within_half_an_hour():
 
 
 def test_device_catches_up_by_steps_or_a_snapshot_whichever_is_smaller():
-    table = Table("a")
+    table = Table("a", quorum=1)
     for done in range(1, 6):
         table.update("a", value=0.1)
         way = table.hear("b", Want(table.first, done))[0].message
@@ -186,7 +186,7 @@ def test_step_asked_for_is_the_message_that_was_broadcast_so_its_transfer_resume
 
 
 def test_no_count_of_rows_that_a_device_claims_can_stop_a_commit():
-    table = Table("ab")
+    table = Table("ab", quorum=1)
     for rows in [1, 2**62] * 9:
         table.hear("b", Status("stopped", rows=rows))
     table.update("a")
@@ -214,3 +214,37 @@ def test_a_nudge_does_not_repeat_a_long_request_until_it_is_known_to_be_lost():
     assert table.notices["a"].ask and not table.notices["a"].request
     table.hear("a", Status("idle", rows=10, version=table.first))
     assert table.notices["a"].request == request
+
+
+def test_one_device_of_three_that_are_enrolled_makes_no_round():
+    table = Table("", min_devices=None)
+    table.rules.expect(dict.fromkeys("abc", b""), 0)
+    table.hear("a", Status("idle", rows=10))
+    table.wait(100)
+    assert table.rules.round is None and table.rules.needed == 2
+    table.hear("b", Status("idle", rows=10))
+    table.wait(10)
+    table.hear("b", Status("stopped", serial=1))
+    table.update("a")
+    table.wait(700)
+    assert table.commits == []
+    table.hear("c", Status("idle", rows=10))
+    table.update("c")
+    assert table.commits == [("a", "c")]
+
+
+def test_devices_that_only_serve_do_not_raise_the_quorum_even_when_they_are_away():
+    table = Table("a")
+    for name in "bc":
+        table.hear(name, Status("idle"))
+        table.hear(name, Status("stopped", serial=1))
+    table.update("a")
+    table.restart()
+    table.update("a")
+    assert table.commits == [("a",), ("a",)]
+    table.hear("d", Status("idle", problem="its data cannot be read"))
+    assert table.rules.needed == 2
+
+
+def test_with_a_sample_the_quorum_is_over_half_of_the_sample():
+    assert Table("abcdefg", sample=4).rules.needed == 3
