@@ -84,6 +84,8 @@ class Releases(Struct, frozen=True):
     trial_score: float | None = None
     decided: int = field(default=0, name="settled")
     refusal: str = ""  # why the round last decided on was not released
+    standards: tuple[Score, ...] = ()  # the validation scores that the next model must match
+    trial_standards: tuple[Score, ...] = ()
 
 
 class Candidate(NamedTuple):

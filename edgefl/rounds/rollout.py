@@ -8,22 +8,16 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from edgefl.job import Job
+from edgefl.rounds.gate import objection, standards_after, worsening  # noqa: F401
 from edgefl.rounds.gateway_state import Candidate, Evaluate, GatewayAction, Releases, SaveReleases
 from edgefl.rounds.roster import Roster
 from edgefl.seeds import derive_seed
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Status, Version, read_release
+from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
 Sign = Callable[[int, Version, tuple[float, ...]], Signed]
-
-
-def worsening(before: float, after: float, higher_is_better: bool) -> float:
-    """As a share of the larger score, from -1 to 1. A score that is no number is the worst."""
-    loss = (before - after if higher_is_better else after - before) / (
-        max(abs(before), abs(after)) or 1
-    )
-    return max(-1.0, loss) if loss <= 1 else 1.0
 
 
 def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
@@ -68,20 +62,29 @@ class Rollout:
     def on_candidate(self, candidate: Candidate, now: float) -> list[GatewayAction]:
         assert self._evaluating
         version, self._evaluating, self._began_at = self._evaluating, None, now
-        score, before, fault = candidate.score, self.releases.score, candidate.fault
+        score, fault, standards = candidate.score, candidate.fault, self.releases.standards
         value = score.value if score else None
-        if (
-            score
-            and before is not None
-            and worsening(before, score.value, score.higher_is_better) > self.margin
-        ):
-            fault = f"its validation {score.metric} is {value:.4f}, after {before:.4f}"
+        if score:
+            if not standards and self.releases.score is not None:  # stored without them
+                standards = (Score(score.metric, self.releases.score, score.higher_is_better),)
+            fault = objection(score, standards, self.margin)
+            # A model that is let through whatever its score sets the standard anew.
+            standards = standards_after(score, standards if self.margin < 1 else ())
+        fault = candidate.fault or fault
         if fault:
             self._adopt(replace(self.releases, decided=version.round, refusal=fault))
             return [SaveReleases(self.releases, "refused", version.round, None, value)]
         number = self.releases.last_number + 1
         signed = self._sign(number, version, candidate.probe)
-        self._adopt(replace(self.releases, last_number=number, trial=signed, trial_score=value))
+        self._adopt(
+            replace(
+                self.releases,
+                last_number=number,
+                trial=signed,
+                trial_score=value,
+                trial_standards=standards,
+            )
+        )
         return [SaveReleases(self.releases, "trial", version.round, number, value)]
 
     def _follow_trial(self, trial: Release, roster: Roster, now: float) -> list[GatewayAction]:
@@ -125,17 +128,24 @@ class Rollout:
             return f"it scored {worse:.1%} worse on the devices' held-out examples"
         return ""
 
-    def _conclude(self, trial: Release, objection: str) -> SaveReleases:
+    def _conclude(self, trial: Release, refusal: str) -> SaveReleases:
         tried, done = self.releases, trial.version.round
-        releases = replace(tried, trial=None, trial_score=None, decided=done, refusal=objection)
-        if not objection:
-            releases = replace(releases, current=tried.trial, score=tried.trial_score)
+        releases = replace(
+            tried, trial=None, trial_score=None, trial_standards=(), decided=done, refusal=refusal
+        )
+        if not refusal:
+            releases = replace(
+                releases,
+                current=tried.trial,
+                score=tried.trial_score,
+                standards=tried.trial_standards,
+            )
         elif self.current:
             releases = reissued(releases, self.current, self._sign)
         self._adopt(releases)
         self.canaries = set()
         return SaveReleases(
-            releases, "refused" if objection else "current", done, trial.number, tried.trial_score
+            releases, "refused" if refusal else "current", done, trial.number, tried.trial_score
         )
 
     def _adopt(self, releases: Releases) -> None:

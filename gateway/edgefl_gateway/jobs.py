@@ -1,9 +1,10 @@
 """Gives a fleet a job, and pauses, extends or replaces it."""
 
 import hashlib
+import logging
 import math
+import os
 import shutil
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +19,22 @@ from edgefl.rounds.roster import Remembered
 from edgefl.storage.lock import interrupting, locked
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
-from edgefl_gateway.evaluator import evaluate
+from edgefl_gateway.evaluator import MAX_SCORED_EXAMPLES
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, Checkpoint, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
+from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 from edgefl_models.package import ModelPackage, load_examples
+from edgefl_models.scores import Score
+from edgefl_models.serving import Predictor
 from edgefl_models.weights import Shapes, weights_sha256
+
+log = logging.getLogger(__name__)
+
+# Bundles in a job's folder: what the fleet served when the job began, and the job's own models.
+SERVED, RELEASE, LAST_ROUND = "served", "release", "last-round"
 
 
 class JobSource(NamedTuple):
@@ -73,7 +82,7 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
         return Assignment(number, job.to_table(), archive, validation)
 
 
-def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | None = None) -> None:
+def assign(store: GatewayStore, assignment: Assignment, standards: tuple[Score, ...] = ()) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next."""
     package = ModelPackage(store.job_folder(assignment.number) / PACKAGE)
     strategy = method_of(assignment.job).strategy(package)
@@ -82,7 +91,7 @@ def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | N
     before = store.database.get("checkpoint", Checkpoint)
     known = before.progress.members if before else {}
     members = {name: Remembered(serves_only=True) for name in known if known[name].serves_only}
-    releases = Releases(store.book().releases.last_number, score=score_to_beat)
+    releases = Releases(store.book().releases.last_number, standards=standards)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases))
@@ -98,13 +107,50 @@ def assign(store: GatewayStore, assignment: Assignment, score_to_beat: float | N
 
 
 def replace_job(store: GatewayStore, source: JobSource) -> int:
+    """The old job's folder stays, and gains its models, which nothing else could make again."""
     with locked(store.folder, "building"):
         assignment = build_job(store, store.assignment().number + 1, source)
         with interrupting(store.folder):
-            old = store.assignment()
-            assign(store, replace(assignment, paused=old.paused), _score_to_beat(store, assignment))
-            shutil.rmtree(store.job_folder(old.number))
+            old, folder = store.assignment(), store.job_folder(assignment.number)
+            if served := _keep_models(store):
+                with new_folder(folder / SERVED) as copy:
+                    shutil.copytree(served, copy, copy_function=os.link, dirs_exist_ok=True)
+            standards = _served_score(folder, assignment) if served else ()
+            assign(store, replace(assignment, paused=old.paused), standards)
     return assignment.number
+
+
+def _keep_models(store: GatewayStore) -> Path | None:
+    """Returns the bundle of what the fleet serves, which an earlier job may have released."""
+    folder, strategy = store.job_folder(), store.strategy()
+    models = {}
+    if store.progress().version.round and not strategy.personal:
+        models[LAST_ROUND] = store.state().weights
+    if store.released() and not strategy.personal:
+        models[RELEASE] = store.released_weights()
+    for name, weights in models.items():
+        with new_folder(folder / name) as bundle:
+            write_bundle(store.package(), strategy.served(weights, {}), bundle)
+    served = folder / (RELEASE if store.released() else SERVED)
+    return served if served.exists() else None
+
+
+def _served_score(folder: Path, new: Assignment) -> tuple[Score, ...]:
+    """On the new validation file, if the served model answers the new job's question."""
+    before, after = (ModelPackage(folder / name).spec.data for name in (SERVED, PACKAGE))
+    # A language model has no target, and its loss depends on its vocabulary.
+    if not (
+        new.validation
+        and before.target
+        and (before.task, before.target) == (after.task, after.target)
+    ):
+        return ()
+    try:
+        served = Predictor(folder / SERVED, threads=1)
+        return (served.score_file(folder / new.validation, most=MAX_SCORED_EXAMPLES),)
+    except EdgeflError as error:
+        log.warning("the served model cannot answer the new validation file: %s", error)
+        return ()
 
 
 def set_paused(store: GatewayStore, paused: bool) -> None:
@@ -122,25 +168,6 @@ def extend(store: GatewayStore, more: int) -> int:
         store.save_job(replace(job, rounds=rounds))
         store.record("extension", rounds=rounds)
     return rounds
-
-
-def _score_to_beat(store: GatewayStore, new: Assignment) -> float | None:
-    """The served model's score on the new validation file, if both jobs answer one question."""
-    folder, old = store.job_folder(new.number), store.package()
-    before, after = old.spec, ModelPackage(folder / PACKAGE).spec
-    same = all(
-        getattr(before.data, key) == getattr(after.data, key)
-        for key in ("task", "inputs", "target", "labels", "window", "group")
-    )
-    if store.method().collects_models:
-        return None  # the gateway has never held a model
-    # A language model's loss depends on its vocabulary.
-    if not (same and before.data.target and new.validation and store.book().releases.current):
-        return None
-    served = store.strategy().served(store.released_weights(), {})
-    with tempfile.TemporaryDirectory(dir=store.folder) as scratch:
-        score = evaluate(old, served, folder / new.validation, Path(scratch)).score
-    return score.value if score else None
 
 
 def archive_package(package: ModelPackage, path: Path) -> bytes:

@@ -8,6 +8,7 @@ from edgefl.job import Job, JobDict
 from edgefl.rounds.gateway_state import JobProgress, Releases
 from edgefl.wire.keys import Identity, PublicKeys, Signed
 from edgefl.wire.messages import Status
+from edgefl_models.scores import Score
 
 
 class PrivateAuthority(Struct, frozen=True):
@@ -84,6 +85,7 @@ class Kept(Struct, frozen=True):
     signed: Signed
     weights: str
     score: float | None
+    standards: tuple[Score, ...] = ()
 
 
 class ReleaseNote(Struct, frozen=True):

@@ -42,7 +42,11 @@ def save_releases(store: GatewayStore, save: SaveReleases) -> None:
     before, notes = book.releases, _noted(book.notes, note)
     if save.event == "current":
         notes = _noted(book.notes, note, current="previous", previous="replaced")
-        previous = Kept(before.current, book.weights, before.score) if before.current else None
+        previous = (
+            Kept(before.current, book.weights, before.score, before.standards)
+            if before.current
+            else None
+        )
         weights = store.tensors.save(save.weights) if save.weights else store.checkpoint().weights
         book = replace(book, weights=weights, previous=previous)
     elif (current := save.releases.current) and current != before.current:
@@ -78,6 +82,7 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
         reissued(book.releases, earlier, signer(store)),
         trial=None,
         score=book.previous.score,
+        standards=book.previous.standards,
         decided=done + retrain,
         refusal="the operator rolled it back",
     )

@@ -4,8 +4,9 @@ import pytest
 
 from edgefl.harness.rehearsal.gateway import unsigned
 from edgefl.job import Job
+from edgefl.rounds.gate import worsening
 from edgefl.rounds.gateway_state import Candidate, Releases
-from edgefl.rounds.rollout import Rollout, worsening
+from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.roster import Roster
 from edgefl.wire.messages import Status, Trial, Version, Vitals
 from edgefl_models.scores import Score
