@@ -20,6 +20,9 @@ class KeptUpload(Struct, frozen=True):
     key: bytes
     loss: float | None
     mixed: bool = False
+    added_in: int = 0  # the round that last used it
+    suspect: bool = False  # a model with it and other new ones was refused
+    left_out: bool = False
 
 
 class JobProgress(Struct, frozen=True):

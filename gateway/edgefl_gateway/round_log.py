@@ -9,21 +9,33 @@ from edgefl_models.scores import Score
 
 
 class RoundLog:
-    """The records of recent rounds. Bytes belong to a round until the next one opens."""
+    """The records of recent rounds. Bytes belong to a round until it is `finish`ed."""
 
     def __init__(
         self, records: dict[int, RoundRecord], done: int, announce: Callable[[RoundRecord], None]
     ) -> None:
+        self.counting = not done  # a committed round's bytes were counted by an earlier start
         self._records = records
         self._announce = announce
         self._current = records.setdefault(done, RoundRecord(done))
         self._unsaved: set[int] = set()
 
+    @property
+    def number(self) -> int:
+        return self._current.round
+
     def count(self, *, up: int = 0, down: int = 0) -> None:
-        self._current.up_bytes += up
-        self._current.down_bytes += down
+        if self.counting:
+            self._current.up_bytes += up
+            self._current.down_bytes += down
+
+    def finish(self) -> None:
+        """What follows, such as heartbeats, is no round's until the next one opens."""
+        self.counting = False
+        self._changed(self._current)
 
     def open(self, number: int) -> None:
+        self.counting = True
         self._changed(self._current)
         self._current = self._records.setdefault(number, RoundRecord(number))
         self._records.pop(number - ROUNDS_KEPT, None)

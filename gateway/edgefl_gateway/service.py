@@ -134,6 +134,9 @@ class Service:
             self._next_tick = now + TICK_S
             self._perform(self._rules.on_tick(now))
             self.role.on_tick(now)
+            if self._round_log.counting and self._round_is_over():
+                self._round_log.finish()
+                self._store.save_records(self._round_log.take_unsaved())
         if self._live.is_due(now):
             self._show(now)
 
@@ -143,6 +146,13 @@ class Service:
             for name, member in self._rules.roster.members.items()
             if self._rules.lags(name) and not (member.has_left or member.absent)
         )
+
+    def _round_is_over(self) -> bool:
+        """Whether the round being counted is committed, and those present have its release."""
+        rules, done = self._rules, self._rules.version.round
+        if not done or self._round_log.number != done or rules.rollout.is_due(done):
+            return False
+        return not any(each.present and rules.lags(n) for n, each in rules.roster.members.items())
 
     def _show(self, now: float) -> None:
         view = live_view(self._rules, self._router)

@@ -86,11 +86,14 @@ class OneShotCoordinator(Coordinator):
         weights = self._strategy.apply(weights, payload)
         version = Version(self.version.round + 1, weights_sha256(weights))
         step = Step(progress.version.sha256, version, payload)
+        uploads = progress.uploads
+        revoked = any(name not in uploads or not uploads[name].added_in for name in removed)
         progress = replace(
             progress,
             version=version,
-            uploads=progress.uploads | {n: replace(progress.uploads[n], mixed=True) for n in added},
-            notes=progress.notes | ({LAST_REMOVAL: version.round} if removed else {}),
+            uploads=uploads
+            | {n: replace(uploads[n], mixed=True, added_in=version.round) for n in added},
+            notes=progress.notes | ({LAST_REMOVAL: version.round} if revoked else {}),
         )
         waiting = {name: upload for name, upload in memory.items() if name not in added}
         self.state = GatewayState(progress, weights, waiting)
@@ -153,8 +156,6 @@ class OneShotCoordinator(Coordinator):
         return replace(super()._notice(device, ask), call=call)
 
     def _advance(self, now: float) -> Actions:
-        pending = self.state.memory or self._building or self._removed() or self._expected()
-        self._busy = bool(pending) or now < self._listens_until
         actions = self._call_newcomers(now)
         if self.rollout.is_due(self.version.round):
             # No score may keep a revoked device's expert in service.
@@ -163,13 +164,34 @@ class OneShotCoordinator(Coordinator):
             self.rollout.margin = 1.0 if forced else self._job.release.margin
             actions += self._roll_out(now)
         if not (self._building or self.rollout.is_due(self.version.round)):
+            self._take_out_the_refused()
             actions += self._build(now)
+        pending = self.state.memory or self._building or self._removed() or self._expected()
+        self._busy = bool(pending) or now < self._listens_until
         if self.finished != self._told_finished:
             self._told_finished = self.finished
             self._notify_those_who_lag()
         actions += [Send(name, self._notice(name, ask=False)) for name in sorted(self._to_notify)]
         self._to_notify.clear()
         return actions
+
+    def _take_out_the_refused(self) -> None:
+        """An expert that alone spoiled the mixture is left out. Several are tried one by one."""
+        (progress, weights, waiting), served = self.state, self.rollout.current
+        if not (served and self.rollout.releases.refusal):
+            return
+        new = {
+            n: each
+            for n, each in progress.uploads.items()
+            if each.mixed and each.added_in > served.version.round
+        }
+        alone = len(new) == 1
+        marked = {
+            n: replace(each, mixed=False, left_out=alone, suspect=True) for n, each in new.items()
+        }
+        again = {} if alone else {name: weights[EXPERT + name] for name in new}
+        progress = replace(progress, uploads=progress.uploads | marked)
+        self.state = GatewayState(progress, weights, waiting | again)
 
     def _call_newcomers(self, now: float) -> Actions:
         begun = self.version.round or self._opened_at is not None
@@ -186,7 +208,11 @@ class OneShotCoordinator(Coordinator):
         return [Opened(self.version.round + 1)]
 
     def _may_add(self, now: float) -> bool:
-        settings, uploads, expected = self._job.round, len(self.state.memory), self._expected()
+        settings, uploads, expected = (
+            self._job.round,
+            len(self.state.progress.uploads),
+            self._expected(),
+        )
         if self.paused or (expected and now < self._uploaded_at + settings.deadline_s):
             return False
         if self.version.round:
@@ -197,8 +223,11 @@ class OneShotCoordinator(Coordinator):
         return gathered and enough and uploads >= quorum
 
     def _build(self, now: float) -> Actions:
-        _, expert_set, waiting = self.state
-        change = _Change(tuple(sorted(waiting)) if self._may_add(now) else (), self._removed())
+        progress, expert_set, waiting = self.state
+        suspects = sorted(name for name in waiting if progress.uploads[name].suspect)
+        change = _Change(
+            tuple(suspects[:1] or sorted(waiting)) if self._may_add(now) else (), self._removed()
+        )
         if not any(change):
             return []
         experts = {n: t for n, t in part(expert_set, EXPERT).items() if n not in change.removed}

@@ -61,8 +61,13 @@ class OneShotGatewayRole(GatewayRole):
         uploads, enrolled = self.store.progress().uploads, self.store.enrolled()
         mixed = {name for name, upload in uploads.items() if upload.mixed}
         valid = {name for name, upload in uploads.items() if enrolled.get(name) == upload.key}
+        left_out = {name for name in valid if uploads[name].left_out}
+        valid -= left_out
         gate, arriving, leaving = OneShotSettings.of(self.job).gate, valid - mixed, mixed - valid
         changes = f", {len(arriving)} to add and {len(leaving)} to remove" * (mixed != valid)
+        summary = [f"Mixture: {len(mixed)} expert(s){changes}; the gate is {gate}"]
+        if left_out:
+            summary.append(f"Left out, as untrained or refused: {', '.join(sorted(left_out))}")
         return {
             "done": status["done"] and mixed == valid,
             "rounds": max(status["rounds"], status["round"]),
@@ -71,6 +76,7 @@ class OneShotGatewayRole(GatewayRole):
                 "experts": sorted(mixed),
                 "arriving": sorted(arriving),
                 "leaving": sorted(leaving),
+                "left_out": sorted(left_out),
             },
-            "method_summary": [f"Mixture: {len(mixed)} expert(s){changes}; the gate is {gate}"],
+            "method_summary": summary,
         }

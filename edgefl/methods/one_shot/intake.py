@@ -36,13 +36,17 @@ def with_upload(
         raise PayloadError(f"the mixture is full, with {len(progress.uploads)} experts")
     if not math.isfinite(update.loss or 0):
         raise PayloadError("its loss is not finite")
-    check_values(strategy.up.decode(update.payload))
+    check_values(change := strategy.up.decode(update.payload))
+    # A device whose privacy budget is spent sends no change, which would be an untrained expert.
+    untrained = not any(tensor.any() for tensor in change.values())
     progress = replace(
         progress,
         counted=progress.counted | {device: Counted(update.id, update.base.round)},
-        uploads=progress.uploads | {device: KeptUpload(key, update.loss)},
+        uploads=progress.uploads | {device: KeptUpload(key, update.loss, left_out=untrained)},
     )
-    return GatewayState(progress, weights, memory | as_tensors({device: update.payload}))
+    return GatewayState(
+        progress, weights, memory | as_tensors({} if untrained else {device: update.payload})
+    )
 
 
 def without_revoked(state: GatewayState, enrolled: Mapping[str, bytes]) -> GatewayState:

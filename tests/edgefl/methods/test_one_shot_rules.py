@@ -67,11 +67,15 @@ class Table:
                 case WorkOut(work):
                     self.work = work
                 case Evaluate():
-                    self.perform(self.rules.on_candidate(Candidate(), self.now))
+                    self.perform(self.rules.on_candidate(self.judge(), self.now))
                 case SaveReleases(releases):
                     self.disk.releases = releases
                 case Send(name, Notice() as notice):
                     self.notices[name] = notice
+
+    def judge(self):
+        """The gate refuses a mixture with a large bias."""
+        return Candidate(fault="it is spoiled" * bool(self.disk.state.weights and self.bias > 20))
 
     def build(self):
         work, self.work = self.work, None
@@ -226,3 +230,30 @@ def test_under_differential_privacy_a_device_sends_no_centroids(package):
     job = load_job(None, ["method=one-shot", "privacy.epsilon=4"])
     assert OneShotSettings.of(method_of(job).resolved(package)).gate not in (None, "centroids")
     assert method_of(job).strategy(package).summary(None, None, 0) == {}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_expert_that_spoils_the_mixture_is_left_out_and_those_beside_it_stay(package, restarts):
+    table = Table(package, "round.min_devices=1")
+    for batch in ({"a": 1}, {"b": 2, "bad": 100, "c": 3}, {"d": 6}):
+        for name in batch:
+            table.arrive(name)
+        for name, value in batch.items():
+            table.upload(name, value)
+        while table.work:
+            table.build()
+            if restarts:
+                table.restart()
+    uploads = table.disk.state.progress.uploads
+    assert [name for name in uploads if uploads[name].left_out] == ["bad"]
+    assert table.bias == 3 and table.rules.rollout.current.version == table.rules.version
+
+
+def test_an_upload_that_changes_nothing_becomes_no_expert(package):
+    table = Table(package, "round.quorum=2")
+    for name in "ab":
+        table.arrive(name)
+    assert [table.upload("a", 0), table.upload("b", 4)] == ["counted"] * 2
+    table.wait(10)
+    table.build()
+    assert (table.commits, table.bias) == ([("b",)], 4)
