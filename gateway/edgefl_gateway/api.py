@@ -243,7 +243,7 @@ class Gateway:
 
         Args:
             bundle: The folder to write. It replaces only an earlier bundle.
-            last_round: Take the last round's model, released or not, as before the first release.
+            last_round: Take the last round's model, released or not.
             adapters: Write the adapters in PEFT's format instead.
             parts: Write the device's and the gateway's parts of the model as device/ and gateway/.
         """

@@ -167,7 +167,7 @@ def export(
         bool, typer.Option("--parts", help="Write the model's two parts as device/ and gateway/.")
     ] = False,
 ) -> None:
-    """Write the present release as a bundle; before the first release, the last round."""
+    """Write the job's present release as a bundle."""
     number = Gateway(folder).export(bundle, last_round=last_round, adapters=adapters, parts=parts)
     print(f"Wrote the model of round {number} to {bundle}")
 
@@ -209,7 +209,7 @@ def new_job(
     validate: Validate = None,
     settings: Overrides = None,
 ) -> None:
-    """Give the fleet another job. Export the present model first: the gateway drops it."""
+    """Give the fleet another job. The present one's folder stays, with its models."""
     new = Gateway(folder).new_job(job, sample=sample, validate=validate, settings=settings)
     meanwhile = "Devices serve their present model until its first release."
     _say(f"Job {new.number} is set. {meanwhile}", new.warnings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -45,7 +46,7 @@ class LiveFleet(Struct, frozen=True):
 
 
 def live_view(rules: Coordinator, router: Router) -> LiveFleet:
-    devices = {}
+    devices, stalled = {}, router.endpoint.stalled(time.monotonic())
     for name, member in rules.roster.members.items():
         status, seen = member.status, router.presences.get(name) or Presence()
         devices[name] = DeviceView(
@@ -61,7 +62,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             status.vitals.temperature_c,
             seen.cloned,
             member.outlier,
-            status.problem,
+            status.problem or stalled.get(name, ""),
         )
     return LiveFleet(
         devices,

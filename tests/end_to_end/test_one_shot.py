@@ -121,6 +121,9 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     refused("revoked", "gateway", "pack", gateway, "north", "north.job")
     in_process("gateway", "rotate", gateway)
     refused("has since replaced", "gateway", "unpack", gateway, "south.up")
+    for command in (("pack", gateway, "east", "newer"), ("export", gateway, "later")):
+        refused("still holds a revoked device's expert", "gateway", *command)
+    in_process("gateway", "run", gateway, "--until-done")
     in_process("gateway", "pack", gateway, "east", "newer")
     in_process("device", "unpack", "east", "newer")
     refused("older than", "device", "unpack", "east", "release")
