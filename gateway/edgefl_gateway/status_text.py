@@ -61,6 +61,16 @@ def _privacy(status: Record) -> Iterator[str]:
         yield f"Not counted: any round that was lost with the restore to round {restored}."
 
 
+def fleet_lines(status: Record) -> Iterator[str]:
+    """What devices say that they serve, how the method stands, and the privacy budget."""
+    served = Counter(device["release"] for device in status["devices"] if device["release"])
+    if served:
+        counts = (f"release {number} on {served[number]:,}" for number in sorted(served)[::-1])
+        yield f"Served by devices: {', '.join(counts)}"
+    yield from status.get("method_summary", [])
+    yield from _privacy(status)
+
+
 def _summary(status: Record) -> Iterator[str]:
     end = " (continuous)" if status["continuous"] else f" of {status['rounds']}"
     yield f"{status['fleet']}, job {status['job']}: round {status['round']}{end}, {_state(status)}"
@@ -83,8 +93,7 @@ def _summary(status: Record) -> Iterator[str]:
         )
     if status["release"]:
         yield f"Release {status['release']}, from round {status['release_round']}"
-    yield from status.get("method_summary", [])
-    yield from _privacy(status)
+    yield from fleet_lines(status)
     yield f"Weights: {status['weights_sha256']}"
     if status["dropped"]:
         counts = ", ".join(f"{count} {cause}" for cause, count in status["dropped"].items())

@@ -7,7 +7,7 @@ from selenium.webdriver.common.by import By
 from deployment import wait_for
 from edgefl_gateway.dashboard import serve_dashboard, server
 from edgefl_models.errors import EdgeflError
-from sample_status import device, new_fleet, record, release, status
+from sample_status import device, invited, new_fleet, record, release, status
 
 TOKEN = "open-sesame"
 MARKUP = '"><img src=x onerror="document.title=1"></table><script>document.title=1</script>'
@@ -67,15 +67,15 @@ def test_page_shows_the_round_the_devices_and_the_releases(page):
         "Round 12 of 30 committed",
         "Round 13 waits for an update from shed.",
     ]
-    assert page.texts("#figures dt + dd") == ["3 of 4", "90%", "2", "120.0 kB"]
+    assert page.texts("#figures dt + dd") == ["3 of 4", "0.9000", "2", "120.0 kB"]
     kitchen, shed, _, porch = page.texts("#devices tbody")
     assert "Two live copies" in kitchen and "unusually large" in kitchen
     figures = "10 min ago 12 2 1,200 41.5/s 312 MB 54 °C edgefl 0.1.0"
     assert shed == f"shed training awaited {figures} The disk is full."
-    assert porch == "porch invited"
+    assert porch.startswith("porch invited To enrol it, give its token to edgefl device run")
     assert page.texts("#releases tbody")[:2] == [
-        "Not released refused 10 61% 3 h ago It scores worse than release 2.",
-        "Release 2 current 8 87.5% 3 h ago",
+        "Not released refused 10 0.6100 3 h ago It scores worse than release 2.",
+        "Release 2 current 8 0.8750 3 h ago",
     ]
 
 
@@ -83,7 +83,7 @@ def test_charts_plot_the_score_and_the_bytes(page):
     page.open(status())
     scores, up, down = (page.all(f"{s} circle") for s in ("#score", "#bytes .curve-0", ".curve-1"))
     assert (len(scores), len(up), len(down)) == (6, 12, 12)
-    assert scores[-1].get_attribute("textContent") == "Validation accuracy, round 12: 90%"
+    assert scores[-1].get_attribute("textContent") == "Validation accuracy, round 12: 0.9"
     assert scores[0].rect["x"] < scores[-1].rect["x"] and scores[0].rect["y"] > scores[-1].rect["y"]
     assert up[0].rect["y"] > down[0].rect["y"]
 
@@ -102,7 +102,7 @@ def test_page_follows_a_new_fleet_and_keeps_what_was_typed(page):
     page.all("#search")[0].send_keys("DISK")
     page.status = status(paused=True)
     page.wait_for("#round", "paused")
-    page.wait_for("#figures", "90%")
+    page.wait_for("#figures", "0.9000")
     assert len(page.all("#score circle")) == 6
     assert page.texts("#devices td.name") == ["shed"]
     assert page.browser.switch_to.active_element.get_attribute("id") == "search"
@@ -112,6 +112,7 @@ def test_page_follows_a_new_fleet_and_keeps_what_was_typed(page):
 def test_page_says_when_it_has_lost_the_gateway_and_comes_back(page):
     page.open(status(problem="Cannot reach the broker."))
     assert page.texts("#alert") == ["Cannot reach the broker."]
+    assert page.texts("header .bad, #round .bad") == ["Live, with a problem", "held up"]
     page.status = EdgeflError("gateway.db is damaged.")
     page.wait_for("#alert", "gateway.db is damaged.")
     page.close()
@@ -151,6 +152,45 @@ def test_among_a_thousand_devices_those_in_trouble_come_first(page):
     assert len(page.texts("#devices td.name")) == 1000
     page.all("button[value='needs attention']")[0].click()
     assert page.texts("#devices td.name") == ["pi-900", "pi-500"]
+
+
+def test_trouble_is_on_a_phones_first_screen_and_leads_to_the_devices(page):
+    devices = [device("barn"), device("shed", state="stopped"), device("loft", temperature_c=80)]
+    page.open(status(devices=devices), width=360)
+    (trouble,) = page.all("#trouble")
+    assert trouble.text == "Needs attention: loft, shed" and trouble.rect["y"] < 150
+    trouble.click()
+    assert page.texts("#devices td.name") == ["loft", "shed"]
+
+
+def test_a_reload_keeps_the_filter_and_a_search_looks_past_it(page):
+    page.open(status())
+    page.all("button[value='training']")[0].click()
+    page.browser.refresh()
+    page.wait_for("#link", "Live")
+    assert page.texts("#devices td.name") == ["shed"]
+    page.all("#search")[0].send_keys("barn")
+    page.browser.refresh()
+    page.wait_for("#link", "Live")
+    assert page.texts("#devices td.name") == ["barn"]
+
+
+def test_page_says_what_devices_serve_and_what_privacy_is_spent(page):
+    devices = [
+        device("a"),
+        device("b"),
+        device("c", release=1),
+        invited("d") | {"state": "revoked"},
+    ]
+    privacy = {"unit": "device", "budget": 8, "delta": 1e-5, "uncounted_after_round": None}
+    waiting = "Paused. `edgefl gateway resume` goes on."
+    page.open(status(devices=devices, privacy=privacy, epsilon=2.5, waiting_for=waiting))
+    assert page.texts("#served p") == [
+        "Served by devices: release 2 on 2, release 1 on 1",
+        "Privacy for each device: epsilon 2.5 spent of 8, delta 1e-05",
+    ]
+    assert page.texts("#figures dt + dd")[0] == "3 of 3"
+    assert page.texts("#round p code") == ["edgefl gateway resume"]
 
 
 def test_colours_follow_the_system(page):

@@ -1,13 +1,13 @@
 """The dashboard's headline figures and charts, as HTML that the page fetches. Text is escaped."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from html import escape
 from typing import Any
 
 from humanize import naturaldelta, naturalsize
 
-from edgefl.charts import ROUNDS, Axis, Point, Series, format_score, is_finite, line_chart
+from edgefl.charts import ROUNDS, Axis, Point, Series, is_finite, line_chart
+from edgefl_gateway.status_text import fleet_lines
 
 Record = Mapping[str, Any]
 
@@ -21,17 +21,19 @@ def render_overview(status: Record, chart_width: int) -> bytes:
         f"<div><dt>{escape(title)}</dt><dd>{escape(value)}</dd><dd>{escape(note)}</dd></div>"
         for title, value, note in _figures(status)
     )
-    score, metric = _validation(status), status["metric"]
+    score = _validation(status)
     if not score.points and (loss := _series(status, "Training loss", "loss")).points:
-        score, metric = loss, "loss"
+        score = loss
     up = _series(status, "From devices", "up_bytes")
     down = _series(status, "To devices", "down_bytes")
     rounds = ROUNDS._replace(includes=tuple(record["round"] for record in status["history"]))
-    scores = _chart(score.name, [score], rounds, Axis(partial(format_score, metric)), chart_width)
+    scores = _chart(score.name, [score], rounds, Axis("{:.4g}".format), chart_width)
     sizes = Axis(naturalsize, includes=(0,), whole=True)
     traffic = _chart("Bytes", [up, down], rounds, sizes, chart_width)
+    lines = "".join(f"<p>{escape(line)}</p>" for line in fleet_lines(status))
+    fleet = f'<section id="served">{lines}</section>' if lines else ""
     return (
-        f'<dl id="figures">{figures}</dl><div class="pair">'
+        f'<dl id="figures">{figures}</dl>{fleet}<div class="pair">'
         f'<section id="score">{scores}</section><section id="bytes">{traffic}</section></div>'
     ).encode()
 
@@ -47,12 +49,13 @@ def _validation(status: Record) -> Series:
 
 def _figures(status: Record) -> Iterator[tuple[str, str, str]]:
     needed = "the job is done" if status["done"] else f"{status['needed']:,} needed"
-    yield "Devices present", f"{status['present']:,} of {len(status['devices']):,}", needed
+    members = sum(device["state"] not in ("revoked", "expired") for device in status["devices"])
+    yield "Devices present", f"{status['present']:,} of {members:,}", needed
 
     scores, value, note = _validation(status), UNKNOWN, "not measured"
     if scores.points:
         latest = scores.points[-1]
-        value, note = format_score(status["metric"], latest.y), f"at round {latest.x:,}"
+        value, note = f"{latest.y:.4f}", f"at round {latest.x:,}"
     yield scores.name, value, note
 
     newest, value, note = {r["state"]: r for r in status["releases"]}, UNKNOWN, "none yet"

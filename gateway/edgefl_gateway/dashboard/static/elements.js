@@ -11,7 +11,11 @@ export const byId = (id) => document.getElementById(id);
 
 export const badge = (words, tone = "") => html("span", { class: `badge ${tone}` }, words);
 
-export const empty = (words) => html("p", { class: "empty" }, words);
+// Messages are written for a terminal, with commands between backticks.
+export const prose = (words) =>
+  words.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
+export const empty = (words) => html("p", { class: "empty" }, ...prose(words));
 
 // Touches only what differs, so that focus, selected text and tooltips survive an update.
 export function update(parent, ...children) {

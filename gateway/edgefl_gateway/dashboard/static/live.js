@@ -1,6 +1,6 @@
 // Asks for the status again and again, and says so when there is no answer.
 
-import { byId, update } from "./elements.js";
+import { byId, prose, update } from "./elements.js";
 import { fetchOverview, showSummary } from "./overview.js";
 import { onChoice, showDevices, showReleases } from "./tables.js";
 
@@ -29,10 +29,10 @@ function redraw() {
 
 function showLink(isLive, warning) {
   document.body.classList.toggle("stale", !isLive);
-  byId("link").className = `badge ${isLive ? "good" : "bad"}`;
-  update(byId("link"), isLive ? "Live" : "Not live");
+  byId("link").className = `badge ${warning ? "bad" : "good"}`;
+  update(byId("link"), isLive ? `Live${warning ? ", with a problem" : ""}` : "Not live");
   byId("alert").hidden = !warning;
-  update(byId("alert"), warning);
+  update(byId("alert"), ...prose(warning));
   const state = isLive ? `Round ${latest.status.round}` : "Not live";
   document.title = [state, latest?.status.fleet, "edgefl"].filter(Boolean).join(" · ");
 }

@@ -1,11 +1,12 @@
 // The round, and the headline figures and charts, which the gateway draws.
 
-import { badge, byId, html, update } from "./elements.js";
+import { badge, byId, html, prose, update } from "./elements.js";
 import { count } from "./units.js";
 
 function jobState(status) {
   if (status.done) return badge("done", "good");
   if (!status.running) return badge("not running", "bad");
+  if (status.problem) return badge("held up", "bad");
   return status.paused ? badge("paused", "warn") : badge("running", "busy");
 }
 
@@ -19,7 +20,7 @@ function showRound(status) {
         status.round > 0 && html("small", {}, " committed")),
       html("span", { class: "job" }, job, jobState(status))),
     !status.continuous && html("progress", progress),
-    status.waiting_for && html("p", {}, status.waiting_for));
+    status.waiting_for && html("p", {}, ...prose(status.waiting_for)));
 }
 
 // Unlike fetch, this parses the answer without a sink that the page's Trusted Types rule forbids.

@@ -1,31 +1,38 @@
 // The devices and the releases.
 
-import { badge, byId, empty, html, table, update } from "./elements.js";
+import { badge, byId, empty, html, prose, table, update } from "./elements.js";
 import { ago, count, score, short } from "./units.js";
 
-const FIRST_DEVICES = 25, FIRST_RELEASES = 6;
+const FIRST_DEVICES = 25, FIRST_RELEASES = 6, FIRST_NAMES = 3;
 // A Raspberry Pi slows itself down from here.
 const HOT_C = 80;
 const ALL = "all", ATTENTION = "needs attention";
 const TONES = {
   training: "busy", joining: "busy", trial: "busy",
   idle: "good", current: "good",
-  paused: "warn", absent: "warn", expired: "warn",
+  paused: "warn", absent: "warn", stopped: "warn", expired: "warn",
   "needs-upgrade": "bad", refused: "bad",
+};
+const NEXT_STEPS = {
+  invited: "To enrol it, give its token to `edgefl device run` on the device.",
+  expired: "Its token was not used in time. `edgefl gateway invite` makes another.",
 };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-const chosen = { group: ALL, allDevices: false, allReleases: false };
+// The address holds the filter and the search, so that a reload or a shared link keeps them.
+const address = new URLSearchParams(location.hash.slice(1));
+const chosen = { group: address.get("show") ?? ALL, allDevices: false, allReleases: false };
+byId("search").value = address.get("find") ?? "";
 
 const stateBadge = ({ state }) => badge(state, TONES[state]);
-const note = (words, tone) => html("p", { class: tone }, words);
+const note = (words, tone) => html("p", { class: tone }, ...prose(words));
 const isHot = (device) => device.temperature_c >= HOT_C;
 
 function urgency(device) {
   if (device.state === "revoked") return 0;
   if (device.cloned) return 3;
   if (device.problem || device.outlier || device.state === "needs-upgrade") return 2;
-  return isHot(device) || ["absent", "expired"].includes(device.state) ? 1 : 0;
+  return isHot(device) || ["absent", "stopped", "expired"].includes(device.state) ? 1 : 0;
 }
 
 const isIn = (group, device) =>
@@ -47,8 +54,16 @@ function showGroups(devices) {
   update(byId("states"), ...(devices.length ? buttons : []));
 }
 
+function showTrouble(devices) {
+  const names = devices.filter((device) => isIn(ATTENTION, device)).map(({ name }) => name).sort(byName);
+  const more = names.length > FIRST_NAMES ? ` and ${count(names.length - FIRST_NAMES)} more` : "";
+  byId("trouble").hidden = !names.length;
+  update(byId("trouble"), `Needs attention: ${names.slice(0, FIRST_NAMES).join(", ")}${more}`);
+}
+
 export function showDevices({ devices, awaited }, now) {
   showGroups(devices);
+  showTrouble(devices);
   const late = new Set(awaited);
   const sought = byId("search").value.trim().toLowerCase();
   const found = devices
@@ -74,19 +89,20 @@ export function showDevices({ devices, awaited }, now) {
     d.cloned && note("Two live copies share this identity.", "bad"),
     d.outlier && note("Its last update was unusually large, or far from the others.", "warn"),
     d.problem && note(d.problem, "bad"),
+    d.state in NEXT_STEPS && note(NEXT_STEPS[d.state], ""),
   ];
   const shown = chosen.allDevices ? found : found.slice(0, FIRST_DEVICES);
-  const none = devices.length ? "No device matches." : "No devices yet. Add one with edgefl gateway invite.";
+  const none = devices.length ? "No device matches." : "No devices yet. Add one with `edgefl gateway invite`.";
   update(byId("device-table"), shown.length ? table(columns, shown, notes) : empty(none));
   offerAll("all-devices", chosen.allDevices, found.length, FIRST_DEVICES, "devices");
 }
 
-export function showReleases({ releases, metric }, now) {
+export function showReleases({ releases }, now) {
   const columns = [
     ["Release", (r) => (r.number == null ? "Not released" : `Release ${r.number}`), "name"],
     ["State", stateBadge, "state"],
     ["Round", (r) => count(r.round), "figure"],
-    ["Score", (r) => score(r.score, metric), "figure"],
+    ["Score", (r) => score(r.score), "figure"],
     ["When", (r) => ago(r.time, now), "figure"],
   ];
   const notes = (r) => [r.reason && note(r.reason, r.state === "refused" ? "bad" : "")];
@@ -96,13 +112,30 @@ export function showReleases({ releases, metric }, now) {
   offerAll("all-releases", chosen.allReleases, releases.length, FIRST_RELEASES, "releases");
 }
 
+function remember() {
+  const kept = { show: chosen.group !== ALL && chosen.group, find: byId("search").value };
+  const hash = new URLSearchParams(Object.entries(kept).filter(([, value]) => value));
+  history.replaceState(null, "", hash.size ? `#${hash}` : location.pathname);
+}
+
+function showGroup(group) {
+  chosen.group = group;
+  byId("search").value = "";
+}
+
 export function onChoice(redraw) {
-  const onClick = (id, choose) => byId(id).addEventListener("click", (event) => {
+  const on = (kind, id, choose) => byId(id).addEventListener(kind, (event) => {
     choose(event.target.closest("button"));
+    remember();
     redraw();
   });
-  onClick("states", (button) => (chosen.group = button?.value ?? chosen.group));
-  onClick("all-devices", () => (chosen.allDevices = !chosen.allDevices));
-  onClick("all-releases", () => (chosen.allReleases = !chosen.allReleases));
-  byId("search").addEventListener("input", redraw);
+  on("click", "states", (button) => button && showGroup(button.value));
+  on("click", "trouble", () => {
+    showGroup(ATTENTION);
+    byId("devices").scrollIntoView();
+  });
+  on("click", "all-devices", () => (chosen.allDevices = !chosen.allDevices));
+  on("click", "all-releases", () => (chosen.allReleases = !chosen.allReleases));
+  // A search covers the whole fleet, or a filter would hide what it finds.
+  on("input", "search", () => (chosen.group = ALL));
 }

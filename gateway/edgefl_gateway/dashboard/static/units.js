@@ -2,15 +2,13 @@
 
 const known = (show) => (value, ...rest) => (value == null ? "" : show(value, ...rest));
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const FRACTIONS = ["accuracy", "f1", "exact_match"];
 
 export const count = known((value, unit = "") => WHOLE.format(value) + unit);
 
 export const short = known((value, unit = "") =>
   (Math.abs(value) >= 100 ? WHOLE.format(value) : +value.toPrecision(3)) + unit);
 
-export const score = known((value, metric) =>
-  FRACTIONS.includes(metric) ? `${+(100 * value).toFixed(2)}%` : `${+value.toPrecision(4)}`);
+export const score = known((value) => value.toFixed(4));
 
 export const ago = known((moment, now) => {
   const seconds = Math.max(0, now - moment);
