@@ -69,6 +69,8 @@ class GatewayRole:
     problem = ""
     """Shown in the status while the gateway runs."""
     wants_restart = False
+    serves_weights_alone = True
+    """Whether a release needs only its job's package and weights, so that it outlives the job."""
 
     def __init__(self, context: GatewayContext) -> None:
         self.context, self.job, self.store = context, context.job, context.store

@@ -202,7 +202,7 @@ class Coordinator:
         if status.serial < member.status.serial:
             return
         was_available = member.available
-        member.status = status
+        member.take(status)
         member.count_rows(status.rows)
         if status.activity == "idle":
             member.serves_only = not (member.rows or status.problem)

@@ -89,6 +89,7 @@ class Releases(Struct, frozen=True):
     refusal: str = ""  # why the round last decided on was not released
     standards: tuple[Score, ...] = ()  # the validation scores that the next model must match
     trial_standards: tuple[Score, ...] = ()
+    withdrawn: tuple[int, ...] = ()  # the latest numbers that no device should serve, of any job
 
 
 class Candidate(NamedTuple):

@@ -19,6 +19,8 @@ from edgefl_models.weights import Weights
 
 Sign = Callable[[int, Version, tuple[float, ...]], Signed]
 
+WITHDRAWALS_KEPT = 100
+
 
 def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
     """Going back is a new release that names older weights, so no old one can be replayed."""
@@ -26,6 +28,11 @@ def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
     return replace(
         releases, last_number=number, current=sign(number, earlier.version, earlier.probe)
     )
+
+
+def withdrawing(releases: Releases, *withdrawn: Signed | None) -> Releases:
+    numbers = (read_release(signed).number for signed in withdrawn if signed)
+    return replace(releases, withdrawn=(*releases.withdrawn, *numbers)[-WITHDRAWALS_KEPT:])
 
 
 class Rollout:
@@ -140,8 +147,10 @@ class Rollout:
                 score=tried.trial_score,
                 standards=tried.trial_standards,
             )
-        elif self.current:
-            releases = reissued(releases, self.current, self._sign)
+        else:
+            releases = withdrawing(releases, tried.trial)
+            if self.current:
+                releases = reissued(releases, self.current, self._sign)
         self._adopt(releases)
         self.canaries = set()
         return SaveReleases(

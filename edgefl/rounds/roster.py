@@ -39,6 +39,7 @@ class RosterEntry:
     new_rows: int = 0  # since its last counted update
     serves_only: bool = False  # it has never had rows, and has said so with no problem
     outlier: bool = False  # its last counted update was unusually large
+    serves: int = 0  # the last release that it reported and did not refuse
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
     verdict: Verdict | None = None  # on its last update, if that will not be counted
@@ -50,6 +51,11 @@ class RosterEntry:
     @property
     def available(self) -> bool:
         return self.present and self.status.rows > 0
+
+    def take(self, status: Status) -> None:
+        self.status = status
+        if not status.release_refused:
+            self.serves = status.release
 
     def count_rows(self, rows: int) -> None:
         if rows:
@@ -104,7 +110,7 @@ class Roster:
 
     def mark_left(self, name: str, status: Status) -> None:
         """At the start, for a device whose last word was that it stops."""
-        self.members[name].status = replace(status, serial=0)
+        self.members[name].take(replace(status, serial=0))
         self._recount()
 
     def backlog_s(self) -> int:

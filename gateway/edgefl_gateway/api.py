@@ -295,7 +295,7 @@ class Gateway:
     def rollback(self, *, retrain: bool = False) -> Rollback:
         """Serves the release before the present one. With `retrain`, training goes on from it."""
         from edgefl_gateway.privacy import more_rounds_warning
-        from edgefl_gateway.releases import roll_back
+        from edgefl_gateway.rollback import roll_back
 
         with self._opened(root_only=True) as store, interrupting(self.folder):
             release = roll_back(store, retrain=retrain)

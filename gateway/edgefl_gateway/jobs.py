@@ -17,12 +17,13 @@ from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
 from edgefl.rounds.roster import Remembered
 from edgefl.storage.lock import interrupting, locked
+from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
 from edgefl_gateway.evaluator import MAX_SCORED_EXAMPLES
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
-from edgefl_gateway.records import Assignment, Checkpoint, ReleaseBook
-from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
+from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, Kept, ReleaseBook
+from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, TENSORS, GatewayStore
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -82,8 +83,16 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
         return Assignment(number, job.to_table(), archive, validation)
 
 
-def assign(store: GatewayStore, assignment: Assignment, standards: tuple[Score, ...] = ()) -> None:
-    """Release numbers go on rising, and devices serve the last job's release until the next."""
+def assign(
+    store: GatewayStore,
+    assignment: Assignment,
+    standards: tuple[Score, ...] = (),
+    earlier: tuple[EarlierRelease, ...] = (),
+) -> None:
+    """Release numbers go on rising, and devices serve the last job's release until the next.
+
+    Call `prune` once any transaction around this has ended.
+    """
     package = ModelPackage(store.job_folder(assignment.number) / PACKAGE)
     strategy = method_of(assignment.job).strategy(package)
     weights = strategy.first_weights()
@@ -91,10 +100,11 @@ def assign(store: GatewayStore, assignment: Assignment, standards: tuple[Score, 
     before = store.database.get("checkpoint", Checkpoint)
     known = before.progress.members if before else {}
     members = {name: Remembered(serves_only=True) for name in known if known[name].serves_only}
-    releases = Releases(store.book().releases.last_number, standards=standards)
+    last = store.book().releases
+    releases = Releases(last.last_number, standards=standards, withdrawn=last.withdrawn)
     with store.database.transaction():
         store.database.put("assignment", assignment)
-        store.database.put("releases", ReleaseBook(releases))
+        store.database.put("releases", ReleaseBook(releases, earlier=earlier))
         store.database.delete("round")
         store.commit(GatewayState(JobProgress(version, members=members), weights, {}), None, [])
         store.record(
@@ -103,7 +113,6 @@ def assign(store: GatewayStore, assignment: Assignment, standards: tuple[Score, 
             rounds=assignment.job.rounds,
             kit=assignment.package.hex(),
         )
-    store.prune()
 
 
 def replace_job(store: GatewayStore, source: JobSource) -> int:
@@ -112,15 +121,16 @@ def replace_job(store: GatewayStore, source: JobSource) -> int:
         assignment = build_job(store, store.assignment().number + 1, source)
         with interrupting(store.folder):
             old, folder = store.assignment(), store.job_folder(assignment.number)
-            if served := _keep_models(store):
+            if served := keep_models(store):
                 with new_folder(folder / SERVED) as copy:
                     shutil.copytree(served, copy, copy_function=os.link, dirs_exist_ok=True)
             standards = _served_score(folder, assignment) if served else ()
-            assign(store, replace(assignment, paused=old.paused), standards)
+            assign(store, replace(assignment, paused=old.paused), standards, _keep_releases(store))
+            store.prune()
     return assignment.number
 
 
-def _keep_models(store: GatewayStore) -> Path | None:
+def keep_models(store: GatewayStore) -> Path | None:
     """Returns the bundle of what the fleet serves, which an earlier job may have released."""
     folder, strategy = store.job_folder(), store.strategy()
     models = {}
@@ -133,6 +143,22 @@ def _keep_models(store: GatewayStore) -> Path | None:
             write_bundle(store.package(), strategy.served(weights, {}), bundle)
     served = folder / (RELEASE if store.released() else SERVED)
     return served if served.exists() else None
+
+
+def _keep_releases(store: GatewayStore) -> tuple[EarlierRelease, ...]:
+    """The release that the fleet serves and the one before it, for a rollback in a later job."""
+    book, assignment = store.book(), store.assignment()
+    releases, own = book.releases, [book.previous] if book.previous else []
+    if releases.current:
+        own.append(Kept(releases.current, book.weights, releases.score, releases.standards))
+    files = TensorFiles(store.job_folder() / TENSORS)
+    can_come_back = store.role().serves_weights_alone and not store.strategy().personal
+    (store.job_folder() / TENSORS).mkdir(exist_ok=True)
+    earlier = list(book.earlier)
+    for kept in own:
+        weights = files.save(store.tensors.load(kept.weights)) if can_come_back else ""
+        earlier.append(EarlierRelease(assignment, replace(kept, weights=weights)))
+    return tuple(earlier[-2:])
 
 
 def _served_score(folder: Path, new: Assignment) -> tuple[Score, ...]:
@@ -163,7 +189,7 @@ def extend(store: GatewayStore, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
         job, progress = store.assignment().job, store.progress()
         store.role().check_more_rounds()
-        check_room_for_rounds(job, progress)
+        check_room_for_rounds(store.assignment(), progress)
         rounds = max(job.rounds, progress.version.round) + more
         store.save_job(replace(job, rounds=rounds))
         store.record("extension", rounds=rounds)

@@ -54,7 +54,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             member.state if seen.last_seen or not member.present else "unknown",
             member.rows,
             status.version.round if status.version else None,
-            status.release,
+            member.serves,
             int(seen.last_seen) or None,
             seen.runtime,
             status.vitals.examples_per_s,
@@ -62,7 +62,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             status.vitals.temperature_c,
             seen.cloned,
             member.outlier,
-            status.problem or stalled.get(name, ""),
+            status.problem or stalled.get(name, "") or _withdrawn(rules, member.serves),
         )
     return LiveFleet(
         devices,
@@ -73,6 +73,12 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
         dict(router.endpoint.dropped),
         router.link.problem,
     )
+
+
+def _withdrawn(rules: Coordinator, release: int) -> str:
+    if release not in rules.rollout.releases.withdrawn:
+        return ""
+    return f"It still serves release {release}, which was withdrawn."
 
 
 def _named(names: set[str]) -> str:

@@ -8,9 +8,15 @@ from edgefl.job import Job
 from edgefl.privacy.accounting import budget_of
 from edgefl.privacy.fleet_budget import EPSILON, RESTORED, charged, next_noise
 from edgefl.rounds.gateway_state import JobProgress
+from edgefl_gateway.records import Assignment
 from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
+
+SPENT_BEFORE = (
+    "A private job that a rollback brings back can have no more rounds, as they would spend its "
+    "epsilon again. `edgefl gateway new-job` starts another, whose epsilon comes on top."
+)
 
 
 def check_budget(job: Job) -> None:
@@ -26,7 +32,10 @@ def with_bound(job: Job, package: ModelPackage) -> Job:
     return replace(job, privacy=replace(job.privacy, clip=bound))
 
 
-def check_room_for_rounds(job: Job, progress: JobProgress) -> None:
+def check_room_for_rounds(assignment: Assignment, progress: JobProgress) -> None:
+    job = assignment.job
+    if assignment.only_serves:
+        raise EdgeflError(SPENT_BEFORE)
     if job.privacy.protects_devices and next_noise(job, progress.notes, 0) is None:
         raise EdgeflError(
             f"The job's epsilon of {job.privacy.epsilon:g} is spent, so it can have no more "

@@ -41,13 +41,17 @@ class Setup(Struct, frozen=True):
 
 
 class Assignment(Struct, frozen=True):
-    """The fleet's present job. `validation` is a name within the job's folder."""
+    """The fleet's present job. `validation` is a name within the job's folder.
+
+    A private job that a rollback has brought back `only_serves`, as its budget was spent before.
+    """
 
     number: int
     table: JobDict = field(name="job")
     package: bytes = field(name="kit")
     validation: str | None = None
     paused: bool = False
+    only_serves: bool = False
 
     @property
     def job(self) -> Job:
@@ -88,6 +92,13 @@ class Kept(Struct, frozen=True):
     standards: tuple[Score, ...] = ()
 
 
+class EarlierRelease(Struct, frozen=True):
+    """A release of an earlier job, with its weights in that job's folder if it can come back."""
+
+    assignment: Assignment
+    kept: Kept
+
+
 class ReleaseNote(Struct, frozen=True):
     """One line in the status's list of releases."""
 
@@ -100,12 +111,16 @@ class ReleaseNote(Struct, frozen=True):
 
 
 class ReleaseBook(Struct, frozen=True):
-    """A job's releases and their history. `weights` is the current release's file."""
+    """A job's releases and their history. `weights` is the current release's file.
+
+    `earlier` ends with what the fleet served when the job began, until a second release is made.
+    """
 
     releases: Releases = Releases()
     weights: str = ""
     previous: Kept | None = None
     notes: tuple[ReleaseNote, ...] = ()
+    earlier: tuple[EarlierRelease, ...] = ()
 
 
 class RoundRecord(Struct):

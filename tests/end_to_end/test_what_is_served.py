@@ -69,3 +69,32 @@ def test_a_fleet_too_small_for_device_level_noise_gets_no_job(tmp_path, rows_fil
             settings=noised,
         )
     assert not (tmp_path / "gateway").exists()
+
+
+def test_a_rollback_crosses_jobs_and_flags_a_device_that_it_has_not_reached(deployment, tmp_path):
+    deployment.init("round.min_devices=1", "round.quorum=1")
+    gateway = edgefl.Gateway(deployment.gateway)
+    deployment.start_gateway()
+    deployment.enrol("pi")
+    device = deployment.start_device("pi")
+
+    def serves(release):
+        wait_for(lambda: gateway.status()["devices"][0]["release"] == release)
+        wait_for(lambda: gateway.status()["done"])
+        return edgefl.Device(deployment.device("pi")).predict([{"x": 1, "y": 1}])
+
+    first = serves(1)
+    wider = {"model.width": 24, "round.min_devices": 1, "release.margin": 1}
+    gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=wider)
+    assert serves(2) != first
+
+    device.stop()
+    wait_for(lambda: deployment.state_of("pi") == "stopped")
+    assert gateway.rollback().release == 3
+    wait_for(lambda: "release 2, which was withdrawn" in gateway.status()["devices"][0]["problem"])
+    deployment.start_device("pi")
+    assert serves(3) == first
+    assert gateway.status()["devices"][0]["problem"] == ""
+    with pytest.raises(edgefl.EdgeflError, match="no earlier release"):
+        gateway.rollback()
+    assert (deployment.gateway / "job-2/release").is_dir()

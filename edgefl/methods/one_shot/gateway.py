@@ -16,6 +16,8 @@ from edgefl_models.errors import EdgeflError
 class OneShotGatewayRole(GatewayRole):
     """One-shot learning's part in the gateway."""
 
+    serves_weights_alone = False  # a later revocation would not reach the mixture
+
     def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
         return OneShotCoordinator(*arguments, paused=paused)
 

@@ -25,6 +25,7 @@ class PooledGatewayRole(GatewayRole):
     """Pooled experts' part in the gateway."""
 
     rollout = PooledRollout
+    serves_weights_alone = False
 
     def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
         footprint = Footprint.of(BackbonePackage(self.context.package.folder))

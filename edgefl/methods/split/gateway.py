@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 class SplitGatewayRole(GatewayRole):
     """Split learning's part in the gateway. One that only serves never loads torch."""
 
+    serves_weights_alone = False
+
     def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
         self._crossing, self._choices = Crossing(self.job, self.context.package), Choices()
         self._building = threading.Lock()

@@ -90,6 +90,7 @@ def adopt_offer(home: RootHome) -> None:
     goes_on = has_package_of(known, offer) and not restored
     if not goes_on:
         assign(store, assignment)
+        store.prune()
     with store.database.transaction():
         standing = replace(home.standing(), ending=None) if goes_on else UplinkState()
         store.database.put("standing", standing)
