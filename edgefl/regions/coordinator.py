@@ -20,6 +20,7 @@ from edgefl.rounds.device_state import (
     DeviceState,
     Install,
     LastRelease,
+    Pause,
     SaveEnding,
     SavePending,
     SaveSnapshot,
@@ -36,6 +37,7 @@ from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, add
 
 MAX_ROWS = 2**62
+PAUSED = Pause("Its gateway is paused.")
 
 
 class RegionalCoordinator(Coordinator):
@@ -78,9 +80,11 @@ class RegionalCoordinator(Coordinator):
     def on_tick(self, now: float) -> Actions:
         actions = super().on_tick(now)
         # Only a large change is told, or the root's traffic would follow devices coming and going.
-        if not self._told_rows / 2 <= (rows := self._rows(now)) <= 2 * self._told_rows:
+        rows, pause = self._rows(now), PAUSED if self.paused else None
+        is_news = self.paused != (self.uplink.activity == "paused")
+        if is_news or not self._told_rows / 2 <= rows <= 2 * self._told_rows:
             self._told_rows = rows
-            actions += self._follow(self.uplink.on_capacity(rows, "", None, now), now)
+            actions += self._follow(self.uplink.on_capacity(rows, "", pause, now), now)
         return actions + self._follow(self.uplink.on_tick(now), now)
 
     def _rows(self, now: float) -> int:

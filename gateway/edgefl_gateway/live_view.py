@@ -11,6 +11,7 @@ from edgefl_gateway.presence import Presence
 
 if TYPE_CHECKING:
     from edgefl.rounds.coordinator import Coordinator
+    from edgefl.rounds.roster import RosterEntry
     from edgefl_gateway.router import Router
 
 MAX_NAMED = 5
@@ -62,7 +63,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             status.vitals.temperature_c,
             seen.cloned,
             member.outlier,
-            status.problem or stalled.get(name, "") or _withdrawn(rules, member.serves),
+            status.problem or stalled.get(name, "") or _release_problem(rules, member),
         )
     return LiveFleet(
         devices,
@@ -75,10 +76,17 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
     )
 
 
-def _withdrawn(rules: Coordinator, release: int) -> str:
-    if release not in rules.rollout.releases.withdrawn:
-        return ""
-    return f"It still serves release {release}, which was withdrawn."
+def _release_problem(rules: Coordinator, member: RosterEntry) -> str:
+    releases = rules.rollout.releases
+    if member.status.release > releases.last_number:
+        return (
+            f"It has release {member.status.release}, which this gateway never made, and takes no "
+            "lower one. If an earlier copy of the gateway's folder was put back, stop the gateway, "
+            "run `edgefl gateway backup`, and go on from `edgefl gateway restore`."
+        )
+    if member.serves in releases.withdrawn:
+        return f"It still serves release {member.serves}, which was withdrawn."
+    return ""
 
 
 def _named(names: set[str]) -> str:

@@ -105,6 +105,7 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     assert status["mixture"]["arriving"] == []
 
     in_process("gateway", "unpack", gateway, *(f"{name}.up" for name in LABELS))
+    assert json.loads(in_process("gateway", "status", gateway, "--json"))["missing"] == []
     assert "in already" in in_process("gateway", "unpack", gateway, "east.up")
     assert "release 1 is in place" in in_process("gateway", "run", gateway, "--until-done")
     in_process("gateway", "pack", gateway, "east", "release")

@@ -99,6 +99,7 @@ def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secu
 
     host.stop(), first.stop()
     wait_for(lambda: fleet.state_of("b") == "stopped")
+    assert "3 expert(s) of b are out of reach" in fleet.status()["method_summary"][-1]
     fleet.start_device("b", "--share-experts", trains=False)
     wait_for(lambda: fleet.state_of("b") == "idle")
     assert f"round {last}" in succeed(

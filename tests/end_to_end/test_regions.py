@@ -50,6 +50,8 @@ def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(dep
     assert "Run this command at the root" in fail("gateway", "rollback", north.gateway)
     succeed("gateway", "rollback", root.gateway)
     wait_for(lambda: everyone_serves(3))
+    succeed("gateway", "pause", north.gateway)
+    wait_for(lambda: root.state_of("north") == "paused")
     gateways[1].stop()
     assert "Done: round 5" in finish(south.start_gateway("--until-done"))
 

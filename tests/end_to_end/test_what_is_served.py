@@ -1,5 +1,7 @@
 """What a fleet serves outlives the job that made it, and so does what an operator cannot remake."""
 
+import shutil
+
 import pytest
 
 import edgefl
@@ -98,3 +100,48 @@ def test_a_rollback_crosses_jobs_and_flags_a_device_that_it_has_not_reached(depl
     with pytest.raises(edgefl.EdgeflError, match="no earlier release"):
         gateway.rollback()
     assert (deployment.gateway / "job-2/release").is_dir()
+
+
+@pytest.mark.slow
+def test_a_private_job_that_comes_back_trains_no_more(deployment, tmp_path):
+    deployment.init("round.min_devices=1", "privacy.epsilon=8", "train.steps=2")
+    gateway = edgefl.Gateway(deployment.gateway)
+    deployment.start_gateway()
+    deployment.enrol("pi")
+    deployment.start_device("pi")
+    wait_for(lambda: gateway.status()["done"])
+    settings = {"round.min_devices": 1, "release.margin": 1}
+    gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=settings)
+    wait_for(lambda: gateway.status()["done"])
+    with pytest.raises(edgefl.EdgeflError, match="spend its epsilon again"):
+        gateway.rollback(retrain=True)
+    assert gateway.rollback().release == 3
+    with pytest.raises(edgefl.EdgeflError, match="spend its epsilon again"):
+        gateway.extend(1)
+    wait_for(lambda: deployment.status("pi")["release"] == 3)
+
+
+@pytest.mark.slow
+def test_a_plain_copy_that_is_put_back_names_the_remedy_which_works(deployment, tmp_path):
+    deployment.init("round.min_devices=1", "round.release_every=1", "release.margin=1")
+    gateway = edgefl.Gateway(deployment.gateway)
+    running = deployment.start_gateway()
+    deployment.enrol("pi")
+    running.stop()
+    shutil.copytree(deployment.gateway, tmp_path / "copy")
+    running = deployment.start_gateway()
+    deployment.start_device("pi")
+    wait_for(lambda: gateway.status()["done"])
+    running.stop()
+    shutil.rmtree(deployment.gateway)
+    (tmp_path / "copy").rename(deployment.gateway)
+
+    running = deployment.start_gateway()
+    wait_for(lambda: "edgefl gateway restore" in gateway.status()["devices"][0]["problem"])
+    running.stop()
+    gateway.backup(tmp_path / "fleet.zip")
+    shutil.rmtree(deployment.gateway)
+    gateway.restore(tmp_path / "fleet.zip")
+    deployment.start_gateway()
+    wait_for(lambda: gateway.status()["done"])
+    assert gateway.status()["devices"][0]["problem"] == ""

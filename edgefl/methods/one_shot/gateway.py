@@ -72,6 +72,7 @@ class OneShotGatewayRole(GatewayRole):
             summary.append(f"Left out, as untrained or refused: {', '.join(sorted(left_out))}")
         return {
             "done": status["done"] and mixed == valid,
+            "missing": [name for name in status["missing"] if name not in valid | left_out],
             "rounds": max(status["rounds"], status["round"]),
             "mixture": {
                 "gate": gate,

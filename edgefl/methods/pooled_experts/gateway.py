@@ -47,7 +47,13 @@ class PooledGatewayRole(GatewayRole):
             raise EdgeflError("Hosts keep only their newest experts, so leave --retrain out.")
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
-        return {"hosted_experts": self._hosted_experts()}
+        hosted, states = self._hosted_experts(), {d["name"]: d["state"] for d in status["devices"]}
+        summary = [
+            f"The {experts} expert(s) of {host} are out of reach, as it is {states[host]}"
+            for host, experts in hosted.items()
+            if states[host] in ("absent", "stopped", "needs-upgrade", "revoked")
+        ]
+        return {"hosted_experts": hosted, "method_summary": summary}
 
     def _placement(self) -> ExpertPlacement | None:
         return self.store.database.get(PLACEMENT, ExpertPlacement, self.context.job_number)
