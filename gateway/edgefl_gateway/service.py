@@ -175,8 +175,8 @@ class Service:
         if score := evaluated.result.score:
             log.info("round %d: validation %s %.4f", evaluated.round, score.metric, score.value)
             self._round_log.score(evaluated.round, score)
-        if evaluated.for_release:
             self._store.save_records(self._round_log.take_unsaved())
+        if evaluated.for_release:
             self._perform(self._rules.on_candidate(evaluated.result, time.monotonic()))
 
     def _perform(self, actions: list[GatewayAction]) -> None:
