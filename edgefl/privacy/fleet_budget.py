@@ -30,7 +30,7 @@ def charged(job: Job, notes: Notes, noise: float, rounds: int = 1) -> Notes:
     return notes | {PRECISION: precision, EPSILON: epsilon}
 
 
-def small_fleet_warning(job: Job, shapes: Shapes) -> str:
+def why_fleet_is_too_small(job: Job, shapes: Shapes) -> str:
     """Why device-level noise would drown the model, if it would.
 
     It sets the noise of all rounds against updates that all agree, which is the best case.

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from edgefl.harness.brokers import KINDS, Broker
 from edgefl.job import Job
 from edgefl.methods import method_of
-from edgefl.privacy.fleet_budget import small_fleet_warning
 from edgefl.privacy.ledger import ACCOUNTS, Account
 from edgefl.seeds import derive_seed
 from edgefl.simulation.fleet import Fleet
@@ -89,8 +88,6 @@ def run_fleet(prepared: Prepared, broker: str, folder: Path, progress: Progress)
         progress.say(f"Starting a gateway and {len(names)} devices on {parse_address(url)}")
         with fleet:
             load_examples(fleet.package, prepared.test)  # a bad file must not cost the whole run
-            if warning := small_fleet_warning(job, fleet.package.shapes):
-                progress.warn(warning)
             is_scored = not method_of(job).strategy(fleet.package).personal
             fleet.wait(on_record)
     hashes: list[str | None] = [fleet.weights_sha256(name) for name in names]

@@ -341,7 +341,7 @@ class Gateway:
         Args:
             file: What `backup` wrote.
             broker: The broker's URL, if it has changed.
-            last_round: With device-level privacy: the lost gateway's last round.
+            last_round: Needed with device-level privacy: the lost gateway's last round.
         """
         from edgefl_gateway.backups import restore
 

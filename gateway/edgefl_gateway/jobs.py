@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from edgefl.job import BASELINES, Job
 from edgefl.methods import method_of
-from edgefl.privacy.fleet_budget import small_fleet_warning
+from edgefl.privacy.fleet_budget import why_fleet_is_too_small
 from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
 from edgefl.rounds.roster import Remembered
 from edgefl.storage.lock import interrupting, locked
@@ -65,7 +65,7 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
 
     with new_folder(store.job_folder(number)) as folder:
         package = build_job_package(folder / PACKAGE, job, source.sample or source.validation)
-        if too_small := small_fleet_warning(job, package.shapes):
+        if too_small := why_fleet_is_too_small(job, package.shapes):
             raise EdgeflError(too_small)
         strategy = method.strategy(package)
         if max_update_bytes(strategy.common(strategy.shapes)) > MAX_MESSAGE_BYTES:

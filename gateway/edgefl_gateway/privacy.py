@@ -56,7 +56,7 @@ def more_rounds_warning(job: Job) -> str:
 
 
 def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
-    """After a restore, pays for the rounds that were published since the backup, if known."""
+    """After a restore, pays for the rounds that were published since the backup."""
     job, checkpoint = store.assignment().job, store.checkpoint()
     progress = checkpoint.progress
     done, notes = progress.version.round, progress.notes
@@ -67,19 +67,17 @@ def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
     if not job.privacy.protects_devices or (noise := next_noise(job, notes, done)) is None:
         return ""
     if last_round is None:
-        notes = notes | {RESTORED: min(done, notes.get(RESTORED, done))}
-        told = (
-            "Any round published after the backup spent privacy budget that is missing here, and "
-            "would be spent again. To charge for it, restore with --last-round N instead: N is "
-            "the highest round that `edgefl device status` shows on any device."
+        raise EdgeflError(
+            f"The backup holds round {done}, and any later round spent privacy budget that it "
+            "does not count. Restore with --last-round N: N is the highest round that "
+            "`edgefl device status` shows on any device."
         )
-    else:
-        lost = min(last_round, job.rounds) - done
-        notes = charged(job, notes, noise, lost) if lost else notes
-        told = f"The {lost} round(s) lost since the backup are charged to the privacy budget."
-        if next_noise(job, notes, done) is None:
-            store.save_job(replace(job, rounds=done or 1))
-            told += " Nothing is left of it, so the job ends here."
+    lost = min(last_round, job.rounds) - done
+    notes = charged(job, notes, noise, lost) if lost else notes
+    told = f"The {lost} round(s) lost since the backup are charged to the privacy budget."
+    if next_noise(job, notes, done) is None:
+        store.save_job(replace(job, rounds=done or 1))
+        told += " Nothing is left of it, so the job ends here."
     store.database.put("checkpoint", replace(checkpoint, progress=replace(progress, notes=notes)))
     return told
 

@@ -145,3 +145,18 @@ def test_a_plain_copy_that_is_put_back_names_the_remedy_which_works(deployment, 
     deployment.start_gateway()
     wait_for(lambda: gateway.status()["done"])
     assert gateway.status()["devices"][0]["problem"] == ""
+
+
+def test_a_restore_never_spends_the_fleets_epsilon_again(tmp_path, rows_file):
+    (tmp_path / "job.toml").write_text(TINY_JOB)
+    noised = {"privacy.unit": "device", "privacy.epsilon": 8, "round.min_devices": 2000}
+    lost, restored = (edgefl.Gateway(tmp_path / name) for name in ("lost", "restored"))
+    lost.init(
+        job=tmp_path / "job.toml", broker="mqtt://127.0.0.1:1", sample=rows_file, settings=noised
+    )
+    lost.backup(tmp_path / "fleet.zip")
+    with pytest.raises(edgefl.EdgeflError, match="Restore with --last-round N"):
+        restored.restore(tmp_path / "fleet.zip")
+    assert not (tmp_path / "restored").exists()
+    restored.restore(tmp_path / "fleet.zip", last_round=2)
+    assert 5 < restored.status()["epsilon"] < 8

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.privacy.differential import second_opinion
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
-from edgefl.privacy.fleet_budget import EPSILON, next_noise, small_fleet_warning
+from edgefl.privacy.fleet_budget import EPSILON, next_noise, why_fleet_is_too_small
 from edgefl.rounds.noised_round import NoisedRound
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.roster import Roster
@@ -60,6 +60,6 @@ def test_all_rounds_together_stay_within_epsilon_and_a_further_one_tells_nothing
 
 
 def test_only_a_small_fleet_is_warned():
-    assert "A round of 4 devices is too small" in small_fleet_warning(job_with(), SHAPES)
-    assert not small_fleet_warning(job_with("round.min_devices=2000"), SHAPES)
-    assert not small_fleet_warning(job_with("privacy.unit=record"), SHAPES)
+    assert "A round of 4 devices is too small" in why_fleet_is_too_small(job_with(), SHAPES)
+    assert not why_fleet_is_too_small(job_with("round.min_devices=2000"), SHAPES)
+    assert not why_fleet_is_too_small(job_with("privacy.unit=record"), SHAPES)
