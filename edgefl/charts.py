@@ -15,7 +15,7 @@ import leather
 MAX_POINTS = 400
 MAX_DOTS = 30
 
-_FRACTIONS = ("accuracy", "f1", "exact_match")
+_FRACTIONS = ("accuracy", "balanced_accuracy", "macro_f1", "f1", "exact_match")
 _PIXELS_PER_LABEL = 70
 
 

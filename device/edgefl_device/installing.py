@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from edgefl.rounds.device_state import Install, LastRelease
-from edgefl.rounds.rollout import worsening
+from edgefl.rounds.gate import worsening
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Release, Trial, read_release
 from edgefl_device.store import DeviceStore, StoredBundle, bundle_for
@@ -90,4 +90,7 @@ def _compare(old: Path, new: Path, package: ModelPackage, validation: Path) -> T
     except (EdgeflError, OSError) as error:
         log.warning("cannot compare the releases on this device's examples: %s", error)
         return None
-    return Trial(worsening(before.value, after.value, after.higher_is_better), count)
+    if after.metric not in (before.metric, *before.others):  # another job, with another task
+        return None
+    earlier = before.by(after.metric).value
+    return Trial(worsening(earlier, after.value, after.higher_is_better), count)

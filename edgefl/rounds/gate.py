@@ -11,7 +11,7 @@ from edgefl_models.scores import LOWER_IS_BETTER, Score
 STANDARD_ERRORS = 1.28
 # Checked beside the job's own metric: an offset leaves Pearson's r as it is, and the loss of a
 # rare label hardly moves accuracy.
-ALSO_CHECKED = ("rmse", "macro_f1")
+ALSO_CHECKED = ("rmse", "balanced_accuracy")
 
 
 class _Measure(NamedTuple):
@@ -66,6 +66,7 @@ def _measures(score: Score) -> dict[str, _Measure]:
 
 
 def _mean_recall(score: Score, labels: set[str]) -> _Measure:
-    """Its standard error is taken from macro F1's, which is a mean over all the labels."""
-    stderr = score.stderrs.get("macro_f1", 0.0) * math.sqrt(len(score.recalls) / len(labels))
+    """Its standard error is taken from that of the mean over all the labels."""
+    of_all = score.stderrs.get("balanced_accuracy", 0.0)
+    stderr = of_all * math.sqrt(len(score.recalls) / len(labels))
     return _Measure(fmean(score.recalls[label] for label in labels), stderr)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from edgefl.job import Job
-from edgefl.rounds.gate import objection, standards_after, worsening  # noqa: F401
+from edgefl.rounds.gate import objection, standards_after
 from edgefl.rounds.gateway_state import Candidate, Evaluate, GatewayAction, Releases, SaveReleases
 from edgefl.rounds.roster import Roster
 from edgefl.seeds import derive_seed

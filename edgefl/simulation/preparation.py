@@ -132,6 +132,10 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         raise EdgeflError(
             f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
         )
+    majority = min(len(shares), job.round.sample or len(shares)) // 2 + 1
+    if staying < majority and not (job.round.quorum or job.round.buffer):
+        note(f"As half or more of the devices are away, round.quorum is {staying}.")
+        job = structs.replace(job, round=structs.replace(job.round, quorum=staying))
     if settings.faults.away and job.round.deadline_s == RoundSettings().deadline_s:
         note(f"As devices are away, round.deadline_s is {AWAY_DEADLINE_S:g}.")
         job = structs.replace(job, round=structs.replace(job.round, deadline_s=AWAY_DEADLINE_S))

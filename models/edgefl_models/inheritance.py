@@ -23,6 +23,7 @@ from edgefl_models.spec import (
     WEIGHTS_FILE,
     ModelSpec,
 )
+from edgefl_models.tasks.doubts import LIMITS
 from edgefl_models.weights_file import read_weights
 
 
@@ -57,8 +58,13 @@ def inherit_inputs(earlier: ModelPackage, folder: Path, spec: ModelSpec) -> Mode
         shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
     if _same_outputs(old, spec):
         spec = replace(spec, target_scaling=old.target_scaling)
-    fitted = ("vocabulary", "input_scaling", "input_metadata")
-    return replace(spec, **{name: getattr(old, name) for name in fitted})
+    # The limits of plausible inputs follow the new sample, as the data may have drifted.
+    metadata = {key: value for key, value in old.input_metadata.items() if key != LIMITS}
+    if LIMITS in spec.input_metadata:
+        metadata[LIMITS] = spec.input_metadata[LIMITS]
+    return replace(
+        spec, vocabulary=old.vocabulary, input_scaling=old.input_scaling, input_metadata=metadata
+    )
 
 
 def inherit_weights(earlier: ModelPackage, package: ModelPackage) -> None:

@@ -20,7 +20,7 @@ def finished_fleet(tmp_path_factory):
         Broker("mosquitto" if installed("mosquitto") else "embedded") as broker,
         Deployment(tmp_path_factory.mktemp("fleet"), broker.url) as fleet,
     ):
-        fleet.init("rounds=2", "round.release_every=1", "train.steps=30")
+        fleet.init("rounds=2", "round.release_every=1", "train.steps=30", "round.quorum=1")
         fleet.start_gateway()
         fleet.enrol("a")
         fleet.enrol("newcomer")

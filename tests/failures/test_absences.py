@@ -36,7 +36,7 @@ def test_rounds_close_at_their_deadline_without_a_device_that_never_answers(scen
 
 @pytest.mark.slow
 def test_returning_device_catches_up_by_steps_or_by_a_snapshot(scene, template):
-    scene.found(template, rounds=70, release_every=100)
+    scene.found(template, rounds=70, release_every=100, quorum=1)
     for name in ("a", "away"):
         scene.enrol(name)
     scene.start_gated("a")

@@ -88,6 +88,15 @@ def test_job_started_from_a_bundle_begins_with_its_answers(toy, make_package, ma
     )
 
 
+def test_job_started_from_a_bundle_expects_its_own_samples_inputs(toy, make_package):
+    old = toy("rows")
+    spec = old.package.spec
+    fresh = make_package(old.test_file, name=spec.model.name)
+    started = make_package(old.test_file, name=spec.model.name, start_from=old.bundle)
+    limits = [each.input_metadata["input_limits"] for each in (started.spec, fresh.spec, spec)]
+    assert limits[0] == limits[1] != limits[2]
+
+
 def test_language_model_can_start_a_classifier(toy, make_package):
     old = toy("masked-lm")
     package = make_package(toy("text").train_file, start_from=old.bundle)

@@ -35,8 +35,8 @@ def test_a_rising_correlation_does_not_excuse_a_larger_error():
 
 
 def test_a_model_that_forgets_a_rare_label_is_refused_at_the_same_accuracy():
-    before, after = (Score("accuracy", 0.97, True, {"macro_f1": f1}) for f1 in (0.85, 0.49))
-    assert "macro_f1" in objection(after, (before,), MARGIN)
+    before, after = (Score("accuracy", 0.97, True, {"balanced_accuracy": b}) for b in (0.85, 0.49))
+    assert "balanced_accuracy" in objection(after, (before,), MARGIN)
 
 
 def test_with_a_label_renamed_the_models_are_compared_on_the_others():

@@ -102,9 +102,8 @@ def evaluate(trainer: Trainer, weights: Weights, examples: Examples) -> Score:
         return trainer.evaluate(weights, examples)
     engine = TorchMixture(trainer.network, mixture)
     # Large batches, as each one loads the experts in turn.
-    score = trainer.package.task.score(
-        engine, examples.batches(4 * trainer.package.task.scoring_batch)
-    )
+    task = trainer.package.task
+    score = task.evaluate(engine, examples, batch=4 * task.scoring_batch)
     score.expert_shares = [(engine.counts / engine.counts.sum()).tolist()]
     return score
 

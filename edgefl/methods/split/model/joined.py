@@ -58,8 +58,7 @@ class InProcessSplit:
     def evaluate(self, weights: Weights, examples: Examples, *, limit: int | None = None) -> Score:
         """Under the device's guard."""
         self.load(weights)
-        task = self.package.task
-        return task.score(self.relay(), examples.batches(task.scoring_batch, limit))
+        return self.package.task.evaluate(self.relay(), examples, limit)
 
     def relay(self) -> Relay:
         stages = {
