@@ -1,7 +1,8 @@
 import numpy as np
 
 from edgefl.rounds.gate import objection, standards_after
-from edgefl_models.scores import Score, bootstrapped
+from edgefl_models.scores import Score
+from edgefl_models.tasks.metrics import bootstrapped
 
 MARGIN = 0.02
 
