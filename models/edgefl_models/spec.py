@@ -20,7 +20,6 @@ FEATURES = (
     "nested-columns",
     "balanced-classes",
     "special-tokens",
-    "text-normalization",
     "no-answer",
 )
 

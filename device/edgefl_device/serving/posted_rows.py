@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgefl_models.data.given_rows import table_of
+from edgefl_models.data.given_rows import flattened, table_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import SPEC_FILE
@@ -45,15 +45,15 @@ def read_rows(body: bytes) -> list[Row]:
 def _flat(row: object, number: int) -> Row:
     if not isinstance(row, dict):
         raise EdgeflError(f"Row {number} is not an object. {_SHAPE}")
-    for name, cell in row.items():
-        if isinstance(cell, list | dict):
+    flat: Row = {}
+    for name, cell in flattened(row).items():
+        if isinstance(cell, list):
             raise EdgeflError(
-                f'Row {number}: "{name:.40}" holds a list or an object. '
-                "Give each value a key of its own."
+                f'Row {number}: "{name:.40}" holds a list. Give each value a key of its own.'
             )
-        if isinstance(cell, bool):
-            row[name] = str(cell).lower()  # as a file spells it
-    return row
+        if not isinstance(cell, dict):
+            flat[name] = str(cell).lower() if isinstance(cell, bool) else cell  # as files spell it
+    return flat
 
 
 class JobColumns:
@@ -86,7 +86,8 @@ def learnable(rows: Sequence[Row], task: Task) -> list[Row]:
         )
         raise EdgeflError(f"Row {number}: {cause}. {_HINTS.get(cause, 'Correct it.')}")
     return [
-        {name: _text(row[name], name, number) for name in columns.text}
+        {name: cell for name, cell in row.items() if name == columns.time}
+        | {name: _text(row[name], name, number) for name in columns.text}
         | {name: _number(row[name]) for name in columns.numbers}
         for number, row in enumerate(rows, 1)
     ]
@@ -106,5 +107,8 @@ def _text(cell: object, name: str, number: int) -> str:
     return text
 
 
-def _number(cell: Any) -> float | None:
-    return None if cell in (None, "") else float(cell)
+def _number(cell: Any) -> float | str | None:
+    try:
+        return None if cell in (None, "") else float(cell)
+    except ValueError:  # a word such as "true" or "NA", which the file's reader knows
+        return str(cell)

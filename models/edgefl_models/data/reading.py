@@ -143,12 +143,14 @@ def read_table(
     growing: bool = False,
     unread: Collection[str] = (),
     tidy: bool = False,
+    exact_json: bool = False,
 ) -> Table:
     """Reads the named columns. The arguments up to `strict_time` are those of Columns.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
     `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
     header. `tidy` takes blank lines and outer spaces from plain text, as from any table.
+    `exact_json` leaves them on JSON strings, as they are part of a prompt.
     """
     required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
     names = tuple(text), tuple(numbers), tuple(optional), tuple(paths)
@@ -166,7 +168,8 @@ def read_table(
         if source:
             header = ColumnNames(file.path, source.names)
             present.update(name for name in optional if name in header)
-            builder.add_file(file, source, tidy or not isinstance(source, PlainText))
+            is_exact = exact_json and isinstance(source, JsonLines)
+            builder.add_file(file, source, tidy if isinstance(source, PlainText) else not is_exact)
         skipped += file.skipped
         first_error = first_error or file.first_error
     rows = builder.places.rows

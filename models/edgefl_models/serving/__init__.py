@@ -46,7 +46,8 @@ class Predictor:
         return list(self._task.answers(self._engine(), table))
 
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
-        table = read_table(Path(path), **self._task.input_columns()._asdict(), tidy=True)
+        columns, is_prompt = self._task.input_columns(), self._task.role == "decoder"
+        table = read_table(Path(path), **columns._asdict(), tidy=True, exact_json=is_prompt)
         return self._task.answers(self._engine(), table)
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:

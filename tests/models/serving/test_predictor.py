@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -101,3 +102,13 @@ def test_translator_without_its_decoder_is_refused(toy, tmp_path):
     (bundle / "decoder.onnx").unlink()
     with pytest.raises(EdgeflError, match=r"decoder\.onnx is missing"):
         Predictor(bundle)
+
+
+def test_a_prompt_in_json_lines_keeps_its_spaces_as_in_python(toy, tmp_path, monkeypatch):
+    predictor = toy("causal-lm").predictor
+    (column,) = toy("causal-lm").package.spec.data.inputs
+    monkeypatch.setattr(predictor._task, "answers", lambda _, table: iter(table.text[column]))
+    rows = [{column: " a prompt\n"}]
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(rows[0]) + "\n")
+    assert list(predictor.predict_file(tmp_path / "prompts.jsonl")) == [" a prompt\n"]
+    assert predictor.predict(rows) == [" a prompt\n"]
