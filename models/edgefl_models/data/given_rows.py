@@ -7,7 +7,7 @@ import numpy as np
 
 from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
-from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, missing_numbers
+from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, TRUTH_VALUES, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
 from edgefl_models.data.times import TimeColumnBuilder
 from edgefl_models.errors import EdgeflError
@@ -80,6 +80,8 @@ def _text(row: int, cell: object, name: str) -> str:
 def _number(row: int, cell: object, name: str) -> float:
     if cell is None or (isinstance(cell, str) and cell.strip().lower() in EMPTY_WORDS):
         return math.nan
+    if isinstance(cell, str):
+        cell = TRUTH_VALUES.get(cell.strip().lower(), cell)
     try:
         value = float(cell)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
