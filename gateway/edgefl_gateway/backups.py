@@ -35,7 +35,8 @@ def back_up(store: GatewayStore, path: Path) -> int:
         raise EdgeflError(f"{path.parent}: no such folder.")
     with (
         locked(store.folder, "backup"),
-        tempfile.TemporaryDirectory(prefix=".backup-", dir=store.folder) as staging,
+        # Beside the backup, as the gateway's own disk may be full.
+        tempfile.TemporaryDirectory(prefix=".backup-", dir=path.absolute().parent) as staging,
     ):
         folder, done = _freeze(store, Path(staging))
         with (
@@ -126,7 +127,7 @@ def _freeze(store: GatewayStore, staging: Path) -> tuple[Path, int]:
             names, job, done = copy.tensor_names(), copy.job_folder(), copy.progress().version.round
         try:
             for name in names:
-                (folder / TENSORS / name).hardlink_to(store.folder / TENSORS / name)
+                shutil.copyfile(store.folder / TENSORS / name, folder / TENSORS / name)
         except FileNotFoundError:
             shutil.rmtree(folder)
             continue

@@ -50,6 +50,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
     devices, stalled = {}, router.endpoint.stalled(time.monotonic())
     for name, member in rules.roster.members.items():
         status, seen = member.status, router.presences.get(name) or Presence()
+        stall = "" if member.has_left else stalled.get(name, "")
         devices[name] = DeviceView(
             # A restarted gateway counts on those that it had, but has yet to hear from them.
             member.state if seen.last_seen or not member.present else "unknown",
@@ -63,7 +64,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             status.vitals.temperature_c,
             seen.cloned,
             member.outlier,
-            status.problem or stalled.get(name, "") or _release_problem(rules, member),
+            status.problem or stall or _release_problem(rules, member),
         )
     return LiveFleet(
         devices,
