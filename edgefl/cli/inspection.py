@@ -8,7 +8,6 @@ import msgspec
 import typer
 
 from edgefl.console import AsJson, Overrides
-from edgefl.job.file import load_job
 
 
 def inspect(
@@ -18,6 +17,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Say how a file would be read, and what becomes of each column. It trains nothing."""
+    from edgefl.job.file import load_job
     from edgefl_models.data import profile_data
     from edgefl_models.data.lines import shown
 

@@ -115,10 +115,7 @@ def test_power_cut_at_any_write_leaves_the_last_commit(broker_kind):
         found = cut_at_each_write(*recording)
         assert found["commits"] >= 4 and found["first_failures"] == []
     without_syncs = [call for call in calls if call.name != "fsync"]
-    saves = [at for at, call in enumerate(without_syncs) if "/tensors/" in f"/{call.paths[0]}"]
-    commits = [at for at, call in enumerate(without_syncs) if call.paths[0].endswith("-wal")]
-    first_round = without_syncs[: next(at for at in commits if at > saves[0]) + 40]
-    assert cut_at_each_write(disk, first_round, opening)["failures"]
+    assert cut_at_each_write(disk, without_syncs, opening)["failures"]
 
 
 @pytest.mark.slow
