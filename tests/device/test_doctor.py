@@ -44,7 +44,8 @@ def replace_module(tmp_path, monkeypatch):
 
 def test_healthy_device_passes_and_goes_on_running_undisturbed(finished_fleet):
     fleet = finished_fleet
-    wait_for(lambda: fleet.state_of("a") == "stopped")
+    # Another test's copy of the device may have said hello since it stopped.
+    wait_for(lambda: fleet.state_of("a") in ("stopped", "joining"))
     with fleet.start_device("a", trains=False) as running:
         wait_for(lambda: fleet.state_of("a") == "idle")
         said_before = len(running.log.read_text())
