@@ -16,6 +16,13 @@ FIRST_NUDGE_S = 3.0
 LAST_NUDGE_S = 600.0
 ANSWERS_A_SECOND = 100
 MAX_BACKLOG_S = 60
+# The activities with which a device says that it takes no more part.
+LEAVING = ("stopped", "needs-upgrade")
+
+
+def default_quorum(trainers: int, sample: int | None) -> int:
+    """Over half of the devices that train, or of a sample of them."""
+    return min(trainers, sample or trainers) // 2 + 1
 
 
 class Remembered(Struct, frozen=True):
@@ -64,7 +71,7 @@ class RosterEntry:
 
     @property
     def has_left(self) -> bool:
-        return self.status.activity in ("stopped", "needs-upgrade")
+        return self.status.activity in LEAVING
 
     @property
     def state(self) -> str:
@@ -133,10 +140,8 @@ class Roster:
         return self._available
 
     def majority(self, sample: int | None) -> int:
-        """Over half of the devices that are enrolled to train, or of a sample of them."""
-        self.available()
-        trainers = len(self.members) - len(self._serving_only)
-        return min(trainers, sample or trainers) // 2 + 1
+        self.available()  # takes in the member last heard
+        return default_quorum(len(self.members) - len(self._serving_only), sample)
 
     def _recount(self) -> None:
         self._serving_only = {name for name, member in self.members.items() if member.serves_only}

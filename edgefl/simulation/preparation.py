@@ -9,6 +9,7 @@ from msgspec import structs
 
 from edgefl.job import BASELINES, Job
 from edgefl.job.tables import RoundSettings
+from edgefl.rounds.roster import default_quorum
 from edgefl.simulation.byzantine import flip_labels
 from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.settings import SimulateSettings
@@ -132,7 +133,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         raise EdgeflError(
             f"simulate.faults.away leaves {staying} devices, and a round needs {needed}."
         )
-    majority = min(len(shares), job.round.sample or len(shares)) // 2 + 1
+    majority = default_quorum(len(shares), job.round.sample)
     if staying < majority and not (job.round.quorum or job.round.buffer):
         note(f"As half or more of the devices are away, round.quorum is {staying}.")
         job = structs.replace(job, round=structs.replace(job.round, quorum=staying))

@@ -22,7 +22,7 @@ from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Version
 from edgefl_gateway.evaluator import MAX_SCORED_EXAMPLES
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
-from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, Kept, ReleaseBook
+from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, TENSORS, GatewayStore
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
@@ -148,14 +148,11 @@ def keep_models(store: GatewayStore) -> Path | None:
 def _keep_releases(store: GatewayStore) -> tuple[EarlierRelease, ...]:
     """The release that the fleet serves and the one before it, for a rollback in a later job."""
     book, assignment = store.book(), store.assignment()
-    releases, own = book.releases, [book.previous] if book.previous else []
-    if releases.current:
-        own.append(Kept(releases.current, book.weights, releases.score, releases.standards))
     files = TensorFiles(store.job_folder() / TENSORS)
     can_come_back = store.role().serves_weights_alone and not store.strategy().personal
     (store.job_folder() / TENSORS).mkdir(exist_ok=True)
     earlier = list(book.earlier)
-    for kept in own:
+    for kept in filter(None, (book.previous, book.current)):
         weights = files.save(store.tensors.load(kept.weights)) if can_come_back else ""
         earlier.append(EarlierRelease(assignment, replace(kept, weights=weights)))
     return tuple(earlier[-2:])
@@ -187,9 +184,10 @@ def set_paused(store: GatewayStore, paused: bool) -> None:
 
 def extend(store: GatewayStore, more: int) -> int:
     with interrupting(store.folder), store.database.transaction():
-        job, progress = store.assignment().job, store.progress()
+        assignment, progress = store.assignment(), store.progress()
+        job = assignment.job
         store.role().check_more_rounds()
-        check_room_for_rounds(store.assignment(), progress)
+        check_room_for_rounds(assignment, progress)
         rounds = max(job.rounds, progress.version.round) + more
         store.save_job(replace(job, rounds=rounds))
         store.record("extension", rounds=rounds)

@@ -122,6 +122,14 @@ class ReleaseBook(Struct, frozen=True):
     notes: tuple[ReleaseNote, ...] = ()
     earlier: tuple[EarlierRelease, ...] = ()
 
+    @property
+    def current(self) -> Kept | None:
+        """The current release, in the form in which it is kept once another replaces it."""
+        releases = self.releases
+        if not releases.current:
+            return None
+        return Kept(releases.current, self.weights, releases.score, releases.standards)
+
 
 class RoundRecord(Struct):
     """One round's figures.

@@ -9,7 +9,7 @@ from edgefl.rounds.gateway_state import SaveReleases
 from edgefl.rounds.rollout import Sign
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
-from edgefl_gateway.records import Kept, ReleaseNote
+from edgefl_gateway.records import ReleaseNote
 from edgefl_gateway.store import GatewayStore
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,7 @@ def save_releases(store: GatewayStore, save: SaveReleases) -> None:
     before, notes = book.releases, noted(book.notes, note)
     if save.event == "current":
         notes = noted(book.notes, note, current="previous", previous="replaced")
-        previous = (
-            Kept(before.current, book.weights, before.score, before.standards)
-            if before.current
-            else None
-        )
+        previous = book.current
         weights = store.tensors.save(save.weights) if save.weights else store.checkpoint().weights
         earlier = () if previous else book.earlier
         book = replace(book, weights=weights, previous=previous, earlier=earlier)

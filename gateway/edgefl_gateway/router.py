@@ -6,6 +6,7 @@ import time
 from msgspec.structs import astuple
 
 from edgefl.rounds.coordinator import Coordinator
+from edgefl.rounds.roster import LEAVING
 from edgefl.transport.endpoint import Endpoint
 from edgefl.transport.events import Events
 from edgefl.transport.link import Link, Packet, Route
@@ -84,7 +85,7 @@ class Router:
 
     def _remember(self, device: str, status: Status | None) -> None:
         """So that a restarted gateway neither counts a stopped device in, nor waits for it."""
-        if status and status.activity in ("stopped", "needs-upgrade"):
+        if status and status.activity in LEAVING:
             seen, known = self.presences[device], self._departed.get(device)
             if not (known and known.status and known.status.activity == status.activity):
                 self._departed[device] = Departure(status, seen.last_seen, seen.runtime)

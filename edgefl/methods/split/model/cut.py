@@ -1,10 +1,8 @@
 """Where a model is cut, and which side holds each tensor. Importing this needs no torch."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,7 +10,7 @@ from edgefl_models.architectures import code_file
 from edgefl_models.architectures.pretrained.layout import read_layout
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
-from edgefl_models.spec import LAYOUT_FILE, SIDE_FILE, ModelSpec, Parameter
+from edgefl_models.spec import LAYOUT_FILE, ModelSpec, Parameter
 from edgefl_models.tasks import TASKS
 from edgefl_models.weights_file import lay_out
 
@@ -47,16 +45,6 @@ class SideRecord(Struct, frozen=True):
     format: Literal[1]
     side: Side
     cut: Cut
-
-
-def cut_of(folder: Path) -> Cut | None:
-    """None for the package or the bundle of a whole model."""
-    if not (path := folder / SIDE_FILE).exists():
-        return None
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=SideRecord).cut
-    except msgspec.DecodeError as error:
-        raise EdgeflError(f"{path} is damaged or too new ({error}). Upgrade edgefl.") from error
 
 
 def graph_file(part: Part) -> str:
