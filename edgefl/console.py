@@ -1,5 +1,6 @@
 """What commands share. Results go to standard output; progress and logs go to standard error."""
 
+import getpass
 import json
 import logging
 import os
@@ -15,9 +16,12 @@ import msgspec
 import typer
 
 from edgefl.arguments import Range, StrPath, as_path
+from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
     from edgefl.wire.invitation import Invitation
+
+MAX_SECRET_BYTES = 4096
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UntilDone = Annotated[
@@ -120,6 +124,34 @@ def print_predictions(predictions: Iterable[Mapping[str, Any]], as_json: bool) -
         print("" if answer["prediction"] is None else one_line(str(answer["prediction"])))
         for warning in answer.get("warnings", ()):
             print_warning(f"answer {number}: {warning}")
+
+
+def read_secret(file: StrPath) -> str:
+    """The one line of a file, or of standard input for -. Others can see a command line."""
+    if str(file) == "-":
+        content = sys.stdin.buffer.read(MAX_SECRET_BYTES + 1)
+    else:
+        with as_path(file).open("rb") as opened:
+            content = opened.read(MAX_SECRET_BYTES + 1)
+    secret = content.decode("utf-8-sig", errors="surrogateescape").strip("\r\n")
+    if len(content) > MAX_SECRET_BYTES or not secret.strip() or not secret.isprintable():
+        raise EdgeflError(f"{file} must hold one line of text, of up to {MAX_SECRET_BYTES} bytes.")
+    return secret
+
+
+def given_passphrase(file: Path | None, *, confirm: bool) -> str:
+    """From its file, or else asked for at the terminal."""
+    if file:
+        return read_secret(file)
+    if not sys.stdin.isatty():
+        raise EdgeflError(
+            "A backup is encrypted, and there is no terminal at which to ask for its passphrase. "
+            "Add --passphrase-file FILE."
+        )
+    passphrase = getpass.getpass("The backup's passphrase: ")
+    if confirm and getpass.getpass("Once more: ") != passphrase:
+        raise EdgeflError("The two passphrases differ. Nothing was written.")
+    return passphrase
 
 
 def given_invitation(argument: StrPath) -> "Invitation":

@@ -4,6 +4,7 @@ It is the standard library's, with a deadline for each request and a limit on co
 and cheroot restart their timeouts with every byte, so a slow client can keep a connection for ever.
 """
 
+import hmac
 import io
 import ipaddress
 import json
@@ -61,6 +62,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_secret(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.strip().encode(), secret.encode())
 
 
 class _BoundedReader(io.RawIOBase):
@@ -125,9 +130,10 @@ class Handler(BaseHTTPRequestHandler):
         found = _HOST_HEADER.fullmatch(self.headers.get("Host", "localhost").strip())
         return (found["ipv6"] or found["name"]).lower() if found else ""
 
-    def names_loopback(self) -> bool:
-        """False for a web page that has pointed a name of its own at this machine."""
-        return is_loopback(self.requested_host())
+    def bears(self, token: str) -> bool:
+        """Whether the request has the header `Authorization: Bearer TOKEN`."""
+        scheme, _, given = self.headers.get("Authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and is_secret(given, token)
 
     def read_body(self, length: int) -> bytes:
         """`length` is the Content-Length, which the caller has checked against its limit."""

@@ -18,6 +18,7 @@ from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 
 LABELS = ("north", "east", "south")
+PASSPHRASE = "nine tall herons wade"
 
 TINY_JOB = """
 rounds = 3
@@ -50,6 +51,11 @@ def write_rows(path, count, seed):
         lines.append(f"{x:.3f},{y:.3f},{label}")
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+def passphrase_option(folder):
+    (file := folder / "passphrase").write_text(f"{PASSPHRASE}\n")
+    return f"--passphrase-file={file}"
 
 
 def run(*arguments, **options):

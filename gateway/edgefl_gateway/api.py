@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -190,6 +191,7 @@ class Gateway:
         http: str | None = None,
         stop: threading.Event | None = None,
         on_record: Callable[[dict[str, Any]], object] = lambda record: None,
+        on_dashboard: Callable[[str], object] = lambda link: None,
     ) -> dict[str, Any]:
         """Runs the job's rounds, from where they stopped.
 
@@ -202,6 +204,7 @@ class Gateway:
             on_record: Gets a round's record, as in the status's `history`, whenever it changes:
                 as the round closes, as the next opens and as its score comes. Round 0 is the
                 set-up. The gateway waits for it, so it must be quick.
+            on_dashboard: Gets the link that opens the dashboard. It holds the token.
         """
         from edgefl_gateway.service import run_gateway
         from edgefl_gateway.store import DASHBOARD_TOKEN
@@ -217,6 +220,7 @@ class Gateway:
                 dashboard = serve_dashboard(http, lambda: status_of(self.folder), token)
                 url, token_file = stack.enter_context(dashboard), self.folder / DASHBOARD_TOKEN
                 log.info("the dashboard is at %s; its token is in %s", url, token_file)
+                on_dashboard(f"{url}?token={quote(token, safe='')}")
 
             def announce(record: msgspec.Struct) -> None:
                 on_record(msgspec.to_builtins(record))
@@ -322,16 +326,26 @@ class Gateway:
         with self._opened() as store, interrupting(self.folder):
             rotate_keys(store)
 
-    def backup(self, file: StrPath) -> int:
-        """Writes the gateway's state, keys included, to one file. Returns the round it holds."""
+    def backup(self, file: StrPath, *, passphrase: str) -> int:
+        """Writes the gateway's state, keys included, to one file. Returns the round it holds.
+
+        Args:
+            file: The file to write. It replaces only an earlier backup of this fleet.
+            passphrase: Encrypts the file. It has 12 characters or more.
+        """
         from edgefl_gateway.backups import back_up
 
         with self._opened() as store:
-            return back_up(store, as_path(file))
+            return back_up(store, as_path(file), passphrase)
 
     @explained()
     def restore(
-        self, file: StrPath, *, broker: str | None = None, last_round: int | None = None
+        self,
+        file: StrPath,
+        *,
+        passphrase: str | None = None,
+        broker: str | None = None,
+        last_round: int | None = None,
     ) -> Restored:
         """Makes the gateway's folder from a backup.
 
@@ -340,13 +354,14 @@ class Gateway:
 
         Args:
             file: What `backup` wrote.
+            passphrase: The one given to `backup`.
             broker: The broker's URL, if it has changed.
             last_round: Needed with device-level privacy: the lost gateway's last round.
         """
         from edgefl_gateway.backups import restore
 
         check_ranges(RANGES, last_round=last_round)
-        return Restored(*restore(as_path(file), self.folder, broker, last_round))
+        return Restored(*restore(as_path(file), self.folder, passphrase, broker, last_round))
 
     def log(self, *, since: str | None = None) -> Iterator[dict[str, Any]]:
         """Yields the audit log's entries, oldest first, and checks their chain as it goes.

@@ -1,11 +1,12 @@
 """A gateway's folder as one file, made while it runs."""
 
+import os
 import secrets
 import shutil
 import tempfile
 import zipfile
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from edgefl.storage.database import Damaged
 from edgefl.storage.exporting import is_vacant
 from edgefl.storage.lock import locked
 from edgefl.transport.address import parse_address
+from edgefl_gateway import backup_file
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
@@ -23,33 +25,33 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_file, new_folder
 
 ATTEMPTS = 50
+STAGING = ".backup-"
 
 
-def back_up(store: GatewayStore, path: Path) -> int:
+def back_up(store: GatewayStore, path: Path, passphrase: str) -> int:
     """Returns the round that the backup holds."""
+    fleet = store.setup().fleet
     if path.exists() and not _is_backup(path):
         raise EdgeflError(f"{path} exists and is not a gateway's backup. Name a new file.")
-    if path.exists() and (other := _fleet_in(path)) != store.setup().fleet:
+    if path.exists() and (other := backup_file.fleet_of(path) or _fleet_in(path)) != fleet:
         raise EdgeflError(f"{path} is a backup of {other}, another fleet. Name a new file.")
     if not path.absolute().parent.is_dir():
         raise EdgeflError(f"{path.parent}: no such folder.")
     with (
         locked(store.folder, "backup"),
-        # Beside the backup, as the gateway's own disk may be full.
-        tempfile.TemporaryDirectory(prefix=".backup-", dir=path.absolute().parent) as staging,
+        new_file(path, 0o600) as file,
+        backup_file.encrypting(file, fleet, passphrase) as stream,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+        tempfile.TemporaryDirectory(prefix=STAGING, dir=_staging_place(store, path)) as staging,
     ):
         folder, done = _freeze(store, Path(staging))
-        with (
-            new_file(path, 0o600) as file,
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
-        ):
-            for entry in sorted(folder.rglob("*")):
-                archive.write(entry, entry.relative_to(folder))
+        for entry in sorted(folder.rglob("*")):
+            archive.write(entry, entry.relative_to(folder))
     return done
 
 
 def restore(
-    path: Path, folder: Path, broker: str | None, last_round: int | None = None
+    path: Path, folder: Path, passphrase: str | None, broker: str | None, last_round: int | None
 ) -> tuple[int, str]:
     """Returns the round that the fleet goes on from, and what became of the privacy budget."""
     if not _is_backup(path):
@@ -58,10 +60,7 @@ def restore(
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the gateway.")
     with new_folder(folder) as building:
         building.chmod(0o700)
-        try:
-            shutil.unpack_archive(path, building, "zip")
-        except (zipfile.BadZipFile, zlib.error) as error:
-            raise EdgeflError(f"{path} is damaged: {error}.") from error
+        _unpack(path, passphrase, building)
         (building / DATABASE).chmod(0o600)
         _check(building, path)
         store = GatewayStore(building)
@@ -81,7 +80,35 @@ def restore(
     return done, budget
 
 
+def _staging_place(store: GatewayStore, backup: Path) -> Path:
+    """The copy that is checked holds the keys, so it leaves the gateway's disk only if it must."""
+    for left_by_a_crash in store.folder.glob(f"{STAGING}*"):
+        shutil.rmtree(left_by_a_crash, ignore_errors=True)
+    held = 0
+    for part in (f"{DATABASE}*", f"{TENSORS}/*", f"{store.job_folder().name}/**/*"):
+        for file in store.folder.glob(part):
+            with suppress(FileNotFoundError):
+                held += file.stat().st_size
+    has_room = os.access(store.folder, os.W_OK) and shutil.disk_usage(store.folder).free > 2 * held
+    return store.folder if has_room else backup.absolute().parent
+
+
+def _unpack(path: Path, passphrase: str | None, folder: Path) -> None:
+    with tempfile.TemporaryFile(dir=folder) as decrypted:
+        if encrypted := backup_file.fleet_of(path) is not None:
+            if passphrase is None:
+                raise EdgeflError(f"{path} is encrypted. Give its passphrase.")
+            backup_file.decrypt(path, passphrase, decrypted)
+        try:
+            with zipfile.ZipFile(decrypted if encrypted else path) as archive:
+                archive.extractall(folder)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise EdgeflError(f"{path} is damaged: {error}.") from error
+
+
 def _is_backup(path: Path) -> bool:
+    if backup_file.fleet_of(path) is not None:
+        return True
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -89,6 +116,7 @@ def _is_backup(path: Path) -> bool:
 
 
 def _fleet_in(backup: Path) -> str:
+    """Of a backup in the first format, which is not encrypted."""
     with tempfile.TemporaryDirectory(prefix="edgefl-") as folder:
         try:
             with zipfile.ZipFile(backup) as archive:

@@ -18,6 +18,7 @@ from edgefl.console import (
     NewParcel,
     Overrides,
     UntilDone,
+    given_passphrase,
     log_to_stderr,
     print_json,
     print_status,
@@ -35,6 +36,10 @@ offline = app.command(rich_help_panel="Without a network")
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The gateway's folder.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The device.")]
 BackupFile = Annotated[Path, typer.Argument(metavar="FILE", help="The backup.")]
+PassphraseFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Holds the backup's passphrase. Without it, you are asked."),
+]
 Sample = Annotated[
     Path | None, typer.Option(help="Your own data, for labels, vocabulary and scaling.")
 ]
@@ -140,7 +145,13 @@ def run(
     """Run the job's rounds, from where they stopped."""
     stop, on_record = stop_on_signals(), print_json if events else lambda record: None
     log_to_stderr(as_json=log_json)
-    found = Gateway(folder).run(until_done=until_done, http=http, stop=stop, on_record=on_record)
+    found = Gateway(folder).run(
+        until_done=until_done,
+        http=http,
+        stop=stop,
+        on_record=on_record,
+        on_dashboard=lambda link: print(f"Dashboard: {link}", flush=True),
+    )
     if not events:
         print(found["outcome"])
 
@@ -242,16 +253,18 @@ def rotate(folder: Folder) -> None:
 
 
 @upkeep
-def backup(folder: Folder, file: BackupFile) -> None:
-    """Write the gateway's state, keys included, to one file. It may be running."""
-    number = Gateway(folder).backup(file)
-    print(f"Backed up round {number} to {file}. It holds the fleet's keys.")
+def backup(folder: Folder, file: BackupFile, passphrase_file: PassphraseFile = None) -> None:
+    """Write the gateway's state, keys included, to one encrypted file. It may be running."""
+    passphrase = given_passphrase(passphrase_file, confirm=True)
+    number = Gateway(folder).backup(file, passphrase=passphrase)
+    print(f"Backed up round {number} to {file}. Keep its passphrase in another place.")
 
 
 @upkeep
 def restore(
     folder: Folder,
     file: BackupFile,
+    passphrase_file: PassphraseFile = None,
     broker: Annotated[
         str | None, typer.Option(metavar="URL", help="The broker's address, if it has changed.")
     ] = None,
@@ -261,7 +274,12 @@ def restore(
     ] = None,
 ) -> None:
     """Make a gateway's folder from a backup."""
-    restored = Gateway(folder).restore(file, broker=broker, last_round=last_round)
+    from edgefl_gateway.backup_file import fleet_of
+
+    passphrase = given_passphrase(passphrase_file, confirm=False) if fleet_of(file) else None
+    restored = Gateway(folder).restore(
+        file, passphrase=passphrase, broker=broker, last_round=last_round
+    )
     print(
         f"Restored round {restored.round} to {folder}.\n"
         "The backup knows nothing of what came after it: repeat any later revocation before you "

@@ -13,7 +13,7 @@ import pytest
 from typer.main import get_command
 
 import edgefl
-from deployment import TINY_JOB, wait_for
+from deployment import PASSPHRASE, TINY_JOB, wait_for
 from edgefl.cli import app
 from edgefl.harness.brokers import free_port, is_listening
 
@@ -55,7 +55,8 @@ def test_a_gateway_is_steered_without_printing_and_leaves_nothing_open(tmp_path,
     assert gateway.new_job(JOB, sample=rows_file, settings={"rounds": 7}).number == 2
     assert [entry["event"] for entry in gateway.log(since=last["hash"])] == ["job"]
     copy = edgefl.Gateway(tmp_path / "copy")
-    assert gateway.backup(tmp_path / "backup") == copy.restore(tmp_path / "backup").round == 0
+    assert gateway.backup(tmp_path / "backup", passphrase=PASSPHRASE) == 0
+    assert copy.restore(tmp_path / "backup", passphrase=PASSPHRASE).round == 0
     status = copy.status()
     assert (status["rounds"], status["paused"]) == (7, False)
     assert status["devices"][0]["state"] == "revoked"

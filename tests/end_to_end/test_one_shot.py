@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from deployment import LABELS, TINY_JOB, finish, in_process, wait_for, write_rows
+from deployment import LABELS, TINY_JOB, finish, in_process, passphrase_option, wait_for, write_rows
 from edgefl.harness.brokers import free_port
 from edgefl_models.errors import EdgeflError
 
@@ -142,10 +142,10 @@ def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_pa
 
     training = "--data", "east.csv", "--threads", 1
     assert "sends no upload" in there_and_back(gateway)
-    in_process("gateway", "backup", gateway, "backup.zip")
+    in_process("gateway", "backup", gateway, "backup.zip", passphrase_option(tmp_path))
     assert "Took the expert" in there_and_back(gateway, *training)
     assert "in already" in there_and_back(gateway)
-    in_process("gateway", "restore", "restored", "backup.zip")
+    in_process("gateway", "restore", "restored", "backup.zip", passphrase_option(tmp_path))
     assert "Took the expert" in there_and_back("restored")
     again = "--job", "job.toml", "--sample", "sample.csv", "--set", "method=one-shot"
     in_process("gateway", "new-job", "restored", *again)

@@ -4,7 +4,7 @@ import urllib.request
 
 import pytest
 
-from deployment import TINY_JOB, fail, finish, succeed, wait_for, write_rows
+from deployment import TINY_JOB, fail, finish, passphrase_option, succeed, wait_for, write_rows
 from edgefl.harness.brokers import free_port
 
 
@@ -125,18 +125,19 @@ def test_a_fleet_goes_on_from_a_backup_made_while_it_ran(deployment, tmp_path):
     gateway, _ = start(deployment, "rounds=100000", "round.release_every=2")
     open_token = deployment.invite("spare")
     wait_for(lambda: deployment.status()["round"] > 2)
-    command(deployment, "backup", tmp_path / "backup.zip")
+    backup = tmp_path / "fleet.backup", passphrase_option(tmp_path)
+    command(deployment, "backup", *backup)
     command(deployment, "rotate")
     reached = deployment.status()["round"]
     wait_for(lambda: (deployment.status("a")["release_round"] or 0) > reached + 4)
     gateway.kill()
     for tensors in (deployment.gateway / "tensors").iterdir():
         tensors.write_bytes(b"worn out")
-    assert "is damaged" in fail("gateway", "backup", deployment.gateway, tmp_path / "backup.zip")
+    assert "is damaged" in fail("gateway", "backup", deployment.gateway, *backup)
     shutil.rmtree(deployment.gateway)
 
     assert "not a whole file" in fail("gateway", "restore", deployment.gateway, deployment.sample)
-    assert "later revocation" in command(deployment, "restore", tmp_path / "backup.zip")
+    assert "later revocation" in command(deployment, "restore", *backup)
     command(deployment, "pause")
     deployment.start_gateway()
     restored = deployment.status()
@@ -197,8 +198,12 @@ def test_two_copies_of_a_device_show_on_the_dashboard_and_in_json_logs(deploymen
     deployment.start_device("a", trains=False)
     wait_for(lambda: deployment.state_of("a") == "idle")
 
+    token = (deployment.gateway / "dashboard.token").read_text().strip()
+
     def get(path):
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as reply:
+        bearer = {"Authorization": f"Bearer {token}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=bearer)
+        with urllib.request.urlopen(request) as reply:
             return reply.read().decode()
 
     assert not json.loads(get("/status.json"))["devices"][0]["cloned"]
@@ -208,5 +213,8 @@ def test_two_copies_of_a_device_show_on_the_dashboard_and_in_json_logs(deploymen
         "edgefl_broker_connected 1" in get("/metrics") and get("/healthz") and "<html" in get("/")
     )
     gateway.process.terminate()
-    lines = [json.loads(line) for line in finish(gateway).splitlines()[:-1]]
+    *said, _ = finish(gateway).splitlines()
+    said.remove(f"Dashboard: http://127.0.0.1:{port}/?token={token}")
+    assert token not in "".join(said)
+    lines = [json.loads(line) for line in said]
     assert any(line["level"] == "warning" and "two live" in line["message"] for line in lines)

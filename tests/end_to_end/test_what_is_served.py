@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import edgefl
-from deployment import TINY_JOB, wait_for, write_rows
+from deployment import PASSPHRASE, TINY_JOB, wait_for, write_rows
 
 
 def test_a_useless_job_is_refused_however_often_it_is_tried_and_nothing_is_lost(
@@ -52,11 +52,11 @@ def test_a_backup_never_replaces_another_fleets(tmp_path, rows_file):
     first, second = (edgefl.Gateway(tmp_path / name) for name in ("first", "second"))
     for gateway in (first, second):
         gateway.init(job=tmp_path / "job.toml", broker="mqtt://127.0.0.1:1", sample=rows_file)
-    first.backup(tmp_path / "fleet.zip")
-    first.backup(tmp_path / "fleet.zip")
+    first.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
+    first.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     kept = (tmp_path / "fleet.zip").read_bytes()
     with pytest.raises(edgefl.EdgeflError, match=f"{first.status()['fleet']}, another fleet"):
-        second.backup(tmp_path / "fleet.zip")
+        second.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     assert (tmp_path / "fleet.zip").read_bytes() == kept
 
 
@@ -139,9 +139,9 @@ def test_a_plain_copy_that_is_put_back_names_the_remedy_which_works(deployment, 
     running = deployment.start_gateway()
     wait_for(lambda: "edgefl gateway restore" in gateway.status()["devices"][0]["problem"])
     running.stop()
-    gateway.backup(tmp_path / "fleet.zip")
+    gateway.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     shutil.rmtree(deployment.gateway)
-    gateway.restore(tmp_path / "fleet.zip")
+    gateway.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     deployment.start_gateway()
     wait_for(lambda: gateway.status()["done"])
     assert gateway.status()["devices"][0]["problem"] == ""
@@ -154,9 +154,9 @@ def test_a_restore_never_spends_the_fleets_epsilon_again(tmp_path, rows_file):
     lost.init(
         job=tmp_path / "job.toml", broker="mqtt://127.0.0.1:1", sample=rows_file, settings=noised
     )
-    lost.backup(tmp_path / "fleet.zip")
+    lost.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     with pytest.raises(edgefl.EdgeflError, match="Restore with --last-round N"):
-        restored.restore(tmp_path / "fleet.zip")
+        restored.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
     assert not (tmp_path / "restored").exists()
-    restored.restore(tmp_path / "fleet.zip", last_round=2)
+    restored.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE, last_round=2)
     assert 5 < restored.status()["epsilon"] < 8

@@ -5,7 +5,7 @@ import pytest
 from selenium.webdriver.common.by import By
 
 from deployment import wait_for
-from edgefl_gateway.dashboard import serve_dashboard, server
+from edgefl_gateway.dashboard import serve_dashboard
 from edgefl_models.errors import EdgeflError
 from sample_status import device, invited, new_fleet, record, release, status
 
@@ -33,7 +33,9 @@ class Page(ExitStack):
         self.serve()
         screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        self.browser.get(self.url + query)
+        self.browser.get(f"{self.url}?token={TOKEN}")
+        if query:
+            self.browser.get(self.url + query)
         self.wait_for("#link", "Live")
         # A blocked request, a script's error and a malformed chart are all logged.
         assert self.browser.get_log("browser") == []
@@ -204,9 +206,8 @@ def test_colours_follow_the_system(page):
     assert reds[0] < 50 and reds[1] > 200
 
 
-def test_token_is_given_once_and_leaves_the_address_bar(page, monkeypatch):
-    monkeypatch.setattr(server, "is_loopback", lambda host: False)
-    page.open(status(), query=f"?token={TOKEN}")
+def test_token_is_given_once_and_leaves_the_address_bar(page):
+    page.open(status())
     assert page.browser.current_url == page.url
     assert page.browser.execute_script("return document.cookie") == ""
     page.browser.delete_all_cookies()

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from edgefl_gateway.dashboard import serve_dashboard, server, status_cache
+from edgefl_gateway.dashboard import serve_dashboard, status_cache
 from edgefl_models.errors import EdgeflError
 from sample_status import new_fleet, status
 
@@ -25,9 +25,9 @@ def serve():
         url = stack.enter_context(serve_dashboard("127.0.0.1:0", read_status, token))
         assert token not in url
 
-        def get(path, headers=None, method="GET"):
+        def get(path, headers=BEARER, method="GET"):
             with closing(HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
-                connection.request(method, path, headers=headers or {})
+                connection.request(method, path, headers=headers)
                 response = connection.getresponse()
                 response.body = response.read()
                 return response
@@ -36,12 +36,6 @@ def serve():
 
     with ExitStack() as stack:
         yield serve
-
-
-@pytest.fixture
-def off_loopback(monkeypatch):
-    """The socket stays on loopback; only the dashboard's view of it changes."""
-    monkeypatch.setattr(server, "is_loopback", lambda host: False)
 
 
 def samples(get):
@@ -57,7 +51,7 @@ def test_json_is_the_status_and_is_compressed_on_request(serve):
     shown = status()
     get = serve(lambda: shown)
     assert json.loads(get("/status.json").body) == shown
-    packed = get("/status.json", {"Accept-Encoding": "gzip"}).body
+    packed = get("/status.json", BEARER | {"Accept-Encoding": "gzip"}).body
     assert json.loads(gzip.decompress(packed)) == shown
 
 
@@ -75,32 +69,18 @@ def test_charts_are_drawn_for_any_width_that_is_asked(serve):
         assert f' {drawn} 200"' in get(f"/overview.html?width={asked}").body.decode()
 
 
-@pytest.mark.parametrize("host", ["localhost:9000", "127.0.0.1", "[::1]:80"])
-def test_loopback_needs_no_token(serve, host):
-    assert serve()("/status.json", {"Host": host}).status == 200
-
-
-@pytest.mark.parametrize("host", ["other.example", "localhost.example", "127.0.0.1@x.example", ""])
-def test_loopback_under_another_name_needs_the_token(serve, host):
-    get = serve()
-    assert {get(path, {"Host": host}).status for path in PRIVATE} == {403}
-    assert get("/status.json", {"Host": host} | BEARER).status == 200
-
-
-def test_off_loopback_all_but_health_needs_the_token(serve, off_loopback):
+def test_all_but_health_needs_the_token_on_loopback_too(serve):
     get = serve()
     wrong = ["Bearer", "Bearer open", "Bearer sésame", f"Basic {TOKEN}"]
     for headers in [{}, {"Host": "localhost"}, *({"Authorization": text} for text in wrong)]:
         assert {get(path, headers).status for path in PRIVATE} == {401}
-    assert {get(f"/?token={text}").status for text in ("", "open", "%ff")} == {401}
-    assert get("/healthz").status == get("/metrics", BEARER).status == 200
+    assert {get(f"/?token={text}", {}).status for text in ("", "open", "%ff")} == {401}
+    assert get("/healthz", {}).status == get("/metrics", BEARER).status == 200
 
 
-def test_first_visit_trades_the_token_for_a_cookie_that_opens_this_gateway_only(
-    serve, off_loopback
-):
+def test_first_visit_trades_the_token_for_a_cookie_that_opens_this_gateway_only(serve):
     get, other = serve(), serve(token="another")
-    first = get(f"/?token={TOKEN}")
+    first = get(f"/?token={TOKEN}", {})
     cookie, *flags = first.headers["Set-Cookie"].split("; ")
     assert (first.status, first.headers["Location"]) == (303, "./")
     assert set(flags) == {"HttpOnly", "Max-Age=2592000", "SameSite=Lax"} and TOKEN not in cookie

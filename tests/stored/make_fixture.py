@@ -12,7 +12,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from deployment import Deployment, finish, succeed
+from deployment import Deployment, finish, passphrase_option, succeed
 from edgefl.harness.brokers import Broker
 
 PORT = 18830  # the folders keep their broker's address, so it cannot be a free port of the day
@@ -54,7 +54,9 @@ def pack(archive, folder):
         finish(fleet.start_device("pi", "--until-done"))
         finish(gateway)
         succeed("gateway", "export", fleet.gateway, folder / "bundle")
-        succeed("gateway", "backup", fleet.gateway, folder / "backup.zip")
+        succeed(
+            "gateway", "backup", fleet.gateway, folder / "backup.zip", passphrase_option(folder)
+        )
         seen = {
             "gateway": fleet.status(),
             "device": fleet.status("pi") | {"bundle": None},

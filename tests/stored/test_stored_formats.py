@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deployment import Deployment, finish, succeed
+from deployment import Deployment, finish, passphrase_option, succeed
 from edgefl.harness.brokers import LOOPBACK, Broker
 from stored.make_fixture import PORT
 
@@ -47,7 +47,13 @@ def check_opens_and_trains_on(archive, folder):
         for model in (("predict", folder / "bundle"), ("device", "predict", fleet.device("pi"))):
             said = succeed(*model, questions, "--json").splitlines()
             assert list(map(json.loads, said)) == answers(seen["answers"])
-        succeed("gateway", "restore", folder / "restored", folder / "backup.zip")
+        succeed(
+            "gateway",
+            "restore",
+            folder / "restored",
+            folder / "backup.zip",
+            passphrase_option(folder),
+        )
         restored = json.loads(succeed("gateway", "status", folder / "restored", "--json"))
         assert restored["weights_sha256"] == seen["gateway"]["weights_sha256"]
 

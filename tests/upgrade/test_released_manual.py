@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from deployment import in_process, write_rows
+from deployment import in_process, passphrase_option, write_rows
 from edgefl.cli import app
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
@@ -186,9 +186,11 @@ def test_parcels_and_backups_still_go_as_described(manual, workspace, broker):
         answers = edgefl(*(word.replace("pi.token", "tokens/pi.token") for word in line))
     assert len(answers.splitlines()) >= 120
 
+    step = passphrase_option(workspace)
+    assert "--passphrase-file" in CHANGELOG.read_text()
     for line in manual.commands("operations.md"):
         if line[1] in ("backup", "restore"):
-            edgefl(*("fleet" if word == "DIR" else word for word in line))
+            edgefl(*("fleet" if word == "DIR" else word for word in line), step)
     assert json.loads(edgefl("gateway", "status", "NEW_DIR", "--json"))["release"] == 1
 
 

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from edgefl.http_server import Handler, is_loopback, parse_listen, serve_http
+from edgefl.http_server import Handler, is_secret, parse_listen, serve_http
 from edgefl_gateway.dashboard import metrics
 from edgefl_gateway.dashboard.overview import render_overview
 from edgefl_gateway.dashboard.status_cache import StatusCache
@@ -40,8 +40,8 @@ _HEADERS = {
 }
 _COOKIE_RULES: dict[str, Any] = {"max-age": 30 * 24 * 3600, "httponly": True, "samesite": "Lax"}
 _HOW_TO_ENTER = (
-    "Open /?token=TOKEN, or send the header `Authorization: Bearer TOKEN`. "
-    "The token is in dashboard.token in the gateway's folder."
+    "The dashboard needs its token. Open /?token=TOKEN, or send the header "
+    "`Authorization: Bearer TOKEN`. The token is in dashboard.token in the gateway's folder."
 )
 
 
@@ -51,11 +51,6 @@ class _Site(NamedTuple):
     status: StatusCache
     pages: dict[str, tuple[bytes, str]]
     token: str
-    on_loopback: bool
-
-
-def _same(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.encode(), secret.encode())
 
 
 def _chart_width(asked: str) -> int:
@@ -73,10 +68,10 @@ class _Dashboard(Handler):
         asked = dict(parse_qsl(query))
         if path == "/healthz":
             self._health()
-        elif path == "/" and _same(asked.get("token", "").strip(), self._site.token):
+        elif path == "/" and is_secret(asked.get("token", ""), self._site.token):
             self._admit()
         elif not self._may_read():
-            self._refuse()
+            self._say(HTTPStatus.UNAUTHORIZED, _HOW_TO_ENTER, {"WWW-Authenticate": "Bearer"})
         elif path in self._site.pages:
             self._send(*self._site.pages[path])
         elif path in _VIEWS:
@@ -108,22 +103,11 @@ class _Dashboard(Handler):
         self._say(HTTPStatus.SEE_OTHER, "Go to /.", headers)
 
     def _may_read(self) -> bool:
-        if self._site.on_loopback and self.names_loopback():
-            return True
-        scheme, _, bearer = self.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _same(bearer.strip(), self._site.token):
+        if self.bears(self._site.token):
             return True
         # Not read by SimpleCookie, which drops every cookie if another program's is malformed.
         ours = self._cookie().OutputString(attrs=())
-        return any(_same(one.strip(), ours) for one in self.headers.get("Cookie", "").split(";"))
-
-    def _refuse(self) -> None:
-        if self._site.on_loopback:
-            words = f"Under any name but localhost the dashboard needs its token. {_HOW_TO_ENTER}"
-            self._say(HTTPStatus.FORBIDDEN, words)
-        else:
-            words = f"The dashboard needs its token. {_HOW_TO_ENTER}"
-            self._say(HTTPStatus.UNAUTHORIZED, words, {"WWW-Authenticate": "Bearer"})
+        return any(is_secret(one, ours) for one in self.headers.get("Cookie", "").split(";"))
 
     def _health(self) -> None:
         """Anyone may ask, so the words are fixed: an error's own would name hosts and files."""
@@ -173,6 +157,6 @@ def serve_dashboard(
             "The dashboard's token is empty. Delete dashboard.token in the gateway's folder "
             "to get a new one."
         )
-    site = _Site(StatusCache(read_status), _pages(), token, is_loopback(address.host))
+    site = _Site(StatusCache(read_status), _pages(), token)
     with serve_http(address, partial(_Dashboard, site)) as bound:
         yield f"http://{bound}/"
