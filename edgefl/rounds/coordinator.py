@@ -133,7 +133,7 @@ class Coordinator:
         """Whether it has yet to take its release, or to hear that the job has ended."""
         status = self.roster.members[device].status
         ended = self.version.round if self.finished else 0
-        return status.release < self.rollout.offer_to(device)[0] or status.ended != ended
+        return self.rollout.has_news_for(device, status) or status.ended != ended
 
     def on_message(self, device: str, message: Message, now: float) -> Actions:
         member = self.roster.hear(device, now)
@@ -394,4 +394,6 @@ class Coordinator:
             self.ending,
             self.round.request_to(device, nudging=ask) if self.round else b"",
             self.roster.backlog_s(),
+            self.rollout.carried_over_for(member.status),
+            self.rollout.withdrawn_from(member.status),
         )

@@ -23,6 +23,7 @@ class Follower:
 
     def want(self) -> Want | None:
         version = self._state.version
+        self._forget_overtaken_offer()
         if self._wanted:
             target = self._wanted[0].version.round
             return Want(version if version.round < target and not self.diverged else None, target)
@@ -51,6 +52,7 @@ class Follower:
             release = read_release(signed)
             if release.number > (self._wanted[0].number if self._wanted else self._handed_over):
                 self._wanted = release, signed, on_trial
+        self._forget_overtaken_offer()
         if self._wanted and self._wanted[0].version in self._state.bundled:
             return [self._hand_over(None)]
         return [] if self.diverged else self._install(self._state.version, self._state.weights)
@@ -87,7 +89,13 @@ class Follower:
             actions.append(SaveSnapshot(version, weights))
         return actions + self._install(version, weights)
 
+    def _forget_overtaken_offer(self) -> None:
+        """An earlier job's release can take its place, and comes by another way."""
+        if self._wanted and self._wanted[0].number <= self._state.release.number:
+            self._wanted = None
+
     def _install(self, version: Version, weights: Weights) -> list[DeviceAction]:
+        self._forget_overtaken_offer()
         if self._wanted is None or self._wanted[0].version != version:
             return []
         if weights_sha256(weights) != version.sha256:

@@ -9,7 +9,7 @@ from edgefl.rounds.open_round import Counted
 from edgefl.rounds.roster import Remembered
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import Message, Step, Version
+from edgefl.wire.messages import CarriedOver, Message, Step, Version
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
@@ -23,6 +23,8 @@ class KeptUpload(Struct, frozen=True):
     added_in: int = 0  # the round that last used it
     suspect: bool = False  # a model with it and other new ones was refused
     left_out: bool = False
+    revision: int = 0  # how often its device had trained anew
+    corrected: bool = False  # the model still has its device's earlier upload
 
 
 class JobProgress(Struct, frozen=True):
@@ -90,6 +92,7 @@ class Releases(Struct, frozen=True):
     standards: tuple[Score, ...] = ()  # the validation scores that the next model must match
     trial_standards: tuple[Score, ...] = ()
     withdrawn: tuple[int, ...] = ()  # the latest numbers that no device should serve, of any job
+    carried_over: CarriedOver | None = None
 
 
 class Candidate(NamedTuple):

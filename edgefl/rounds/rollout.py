@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from edgefl.job import Job
 from edgefl.rounds.gate import objection, standards_after
 from edgefl.rounds.gateway_state import Candidate, Evaluate, GatewayAction, Releases, SaveReleases
-from edgefl.rounds.roster import Roster
+from edgefl.rounds.roster import LEAVING, Roster
 from edgefl.seeds import derive_seed
 from edgefl.wire.keys import Signed
-from edgefl.wire.messages import Release, Status, Version, read_release
+from edgefl.wire.messages import CarriedOver, Release, Status, Version, read_release
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
 
@@ -30,9 +30,31 @@ def reissued(releases: Releases, earlier: Release, sign: Sign) -> Releases:
     )
 
 
-def withdrawing(releases: Releases, *withdrawn: Signed | None) -> Releases:
-    numbers = (read_release(signed).number for signed in withdrawn if signed)
-    return replace(releases, withdrawn=(*releases.withdrawn, *numbers)[-WITHDRAWALS_KEPT:])
+def withdrawing(releases: Releases, *numbers: int) -> Releases:
+    withdrawn = sorted({*releases.withdrawn, *numbers})
+    return replace(releases, withdrawn=tuple(withdrawn[-WITHDRAWALS_KEPT:]))
+
+
+def carrying_over(releases: Releases, carried: CarriedOver) -> Releases:
+    """Offers it under a new number, so that a device which has a later one goes back."""
+    number = releases.last_number + 1
+    carried = replace(carried, release=replace(carried.release, number=number))
+    return replace(releases, last_number=number, current=None, carried_over=carried)
+
+
+def rolled_back(releases: Releases, earlier: Release, sign: Sign) -> Releases:
+    """Withdraws every later number, as a refused trial gives one model several."""
+    later = range(earlier.number + 1, releases.last_number + 1)[-WITHDRAWALS_KEPT:]
+    return replace(reissued(withdrawing(releases, *later), earlier, sign), trial=None)
+
+
+def for_next_job(releases: Releases, carried: CarriedOver | None) -> Releases:
+    """Numbers go on rising. A release on trial is withdrawn, as nothing will now pass it."""
+    following = Releases(releases.last_number, withdrawn=releases.withdrawn, carried_over=carried)
+    if releases.trial is None:
+        return following
+    following = withdrawing(following, read_release(releases.trial).number)
+    return carrying_over(following, carried) if carried else following
 
 
 class Rollout:
@@ -55,6 +77,20 @@ class Rollout:
         if self.trial and device in self.canaries:
             return self.trial.number, self.releases.trial
         return self.current.number if self.current else 0, self.releases.current
+
+    def carried_over_for(self, status: Status) -> CarriedOver | None:
+        """For a device that lacks it, while this job has no release that the device can take."""
+        carried = self.releases.carried_over
+        if carried is None or status.serves is None or status.release >= carried.release.number:
+            return None
+        return carried if self.current is None or status.activity in LEAVING else None
+
+    def withdrawn_from(self, status: Status) -> int:
+        return status.serves if status.serves and status.serves in self.releases.withdrawn else 0
+
+    def has_news_for(self, device: str, status: Status) -> bool:
+        behind = status.release < self.offer_to(device)[0]
+        return behind or bool(self.carried_over_for(status) or self.withdrawn_from(status))
 
     def advance(
         self, version: Version, weights: Weights, roster: Roster, now: float
@@ -148,9 +184,11 @@ class Rollout:
                 standards=tried.trial_standards,
             )
         else:
-            releases = withdrawing(releases, tried.trial)
+            releases = withdrawing(releases, trial.number)
             if self.current:
                 releases = reissued(releases, self.current, self._sign)
+            elif releases.carried_over:
+                releases = carrying_over(releases, releases.carried_over)
         self._adopt(releases)
         self.canaries = set()
         return SaveReleases(

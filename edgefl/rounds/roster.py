@@ -46,7 +46,7 @@ class RosterEntry:
     new_rows: int = 0  # since its last counted update
     serves_only: bool = False  # it has never had rows, and has said so with no problem
     outlier: bool = False  # its last counted update was unusually large
-    serves: int = 0  # the last release that it reported and did not refuse
+    serves: int = 0  # as it says, or else the last release that it reported and did not refuse
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
     verdict: Verdict | None = None  # on its last update, if that will not be counted
@@ -61,7 +61,9 @@ class RosterEntry:
 
     def take(self, status: Status) -> None:
         self.status = status
-        if not status.release_refused:
+        if status.serves is not None:
+            self.serves = status.serves
+        elif not status.release_refused:
             self.serves = status.release
 
     def count_rows(self, rows: int) -> None:

@@ -19,6 +19,7 @@ Purpose = Literal[
     "envelope",
     "certificate",
     "release",
+    "retractions",
     "enrolment",
     "chunks",
     "broadcast",

@@ -67,6 +67,46 @@ def read_release(signed: Signed) -> Release:
     return unpack(signed.content, Release)
 
 
+class CarriedOver(Record, frozen=True):
+    """An earlier job's release, which the fleet serves until the present job has one.
+
+    It comes as a whole bundle, in the archive with the hash `archive`. That is empty if the gateway
+    has no bundle to give.
+    """
+
+    release: Release
+    job: bytes = b""
+    archive: Token = b""
+    archive_bytes: Count = 0
+
+
+class Retractions(Record, frozen=True):
+    """What the operator has taken back. Devices keep it, in case the gateway is restored.
+
+    `revoked` has the start of each revoked signing key, and `withdrawn` has releases' numbers.
+    `certificate` is the number of the gateway's.
+    """
+
+    era: Token
+    certificate: Count
+    revoked: tuple[Token, ...]
+    withdrawn: tuple[Count, ...]
+
+
+class Recollection(Record, frozen=True):
+    """How far the fleet had come, as a device knows it. The root key has signed `retractions`.
+
+    With `pending`, it has sent an update for the round after `round`.
+    """
+
+    era: Token
+    job: Count
+    round: Count = 0
+    pending: bool = False
+    release: Count = 0
+    retractions: Signed | None = None
+
+
 class Ending(Record, frozen=True):
     """The word that a job is over. `refusal` says why its last model was not released."""
 
@@ -121,6 +161,7 @@ class Hello(Message, frozen=True):
     enrolment: Enrolment | None = None
     tls_key: Key | None = None  # Ed25519, where the gateway issues the broker's certificates
     tls_expires: Count = 0
+    recollection: Recollection | None = None
 
 
 class Status(Message, frozen=True):
@@ -140,6 +181,7 @@ class Status(Message, frozen=True):
     trial: Trial | None = None
     vitals: Vitals = Vitals()
     memory_limit_mb: Reading = 0  # only where experts are placed by it
+    serves: Count | None = None  # the release that answers: 0 for none, and None if it is not said
 
 
 class Update(Message, frozen=True):
@@ -169,10 +211,11 @@ class Want(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """A request for the model package, from a byte on."""
+    """A request for the model package, or for the `archive` with that hash, from a byte on."""
 
     wire_name = "fetch"
     offset: Count
+    archive: Token = b""
 
 
 # From the gateway
@@ -210,6 +253,7 @@ class Welcome(Message, frozen=True):
     next_sequence: Count
     offer: Offer
     credential: Credential | None = None
+    retractions: Signed | None = None
 
 
 class Refusal(Message, frozen=True):
@@ -246,6 +290,8 @@ class Notice(Message, frozen=True):
     ending: Ending | None = None
     request: bytes = b""
     backlog_s: Annotated[int, Meta(ge=0, le=3600)] = 0
+    carried_over: CarriedOver | None = None
+    withdrawn: Count = 0  # the release that the device serves, if it should not
 
 
 class Steps(Message, frozen=True):
@@ -266,11 +312,12 @@ class Snapshot(Message, frozen=True):
 
 
 class Piece(Message, frozen=True):
-    """A part of the model package."""
+    """A part of what a Fetch asked for."""
 
     wire_name = "piece"
     offset: Count
     content: bytes
+    archive: Token = b""
 
 
 # Either way, for a message too large for one packet

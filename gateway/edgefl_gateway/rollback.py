@@ -8,9 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl.rounds.gateway_state import GatewayState
-from edgefl.rounds.rollout import reissued, withdrawing
+from edgefl.rounds.rollout import rolled_back
 from edgefl.storage.tensors import TensorFiles
-from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Release, Version, read_release
 from edgefl_gateway.jobs import LAST_ROUND, RELEASE, SERVED, assign, keep_models
 from edgefl_gateway.privacy import SPENT_BEFORE, check_room_for_rounds
@@ -31,10 +30,8 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
     if retrain:
         role.check_more_rounds()
         check_room_for_rounds(assignment, progress)
-    withdrawn = withdrawing(book.releases, book.releases.current, book.releases.trial)
     releases = replace(
-        reissued(withdrawn, earlier, signer(store)),
-        trial=None,
+        rolled_back(book.releases, earlier, signer(store)),
         score=book.previous.score,
         standards=book.previous.standards,
         decided=done + retrain,
@@ -66,7 +63,7 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
 def _to_earlier_job(store: GatewayStore, retrain: bool) -> Release:
     """That job comes back under a new number, since devices accept no lower one."""
     book, present = store.book(), store.assignment()
-    target, withdrawn = _target(store, book)
+    target = _target(store, book)
     earlier, kept = read_release(target.kept.signed), target.kept
     source = store.job_folder(target.assignment.number)
     weights = TensorFiles(source / TENSORS).load(kept.weights)
@@ -90,7 +87,7 @@ def _to_earlier_job(store: GatewayStore, retrain: bool) -> Release:
         progress = replace(store.progress(), version=earlier.version)
         store.commit(GatewayState(progress, weights, {}), None, [])
         releases = replace(
-            reissued(withdrawing(store.book().releases, *withdrawn), earlier, signer(store)),
+            rolled_back(store.book().releases, earlier, signer(store)),
             score=kept.score,
             standards=kept.standards,
             decided=earlier.version.round,
@@ -108,11 +105,8 @@ def _to_earlier_job(store: GatewayStore, retrain: bool) -> Release:
     return release
 
 
-def _target(store: GatewayStore, book: ReleaseBook) -> tuple[EarlierRelease, list[Signed | None]]:
-    """The release to go back to, and those that this withdraws."""
-    earlier, served = list(book.earlier), book.releases.current
-    if served is None and earlier:
-        served = earlier.pop().kept.signed
+def _target(store: GatewayStore, book: ReleaseBook) -> EarlierRelease:
+    earlier = book.earlier if book.releases.current else book.earlier[:-1]
     if not earlier:
         raise EdgeflError(f"{store.folder}: there is no earlier release to go back to.")
     number = earlier[-1].assignment.number
@@ -126,7 +120,7 @@ def _target(store: GatewayStore, book: ReleaseBook) -> tuple[EarlierRelease, lis
             f"{store.job_folder(number)} held the earlier release, and is gone. "
             "A backup holds only the job of its time."
         )
-    return earlier[-1], [served, book.releases.trial]
+    return earlier[-1]
 
 
 def _resumed(assignment: Assignment, version: Version, retrain: bool) -> Assignment:

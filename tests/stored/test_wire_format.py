@@ -1,4 +1,4 @@
-"""Every record that travels keeps the bytes, the order of fields and the name that it had.
+"""Every record that travels keeps its name and its fields, in order. Later ones are appended.
 
 messages-1.json holds one of each, as the release of format 1 encoded it. It is never replaced.
 """
@@ -29,12 +29,19 @@ MODULES = {
 CLASS_NAMES = {"call/Standing": "CallState", "secure/Peer": "Neighbour"}
 
 
+def begins_with(written, recorded):
+    if isinstance(recorded, list):
+        return len(written) >= len(recorded) and all(map(begins_with, written, recorded))
+    return (type(written), written) == (type(recorded), recorded)
+
+
 @pytest.mark.parametrize("key", RECORDED)
 def test_a_released_record_is_read_and_written_as_it_was(key):
     (module, name), (fields, recorded) = key.split("/"), RECORDED[key]
     kind = getattr(MODULES[module], CLASS_NAMES.get(key, name))
     record = msgspec.msgpack.decode(bytes.fromhex(recorded), type=kind)
-    assert msgspec.msgpack.encode(record).hex() == recorded
-    assert kind.__struct_fields__ == tuple(fields.split())
+    written = msgspec.msgpack.encode(record)
+    assert begins_with(*map(msgspec.msgpack.decode, (written, bytes.fromhex(recorded))))
+    assert begins_with(list(kind.__struct_fields__), fields.split())
     if issubclass(kind, messages.Message):
         assert kind.wire_name == name.lower()
