@@ -78,11 +78,20 @@ def _check_free(host: str, port: int) -> None:
 async def _serve(bind: str, on_ready: Callable[[], object]) -> None:
     import amqtt.broker
 
+    class OneConnectionEach(amqtt.broker.Broker):
+        """MQTT has a broker cut off a client whose id another takes. amqtt leaves it deaf."""
+
+        async def _delete_session(self, client_id: str) -> None:
+            _, earlier = self._sessions.get(client_id, (None, None))
+            await super()._delete_session(client_id)
+            if earlier:
+                await earlier.handle_connection_closed()
+
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     listeners = {"default": {"type": "tcp", "bind": bind}}
-    broker = amqtt.broker.Broker({"listeners": listeners, "plugins": _ANONYMOUS})
+    broker = OneConnectionEach({"listeners": listeners, "plugins": _ANONYMOUS})
     await broker.start()
     on_ready()
     await stopped.wait()

@@ -58,3 +58,10 @@ def test_embedded_broker_stops_cleanly_while_a_client_is_connected(tmp_path):
 def test_unknown_kind_lists_the_known_ones():
     with pytest.raises(EdgeflError, match="embedded, mosquitto, nats"):
         Broker("emqx")
+
+
+@pytest.mark.parametrize("broker_kind", KINDS, indirect=True)
+def test_client_is_cut_off_when_another_takes_its_id(broker):
+    with closing(Connection(parse_address(broker.url), "echo", ["t"], print)) as first:
+        assert echoed(broker.url, b"second") == b"second"
+        assert first.lost.wait(10)
