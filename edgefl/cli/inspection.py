@@ -18,10 +18,21 @@ def inspect(
 ) -> None:
     """Say how a file would be read, and what becomes of each column. It trains nothing."""
     from edgefl.job.file import load_job
-    from edgefl_models.data import profile_data
     from edgefl_models.data.lines import shown
+    from edgefl_models.resolving import resolve_task
+    from edgefl_models.spec import ModelSpec
 
-    profile = profile_data(file, load_job(job, overrides or ()).data.settings())
+    given = load_job(job, overrides or ())
+    spec = ModelSpec(
+        data=given.data.settings(),
+        model=given.model.settings(),
+        train=given.train.settings(),
+        input_kind="text",
+        tables=given.tables,
+    )
+    task, profile = resolve_task(spec, Path(), file, quiet=True)  # it opens no package's file
+    assert profile
+    task.resolve_values(task.read(file))  # refuses a metric or labels that do not fit
     data = profile.data
     if as_json:
         keys = ("task", "inputs", "target", "window", "group", "missing")

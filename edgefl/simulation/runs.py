@@ -139,7 +139,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
             f'privacy.unit "device" needs a gateway to add the noise, and method "{job.method}" '
             'has none. Use "record", or leave privacy out of this baseline.'
         )
-    package = build_job_package(folder / "kit", job, prepared.train)
+    package = build_job_package(folder / "kit", job, prepared.train, quiet=True)
     trainer = Trainer(package, code=code_file(job.model.name))
     load_examples(package, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"

@@ -16,7 +16,9 @@ from edgefl_models.settings import TrainSettings
 from edgefl_models.tasks import TASKS
 
 
-def build_job_package(folder: Path, job: Job, sample: Path | None) -> ModelPackage:
+def build_job_package(
+    folder: Path, job: Job, sample: Path | None, *, quiet: bool = False
+) -> ModelPackage:
     folder.mkdir()
     return build_package(
         folder,
@@ -25,6 +27,7 @@ def build_job_package(folder: Path, job: Job, sample: Path | None) -> ModelPacka
         _training(job, sample),
         sample=sample,
         seed=job.seed,
+        quiet=quiet,
         tables=_model_tables(job),
         start_from=Path(job.model.start_from) if job.model.start_from else None,
     )

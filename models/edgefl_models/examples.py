@@ -27,7 +27,15 @@ class Examples:
         return self.count
 
     def batches(self, size: int, limit: int | None = None) -> Iterator[Batch]:
-        """In order. `limit` takes an evenly spread subset."""
-        count = min(self.count, limit or self.count)
-        for first in range(0, count, size):
-            yield self.take(np.arange(first, min(first + size, count)) * self.count // count, None)
+        """In order. `limit` takes a `subset`."""
+        chosen = subset(self, limit)
+        for first in range(0, len(chosen), size):
+            yield chosen.take(np.arange(first, min(first + size, len(chosen))), None)
+
+
+def subset(examples: Examples, most: int | None) -> Examples:
+    """Random, as every n-th example of a file with a pattern would all be alike."""
+    if not most or most >= len(examples):
+        return examples
+    chosen = np.sort(np.random.default_rng(0).choice(len(examples), most, replace=False))
+    return Examples(most, lambda indexes, random: examples.take(chosen[indexes], random))

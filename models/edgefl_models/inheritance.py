@@ -18,12 +18,12 @@ from edgefl_models.spec import (
     BASE_FILE,
     INITIAL_FILE,
     LAYOUT_FILE,
+    LIMITS,
     SIDE_FILE,
     TOKENIZER_FILE,
     WEIGHTS_FILE,
     ModelSpec,
 )
-from edgefl_models.tasks.doubts import LIMITS
 from edgefl_models.weights_file import read_weights
 
 

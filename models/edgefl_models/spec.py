@@ -23,6 +23,9 @@ FEATURES = (
     "no-answer",
 )
 
+# In a spec's input_metadata. A model without it answers every input that is long enough.
+LIMITS = "input_limits"
+
 # The files of a package. A bundle holds the same ones, under the same names.
 SPEC_FILE = "blueprint.json"
 GRAPH_FILE = "model.onnx"

@@ -88,6 +88,13 @@ def profile_data(path: Path | str, given: DataSettings) -> Profile:
     return _Profiler(path, given).profile()
 
 
+def profile_own_data(path: Path, data: DataSettings) -> Profile:
+    """A device's file, which may be growing, for a job that is settled: nothing is guessed."""
+    if is_plain_text(path, named_columns(data)):
+        return profile_data(path, data)
+    return _Profiler(path, data).profile_as_settled()
+
+
 def _unread_files(path: Path, data: DataSettings) -> Iterator[str]:
     if files := passed_over(path, named_columns(data)):
         names = listed([str(file.relative_to(path)) for file in files])
@@ -142,7 +149,20 @@ class _Profiler:
             features=self.features,
         )
 
-    def _read(self, time: str | None) -> Table:
+    def profile_as_settled(self) -> Profile:
+        table = self._read(self.data.time, growing=True)
+        if self.data.missing != () and (codes := self._missing_codes(table)):
+            self.warnings.append(
+                f"Read as numbers, though they look like codes for a missing value: "
+                f"{listed(codes)}. Empty those cells, or start a job with them in data.missing."
+            )
+        self._check_cells(table)
+        if self.cells != "path":
+            self.warnings += _unread_files(self.path, self.data)
+        uses = self._uses(self.data.time)
+        return Profile(data=self.data, rows=table.rows, columns=uses, warnings=self.warnings)
+
+    def _read(self, time: str | None, *, growing: bool = False) -> Table:
         data = self.data
         return read_table(
             self.path,
@@ -152,6 +172,7 @@ class _Profiler:
             time=time,
             strict_time=bool(data.time),
             unread=named_columns(data),
+            growing=growing,
         )
 
     def _error(self, name: str, message: str) -> EdgeflError:

@@ -48,8 +48,7 @@ class SeriesModality(TableModality):
 
         skipped = {TOO_FEW_FOR_A_WINDOW: windows.rows_in_short_runs, FAR_OUT: far}
         examples = Examples(len(windows.starts), take, skipped)
-        # Only a model with limits on its inputs withholds its answer to an empty one.
-        is_asked = not self._has_targets(table) and "input_limits" in self.spec.input_metadata
+        is_asked = not self._has_targets(table)
         return _with_blanks(examples, windows) if is_asked and examples else examples
 
     def record(self, examples: Examples, index: int, random: np.random.Generator) -> Batch:

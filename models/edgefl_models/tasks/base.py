@@ -15,15 +15,16 @@ from numpy.typing import NDArray
 from edgefl_models.data import Columns, Table, read_table
 from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError
-from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.examples import Batch, Examples, Indexes, subset
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.table import TableModality
 from edgefl_models.modalities.text import TextModality
 from edgefl_models.modalities.text.encoding import TextEncoder
 from edgefl_models.scores import Score
-from edgefl_models.spec import ModelSpec, Role
-from edgefl_models.tasks.doubts import LIMITS, Doubt, InputCheck, fit_limits
+from edgefl_models.spec import LIMITS, ModelSpec, Role
+from edgefl_models.tasks.doubts import Doubt, InputCheck, fit_limits
 from edgefl_models.tasks.metrics import TASK_METRICS, check_metric
 
 Answer = dict[str, object]
@@ -73,7 +74,9 @@ class Task(ABC):
     @cached_property
     def input_check(self) -> InputCheck | None:
         limits = self.spec.input_metadata.get(LIMITS)
-        return None if limits is None else InputCheck(self.spec.inputs, limits)
+        if limits is None and not isinstance(self.modality, SeriesModality):
+            return None
+        return InputCheck(self.spec.inputs, limits)
 
     def resolve_columns(self, sample: Path | None) -> ModelSpec:
         """Checks the job's columns, and decides what kind of input they are."""
@@ -164,11 +167,3 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score: ...
-
-
-def subset(examples: Examples, most: int | None) -> Examples:
-    """Random, as every n-th example of a file with a pattern would all be alike."""
-    if not most or most >= len(examples):
-        return examples
-    chosen = np.sort(np.random.default_rng(0).choice(len(examples), most, replace=False))
-    return Examples(most, lambda indexes, random: examples.take(chosen[indexes], random))

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from edgefl_models.data import Table
 from edgefl_models.data.numbers import far_out
 
-LIMITS = "input_limits"  # in a spec's input_metadata. A model without it answers every input
 FEWEST_VALUES = 30  # fewer say too little about what is usual
 TAIL_VALUES = 10
 NAMED_COLUMNS = 3
@@ -70,10 +69,13 @@ def _script(character: str) -> str:
 
 
 class InputCheck:
-    """The test of a model's inputs against the limits that its sample gave."""
+    """The test of a model's inputs against the limits that its sample gave.
 
-    def __init__(self, names: Sequence[str], limits: Limits) -> None:
-        self._names, self._limits = names, limits
+    Without limits, as in a bundle from before they were kept, only a blank window is in doubt.
+    """
+
+    def __init__(self, names: Sequence[str], limits: Limits | None) -> None:
+        self._names, self._limits, self._has_limits = names, limits or {}, limits is not None
 
     def count_far(self, batch: NDArray[Any]) -> int:
         """How many of a batch's examples have a number outside its column's range."""
@@ -84,6 +86,8 @@ class InputCheck:
         rows = values.reshape(-1, len(self._names))
         if len(rows) > 1 and np.isnan(rows).all():
             return Doubt(0.0, ["The readings are empty, or too few for a window."], empty=True)
+        if not self._has_limits:
+            return Doubt()
         return self._doubt(np.isnan(rows), self._far_numbers(rows), "far outside the range of")
 
     def texts(self, texts: Sequence[str]) -> Doubt:

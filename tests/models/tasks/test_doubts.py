@@ -1,10 +1,15 @@
+import shutil
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from sklearn.datasets import load_digits
 
 from edgefl.console import print_predictions
+from edgefl_models import Predictor
 from edgefl_models.data import Table
 from edgefl_models.data.table import Places
+from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.doubts import InputCheck, fit_limits
 
 USUAL = {"a": 1001, "b": 0.01, "c": 0}
@@ -73,3 +78,13 @@ def test_recording_that_is_too_short_keeps_its_place_and_says_why(toy):
     short, whole = toy("windows").predictor.predict(rows[:4] + rows[23:33])
     assert short["prediction"] is None and "too few for a window" in short["warnings"][0]
     assert whole["prediction"] == rows[23]["label"]
+
+
+def test_bundle_without_limits_withholds_only_the_answer_to_a_short_recording(toy, tmp_path):
+    bundle = shutil.copytree(toy("windows").bundle, tmp_path / "bundle")
+    spec = replace(toy("windows").package.spec, input_metadata={})
+    (bundle / SPEC_FILE).write_bytes(spec.encode())
+    rows = toy("windows").test_rows
+    short, odd = Predictor(bundle).predict(rows[:4] + [row | {"x": 99} for row in rows[23:33]])
+    assert short["prediction"] is None
+    assert odd["prediction"] and "warnings" not in odd

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from edgefl.methods.one_shot.model.reference import load_trunk
 from edgefl_models.examples import Examples
-from edgefl_models.tasks.base import subset
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import Weights
 
@@ -22,7 +21,7 @@ def feature_centroids(
 ) -> Points:
     network = load_trunk(trainer.network, trunk)
     with torch.no_grad():
-        batches = subset(examples, MAX_EXAMPLES).batches(trainer.micro_batch)
+        batches = examples.batches(trainer.micro_batch, MAX_EXAMPLES)
         features = torch.cat([network.features(network.tensors(batch)) for batch in batches])
     return centroids_of(F.normalize(features, dim=1).cpu().numpy(), count, minimum, seed)
 

@@ -11,11 +11,11 @@ from edgefl.methods.split.model.relay import LocalStage, Relay
 from edgefl.methods.split.model.side_package import write_side_package
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import subset
 from edgefl_models.package import load_examples
 from edgefl_models.serving import Predictor
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.settings import DataSettings, TrainSettings
-from edgefl_models.tasks.base import subset
 from edgefl_models.training.trainer import Trainer
 from split_scene import SplitScene
 
