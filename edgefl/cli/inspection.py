@@ -35,7 +35,7 @@ def inspect(
     task.resolve_values(task.read(file))  # refuses a metric or labels that do not fit
     data = profile.data
     if as_json:
-        keys = ("task", "inputs", "target", "window", "group", "missing")
+        keys = ("task", "inputs", "target", "window", "group", "missing", "categories")
         found = {key: getattr(data, key) for key in keys}
         found |= {key: getattr(profile, key) for key in ("time", "rows", "columns", "warnings")}
         print(json.dumps(msgspec.to_builtins(found)))

@@ -12,6 +12,7 @@ Batch = dict[str, NDArray[Any]]  # the first axis of each array counts rows
 
 TOO_FEW_FOR_A_WINDOW = "too few rows for a window"
 FAR_OUT = "number far from all others"
+UNSEEN_CATEGORY = "unseen category"
 NO_TARGET = -100  # in a batch's "target": a position that the loss leaves out
 
 
@@ -22,6 +23,7 @@ class Examples:
     count: int
     take: Callable[[Indexes, np.random.Generator | None], Batch]
     skipped: dict[str, int] = field(default_factory=dict)
+    irregular: dict[str, int] = field(default_factory=dict)  # see Modality.irregular
 
     def __len__(self) -> int:
         return self.count

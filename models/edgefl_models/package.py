@@ -70,6 +70,7 @@ def load_examples(package: ModelPackage, path: Path, *, growing: bool = False) -
     examples = package.task.examples(table)
     causes = {**table.skipped, **examples.skipped}
     examples.skipped = {cause: count for cause, count in causes.items() if count}
+    examples.irregular = {why: n for why, n in package.modality.irregular(table).items() if n}
     if not examples and not growing:
         left_out = "".join(f" Left out, {cause}: {n}." for cause, n in examples.skipped.items())
         raise EdgeflError(f"{path} has no usable example.{left_out} Check it against the job.")

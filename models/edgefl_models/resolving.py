@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edgefl_models.data import Profile, profile_data
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities.table import TableModality
 from edgefl_models.settings import DataSettings
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
@@ -71,6 +72,7 @@ def _refuse_ignored_keys(given: DataSettings, task: Task) -> None:
     is_used = {
         "missing": bool(task.columns().missing),
         "labels": task.role == "encoder" and name not in ("regress", "span-qa"),
+        "categories": isinstance(task.modality, TableModality),
         "max_tokens": task.modality.reads_tokens,
     }
     for key, used in is_used.items():
@@ -98,6 +100,8 @@ def _resolve_data(data: DataSettings) -> DataSettings:
     target = task.default_target and (data.target or task.default_target)
     if target in inputs or len(set(inputs)) < len(inputs):
         raise EdgeflError("data.inputs and data.target name a column twice. Name each once.")
+    if strays := [name for name in data.categories or () if name not in inputs]:
+        raise EdgeflError(f'data.categories names "{strays[0]}". Add it to data.inputs too.')
     return replace(
         data, inputs=inputs, target=target, max_tokens=data.max_tokens or task.default_max_tokens
     )

@@ -21,6 +21,7 @@ class Score(Struct):
     baselines: Metrics = field(default_factory=dict)  # of the best answer that ignores the inputs
     recalls: Metrics = field(default_factory=dict)  # of each label that the examples have
     left_out: dict[str, int] = field(default_factory=dict)  # of a file's rows, by cause
+    irregular: dict[str, int] = field(default_factory=dict)  # what was read all the same
     far_out: int = 0  # examples with a number far outside the range of the job's sample
 
     @property

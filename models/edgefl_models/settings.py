@@ -21,6 +21,9 @@ class DataSettings(Struct, frozen=True, kw_only=True):
     time: str | None = None
     missing: tuple[str, ...] | None = None
     metric: str | None = None
+    categories: tuple[str, ...] | None = None  # those of the inputs that are no amounts
+    day_first: bool | None = None  # in a date such as 01/02/2024
+    fill: Annotated[int, Meta(ge=0, le=1000)] | None = None
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):

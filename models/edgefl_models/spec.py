@@ -21,6 +21,8 @@ FEATURES = (
     "balanced-classes",
     "special-tokens",
     "no-answer",
+    "categories",
+    "time-steps",
 )
 
 # In a spec's input_metadata. A model without it answers every input that is long enough.
@@ -116,10 +118,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """The content of SPEC_FILE. Fields newer than the format are left out while unset."""
         fields = msgspec.to_builtins(self) | {"format": 2 if self.features else 1}
         newer = [(fields["data"], key) for key in ("modality", "time", "missing", "metric")]
+        newer += [(fields["data"], "categories")]
         newer += [(fields, key) for key in ("input_metadata", "tables", "features")]
         for holder, key in newer:
             if not holder[key]:
                 del holder[key]
+        for key in ("day_first", "fill"):  # where False and 0 are choices
+            if fields["data"][key] is None:
+                del fields["data"][key]
         return msgspec.json.encode(fields)
 
     def with_modality(self, name: str) -> "ModelSpec":

@@ -68,7 +68,7 @@ def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbon
         )
     vocabulary = spec.vocabulary.size if spec.vocabulary else None
     shape = (
-        len(spec.inputs),
+        len(modality_of(spec).channels),
         spec.data.window,
         vocabulary,
         spec.max_tokens,

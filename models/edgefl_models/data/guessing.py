@@ -22,6 +22,7 @@ WINDOW = 128
 
 _MAX_CLASSES = 20  # more whole numbers than this are amounts, unless something says otherwise
 _LANGUAGE_MODELS = ("masked-lm", "causal-lm")
+TEXT_TASKS = ("seq2seq", "span-qa", *_LANGUAGE_MODELS)
 _TARGETS = ("label", "target", "class", "category", "intent", "activity", "y", "output", "score")
 _TEXTS = (
     ("text", "text_pair"),
@@ -54,7 +55,13 @@ def input_cells(data: DataSettings, kinds: Mapping[str, str]) -> Cells:
     if modality := named_modality(data):
         return modality.cells
     numeric = [kinds.get(name) == "number" for name in data.inputs or ()]
-    return "number" if data.window or len(numeric) > 2 or all(numeric) else "text"
+    is_table = data.window or data.categories or len(numeric) > 2 or all(numeric)
+    return "number" if is_table else "text"
+
+
+def numeric_inputs(data: DataSettings) -> list[str]:
+    """Of a table's inputs, those that are read as numbers."""
+    return [name for name in data.inputs or () if name not in (data.categories or ())]
 
 
 def _target(columns: Survey, data: DataSettings) -> str | None:
@@ -153,7 +160,7 @@ def _inputs(columns: Survey, task: str, data: DataSettings) -> tuple[str, ...]:
     # Where there is nothing else, the target is a curve over these.
     free = columns.free() or _counters(columns)
     numeric = tuple(name for name in free if columns.is_numeric(name))
-    if modality.cells != "number" if modality else data.window is None:
+    if modality.cells != "number" if modality else not (data.window or data.categories):
         for names in _TEXTS:
             found = columns.find(*names)
             if (
@@ -166,17 +173,43 @@ def _inputs(columns: Survey, task: str, data: DataSettings) -> tuple[str, ...]:
         prose = [name for name in texts if columns.is_prose(name)]
         if task not in ("classify", "regress"):
             return tuple(prose or texts)[:1]
+        if len(texts) > 2 and all(map(columns.is_category, texts)):
+            return tuple(free)
         if not modality and (
             len(prose) > 2 or (len(numeric) > 1 if prose else len(texts) > 1 and not numeric)
         ):
             raise columns.cannot_choose("inputs", ", as a model reads numbers or up to two texts")
         if prose or not numeric or modality:
             return tuple(prose[:2] or texts[:1])
+    inputs = []
     for name in free:
+        if name in numeric or name in map(columns.spelled, data.categories or ()):
+            inputs.append(name)
         # Windows may take one as their group, and a long recording's name is no input.
-        if name not in numeric and not data.window and folded(name) not in _RECORDINGS:
-            raise columns.category_beside_numbers(name)
-    return numeric
+        elif not data.window and folded(name) not in _RECORDINGS and _takes_categories(data):
+            if columns.is_category(name) or columns.has_units(name):
+                inputs.append(name)
+            else:
+                columns.leave_out(name, survey.IDENTIFIER)
+    return tuple(inputs)
+
+
+def _takes_categories(data: DataSettings) -> bool:
+    return data.modality in (None, "table", "series") and data.task not in TEXT_TASKS
+
+
+def _with_categories(columns: Survey, data: DataSettings) -> DataSettings:
+    """One or two columns of words alone are texts. Beside numbers they are categories."""
+    inputs = data.inputs or ()
+    named = set(map(columns.spelled, data.categories or ()))
+    is_table = named or input_cells(data, {}) == "number" or any(map(columns.is_numeric, inputs))
+    if not is_table or not _takes_categories(data):
+        return data
+    found = [n for n in inputs if columns.spelled(n) in named or columns.is_category(n)]
+    strays = [
+        n for n in data.categories or () if columns.spelled(n) not in map(columns.spelled, found)
+    ]
+    return replace(data, categories=(*found, *strays) or data.categories)
 
 
 def _with_encoded_input(columns: Survey, data: DataSettings) -> DataSettings:
@@ -194,7 +227,7 @@ def _with_windows(columns: Survey, data: DataSettings) -> DataSettings:
     """Numbers that come in long recordings are sensor readings."""
     recordings = [found[0] for name in _RECORDINGS if (found := columns.find(name))]
     group = data.group or next(iter(recordings), None)
-    if data.window or not group or not all(map(columns.is_numeric, data.inputs or ())):
+    if data.window or not group or not all(map(columns.is_numeric, numeric_inputs(data))):
         return data
     codes = columns.read(group).codes
     runs = 1 + np.count_nonzero(codes[1:] != codes[:-1])
@@ -251,10 +284,11 @@ def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
             _refuse_series_as_rows(columns, target)
     task = data.task or ("classify" if data.labels else None)
     task = task or (_task(columns, target) if target else "causal-lm")
-    inputs = data.inputs or _inputs(columns, task, replace(data, target=target))
+    inputs = data.inputs or _inputs(columns, task, replace(data, task=task, target=target))
     if not inputs:
         raise columns.cannot_choose("inputs")
     guessed = replace(data, task=task, inputs=inputs, target=target)
+    guessed = _with_categories(columns, guessed)
     if not data.inputs and not data.modality:
         guessed = _with_windows(columns, guessed)
     columns.taken.update(map(columns.spelled, named_columns(guessed)))

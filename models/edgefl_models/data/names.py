@@ -19,6 +19,14 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold())
 
 
+def meaning(label: str) -> str:
+    """The same for 1 and 1.0, and for Idle and idle. Single letters may differ by their case."""
+    if whole := re.fullmatch(r"([+-]?\d{1,15})(\.0+)?", label):
+        return str(int(whole[1]))
+    plain = " ".join(unicodedata.normalize("NFKC", label).split())
+    return plain.casefold().removesuffix(".") if len(plain) > 2 else plain
+
+
 def listed(names: Sequence[str]) -> str:
     return ", ".join(map(shown, names[:12])) + (", ..." if len(names) > 12 else "")
 

@@ -1,7 +1,6 @@
 """One account of a data file for a job: what becomes of each column, and what is doubtful."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from itertools import product
@@ -16,11 +15,18 @@ from numpy.typing import NDArray
 from edgefl_models.data import survey
 from edgefl_models.data.delimited import Delimited
 from edgefl_models.data.formats import passed_over
-from edgefl_models.data.guessing import guess_data, guess_from, input_cells, named_columns
+from edgefl_models.data.guessing import (
+    TEXT_TASKS,
+    guess_data,
+    guess_from,
+    input_cells,
+    named_columns,
+    numeric_inputs,
+)
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import shown
-from edgefl_models.data.names import folded, listed
-from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers, value_of
+from edgefl_models.data.names import folded, listed, meaning
+from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers
 from edgefl_models.data.reading import is_plain_text, read_table
 from edgefl_models.data.survey import Survey
 from edgefl_models.data.table import Table
@@ -28,9 +34,8 @@ from edgefl_models.data.times import alternates, has_time, recordings
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
-Use = Literal["input", "target", "group", "time", "left out"]
+Use = Literal["input", "category", "target", "group", "time", "left out"]
 
-_TEXT_TASKS = ("seq2seq", "span-qa", "causal-lm", "masked-lm")
 # What loggers write for a reading that they lack.
 _MISSING_CODE = re.compile(r"-99+(\.9+)?|999+(\.9+)?|-?32767|-32768|65535|-127")
 _MEDIA_PATH = re.compile(
@@ -108,8 +113,8 @@ class _Profiler:
         self.data = data = guess_from(columns, given)
         self.inputs = data.inputs or ()
         kinds = {name: "number" for name in self.inputs if columns.is_numeric(name)}
-        self.cells = "text" if data.task in _TEXT_TASKS else input_cells(data, kinds)
-        self.numbers = list(self.inputs) if self.cells == "number" else []
+        self.cells = "text" if data.task in TEXT_TASKS else input_cells(data, kinds)
+        self.numbers = numeric_inputs(data) if self.cells == "number" else []
         if data.task == "regress" and data.target:
             self.numbers.append(data.target)
         self.warnings: list[str] = []
@@ -182,6 +187,7 @@ class _Profiler:
         columns, data = self.columns, self.data
         named: list[tuple[str | None, Use]] = [(time, "time"), (data.group, "group")]
         named += [(data.target, "target"), *((name, "input") for name in self.inputs)]
+        named += [(name, "category") for name in data.categories or ()]
         uses = {columns.spelled(name): use for name, use in named if name}
         if data.task == "span-qa":
             uses |= dict.fromkeys(columns.find("answer_start"), "target")
@@ -220,8 +226,15 @@ class _Profiler:
                     f"holds the paths of files, such as {shown(cells[0])}, and the model would "
                     "learn their names. Set data.modality to a plugin that reads such files.",
                 )
-            if any(map(columns.is_numeric, self.inputs)) and not columns.is_prose(name):
-                raise columns.category_beside_numbers(name)
+            is_word = name not in (data.categories or ()) and not columns.is_prose(name)
+            if is_word and any(map(columns.is_numeric, self.inputs)):
+                fix = (
+                    "holds amounts with a unit, such as {}. Write the numbers alone."
+                    if columns.has_units(name)
+                    else "holds words that seldom come again, such as {}. Leave it out of "
+                    "data.inputs, or name it in data.categories."
+                )
+                raise self._error(name, fix.format(shown(cells[0])))
         if self.given.inputs and data.target and self.cells == "number":
             for name in columns.copies(list(self.inputs), data.target, data.task == "classify"):
                 self.warnings.append(f"The input {shown(name)} is a copy of the target.")
@@ -284,7 +297,7 @@ class _Profiler:
                 )
         spellings: dict[object, str] = {}
         for label in sorted(labels):
-            if (other := spellings.setdefault(_meaning(label), label)) != label:
+            if (other := spellings.setdefault(meaning(label), label)) != label:
                 raise self._error(
                     target,
                     f"holds both {shown(other)} and {shown(label)}. If they are one label, write "
@@ -396,14 +409,6 @@ def _stands_apart(value: float, rest: NDArray[np.float32]) -> bool:
     # Below a column that is never negative, less of a distance tells.
     is_near = max(low - value, value - high) <= (0.5 if value < 0 <= low else 2) * (high - low)
     return not is_near or (value <= -999 and low >= 0)
-
-
-def _meaning(label: str) -> object:
-    """The same for 1 and 1.0, and for Idle and idle. Single letters may differ by their case."""
-    if re.fullmatch(r"[+-]?\d{1,15}(\.0+)?", label):
-        return value_of(label)
-    plain = " ".join(unicodedata.normalize("NFKC", label).split())
-    return plain.casefold().removesuffix(".") if len(plain) > 2 else plain
 
 
 def _joins(label: str, labels: set[str]) -> bool:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from edgefl_models.data import partitioning
-from edgefl_models.data.guessing import guess_data, input_cells, named_columns
+from edgefl_models.data.guessing import guess_data, input_cells, named_columns, numeric_inputs
 from edgefl_models.data.names import folded
 from edgefl_models.data.partitioning import Integers, Units
 from edgefl_models.data.reading import (
@@ -54,7 +54,7 @@ class _Rows:
         self.used = named_columns(data) + ([by] if by else [])
         self.kinds = column_kinds(path, self.used)
         cells = input_cells(data, self.kinds)
-        numbers = list(inputs) if cells == "number" else []
+        numbers = numeric_inputs(data) if cells == "number" else []
         self.paths = inputs if cells == "path" else ()  # a copy lies elsewhere than its original
         self.label = data.target if data.task == "classify" else None
         self.together = data.group

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data.json_lines import JsonLines
-from edgefl_models.data.lines import shown
 from edgefl_models.data.names import COUNTER_NAME, ColumnNames, folded, listed
 from edgefl_models.data.numbers import is_number, value_of
 from edgefl_models.data.reading import SAMPLE_ROWS, first_rows, kind_of, read_table, sources
@@ -34,6 +33,8 @@ _TIME_NAME = re.compile(r"(.*[_.])?(timestamp|date|datetime)(_.*)?|_?time|ts")
 # These may as well be amounts, as cycle_time and uv_index are. Their values decide.
 _MAY_BE_TIME = re.compile(r".*[_.](time|at)|time[_(].*|t|epoch|millis|uptime|elapsed")
 _MAY_BE_INDEX = re.compile(r".*[_.](index|idx)")
+_AMOUNT = re.compile(r"[$€£]?[+-]?\d[\d.,]* ?[^\d\s]{0,6}")
+_FEW_SIZES = 8  # such as 12V and 24V, which are categories
 _FEW_ROWS = 20  # too few to show a pattern
 _EARLIEST_EPOCH = 5e8
 
@@ -112,13 +113,19 @@ class Survey:
             f"the {key}{cause}. Set data.{key} in the job."
         )
 
-    def category_beside_numbers(self, name: str) -> EdgeflError:
-        example = shown(self.cells[self.spelled(name)][0])
-        return EdgeflError(
-            f'{self.path}: column "{name}" holds words, such as {example}, '
-            "and a model cannot yet read those beside numbers. Write them as numbers, or choose "
-            "the columns in data.inputs and data.target."
+    def is_category(self, name: str) -> bool:
+        """Whether it holds words that come again and again. "12 kg" is an amount, not a word."""
+        cells = self.cells[self.spelled(name)]
+        if not cells or self.is_numeric(name) or self.is_prose(name):
+            return False
+        return not self.has_units(name) and (
+            len(cells) < _FEW_ROWS or 2 * len(set(cells)) <= len(cells)
         )
+
+    def has_units(self, name: str) -> bool:
+        distinct = set(self.cells[self.spelled(name)])
+        amounts = sum(bool(_AMOUNT.fullmatch(cell[:40])) for cell in distinct)
+        return amounts > _FEW_SIZES and 2 * amounts > len(distinct)
 
     def reason(self, name: str) -> str | None:
         """Why a model that leans on this column would learn nothing. None if it may."""

@@ -58,6 +58,11 @@ class Modality(ABC):
     def batch(self, table: Table, rows: Indexes) -> Batch:
         """The model's inputs for these rows: {"values": float32 of (len(rows), *shape)}."""
 
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The column behind each place on an example's last axis, where columns stand there."""
+        return self.spec.inputs
+
     def columns(self) -> Columns:
         """The columns that `batch` and `examples` need."""
         inputs, missing = self.spec.inputs, self.spec.data.missing or ()
@@ -90,6 +95,10 @@ class Modality(ABC):
 
         return Examples(len(kept), take, {FAR_OUT: far})
 
+    def irregular(self, table: Table) -> dict[str, int]:
+        """Counts, by cause, of what is unusual in a table and yet does not stop its use."""
+        return {}
+
     def _has_targets(self, table: Table) -> bool:
         return self.spec.data.target in {*table.text, *table.numbers}
 
@@ -98,10 +107,12 @@ class Modality(ABC):
     ) -> tuple[NDArray[np.bool_], int]:
         """Takes out, and counts, the rows with a number that would wreck training."""
         spec, before = self.spec, np.count_nonzero(usable)
-        scaled = (spec.inputs, spec.input_scaling), ((str(spec.data.target),), spec.target_scaling)
+        scaled = (self.channels, spec.input_scaling), ([str(spec.data.target)], spec.target_scaling)
         for names, scaling in scaled if self._has_targets(table) else ():
-            if scaling and len(names) == len(scaling.centre) and set(names) <= set(table.numbers):
+            if scaling and len(names) == len(scaling.centre):
                 for name, centre, spread in zip(names, scaling.centre, scaling.spread, strict=True):
+                    if name not in table.numbers:
+                        continue
                     # A spread of 1 stands for none: no sample showed the column's size.
                     limit = _UNSCALED_LIMIT if spread == 1 else FAR_SPREADS * spread
                     low, high = max(centre - limit, -LARGEST), min(centre + limit, LARGEST)

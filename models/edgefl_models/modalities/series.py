@@ -22,7 +22,7 @@ class SeriesModality(TableModality):
     @property
     def shape(self) -> tuple[int, ...]:
         assert self.spec.data.window
-        return self.spec.data.window, len(self.spec.inputs)
+        return self.spec.data.window, len(self.channels)
 
     @property
     def tuning(self) -> Tuning:
@@ -32,8 +32,13 @@ class SeriesModality(TableModality):
         data = self.spec.data
         group = (data.group,) if data.group else ()
         time = data.time or self.spec.input_metadata.get("time")
-        numbers = super().columns()
-        return numbers._replace(text=group, optional=group, time=time, strict_time=bool(data.time))
+        inputs = super().columns()
+        return inputs._replace(
+            text=tuple(dict.fromkeys([*inputs.text, *group])),
+            optional=tuple(name for name in group if name not in inputs.text),
+            time=time,
+            strict_time=bool(data.time),
+        )
 
     def examples(self, table: Table, usable: NDArray[np.bool_]) -> Examples:
         size, (usable, far) = self.shape[0], self._without_far_out(table, usable)

@@ -76,7 +76,7 @@ class Task(ABC):
         limits = self.spec.input_metadata.get(LIMITS)
         if limits is None and not isinstance(self.modality, SeriesModality):
             return None
-        return InputCheck(self.spec.inputs, limits)
+        return InputCheck(self.modality.channels, limits, self.spec.data.categories or ())
 
     def resolve_columns(self, sample: Path | None) -> ModelSpec:
         """Checks the job's columns, and decides what kind of input they are."""
@@ -96,7 +96,8 @@ class Task(ABC):
         spec = self.modality.fit(sample)
         if self.role == "decoder" or not isinstance(self.modality, TextModality | TableModality):
             return spec  # any prompt can be continued, and only a plugin knows its own cells
-        limits = {LIMITS: fit_limits(sample, spec.inputs)}
+        names = [name for name in spec.inputs if name not in (spec.data.categories or ())]
+        limits = {LIMITS: fit_limits(sample, names)}
         return replace(spec, input_metadata=spec.input_metadata | limits)
 
     def input_columns(self) -> Columns:
@@ -155,6 +156,7 @@ class Task(ABC):
 
         score = self.score(engine, batches())
         score.examples, score.left_out, score.far_out = len(chosen), examples.skipped, far_out
+        score.irregular = examples.irregular
         return score.by(self.spec.data.metric)
 
     @abstractmethod

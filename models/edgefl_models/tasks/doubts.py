@@ -74,21 +74,34 @@ class InputCheck:
     Without limits, as in a bundle from before they were kept, only a blank window is in doubt.
     """
 
-    def __init__(self, names: Sequence[str], limits: Limits | None) -> None:
-        self._names, self._limits, self._has_limits = names, limits or {}, limits is not None
+    def __init__(
+        self, channels: Sequence[str], limits: Limits | None, categories: Sequence[str] = ()
+    ) -> None:
+        self._limits, self._has_limits = limits or {}, limits is not None
+        self._names, self._width = list(dict.fromkeys(channels)), len(channels)
+        # A category's first channel tells all: NaN if it is empty, a fraction if it is unseen.
+        self._places = [channels.index(name) for name in self._names] if categories else slice(None)
+        self._is_category = np.isin(self._names, categories)
 
     def count_far(self, batch: NDArray[Any]) -> int:
         """How many of a batch's examples have a number outside its column's range."""
-        return int(self._far_numbers(batch).reshape(len(batch), -1).any(1).sum())
+        return int(self._far_numbers(batch[..., self._places]).reshape(len(batch), -1).any(1).sum())
 
     def numbers(self, values: NDArray[Any]) -> Doubt:
         """Of one row, or of one window."""
-        rows = values.reshape(-1, len(self._names))
+        rows = values.reshape(-1, self._width)[:, self._places]
         if len(rows) > 1 and np.isnan(rows).all():
             return Doubt(0.0, ["The readings are empty, or too few for a window."], empty=True)
         if not self._has_limits:
             return Doubt()
-        return self._doubt(np.isnan(rows), self._far_numbers(rows), "far outside the range of")
+        doubt = self._doubt(np.isnan(rows), self._far_numbers(rows), "far outside the range of")
+        if (
+            self._is_category.any()
+            and (unseen := self._is_category & (rows > 0) & (rows < 1)).any()
+        ):
+            warning = f"{self._subject(unseen)} of a category that the job never saw."
+            return doubt._replace(warnings=[*doubt.warnings, warning])
+        return doubt
 
     def texts(self, texts: Sequence[str]) -> Doubt:
         empty = [not text.strip() for text in texts]

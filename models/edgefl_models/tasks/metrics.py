@@ -61,6 +61,7 @@ def score_warnings(score: Score) -> list[str]:
             f"{score.far_out:,} of the {score.examples:,} scored examples lie far outside the "
             "data that the model was made for. `predict` lowers or withholds their answers."
         )
+    found += [f"In the scored data, {why}: {n:,}." for why, n in score.irregular.items()]
     return found + [
         line
         for cause, line in left_out_lines(score).items()

@@ -155,7 +155,7 @@ def test_nines_among_their_like_are_values(save):
 @pytest.mark.parametrize(
     ("header", "row", "name", "cause"),
     [
-        ("machine,a,label", "{kind},{a},{label}", "a.csv", '"machine" holds words'),
+        ("weight,a,label", "{b} kg,{a},{label}", "a.csv", '"weight" holds amounts with a unit'),
         ("machine,a,fault", "{kind},{a},{odd}", "a.csv", "Set data.target"),
         ("path,label", "img/{label}/{n}.jpg,{label}", "a.csv", "paths of files"),
         ("", '{{"text": "a b {n}", "label": ["{label}"]}}', "a.jsonl", '"label" holds lists'),
