@@ -2,10 +2,13 @@
 
 import json
 import re
-from contextlib import closing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 from deployment import wait_for
+from edgefl import Device
 from edgefl.harness.processes import Child
 from edgefl.simulation.fleet import EDGEFL
 
@@ -38,3 +41,15 @@ class Server(Child):
 
     def post(self, path, value):
         return self.ask("POST", path, json.dumps(value))
+
+
+@contextmanager
+def running(folder, **options):
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(Device(folder).run, stop=stop, **options)
+        try:
+            yield Device(folder)
+        finally:
+            stop.set()
+    run.result()

@@ -11,12 +11,13 @@ from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.download import Download
-from edgefl.uplink.membership import job_in
+from edgefl.uplink.membership import Membership, job_in
 from edgefl.uplink.session import Contact, Session
 from edgefl.watchdog import Watchdog
 from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
+from edgefl_device.enrolment import renewal_in, replace_membership
 from edgefl_device.learner import TrainingResult
 from edgefl_device.member import ASK_THE_DEVICE, Duties, Member
 from edgefl_device.status import LiveDevice
@@ -32,12 +33,33 @@ LAST_WORDS_S = 4.0
 CHECK_FILES_EVERY_S = 5.0
 
 
+def take_part(store: DeviceStore, duties: Duties, stop: threading.Event, until_done: bool) -> None:
+    """Runs the device's loop, and runs it afresh with each new token in `duties.token_file`."""
+    renewal = None
+    while True:
+        agent = Agent(store, duties)
+        try:
+            agent.run(stop, until_done)
+        except EdgeflError as error:
+            if not renewal or store.membership().invitation == renewal.invitation:
+                raise
+            log.warning("%s It goes on with its earlier keys.", error)
+            renewal = None
+            continue
+        if not (renewal := agent.renewal):
+            return
+        log.info("enrolling again, with the new token in %s", duties.token_file)
+        replace_membership(store, renewal)
+        duties = duties._replace(attended=False)
+
+
 class Agent:
     """The device program's loop."""
 
     def __init__(self, store: DeviceStore, duties: Duties) -> None:
         store.database.check()
         self.member: Member | None = None
+        self.renewal: Membership | None = None  # why it has ended, if for a new token
         self._store, self._duties = store, duties
         self._allowance = Allowance(duties.limits, store.database)
         self._events = Events()
@@ -46,7 +68,7 @@ class Agent:
         self._offer = store.membership().offer
         self._download: Download | None = None
         self._lacks = ""  # what it would need to take part
-        self._stall = self._fatal = ""
+        self._stall = self._fatal = self._bad_token = ""
         self._started_at = self._files_checked_at = time.monotonic()
 
     def run(self, stop: threading.Event, until_done: bool) -> None:
@@ -55,7 +77,7 @@ class Agent:
             try:
                 self._join()
                 watchdog.ready()
-                while not (stop.is_set() or (until_done and self._is_done())):
+                while not (stop.is_set() or self.renewal or (until_done and self._is_done())):
                     watchdog.beat()
                     self._handle(self._events.next())
                     self._on_tick(time.monotonic())
@@ -123,12 +145,21 @@ class Agent:
         self.member = None
 
     def _check_files(self, now: float) -> None:
-        self._files_checked_at = now
         if self.member and self._store.has_sound_package():
             self.member.check_bundles(now)
         elif self.member:
             self._leave()
             self._session.greet()  # whose welcome has it join, with serials above those it used
+
+    def _check_token(self) -> None:
+        """A file that is wrong, or half written, must not end a device that works."""
+        try:
+            if token_file := self._duties.token_file:
+                self.renewal, self._bad_token = renewal_in(token_file, self._store), ""
+        except (EdgeflError, OSError) as error:
+            if str(error) != self._bad_token:
+                log.warning("the token is not used: %s", error)
+            self._bad_token = str(error)
 
     def _join(self) -> None:
         """Goes as far towards taking part as what the gateway has sent allows."""
@@ -204,7 +235,9 @@ class Agent:
         if self._download and self._download.retry.fires(now):
             self._session.send(self._download.request())
         if now >= self._files_checked_at + CHECK_FILES_EVERY_S:
+            self._files_checked_at = now
             self._check_files(now)
+            self._check_token()
         if self.member and not self._lacks:
             self.member.rules.on_stall(stall, now)
             self.member.on_tick(now)

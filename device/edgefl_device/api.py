@@ -132,7 +132,7 @@ class Device:
         """
         from edgefl.roles.device import OwnerChoices
         from edgefl_device.accounts import set_ceiling
-        from edgefl_device.agent import Agent
+        from edgefl_device.agent import take_part
         from edgefl_device.allowance import Limits
         from edgefl_device.member import Duties
         from edgefl_device.serving.row_folder import ROWS, prepare_row_folder
@@ -149,8 +149,10 @@ class Device:
             held_out, owner = _existing(validate), OwnerChoices(shares_weights=share_experts)
             with locked(self.folder), _training(data, code, threads, memory_limit_mb) as source:
                 set_ceiling(store.database, max_epsilon, max_delta)
-                agent = Agent(store, Duties(source, held_out, limits, owner=owner))
-                agent.run(stop or threading.Event(), until_done)
+                duties = Duties(
+                    source, held_out, limits, owner=owner, token_file=optional_path(token_file)
+                )
+                take_part(store, duties, stop or threading.Event(), until_done)
             return self.status() | {"outcome": parting_words(store)}
 
     def status(self) -> dict[str, Any]:
@@ -213,7 +215,14 @@ class Device:
         check_ranges(RANGES, rows_mb=rows_mb)
         RANGES["serving_threads"].check("threads", threads)
         posted = optional_path(rows) or self.folder / ROWS
-        options = ServingOptions(parse_listen(http), posted, _in_bytes(rows_mb), threads, follow)
+        options = ServingOptions(
+            parse_listen(http),
+            posted,
+            _in_bytes(rows_mb),
+            threads,
+            follow,
+            optional_path(token_file),
+        )
         self._enrol_from(token_file)
         serve(self.folder, options, stop or threading.Event())
 

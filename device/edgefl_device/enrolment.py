@@ -55,7 +55,14 @@ def _enrol_again(store: DeviceStore, new: Membership) -> None:
         return
     if known.certificate or known.earlier:
         _check_same_device(store, new.invitation)
-    with locked(store.folder), store.database.transaction():
+    with locked(store.folder):
+        replace_membership(store, new)
+
+
+def replace_membership(store: DeviceStore, new: Membership) -> None:
+    """For the holder of the folder's lock. The earlier keys stay until the new are accepted."""
+    known = store.membership()
+    with store.database.transaction():
         earlier = known if known.certificate else known.earlier
         store.save_membership(replace(new, offer=known.offer, earlier=earlier))
         for used in (known.invitation, new.invitation):
@@ -75,22 +82,36 @@ def _check_same_device(store: DeviceStore, invitation: Invitation) -> None:
         )
 
 
+def _read_token_file(path: Path) -> Invitation:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return read_token(file.read(MAX_TOKEN_BYTES))
+    except (EdgeflError, UnicodeDecodeError) as error:
+        raise EdgeflError(f"{path}: {error}") from error
+
+
+def renewal_in(token_file: Path, store: DeviceStore) -> Membership | None:
+    """New keys for a running device, if the file now has a token for it that it has not used."""
+    if not token_file.exists():
+        return None
+    invitation, known = _read_token_file(token_file), store.membership()
+    if invitation == known.invitation or store.database.get(USED_TOKEN, bool, _name_of(invitation)):
+        return None
+    _check_same_device(store, invitation)
+    return Membership(invitation, Identity.generate(invitation.post_quantum), known.client_files)
+
+
 def prepare_from_file(folder: Path, token_file: Path) -> None:
     """For a first boot, or a new token. Once it has been used, the file may go or stay."""
     if (folder / DATABASE).exists() and not token_file.exists():
         return
-    try:
-        with token_file.open(encoding="utf-8-sig") as file:
-            invitation = read_token(file.read(MAX_TOKEN_BYTES))
-    except (EdgeflError, UnicodeDecodeError) as error:
-        raise EdgeflError(f"{token_file}: {error}") from error
-    client_files = NO_FILES
+    invitation, client_files = _read_token_file(token_file), NO_FILES
     if (folder / DATABASE).exists():
         with closing((store := DeviceStore(folder)).database):
             known = store.membership()
             if known.certificate:
                 _check_same_device(store, invitation)
-            # While the device runs, its own next start takes the token.
+            # A running device takes the token itself.
             if store.database.get(USED_TOKEN, bool, _name_of(invitation)) or is_running(folder):
                 return
             client_files = known.client_files

@@ -15,6 +15,8 @@ from edgefl.training.local import training_examples
 from edgefl.uplink.download import PACKAGE
 from edgefl.uplink.session import Session
 from edgefl_device.accounts import Accounts, Declined
+from edgefl_device.data_review import profile_for_job, range_warnings
+from edgefl_device.new_rows import Mark, mark_files, new_examples
 from edgefl_device.serving.row_folder import note_trained
 from edgefl_device.store import DeviceStore
 from edgefl_device.training_thread import TrainingThread
@@ -24,6 +26,9 @@ from edgefl_models.package import ModelPackage
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
+
+# Data that keeps changing is profiled again only so often that this share of the time goes to it.
+PROFILING_SHARE = 0.05
 
 
 class DataSource(NamedTuple):
@@ -66,7 +71,8 @@ class TrainingResult(NamedTuple):
     """What a survey of the data, or a round of training, came to.
 
     `rows` is for the owner, and `told_rows` for the gateway. `abstains` says why privacy keeps
-    the device from training.
+    the device from training. `trained_on` marks the files that a round has read, where the job
+    waits for new rows.
     """
 
     trained: bool
@@ -78,6 +84,9 @@ class TrainingResult(NamedTuple):
     learner: object = None
     told_rows: int = 0
     abstains: str = ""
+    warnings: tuple[str, ...] = ()
+    new_rows: int = 0
+    trained_on: tuple[Mark, ...] = ()
 
 
 class Learner:
@@ -89,10 +98,14 @@ class Learner:
         source: DataSource,
         accounts: Accounts,
         post: Callable[[TrainingResult], None],
+        trained_on: tuple[Mark, ...] = (),
     ) -> None:
         self.path = source.path
         self._role, self._source, self._accounts, self._post = role, source, accounts, post
         self._loaded: tuple[list[tuple[Path, int, int]], Examples] | None = None
+        self._trained_on = self._marks = trained_on
+        self._new_share = self._profile_at = 0.0
+        self._warnings: tuple[str, ...] = ()
 
     def start(self, order: Train | None) -> None:
         """Without an order, only finds out whether the device can train."""
@@ -124,6 +137,9 @@ class Learner:
         outcome = TrainingResult(order is not None, len(examples), tuple(examples.skipped.items()))
         if not examples:
             return outcome
+        outcome = outcome._replace(warnings=self._warnings)
+        if not ledger:  # which tells no exact count
+            outcome = outcome._replace(new_rows=new_examples(len(examples), self._new_share))
         try:
             if ledger:
                 ledger.count_once(len(examples))
@@ -150,6 +166,8 @@ class Learner:
         contribution, steps = self._role.train(order, examples, ledger)
         if contribution and self._loaded:
             note_trained({file: size for file, size, _ in self._loaded[0]})
+            self._trained_on, self._new_share = self._marks, 0.0
+            outcome = outcome._replace(new_rows=0, trained_on=self._marks)
         seen = steps * min(self._role.job.train.batch, len(examples))
         return outcome._replace(
             contribution=contribution,
@@ -158,12 +176,22 @@ class Learner:
         )
 
     def _examples(self) -> Examples:
-        path, files = self.path, data_files(self.path)
+        files = data_files(self.path)
         stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = None  # so that two copies are never held
-            self._loaded = (
-                stamp,
-                training_examples(self._role.job, self._role.context.package, path),
-            )
+            if self._role.job.round.new_rows:
+                self._marks, self._new_share = mark_files(files, self._trained_on)
+            self._loaded = stamp, self._load()
         return self._loaded[1]
+
+    def _load(self) -> Examples:
+        job, package = self._role.job, self._role.context.package
+        if (began := time.monotonic()) < self._profile_at:
+            return training_examples(job, package, self.path)
+        warnings = profile_for_job(job, package, self.path).warnings
+        wait_s = (time.monotonic() - began) / PROFILING_SHARE
+        if examples := training_examples(job, package, self.path):
+            self._warnings = (*warnings, *range_warnings(package, examples))
+            self._profile_at = began + wait_s
+        return examples

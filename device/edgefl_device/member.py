@@ -35,6 +35,7 @@ from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance, Limits, temperature_c
 from edgefl_device.installing import install, refuse
 from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
+from edgefl_device.new_rows import TRAINED_ON, Mark
 from edgefl_device.status import LiveDevice
 from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
@@ -63,6 +64,7 @@ class Duties(NamedTuple):
     limits: Limits = Limits()
     attended: bool = True
     owner: OwnerChoices = OwnerChoices()
+    token_file: Path | None = None
 
 
 class Member:
@@ -92,7 +94,8 @@ class Member:
         self._job, self._store, self._session, self._duties = job, store, session, duties
         source = duties.source
         self._served_damage = store.damage_in(store.standing().served)
-        self._learner = source and Learner(role, source, Accounts(store, job), events.post)
+        marks = store.database.get(TRAINED_ON, tuple[Mark, ...]) or ()
+        self._learner = source and Learner(role, source, Accounts(store, job), events.post, marks)
         self._examples_per_s: int | None = None
         self._outcome: TrainingResult | None = None
         self._problem = self._told_problem = ""
@@ -103,7 +106,8 @@ class Member:
     def view(self) -> LiveDevice:
         outcome = self._outcome or TrainingResult(trained=False)
         problem = self._problem if self.rules.problem == self._told_problem else self.rules.problem
-        return LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped), problem=problem)
+        view = LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped))
+        return replace(view, problem=problem, warnings=outcome.warnings)
 
     def check_bundles(self, now: float) -> None:
         """Has a damaged one fetched again: at once if it is served, or else when it is named."""
@@ -150,6 +154,8 @@ class Member:
             return  # from before the job changed
         now, first = time.monotonic(), self._outcome is None and self._duties.attended
         self._examples_per_s = outcome.examples_per_s or self._examples_per_s
+        if outcome.warnings and not (self._outcome and self._outcome.warnings):
+            log.warning("%s", " ".join(outcome.warnings))
         self._outcome, error = outcome, outcome.error
         if error and (
             first or self._duties.owner.strict or not isinstance(error, EdgeflError | OSError)
@@ -167,7 +173,9 @@ class Member:
             self._survey_at = now + (RETRY_AFTER_ERROR_S if error else LOOK_AGAIN_AFTER_S)
         elif self._job.round.new_rows:
             self._survey_at = now + LOOK_AGAIN_AFTER_S
-        self._problem = problem or outcome.abstains
+        self._problem, self.rules.new_rows = problem or outcome.abstains, outcome.new_rows
+        if outcome.trained_on:
+            self._store.database.put(TRAINED_ON, outcome.trained_on)
         self._report_capacity(now)
         if outcome.trained:
             self._perform(self.rules.on_trained(outcome.contribution, now))

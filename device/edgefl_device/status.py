@@ -21,6 +21,7 @@ class LiveDevice(Struct, frozen=True):
     dropped: dict[str, int] = {}
     problem: str = ""
     fatal: str = ""  # the error with which it ended
+    warnings: tuple[str, ...] = ()  # about its data
 
 
 def read_status(store: DeviceStore) -> dict[str, Any]:
@@ -50,6 +51,7 @@ def read_status(store: DeviceStore) -> dict[str, Any]:
         "pending": pending,
         "rows": live.rows,
         "skipped": live.skipped,
+        "warnings": list(live.warnings),
         **dropped_rows(read_tally(store.folder / ROWS)),
         "dropped": live.dropped,
         "problem": problem or standing.release.refusal,
@@ -84,6 +86,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         )
     lines.append(f"Examples: {status['rows']:,}")
     lines += [f"  left out, {cause}: {count:,}" for cause, count in status["skipped"].items()]
+    lines += [f"Warning: {warning}" for warning in status["warnings"]]
     if status["dropped_rows"]:
         lines.append(
             "Posted rows dropped at --rows-mb: {dropped_rows:,}, of which no round had trained on "

@@ -203,7 +203,6 @@ class Coordinator:
             return
         was_available = member.available
         member.take(status)
-        member.count_rows(status.rows)
         if status.activity == "idle":
             member.serves_only = not (member.rows or status.problem)
         if member.available and not was_available:

@@ -52,6 +52,7 @@ class Participant:
     def __init__(self, strategy: Strategy, state: DeviceState, random: Random) -> None:
         self.state = state
         self.training = False
+        self.new_rows = 0  # set it before `on_capacity`
         self._strategy = strategy
         self._follower = Follower(strategy, state)
         self._backlog_s = 0
@@ -246,7 +247,8 @@ class Participant:
 
     @staticmethod
     def _reportable(status: Status) -> tuple[object, ...]:
-        return status.activity, status.rows, status.release, status.ended, status.problem
+        rows = status.rows, status.new_rows
+        return status.activity, rows, status.release, status.ended, status.problem
 
     def _report(self, now: float, ask: bool) -> Tell:
         self._serial += 1
@@ -267,4 +269,5 @@ class Participant:
             ask,
             state.ending.round if state.ending else 0,
             state.release.trial,
+            new_rows=self.new_rows,
         )

@@ -61,6 +61,9 @@ class RosterEntry:
 
     def take(self, status: Status) -> None:
         self.status = status
+        self.count_rows(status.rows)
+        # Growth misses rows that replace others, which only the device can count.
+        self.new_rows = max(self.new_rows, status.new_rows)
         if status.serves is not None:
             self.serves = status.serves
         elif not status.release_refused:

@@ -116,7 +116,7 @@ class Session:
             return ""
         return (
             "the gateway does not answer. Start it or, after `edgefl gateway invite --replace`, "
-            "start this program again with the new token"
+            "put the new token in this program's --token-file"
         )
 
     def on_tick(self, now: float) -> None:

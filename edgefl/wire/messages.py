@@ -182,6 +182,7 @@ class Status(Message, frozen=True):
     vitals: Vitals = Vitals()
     memory_limit_mb: Reading = 0  # only where experts are placed by it
     serves: Count | None = None  # the release that answers: 0 for none, and None if it is not said
+    new_rows: Count = 0  # examples that have come since it last trained, whatever has gone
 
 
 class Update(Message, frozen=True):

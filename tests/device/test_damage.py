@@ -3,15 +3,13 @@
 import resource
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from application import Server
+from application import Server, running
 from deployment import LABELS, in_process, wait_for
 from edgefl import Device, EdgeflError
 from edgefl.storage.database import Database, Unwritable
@@ -31,18 +29,6 @@ def flip(path):
 
 def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-
-
-@contextmanager
-def running(folder, **options):
-    stop = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(Device(folder).run, stop=stop, **options)
-        try:
-            yield Device(folder)
-        finally:
-            stop.set()
-    run.result()
 
 
 def contents(folder):

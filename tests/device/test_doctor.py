@@ -1,16 +1,20 @@
 import json
 import os
+from contextlib import closing
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from application import running
 from benchmarks.faults.tls import tls_listener
-from deployment import Deployment, run, wait_for
+from deployment import Deployment, run, wait_for, write_rows
 from edgefl.harness.brokers import Broker, free_port
 from edgefl.transport.address import parse_address
 from edgefl_device.doctor.checks import run_trial
 from edgefl_device.doctor.fleet import check_clock_and_broker, check_folder
 from edgefl_device.doctor.trials import TrialSpec
+from edgefl_device.status import status_lines
+from edgefl_device.store import DeviceStore
 from ports import first_of_two_free_ports
 
 ILLEGAL_INSTRUCTION = """
@@ -98,6 +102,23 @@ def test_data_that_does_not_fit_the_job_fails(device, tmp_path, content, words):
     (tmp_path / "wrong.csv").write_text(content)
     finding = run_trial(TrialSpec("data", str(device / "kit"), data=str(tmp_path / "wrong.csv")))
     assert finding.state == "failed" and words in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [("-9999,3,north,7\n", 'missing value: "-9999"'), ("300,3,north,7\n" * 30, "25% of the")],
+)
+def test_doctor_and_status_say_what_is_doubtful_in_the_data(device, tmp_path, rows, words):
+    clean = write_rows(tmp_path / "own.csv", 90, seed=1).read_text().replace("\n", ",7\n")
+    (path := tmp_path / "own.csv").write_text(clean.replace("side,7", "side,volts") + "0.5,")
+    trial = TrialSpec("data", str(device / "kit"), data=str(path))
+    assert (finding := run_trial(trial)).state == "ok" and '"volts"' in finding.detail
+    path.write_text(path.read_text().removesuffix("0.5,") + rows)
+    assert (finding := run_trial(trial)).state == "warning" and words in finding.detail
+    with closing((store := DeviceStore(device)).database):
+        store.save_ending(None)  # a device that is done reads no data
+    with running(device, data=path, threads=1) as program:
+        wait_for(lambda: words in " ".join(status_lines(program.status())), 60)
 
 
 def test_damaged_release_fails_the_prediction(device):

@@ -47,6 +47,32 @@ def test_new_token_in_the_file_enrols_again_and_a_used_one_does_not(scene, templ
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", [["run"], ["serve", "--follow", "--http", "127.0.0.1:0"]])
+def test_running_device_takes_a_new_token_and_outlives_a_bad_one(scene, template, command):
+    scene.found(template)
+    outdated = scene.invite("a")
+    (file := scene.folder / "token").write_text(scene.invite("a", "--replace"))
+    eager = patched("edgefl_device.agent.CHECK_FILES_EVERY_S", 0.1)
+    device = scene.start_after(
+        eager, "a", "device", *command, scene.device("a"), "--token-file", file
+    )
+    wait_for(lambda: scene.state_of("a") == "idle")
+    for token, words in (
+        ("half a tok", "the token is not used"),
+        (scene.invite("b"), "already belongs"),
+        (outdated, "goes on with its earlier keys"),
+    ):
+        file.write_text(token)
+        wait_for(lambda words=words: words in scene.log("a"), 60)
+    wait_for(lambda: scene.state_of("a") == "idle")
+    token = scene.invite("a", "--replace")
+    assert scene.state_of("a") == "invited"
+    file.write_text(token)
+    wait_for(lambda: scene.state_of("a") == "idle", 60)
+    assert device.process.poll() is None
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 @pytest.mark.parametrize(("limit", "way"), [(2048, "from"), (4096, "to")])
 def test_broker_that_drops_large_messages_is_a_problem_until_it_passes_them(

@@ -21,6 +21,7 @@ from edgefl_device.doctor.finding import Finding
 from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
+    from edgefl.job import Job
     from edgefl.methods import Method
     from edgefl_models.package import ModelPackage
 
@@ -54,11 +55,16 @@ def _package(folder: str) -> "ModelPackage":
     return ModelPackage(Path(folder))
 
 
-def _method(order: TrialSpec) -> "Method":
+def _job(order: TrialSpec) -> "Job":
     from edgefl.job import Job
+
+    return Job.from_table(msgspec.json.decode(order.job))
+
+
+def _method(order: TrialSpec) -> "Method":
     from edgefl.methods import method_of
 
-    return method_of(Job.from_table(msgspec.json.decode(order.job)))
+    return method_of(_job(order))
 
 
 def try_libraries(order: TrialSpec) -> Finding:
@@ -81,6 +87,7 @@ def try_providers(order: TrialSpec) -> Finding:
 
 
 def try_data(order: TrialSpec) -> Finding:
+    from edgefl_device.data_review import profile_for_job, range_warnings
     from edgefl_models.data import read_table
     from edgefl_models.package import load_examples
 
@@ -89,14 +96,21 @@ def try_data(order: TrialSpec) -> Finding:
     if order.package is None:
         read_table(path, growing=True)
         return Finding(order.name, "ok", f"{path} can be read; the job has yet to name its columns")
-    examples = load_examples(_package(order.package), path, growing=True)
+    package = _package(order.package)
+    profile = profile_for_job(_job(order), package, path)
+    examples = load_examples(package, path, growing=True)
     detail = f"{path}: {len(examples):,} examples"
     detail += "".join(f"; left out, {cause}: {n:,}" for cause, n in examples.skipped.items())
+    warnings = [*profile.warnings, *range_warnings(package, examples)] if examples else []
+    if remarks := [*profile.left_out(), *warnings]:
+        detail += f". {' '.join(remarks)}"
     if sum(examples.skipped.values()) > 1:  # a growing file may end in half a line
         fix = "Make the rows' columns and labels match the job's."
         return Finding(order.name, "warning" if examples else "failed", detail, fix)
     if not examples:
         return Finding(order.name, "warning", detail, "Add rows: training waits for them.")
+    if warnings:
+        return Finding(order.name, "warning", detail, "Training goes on. Check the data as named.")
     return Finding(order.name, "ok", detail)
 
 

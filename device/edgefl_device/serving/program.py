@@ -36,6 +36,7 @@ class ServingOptions(NamedTuple):
     max_row_bytes: int | None
     threads: int
     follow: bool
+    token_file: Path | None = None
 
 
 def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
@@ -56,7 +57,9 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
         if not is_loopback(bound.host):
             log.warning("anyone who reaches %s can ask for predictions and add rows", bound)
         if options.follow:
-            following = stack.enter_context(ThreadPoolExecutor(1)).submit(_follow, folder, stop)
+            following = stack.enter_context(ThreadPoolExecutor(1)).submit(
+                _follow, folder, options.token_file, stop
+            )
             following.add_done_callback(lambda _: stop.set())
             stack.callback(stop.set)
         watchdog.ready()
@@ -74,15 +77,15 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
         following.result()
 
 
-def _follow(folder: Path, stop: threading.Event) -> None:
+def _follow(folder: Path, token_file: Path | None, stop: threading.Event) -> None:
     """What `device run` does without data. A disk that cannot be written ends no predictions."""
-    from edgefl_device.agent import Agent
+    from edgefl_device.agent import take_part
     from edgefl_device.member import Duties
 
     while not stop.is_set():
         try:
             with locked(folder), closing((store := DeviceStore(folder)).database):
-                Agent(store, Duties()).run(stop, until_done=False)
+                take_part(store, Duties(token_file=token_file), stop, until_done=False)
         except (Unwritable, OSError) as error:
             if isinstance(error, OSError) and not is_disk_trouble(error):
                 raise

@@ -248,3 +248,12 @@ def test_devices_that_only_serve_do_not_raise_the_quorum_even_when_they_are_away
 
 def test_with_a_sample_the_quorum_is_over_half_of_the_sample():
     assert Table("abcdefg", sample=4).rules.needed == 3
+
+
+def test_rows_that_replace_others_are_new_and_growth_is_not_counted_twice():
+    table = Table("a", new_rows=5)
+    table.update("a")
+    table.hear("a", Status("idle", rows=12, new_rows=4))
+    assert table.rules.roster.with_new_rows(5) == set()
+    table.hear("a", Status("idle", rows=10, new_rows=5))
+    assert table.rules.roster.with_new_rows(5) == {"a"}
