@@ -13,6 +13,7 @@ from edgefl.bench.measuring import scratch_folder
 from edgefl.bench.workloads import SHAKESPEARE, copied
 from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.harness.processes import Child, wait_until
+from edgefl.privacy.grants import GRANTS
 from edgefl.simulation.fleet import EDGEFL, edgefl
 from edgefl.simulation.preparation import write_digits
 from edgefl_models.data import hold_out, partition
@@ -71,6 +72,7 @@ class Site(ExitStack):
         with self.start(GATEWAY):
             for name, token in zip(names, tokens.split(), strict=True):
                 edgefl("device", "enrol", self.folder / name, token)
+                edgefl("device", "allow", self.folder / name, *GRANTS, "--min-sum", 2)
         del self.running[GATEWAY]
 
     @property
@@ -159,6 +161,5 @@ def running_pool(devices: int, data_dir: Path | None, changes: str) -> Iterator[
         site.create(
             f"{POOL_JOB} round.min_devices={devices} round.quorum={quorum} {changes}", sample
         )
-        site.device_options.append("--share-experts")
         site.start_all()
         yield site, test

@@ -110,6 +110,8 @@ def patched(name, source):
 
 
 class Deployment(ExitStack):
+    grants = ("updates", "activations", "model")  # what its devices' owners allow
+
     def __init__(self, folder, broker_url):
         super().__init__()
         self.folder, self.broker_url = folder, broker_url
@@ -152,7 +154,16 @@ class Deployment(ExitStack):
 
     def enrol(self, name, *invite_options):
         """Quick only while the gateway runs."""
-        succeed("device", "enrol", self.device(name), self.invite(name, *invite_options))
+        succeed(
+            "device",
+            "enrol",
+            self.device(name),
+            self.invite(name, *invite_options),
+            *self.allowing(),
+        )
+
+    def allowing(self):
+        return [f"--allow={grant}" for grant in self.grants]
 
     def device(self, name):
         return self.folder / name
@@ -163,6 +174,8 @@ class Deployment(ExitStack):
 
     def start_device(self, name, *options, trains=True):
         data = ("--data", self.data(name), "--threads", 1) if trains else ()
+        if "--token-file" in options:
+            options += (*self.allowing(),)
         return self.start(name, "device", "run", self.device(name), *data, *options)
 
     def status(self, name=None):

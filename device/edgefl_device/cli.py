@@ -22,6 +22,7 @@ from edgefl.console import (
     ranged,
     stop_on_signals,
 )
+from edgefl.privacy.grants import GRANTS
 from edgefl_device.api import DEFAULT_HTTP, RANGES, Device
 from edgefl_device.doctor.finding import Finding
 
@@ -35,6 +36,11 @@ def _limit(name: str, help: str) -> object:
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The device's folder.")]
 TokenFile = Annotated[
     Path | None, typer.Option(help="Enrol with this token first, unless it has been used here.")
+]
+GRANT_NAMES = f"Any of: {', '.join(GRANTS)}."
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="WHAT", help=f"Grant this, as `device allow` does. {GRANT_NAMES}"),
 ]
 Code = Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")]
 Threads = Annotated[int | None, _limit("threads", "Threads for training; all cores by default.")]
@@ -53,11 +59,12 @@ def enrol(
     token: Annotated[
         str, typer.Argument(metavar="TOKEN", help="A token or its file; - reads standard input.")
     ],
+    allow: Allow = None,
     cert: ClientCertificate = None,
     key: ClientKey = None,
 ) -> None:
     """Make this device's keys and join a fleet."""
-    name, fleet, confirmed = Device(folder).enrol(token, cert=cert, key=key)
+    name, fleet, confirmed = Device(folder).enrol(token, allow=allow or (), cert=cert, key=key)
     if confirmed:
         print(f"Enrolled {name} in {fleet}.")
     else:
@@ -65,6 +72,24 @@ def enrol(
             f"Saved the keys of {name}. The gateway did not answer, so "
             "`edgefl device run` will finish enrolling once it does."
         )
+
+
+@app.command()
+def allow(
+    folder: Folder,
+    grants: Annotated[
+        list[str] | None, typer.Argument(metavar="[WHAT]...", help=GRANT_NAMES)
+    ] = None,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Take these back.")] = False,
+    min_sum: Annotated[
+        int | None, ranged(RANGES["min_sum"], "The fewest updates in a masked sum; 3 at first.")
+    ] = None,
+) -> None:
+    """Let jobs take more from this device than a masked sum. It may be running."""
+    from edgefl_device.consent import consent_lines
+
+    now = Device(folder).allow(*grants or (), revoke=revoke, min_sum=min_sum)
+    print(*consent_lines(now._asdict()), sep="\n")
 
 
 @app.command()
@@ -78,6 +103,7 @@ def run(
         Path | None, typer.Option(help="Held-out rows, on which a release on trial must do well.")
     ] = None,
     token_file: TokenFile = None,
+    allow: Allow = None,
     log_json: LogJson = False,
     code: Code = None,
     share_experts: Annotated[
@@ -109,6 +135,7 @@ def run(
         validate=validate,
         token_file=token_file,
         code=code,
+        allow=allow or (),
         share_experts=share_experts,
         threads=threads,
         memory_limit_mb=memory_limit_mb,

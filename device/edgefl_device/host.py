@@ -9,10 +9,12 @@ from pathlib import Path
 import safetensors.numpy
 
 from edgefl.hosting import Guest, Hosting
+from edgefl.privacy.grants import GRANTS
 from edgefl.roles.device import OwnerChoices
 from edgefl.storage.lock import locked
 from edgefl.wire.invitation import read_token
 from edgefl_device.agent import Agent
+from edgefl_device.consent import Consent
 from edgefl_device.enrolment import prepare_folder
 from edgefl_device.learner import DataSource
 from edgefl_device.member import Duties
@@ -20,6 +22,9 @@ from edgefl_device.store import DeviceStore
 from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
+
+# A simulation owns its devices, and gives its job whatever that needs.
+OWNED = Consent(frozenset(GRANTS), chosen_sum=1)
 
 
 def host(hosting: Hosting, training_thread: TrainingThread, stop: threading.Event) -> None:
@@ -47,9 +52,10 @@ def _run(guest: Guest, training_thread: TrainingThread, stop: threading.Event) -
     prepare_folder(folder, read_token(guest.token))
     store = DeviceStore(folder)
     with locked(folder), closing(store.database):
+        store.change_consent(lambda _: OWNED)
         tamper = pkgutil.resolve_name(guest.tamper) if guest.tamper else None
         source = DataSource(Path(guest.data), training_thread, guest.min_training_s)
-        owner = OwnerChoices(shares_weights=True, strict=True, tamper=tamper)
+        owner = OwnerChoices(strict=True, tamper=tamper)
         agent = Agent(store, Duties(source, owner=owner))
         agent.run(stop, until_done=True)
         if agent.member and agent.member.rules.done:

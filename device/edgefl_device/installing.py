@@ -7,6 +7,7 @@ from edgefl.rounds.device_state import Install, LastRelease
 from edgefl.rounds.gate import worsening
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Release, Trial, read_release
+from edgefl_device.reasons import OUTPUTS_DIFFER
 from edgefl_device.store import DeviceStore, StoredBundle, bundle_for
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
@@ -76,7 +77,7 @@ def _check(folder: Path, probe: tuple[float, ...] | None) -> None:
     from edgefl_models.serving import Predictor
 
     if probe is not None and not Predictor(folder, threads=1).matches(probe):
-        raise EdgeflError("its outputs here differ from the gateway's")
+        raise EdgeflError(OUTPUTS_DIFFER)
 
 
 def _compare(old: Path, new: Path, package: ModelPackage, validation: Path) -> Trial | None:

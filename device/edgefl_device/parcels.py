@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from edgefl.job.plugins import known_codecs
 from edgefl.methods import check_takes_parcels, method_of
+from edgefl.privacy.grants import allow_command
 from edgefl.roles.device import DeviceRole, OwnerChoices
 from edgefl.rounds.device_state import Contribution, Install, SaveSnapshot, Train
 from edgefl.rounds.follower import Follower
@@ -98,6 +99,11 @@ def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
     data, memory = b"", None
     if packed and packed.is_for(membership) and update in (None, packed.update):
         update, data = packed.update, packed.data
+    if (source or update) and (missing := store.consent().missing(job)):
+        raise EdgeflError(
+            "This job's upload leaves the device only once its owner has run "
+            f"{allow_command(missing, store.folder)}. Nothing was packed."
+        )
     if source and (given := _digest_of_data(source.path)) != data:
         (update, memory), data = _train(store, role, source, has_upload=bool(update)), given
     if update:

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import logging
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.uplink.download import PACKAGE, PACKAGE_PARTIAL
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Ending, Offer, Release, Step, Update, Version
+from edgefl_device.consent import RECORD, Consent, consent_to, stored_consent
 from edgefl_device.integrity import Digests, damaged_files, digests_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import sync, write_file
@@ -113,6 +115,20 @@ class DeviceStore:
     def has_ceiling(self) -> bool:
         return self.database.get(CEILING, Guarantee) is not None
 
+    def consent(self) -> Consent:
+        return stored_consent(self.database) or consent_to(
+            self.membership().offer if self.standing().version else None
+        )
+
+    def change_consent(self, change: Callable[[Consent], Consent]) -> None:
+        """Also while the device runs. One that changes nothing needs no room on the disk."""
+        if change(self.consent()) != stored_consent(self.database):
+            with self.database.transaction():
+                self.database.put(RECORD, change(self.consent()))
+
+    def grants(self) -> frozenset[str]:
+        return self.consent().grants
+
     def version_in(self, bundle: Path) -> Version | None:
         return next((kept.version for kept in self._kept() if kept.name == bundle.name), None)
 
@@ -158,6 +174,8 @@ class DeviceStore:
         membership = self.membership()
         known = membership.offer or offer
         other_job = (known.number, known.package) != (offer.number, offer.package)
+        # Recorded first, so that no grant is ever read from the offer that comes now.
+        self.change_consent(Consent.for_a_new_job if other_job else lambda consent: consent)
         if other_job:
             self._discard_package()
             (self.folder / CHOICES).unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from edgefl.codecs import Trainables, codec_name, make_exchange
 from edgefl.job import BASELINES, Job
 from edgefl.job.plugins import CODECS, METHODS
 from edgefl.job.tables import AUTO
+from edgefl.privacy.grants import ACTIVATIONS, MODEL, UPDATES
 from edgefl.rounds.strategy import DeviceHalf, OptimizingGateway, Strategy
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
@@ -64,6 +65,16 @@ class Method:
     def conflicts(cls, job: Job) -> Iterator[str]:
         """Why the job cannot use this method. `edgefl.job.conflicts.ruled_out` helps."""
         return iter(())
+
+    def needs_grants(self) -> Collection[str]:
+        """What a device's owner must grant before it trains. Each device works this out itself.
+
+        A `device_role` of its own can send anything, so such a method is taken to need all that
+        tells of the data, until it says otherwise here.
+        """
+        if type(self).device_role is not Method.device_role:
+            return UPDATES, ACTIVATIONS, MODEL
+        return () if self.job.privacy.secure_sum else (UPDATES,)
 
     def resolved(self, package: ModelPackage) -> Job:
         """The job to store, with the defaults that depend on the model written in."""

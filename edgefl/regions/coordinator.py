@@ -32,12 +32,13 @@ from edgefl.rounds.gateway_state import Commit, GatewayState, Opened, Send
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
 from edgefl.rounds.strategy import DeviceHalf
+from edgefl.uplink.disclosure import Public
 from edgefl.wire.messages import Message, Step, Version, read_release
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, add
 
 MAX_ROWS = 2**62
-PAUSED = Pause("Its gateway is paused.")
+PAUSED = Pause(Public("Its gateway is paused."))
 
 
 class RegionalCoordinator(Coordinator):

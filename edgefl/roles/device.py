@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
+from edgefl.privacy.grants import MIN_SUM
 from edgefl.privacy.ledger import Ledger
 from edgefl.rounds.device_state import Contribution, DeviceAction, DeviceState, Train
 from edgefl.rounds.joining import participant_in
@@ -46,6 +47,9 @@ class DeviceFolder(Home, Protocol):
     def has_ceiling(self) -> bool:
         """Whether the owner allows only jobs with record-level differential privacy."""
 
+    def grants(self) -> frozenset[str]:
+        """What the owner lets a job take, as of now."""
+
     def folder_for(self, release: Release) -> Path:
         """Where that release's bundle belongs."""
 
@@ -60,7 +64,7 @@ class OwnerChoices(NamedTuple):
 
     `training` is None on a device without data. With `shares_weights`, peers may copy what it
     holds for them. `without` names peers that its own model can do without. With `strict`, as in
-    a simulation, nothing may be missing.
+    a simulation, nothing may be missing. A masked sum must hold `min_sum` updates or more.
     """
 
     training: TrainingOptions | None = None
@@ -68,6 +72,7 @@ class OwnerChoices(NamedTuple):
     without: tuple[str, ...] = ()
     strict: bool = False
     tamper: Tamper | None = None
+    min_sum: int = MIN_SUM
 
 
 class DeviceContext(NamedTuple):
@@ -109,7 +114,8 @@ class DeviceRole:
 
     def participant(self, state: DeviceState) -> Participant:
         """The rules by which the device takes part."""
-        return participant_in(self.job, self.strategy, state, self.identity, random.Random())
+        floor = self.context.owner.min_sum
+        return participant_in(self.job, self.strategy, state, self.identity, random.Random(), floor)
 
     def prepare(self) -> None:
         """Loads torch and the model, so that a device which cannot train knows before a round."""

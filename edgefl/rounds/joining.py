@@ -15,10 +15,13 @@ def participant_in(
     state: DeviceState,
     identity: Identity,
     random: Random,
+    min_sum: int = 0,
 ) -> Participant:
+    """`min_sum` is the owner's floor, below which no job can set the threshold."""
     if job.privacy.secure_sum:
         # Imported late, to spare other jobs its library's memory.
         from edgefl.rounds.masked_participant import MaskedParticipant
 
-        return MaskedParticipant(strategy, state, random, identity, job.privacy.threshold)
+        threshold = max(job.privacy.threshold, min_sum)
+        return MaskedParticipant(strategy, state, random, identity, threshold)
     return Participant(strategy, state, random)

@@ -32,6 +32,7 @@ def run_checks(folder: Path, data: Path | None, code: Path | None) -> Iterator[F
 
     finding, holdings = fleet.check_folder(folder)
     yield finding
+    yield fleet.check_grants(folder, trains=data is not None)
     yield from fleet.check_clock_and_broker(holdings.broker, datetime.now(timezone.utc))
     paths = {"package": holdings.package, "bundle": holdings.bundle, "data": data, "code": code}
     order = TrialSpec("data", job=holdings.job)

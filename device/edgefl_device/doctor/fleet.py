@@ -8,9 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from edgefl.privacy.grants import allow_command
 from edgefl.transport.address import Address
 from edgefl.transport.connection import BrokerError, Connection
 from edgefl.transport.stalls import NO_PROGRESS
+from edgefl.uplink.membership import job_in
 from edgefl.uplink.routes import broker_address
 from edgefl_device.doctor.finding import Finding
 from edgefl_device.doctor.machine import SET_THE_CLOCK, check_clock
@@ -63,10 +65,31 @@ def check_folder(folder: Path) -> tuple[Finding, Holdings]:
     if (status["certificate_expires"] or math.inf) < time.time():
         fix = "If the clock is right, start `edgefl device run`, which fetches a new one."
         return Finding("device", "warning", f"{detail}; its certificate has expired", fix), holdings
-    if status["problem"]:
+    if status["problem"] and not status["missing_grants"]:
         fix = "Mend what the checks below find, then see the log of `edgefl device run`."
         return Finding("device", "warning", f"{detail}; {status['problem']}", fix), holdings
     return Finding("device", "ok", detail), holdings
+
+
+def check_grants(folder: Path, *, trains: bool) -> Finding:
+    try:
+        with closing((store := DeviceStore(folder)).database):
+            offer, consent = store.membership().offer, store.consent()
+            trains |= bool(read_status(store)["missing_grants"])
+        job = job_in(offer) if offer else None
+    except (EdgeflError, OSError):
+        job = None
+    if job is None:
+        return Finding("grants", "skipped", "the job says which it needs")
+    if missing := consent.missing(job):
+        detail = f"to train, the job needs {', '.join(sorted(missing))}"
+        fix = f"If you accept that, run {allow_command(missing, folder)}."
+        return Finding("grants", "failed" if trains else "warning", detail, fix)
+    if job.privacy.secure_sum and (threshold := job.privacy.threshold) < consent.min_sum:
+        detail = f"the job sums as few as {threshold} updates, and this device only {consent.min_sum} or more"
+        fix = f"If you accept that, run {allow_command([f'--min-sum {threshold}'], folder)}."
+        return Finding("grants", "warning", detail, fix)
+    return Finding("grants", "ok", "the job needs no other")
 
 
 def check_clock_and_broker(address: Address | None, now: datetime) -> tuple[Finding, Finding]:

@@ -19,6 +19,7 @@ from edgefl.methods.one_shot.strategy import (
     OneShotStrategy,
 )
 from edgefl.methods.one_shot.upload import upload_codec
+from edgefl.privacy.grants import MODEL
 from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
@@ -47,6 +48,9 @@ class OneShot(Method):
         if (steps := job.rounds * job.train.steps) > MAX_STEPS:
             raise EdgeflError(f"rounds x train.steps is {steps:,}. Give at most {MAX_STEPS:,}.")
         return replace(job, rounds=1, train=replace(job.train, steps=steps))
+
+    def needs_grants(self) -> Collection[str]:
+        return (MODEL,)
 
     def resolved(self, package: ModelPackage) -> Job:
         return super().resolved(package).with_table(resolve_settings(self.job, package.spec))

@@ -6,11 +6,13 @@ the backbones that every turn so far has led to.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from edgefl.codecs.none import NoneCodec
 from edgefl.methods import Method
 from edgefl.methods.pooled_experts.settings import PooledSettings, conflicts_of
+from edgefl.privacy.grants import ACTIVATIONS, MODEL
 from edgefl.rounds.strategy import AveragingGateway, DeviceHalf, Strategy
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Shapes, Weights, zeros
@@ -42,6 +44,10 @@ class PooledExperts(Method):
     device_model = "the job's backbone"
     traffic_note = "Nearly all of it passes between devices."
     conflicts = staticmethod(conflicts_of)
+
+    def needs_grants(self) -> Collection[str]:
+        lends_backbone = PooledSettings.of(self.job).backbone == "relay"
+        return (ACTIVATIONS, MODEL) if lends_backbone else (ACTIVATIONS,)
 
     def strategy(self, package: ModelPackage) -> Strategy:
         codec = NoneCodec(SHAPES)

@@ -11,6 +11,7 @@ from edgefl.methods.pooled_experts.model.assembly import assemble_bundle
 from edgefl.methods.pooled_experts.model.layout import MATRICES, BackbonePackage, Expert
 from edgefl.methods.pooled_experts.peers import Peers
 from edgefl.methods.pooled_experts.records import Collect, Pool
+from edgefl.privacy.grants import MODEL, allow_command
 from edgefl.transport.calls.caller import Failure
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -55,12 +56,12 @@ class ExpertCollector(threading.Thread):
         try:
             self._collect()
         except Unanswered as failed:
-            fix = "`edgefl device run --share-experts`"
-            if NO_CONSENT not in failed.reasons.values():
-                fix += " again, or you name them with --without"
+            fix = "run again, or you name them with --without"
+            if NO_CONSENT in failed.reasons.values():
+                fix = f"have run {allow_command([MODEL])}"
             self.error = EdgeflError(
                 f"not all experts could be collected ({failed}). Use `edgefl device collect` once "
-                f"those hosts run {fix}"
+                f"those hosts {fix}"
             )
         except Exception as error:  # the device's loop decides whether it is fatal
             self.error = error

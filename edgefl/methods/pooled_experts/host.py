@@ -29,7 +29,7 @@ from edgefl_models.weights import Weights
 if TYPE_CHECKING:
     from edgefl.methods.pooled_experts.model.share import LocalExperts
 
-NO_CONSENT = "its owner does not share its experts"
+NO_CONSENT = "its owner does not share its model"
 
 
 class WeightStore(Protocol):
@@ -56,12 +56,18 @@ class Host:
     """A host of experts, for any thread, one turn at a time. `experts` are those placed on it."""
 
     def __init__(
-        self, job: Job, package: BackbonePackage, name: str, store: WeightStore, shares: bool
+        self,
+        job: Job,
+        package: BackbonePackage,
+        name: str,
+        store: WeightStore,
+        shares: bool,
+        lends: bool = True,
     ) -> None:
         self.experts: frozenset[Expert] = frozenset()
         self.share: LocalExperts | None = None
         self._job, self._package, self._name, self._store = job, package, name, store
-        self._shares = shares
+        self._shares, self._lends = shares, lends
         self._round, self._turn, self._unsaved = 0, "", False
         self._lock = threading.RLock()
 
@@ -147,6 +153,8 @@ class Host:
     def _lend(self) -> tuple[bytes, ...]:
         if PooledSettings.of(self._job).backbone != "relay":
             raise Dropped("refused", "in this job a backbone stays on its device")
+        if not self._lends:
+            raise Dropped("refused", NO_CONSENT)
         state, names = self._store.backbone(), state_shapes(self._package.shapes)
         if state.keys() != names.keys():
             raise Dropped("refused", "it has taken no turn")

@@ -9,6 +9,7 @@ from edgefl.methods.pooled_experts.host import Host, max_call_bytes
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
 from edgefl.methods.pooled_experts.records import Pool, Response, pack
 from edgefl.methods.pooled_experts.settings import PooledSettings
+from edgefl.privacy.grants import MODEL
 from edgefl.roles.device import DeviceContext
 from edgefl.transport.calls.caller import Failure
 from edgefl.transport.calls.calling import Calling
@@ -29,9 +30,8 @@ class Peers:
         self.name, self._fleet = membership.invitation.device, membership.invitation.fleet
         self.package = BackbonePackage(context.package.folder)
         self.checkpoint = PoolCheckpoint(store, self.package, job.seed)
-        self.host = Host(
-            job, self.package, self.name, self.checkpoint, context.owner.shares_weights
-        )
+        shares, lends = context.owner.shares_weights, MODEL in store.grants()
+        self.host = Host(job, self.package, self.name, self.checkpoint, shares, lends)
         self.failure: Exception | None = None
         self._job, self._session = job, session
         self._pool: Pool | None = None

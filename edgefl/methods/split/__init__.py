@@ -17,6 +17,7 @@ from edgefl.methods.split.defences.catalogue import NONE, check_fit
 from edgefl.methods.split.model.cut import SIDES, Side
 from edgefl.methods.split.settings import SplitSettings, conflicts_of
 from edgefl.methods.split.strategy import SplitStrategy, split_strategy
+from edgefl.privacy.grants import ACTIVATIONS
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
@@ -45,6 +46,9 @@ class SplitLearning(Method):
         if job.model.layers == 1 and "split.head_layers" not in given:
             return job.with_table(replace(SplitSettings.of(job), head_layers=0))
         return job
+
+    def needs_grants(self) -> Collection[str]:
+        return (ACTIVATIONS,)
 
     def strategy(self, package: ModelPackage) -> SplitStrategy:
         return split_strategy(self.job, package)

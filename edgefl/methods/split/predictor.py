@@ -16,6 +16,7 @@ from edgefl.methods.split.inference import CalledStage
 from edgefl.methods.split.model.cut import Part, Placement
 from edgefl.methods.split.model.relay import LocalStage, Relay, Stage
 from edgefl.methods.split.settings import SplitSettings
+from edgefl.privacy.grants import ACTIVATIONS, allow_command
 from edgefl.roles.device import DeviceFolder
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.uplink.membership import Membership, job_in
@@ -67,6 +68,11 @@ class SplitPredictor(Predictor):
                 raise Unavailable(
                     "A split model shows the gateway each row that it answers, which this device's "
                     "privacy ceiling rules out. `edgefl device run --max-epsilon inf` lifts it."
+                )
+            if ACTIVATIONS not in store.grants():
+                raise Unavailable(
+                    "A split model shows the gateway each row that it answers, so this device's "
+                    f"owner must first run {allow_command([ACTIVATIONS], store.folder)}."
                 )
             self._relay = self._relay or self._connect(store)
         return self._relay

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from edgefl.transport.link import Connected, Packet
+from edgefl.uplink.disclosure import why_unable
 from edgefl.uplink.download import Download
 from edgefl.uplink.session import Contact, Session
 from edgefl.wire.messages import Message, Offer, Piece, Status
@@ -85,7 +86,7 @@ class RootUplink:
         except EdgeflError as error:
             log.warning("%s", error)
             self.objection, serial = str(error), self.session.first_serial
-            self.session.send(Status("stopped", problem=self.objection[:500], serial=serial))
+            self.session.send(Status("stopped", problem=why_unable(error)[:500], serial=serial))
             return
         if has_package_of(self._region.adopted, offer):
             self._accept(offer)
