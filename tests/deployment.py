@@ -174,8 +174,7 @@ class Deployment(ExitStack):
 
     def start_device(self, name, *options, trains=True):
         data = ("--data", self.data(name), "--threads", 1) if trains else ()
-        if "--token-file" in options:
-            options += (*self.allowing(),)
+        options += (*self.allowing(),)
         return self.start(name, "device", "run", self.device(name), *data, *options)
 
     def status(self, name=None):

@@ -86,7 +86,7 @@ def test_a_fleet_trains_and_serves_on_the_threads_of_one_script(tmp_path, broker
         try:
             running = pool.submit(gateway.run, stop=stop, on_record=records.append)
             wait_for(lambda: gateway.status()["running"])
-            assert device.enrol(token).confirmed
+            assert device.enrol(token, allow=["updates"]).confirmed
             ended = device.run(data=str(rows_file), until_done=True, threads=1)
             serving = pool.submit(device.serve, http=f"127.0.0.1:{port}", stop=stop)
             wait_for(lambda: serving.done() or is_listening(port))
@@ -111,7 +111,8 @@ import sys, threading, torch, edgefl
 
 stop, device = threading.Event(), edgefl.Device(sys.argv[1])
 torch.nn.modules.module.register_module_forward_hook(lambda *_: stop.set())
-print(device.run(data=sys.argv[2], token_file=sys.argv[3], stop=stop)["outcome"])
+ended = device.run(data=sys.argv[2], token_file=sys.argv[3], allow=["updates"], stop=stop)
+print(ended["outcome"])
 """
 
 

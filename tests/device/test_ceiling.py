@@ -36,6 +36,7 @@ def offered(tmp_path_factory):
     in_process(
         "device", "unpack", folder / "a", folder / "a.job", "--token-file", folder / "a.token"
     )
+    in_process("device", "allow", folder / "a", "model")
     return folder
 
 

@@ -14,6 +14,7 @@ def fleet(tmp_path_factory):
             (token := fleet.folder / "token").write_text(fleet.invite(name))
             in_process("gateway", "pack", fleet.gateway, name, fleet.folder / f"{name}.job")
             Device(fleet.device(name)).unpack(fleet.folder / f"{name}.job", token_file=token)
+            Device(fleet.device(name)).allow("model")
         yield fleet
 
 
@@ -28,6 +29,18 @@ def test_parcel_replaces_only_one_between_the_same_two(fleet):
     with pytest.raises(EdgeflError, match="from the gateway to b"):
         Gateway(fleet.gateway).pack("a", fleet.folder / "b.job")
     assert upload.read_bytes() == packed
+
+
+def test_no_upload_is_packed_without_its_grant_not_even_an_earlier_one(fleet):
+    device, data, parcel = Device(fleet.device("b")), fleet.sample, fleet.folder / "withheld"
+    device.pack(fleet.folder / "earlier", data=data, threads=1)
+    device.allow("model", revoke=True)
+    for options in ({"data": data}, {}):
+        with pytest.raises(EdgeflError, match=f"edgefl device allow {device.folder} model"):
+            device.pack(parcel, **options)
+    assert not parcel.exists()
+    device.allow("model")
+    assert device.pack(parcel)
 
 
 def test_other_data_trains_anew_and_the_same_data_does_not(fleet, monkeypatch):

@@ -102,7 +102,7 @@ def test_mistakes_get_errors_that_name_their_cause(deployment, tmp_path):
     assert "not a device's folder" in fail("device", "status", deployment.gateway)
     assert "gone.csv: no such file" in fail("device", "run", folder, "--data", "gone.csv")
     (tmp_path / "other.csv").write_text("x,height,side\n1,2,north\n")
-    message = fail("device", "run", folder, "--data", tmp_path / "other.csv")
+    message = fail("device", "run", folder, "--data", tmp_path / "other.csv", "--allow=updates")
     assert "other.csv" in message and '"y"' in message
     wait_for(lambda: deployment.state_of("pi") == "stopped")
 

@@ -87,6 +87,7 @@ def test_uploads_and_the_release_travel_as_files_with_no_broker(tmp_path, rows_f
     for name in LABELS:
         in_process("gateway", "pack", gateway, name, f"{name}.job")
         in_process("device", "unpack", name, f"{name}.job", "--token-file", f"{name}.token")
+        in_process("device", "allow", name, "model")
         in_process("device", "pack", name, f"{name}.up", "--data", f"{name}.csv", "--threads", 1)
     assert b"one-shot" not in (tmp_path / "east.job").read_bytes()  # as the job's text has it
 
@@ -137,6 +138,7 @@ def test_a_device_packs_its_one_upload_again_after_a_verdict_or_a_restore(tmp_pa
     def there_and_back(fleet, *options):
         in_process("gateway", "pack", fleet, "east", "down")
         in_process("device", "unpack", "east", "down", "--token-file", "east.token")
+        in_process("device", "allow", "east", "model")
         in_process("device", "pack", "east", "up", *options)
         return in_process("gateway", "unpack", fleet, "up")
 

@@ -65,6 +65,7 @@ def is_done(status, last_round):
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secured, rows_file):
     fleet, answers = secured, []
+    fleet.grants = ("activations",)
     for name, token in zip("ab", fleet.invite("a", "b").split(), strict=True):
         (fleet.folder / f"{name}.token").write_text(token)
     authority = (fleet.gateway / "mosquitto/ca.pem").read_text()
@@ -100,7 +101,9 @@ def test_a_pool_outlives_a_host_takes_it_back_and_exports_only_with_consent(secu
     host.stop(), first.stop()
     wait_for(lambda: fleet.state_of("b") == "stopped")
     assert "3 expert(s) of b are out of reach" in fleet.status()["method_summary"][-1]
-    fleet.start_device("b", "--share-experts", trains=False)
+    assert "edgefl device allow DIR model" in fleet.status("a")["problem"]
+    succeed("device", "allow", fleet.device("b"), "model")
+    fleet.start_device("b", trains=False)
     wait_for(lambda: fleet.state_of("b") == "idle")
     assert f"round {last}" in succeed(
         "device", "collect", fleet.device("a"), fleet.folder / "model"

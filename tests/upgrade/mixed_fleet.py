@@ -57,6 +57,12 @@ class MixedFleet(ExitStack):
         arguments = [*self.installs[name].edgefl, *map(str, command), *options]
         self.children[name] = self.enter_context(Child(arguments, log=own.with_suffix(".log")))
 
+    def allow(self, *grants):
+        """The upgrade step for a new job, on the devices that have been upgraded."""
+        for name in self.devices:
+            if self.installs[name] is not self.released:
+                self.run(name, "allow", *grants)
+
     def start_all(self, *device_options):
         self.start(GATEWAY)
         for name in self.devices:

@@ -93,6 +93,7 @@ def test_upgrade_in_mid_job_changes_no_bit_and_the_old_device_joins_the_next_job
     upgrade(fleet)
     assert fleet.agreed_weights() == expected
 
+    fleet.allow("updates")
     fleet.run(GATEWAY, "new-job", *fleet.job_options())
     assert fleet.agreed_weights() != expected
 
@@ -105,6 +106,7 @@ def test_upgraded_device_goes_on_under_a_released_gateway(begin, released, setti
     fleet.switch("new", CURRENT)
     assert fleet.agreed_weights() == expected
 
+    fleet.allow("updates")
     fleet.run(GATEWAY, "new-job", *fleet.job_options(*settings))
     assert fleet.agreed_weights() != expected
 
@@ -118,6 +120,7 @@ def test_job_ends_as_an_unbroken_one_and_an_upgraded_gateway_can_make_it_again(b
     upgrade(fleet)
     assert fleet.agreed_weights() == expected
 
+    fleet.allow("updates")
     fleet.run(GATEWAY, "new-job", *fleet.job_options(*settings, "round.quorum=3"))
     assert fleet.agreed_weights() != expected
 
@@ -159,7 +162,7 @@ def test_one_shot_mixture_keeps_a_stored_upload_and_takes_old_and_new_ones(make_
     assert fleet.status()["mixture"]["arriving"] == ["new"]
     fleet.switch("new", CURRENT)
     fleet.installs["new-late"] = CURRENT
-    fleet.start("new-late")
+    fleet.start("new-late", "--allow=model")
     fleet.start("old")
     fleet.agreed_weights()
     for name in fleet.devices:
@@ -227,6 +230,7 @@ def test_old_and_new_devices_predict_through_an_upgraded_split_gateway(make_flee
     for name in fleet.devices:
         assert accuracy(fleet.run(name, "predict", questions, "--json"), questions) > 0.9
 
+    fleet.allow("activations")
     fleet.run(GATEWAY, "new-job", *fleet.job_options(*split))
     fleet.agreed_weights()
 
