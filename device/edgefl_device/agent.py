@@ -10,6 +10,7 @@ import msgspec
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
+from edgefl.uplink.disclosure import ASK_THE_DEVICE, Public, why_unable
 from edgefl.uplink.download import Download
 from edgefl.uplink.membership import Membership, job_in
 from edgefl.uplink.session import Contact, Session
@@ -19,7 +20,7 @@ from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
 from edgefl_device.enrolment import renewal_in, replace_membership
 from edgefl_device.learner import TrainingResult
-from edgefl_device.member import ASK_THE_DEVICE, Duties, Member
+from edgefl_device.member import Duties, Member
 from edgefl_device.status import LiveDevice
 from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
@@ -31,6 +32,7 @@ CONFIRM_DONE_S = 4.0
 # One that ends on an error waits this long for a gateway to tell.
 LAST_WORDS_S = 4.0
 CHECK_FILES_EVERY_S = 5.0
+NEWER_PROTOCOL = Public("the gateway speaks a newer protocol. Upgrade edgefl here")
 
 
 def take_part(store: DeviceStore, duties: Duties, stop: threading.Event, until_done: bool) -> None:
@@ -58,6 +60,7 @@ class Agent:
 
     def __init__(self, store: DeviceStore, duties: Duties) -> None:
         store.database.check()
+        store.change_consent(lambda consent: consent)  # records it, for quick looks
         self.member: Member | None = None
         self.renewal: Membership | None = None  # why it has ended, if for a new token
         self._store, self._duties = store, duties
@@ -67,7 +70,7 @@ class Agent:
         self._live = LiveFile(store.folder)
         self._offer = store.membership().offer
         self._download: Download | None = None
-        self._lacks = ""  # what it would need to take part
+        self._lacks = self._told_lack = ""  # what it would need to take part
         self._stall = self._fatal = self._bad_token = ""
         self._started_at = self._files_checked_at = time.monotonic()
 
@@ -79,7 +82,9 @@ class Agent:
                 watchdog.ready()
                 while not (stop.is_set() or self.renewal or (until_done and self._is_done())):
                     watchdog.beat()
-                    self._handle(self._events.next())
+                    event = self._events.next()
+                    self._check_consent()
+                    self._handle(event)
                     self._on_tick(time.monotonic())
             except (EdgeflError, OSError) as error:
                 self._fatal = str(error)
@@ -102,11 +107,15 @@ class Agent:
                 session.handle(event)
 
     def _farewell(self) -> Status:
-        status = self.member.rules.farewell() if self.member else self._status("stopped")
+        status = (
+            self.member.told(self.member.rules.farewell())
+            if self.member
+            else self._status("stopped")
+        )
         problem = status.problem
         if self._fatal and not self._lacks:
             why = self.member.for_gateway(self._fatal) if self.member else ASK_THE_DEVICE
-            problem = f"it ended with an error: {why}"[:500]
+            problem = Public(f"it ended with an error: {why}")[:500]
         serial = max(status.serial, self._session.first_serial)
         return msgspec.structs.replace(status, problem=problem, serial=serial)
 
@@ -122,7 +131,7 @@ class Agent:
     def _status(self, activity: Activity) -> Status:
         served = self._store.standing().served if self._lacks else None
         release, serial = served.number if served else 0, self._session.first_serial
-        problem = self._lacks or self._stall
+        problem = self._told_lack if self._lacks else self._stall
         return Status(activity, release=release, problem=problem[:500], serial=serial)
 
     def _on_contact(self, contact: Contact) -> None:
@@ -143,6 +152,13 @@ class Agent:
             self._duties = self._duties._replace(attended=False)
             self.member.role.close()
         self.member = None
+
+    def _check_consent(self) -> None:
+        """Starting the job afresh drops whatever is under way, and the method need not know."""
+        if self.member and self.member.consent != self._store.consent():
+            log.info("the owner's grants have changed")
+            self._leave()
+            self._session.greet()
 
     def _check_files(self, now: float) -> None:
         if self.member and self._store.has_sound_package():
@@ -168,7 +184,7 @@ class Agent:
         try:
             job = job_in(self._offer)
         except EdgeflError as error:
-            self._lacks = str(error).rstrip(".")
+            self._lacks, self._told_lack = str(error).rstrip("."), why_unable(error)
             log.warning("cannot take part: %s", self._lacks)
         if self._lacks:
             self._session.send(self._status("needs-upgrade"))
@@ -199,7 +215,7 @@ class Agent:
         if getattr(event, "release", None):  # which may name a bundle that it keeps
             self._check_files(time.monotonic())
         if not self._session.compatible:
-            self._lacks = "the gateway speaks a newer protocol. Upgrade edgefl here"
+            self._lacks = self._told_lack = NEWER_PROTOCOL
         elif isinstance(event, Contact):
             self._on_contact(event)
         elif self.member is None:
@@ -225,7 +241,7 @@ class Agent:
 
     def _on_tick(self, now: float) -> None:
         self._session.on_tick(now)
-        stall = self._session.endpoint.stalled(now).get(topics.GATEWAY, "")
+        stall = Public(self._session.endpoint.stalled(now).get(topics.GATEWAY, ""))
         if stall != self._stall:
             self._stall = stall
             if stall:

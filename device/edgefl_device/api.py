@@ -19,12 +19,14 @@ from edgefl.arguments import (
     optional_path,
 )
 from edgefl.console import TorchThread, given_invitation
+from edgefl.privacy.grants import SCORES, checked_grants
 from edgefl.storage.lock import locked
 from edgefl_device.doctor.finding import Finding
 from edgefl_models.errors import EdgeflError
 from edgefl_models.frames import as_rows
 
 if TYPE_CHECKING:
+    from edgefl_device.consent import Consent
     from edgefl_device.learner import DataSource
     from edgefl_device.store import DeviceStore
     from edgefl_models.serving import Predictor
@@ -39,6 +41,7 @@ RANGES = {
     "pause_above_load": Range(0.01, 1),
     "max_epsilon": Range(0),
     "max_delta": Range(0, 1),
+    "min_sum": Range(2, 100_000, whole=True),
     "rows_mb": Range(0.001, 10**6),
     "serving_threads": Range(1, 256, whole=True),
 }
@@ -50,6 +53,13 @@ class Enrolment(NamedTuple):
     name: str
     fleet: str
     confirmed: bool
+
+
+class Grants(NamedTuple):
+    """What a device's owner lets a job take, and the fewest updates in a sum that it joins."""
+
+    grants: list[str]
+    min_sum: int
 
 
 class Diagnosis(NamedTuple):
@@ -73,21 +83,53 @@ class Device:
 
     @explained()
     def enrol(
-        self, token: StrPath, *, cert: StrPath | None = None, key: StrPath | None = None
+        self,
+        token: StrPath,
+        *,
+        allow: Sequence[str] = (),
+        cert: StrPath | None = None,
+        key: StrPath | None = None,
     ) -> Enrolment:
         """Makes this device's keys and joins a fleet. If the gateway is away, `run` finishes that.
 
         Args:
             token: A token from `Gateway.invite`, or its file.
+            allow: Grants, as for `allow`.
             cert: The PEM certificate that your own broker asks for.
             key: Its key, if in another file.
         """
         from edgefl.transport.address import check_client_files
         from edgefl_device.enrolment import enrol
 
-        invitation = given_invitation(token)
+        invitation, grants = given_invitation(token), checked_grants(as_list(allow))
         files = check_client_files(optional_path(cert), optional_path(key))
-        return Enrolment(invitation.device, invitation.fleet, enrol(self.folder, invitation, files))
+        confirmed = enrol(self.folder, invitation, files, grants)
+        return Enrolment(invitation.device, invitation.fleet, confirmed)
+
+    def allow(self, *grants: str, revoke: bool = False, min_sum: int | None = None) -> Grants:
+        """Lets jobs take more than a masked sum. A running device follows at once.
+
+        Returns what is granted now, so without arguments it only asks.
+
+        Args:
+            grants: Any of updates, activations, model, label-names, scores and statistics.
+            revoke: Take these back instead.
+            min_sum: The fewest updates that a masked sum must hold; 3 at first.
+        """
+        from msgspec.structs import replace
+
+        check_ranges(RANGES, min_sum=min_sum)
+        named = checked_grants(name for given in grants for name in as_list(given))
+        if revoke and not named:
+            raise EdgeflError("Name the grants to revoke.")
+
+        def changed(consent: "Consent") -> "Consent":
+            consent = consent.revoking(named) if revoke else consent.allowing(named)
+            return replace(consent, chosen_sum=min_sum or consent.chosen_sum)
+
+        with self._opened() as store:
+            store.change_consent(changed)
+            return Grants(sorted(store.grants()), store.consent().min_sum)
 
     def run(
         self,
@@ -97,6 +139,7 @@ class Device:
         validate: StrPath | None = None,
         token_file: StrPath | None = None,
         code: StrPath | None = None,
+        allow: Sequence[str] = (),
         share_experts: bool = False,
         threads: int | None = None,
         memory_limit_mb: int | None = None,
@@ -116,10 +159,11 @@ class Device:
         Args:
             data: A file or folder to train on. Without it, the device only serves.
             until_done: Return once the job's last release is in place or was refused.
-            validate: Held-out rows, on which a release on trial must do well.
+            validate: Held-out rows, on which a release on trial must do well. It grants scores.
             token_file: Enrol with this token first, unless it has been used here.
             code: The file of the job's own model, if it has one.
-            share_experts: Let peers copy the experts that this device hosts.
+            allow: Grants to add first. Unlike `Device.allow`, it undoes no revocation.
+            share_experts: Let peers copy the experts that this device hosts, in this run.
             threads: Threads for training, all cores by default. It sets torch's own count.
             memory_limit_mb: Train within this much memory.
             send_mb_per_day: Send at most this much.
@@ -143,12 +187,14 @@ class Device:
         limits = Limits(
             _in_bytes(send_mb_per_day), _in_bytes(write_mb_per_day), pause_above_c, pause_above_load
         )
+        grants = checked_grants(as_list(allow)) | ({SCORES} if validate else set())
         with self._opened(token_file) as store:
             if data and as_path(data).resolve() == (self.folder / ROWS).resolve():
                 prepare_row_folder(as_path(data))
             held_out, owner = _existing(validate), OwnerChoices(shares_weights=share_experts)
             with locked(self.folder), _training(data, code, threads, memory_limit_mb) as source:
                 set_ceiling(store.database, max_epsilon, max_delta)
+                store.change_consent(lambda consent: consent.allowing(grants - consent.revoked))
                 duties = Duties(
                     source, held_out, limits, owner=owner, token_file=optional_path(token_file)
                 )

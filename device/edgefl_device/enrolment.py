@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
@@ -118,7 +119,9 @@ def prepare_from_file(folder: Path, token_file: Path) -> None:
     prepare_folder(folder, invitation, client_files)
 
 
-def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -> bool:
+def enrol(
+    folder: Path, invitation: Invitation, client_files: tuple[str, str], grants: Collection[str]
+) -> bool:
     """False if the gateway did not answer. `device run` then finishes the enrolment."""
     address = parse_address(invitation.enrolment or invitation.broker, invitation.authority)
     certificate, key = client_files
@@ -126,6 +129,7 @@ def enrol(folder: Path, invitation: Invitation, client_files: tuple[str, str]) -
     prepare_folder(folder, invitation, client_files)
     store, events = DeviceStore(folder), Events()
     with closing(store.database):
+        store.change_consent(lambda consent: consent.allowing(grants))
         if store.membership().certificate is not None:
             return True
         session = Session(store, events.post, lambda: None)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from edgefl.job import Job
+from edgefl.privacy.grants import MODEL, SCORES, declining
 from edgefl.roles.device import OwnerChoices
 from edgefl.rounds.device_state import (
     DeviceAction,
@@ -27,15 +28,18 @@ from edgefl.rounds.device_state import (
 )
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
+from edgefl.uplink.disclosure import Public
 from edgefl.uplink.session import Contact, Session
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Message, Status, Vitals, read_release
+from edgefl.wire.messages import Message, Status, Update, Vitals, read_release
 from edgefl_device.accounts import Accounts
 from edgefl_device.allowance import Allowance, Limits, temperature_c
+from edgefl_device.consent import Consent
 from edgefl_device.installing import install, refuse
 from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.new_rows import TRAINED_ON, Mark
+from edgefl_device.reasons import CANNOT_TRAIN, NO_EXAMPLE, why_refused, why_untrained
 from edgefl_device.status import LiveDevice
 from edgefl_device.store import DeviceStore
 from edgefl_models.errors import EdgeflError
@@ -47,9 +51,6 @@ log = logging.getLogger(__name__)
 LOOK_AGAIN_AFTER_S = 10.0
 RETRY_AFTER_ERROR_S = 60.0
 PAUSE_CHECK_S = 1.0
-ASK_THE_DEVICE = "`edgefl device status` on the device says why"
-WITHHELD_PROBLEM = f"it cannot train; {ASK_THE_DEVICE}"
-NO_EXAMPLE = "has no usable example"
 
 
 class Duties(NamedTuple):
@@ -64,11 +65,24 @@ class Duties(NamedTuple):
     limits: Limits = Limits()
     attended: bool = True
     owner: OwnerChoices = OwnerChoices()
+
+    def within(self, consent: Consent, job: Job) -> "Duties":
+        """What is left of them under the owner's grants."""
+        shares = MODEL in consent.allowed or self.owner.shares_weights
+        owner = self.owner._replace(
+            shares_weights=shares and MODEL not in consent.revoked, min_sum=consent.min_sum
+        )
+        return self._replace(
+            source=None if consent.missing(job) else self.source,
+            validation=None if SCORES in consent.revoked else self.validation,
+            owner=owner,
+        )
+
     token_file: Path | None = None
 
 
 class Member:
-    """A device that takes part in a job."""
+    """A device that takes part in a job, under the grants of the time at which it joined."""
 
     def __init__(
         self,
@@ -79,6 +93,10 @@ class Member:
         duties: Duties,
         allowance: Allowance,
     ) -> None:
+        self.consent = store.consent()
+        self._missing = self.consent.missing(job)
+        self._declines = bool(duties.source and self._missing)
+        duties = duties.within(self.consent, job)
         self.role = role = device_role(job, store, duties.source, duties.owner, session)
         self.rules = role.participant(store.state(role.strategy))
         self._package, self._allowance = role.context.package, allowance
@@ -102,12 +120,16 @@ class Member:
         self._pause: Pause | None = None
         self._survey_at = 0.0
         self._check_pause_at = 0.0
+        if self._declines:
+            log.warning("%s", declining(self._missing, store.folder))
+            self._report_capacity(time.monotonic())
 
     def view(self) -> LiveDevice:
         outcome = self._outcome or TrainingResult(trained=False)
         problem = self._problem if self.rules.problem == self._told_problem else self.rules.problem
         view = LiveDevice(self.rules.activity, outcome.rows, dict(outcome.skipped))
-        return replace(view, problem=problem, warnings=outcome.warnings)
+        needs = tuple(sorted(self._missing)) if self._declines else ()
+        return replace(view, problem=problem, warnings=outcome.warnings, needs=needs)
 
     def check_bundles(self, now: float) -> None:
         """Has a damaged one fetched again: at once if it is served, or else when it is named."""
@@ -117,19 +139,22 @@ class Member:
         if self._served_damage != known and self._store.forget_damaged_release():
             self._perform(self.rules.on_release_lost(now))
 
-    def for_gateway(self, problem: str) -> str:
-        """An error's own text may hold a cell, a label or a path. This has only the job's words."""
+    def for_gateway(self, problem: str) -> Public:
         if self._guards_records:
-            return WITHHELD_PROBLEM
-        columns = self._package.task.columns()
-        for name in (*columns.text, *columns.numbers):
-            if f'has no column "{name}"' in problem:
-                return f'its data has no column "{name}"'
-        if NO_EXAMPLE in problem:
-            return f"its data {NO_EXAMPLE}"
-        if (path := self._learner and self._learner.path) and str(path) in problem:
-            return f"its data cannot be read, or does not fit the job; {ASK_THE_DEVICE}"
-        return WITHHELD_PROBLEM
+            return CANNOT_TRAIN
+        columns, data = self._package.task.columns(), self._learner.path if self._learner else None
+        return why_untrained(problem, (*columns.text, *columns.numbers), data)
+
+    def told(self, status: Status) -> Status:
+        """As the gateway is to have it."""
+        vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
+        if self._guards_records:  # both depend on the records
+            vitals = replace(vitals, examples_per_s=None, memory_mb=None)
+        release, problem = self.rules.state.release, status.problem
+        if problem and release.refusal.startswith(problem):
+            problem = why_refused(release.number, release.refusal)
+        trial = None if SCORES in self.consent.revoked else status.trial
+        return replace(status, vitals=vitals, problem=problem, trial=trial)
 
     def on_contact(self, contact: Contact) -> None:
         self.role.on_contact()
@@ -212,19 +237,21 @@ class Member:
 
     def _report_capacity(self, now: float) -> None:
         outcome, problem = self._outcome or TrainingResult(trained=False), self._problem
-        if problem:
-            problem = outcome.abstains or self.for_gateway(problem)
+        if self._declines:
+            problem = Public(declining(self._missing))
+        elif problem:
+            problem = Public(outcome.abstains) or self.for_gateway(problem)
         self._told_problem = problem
-        self._perform(self.rules.on_capacity(outcome.told_rows, problem, self._pause, now))
+        pause = self._pause and self._pause._replace(reason=Public(self._pause.reason))
+        self._perform(self.rules.on_capacity(outcome.told_rows, problem, pause, now))
 
     def _perform(self, actions: list[DeviceAction]) -> None:
         for action in self.role.filter(actions):
             match action:
                 case Tell(Status() as status):
-                    vitals = read_vitals(bool(self._duties.validation), self._examples_per_s)
-                    if self._guards_records:  # both depend on the records
-                        vitals = replace(vitals, examples_per_s=None, memory_mb=None)
-                    self._session.send(replace(status, vitals=vitals))
+                    self._session.send(self.told(status))
+                case Tell(Update()) if self._missing:
+                    pass  # one from before the grant was revoked
                 case Tell(message):
                     self._session.send(message)
                 case SaveStep(step, weights):

@@ -5,9 +5,11 @@ from typing import Any
 from msgspec import Struct
 
 from edgefl.console import one_line
+from edgefl.privacy.grants import declining
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl_device.accounts import privacy_lines, privacy_status
+from edgefl_device.consent import consent_lines, consent_status
 from edgefl_device.serving.row_folder import ROWS, Tally, read_tally
 from edgefl_device.store import DeviceStore, StoredBundle
 
@@ -21,6 +23,7 @@ class LiveDevice(Struct, frozen=True):
     dropped: dict[str, int] = {}
     problem: str = ""
     fatal: str = ""  # the error with which it ended
+    needs: tuple[str, ...] = ()  # the grants for lack of which it left its data alone
     warnings: tuple[str, ...] = ()  # about its data
 
 
@@ -29,9 +32,11 @@ def read_status(store: DeviceStore) -> dict[str, Any]:
     with store.database.transaction(write=False):
         membership, standing = store.membership(), store.standing()
         pending = bool(store.database.sizes("pending"))
-        privacy = privacy_status(store)
+        privacy, consent = privacy_status(store), store.consent()
     damaged = store.damage_in(standing.served)
     problem = live.problem if running else live.fatal
+    if missing := sorted({*live.needs} - consent.grants):
+        problem = f"{declining(missing, store.folder)}. {problem}".strip()
     if standing.served and damaged:
         problem = f"{damage_report(store, standing.served)} {problem}".strip()
     return {
@@ -56,6 +61,8 @@ def read_status(store: DeviceStore) -> dict[str, Any]:
         "dropped": live.dropped,
         "problem": problem or standing.release.refusal,
         **privacy,
+        **consent_status(consent),
+        "missing_grants": missing,
     }
 
 
@@ -92,7 +99,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
             "Posted rows dropped at --rows-mb: {dropped_rows:,}, of which no round had trained on "
             "{dropped_untrained_rows:,}".format(**status)
         )
-    lines += privacy_lines(status["privacy"])
+    lines += [*consent_lines(status), *privacy_lines(status["privacy"])]
     if status["pending"]:
         lines.append("An update is waiting for the gateway's verdict.")
     lines += [f"Messages dropped, {cause}: {count:,}" for cause, count in status["dropped"].items()]

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from edgefl.codecs import PayloadError
 from edgefl.job import Job
+from edgefl.privacy.grants import declines
 from edgefl.rounds.catch_up import History, catch_up, steps_message
 from edgefl.rounds.gateway_state import (
     Candidate,
@@ -204,7 +205,7 @@ class Coordinator:
         was_available = member.available
         member.take(status)
         if status.activity == "idle":
-            member.serves_only = not (member.rows or status.problem)
+            member.serves_only = declines(status.problem) or not (member.rows or status.problem)
         if member.available and not was_available:
             self._gathered_at = now + GATHER_S
         if status.activity == "training":

@@ -44,7 +44,7 @@ class RosterEntry:
     signing_key: bytes = b""
     rows: int = 0  # the last count above zero
     new_rows: int = 0  # since its last counted update
-    serves_only: bool = False  # it has never had rows, and has said so with no problem
+    serves_only: bool = False  # it has never had rows and has no problem, or it lacks a grant
     outlier: bool = False  # its last counted update was unusually large
     serves: int = 0  # as it says, or else the last release that it reported and did not refuse
     absent: bool = False

@@ -17,12 +17,13 @@ from edgefl.transport.endpoint import Endpoint
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
+from edgefl.uplink.disclosure import disclosed
 from edgefl.uplink.membership import Home
 from edgefl.uplink.routes import Routes, save_certificate, tls_key
 from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.device_channel import DeviceChannel
-from edgefl.wire.messages import PROTOCOL, Knock, Message, Offer, Refusal, Welcome
+from edgefl.wire.messages import PROTOCOL, Knock, Message, Offer, Refusal, Status, Welcome
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ class Session:
 
     def send(self, message: Message) -> None:
         """Before the first welcome nothing can be sealed. The rules will send it again."""
+        if isinstance(message, Status):
+            message = replace(message, problem=disclosed(message.problem))
         if self._incarnation and self._lane == topics.MAIN and not self.refusal:
             self.endpoint.send(topics.GATEWAY, message)
 

@@ -94,7 +94,11 @@ def test_grants_are_given_revoked_and_checked_by_name(stored):
     device, allow = Device(stored.folder), ("device", "allow", stored.folder)
     assert "Grants: model, scores, updates" in in_process(*allow, "model", "scores")
     assert device.allow("updates", "scores", revoke=True, min_sum=5) == (["model"], 5)
-    for arguments, options in ((["model", "update"], {}), ([], {"min_sum": 1}), ([], {"revoke": 1})):
+    for arguments, options in (
+        (["model", "update"], {}),
+        ([], {"min_sum": 1}),
+        ([], {"revoke": 1}),
+    ):
         with pytest.raises(EdgeflError):
             device.allow(*arguments, **options)
     assert "Choose from: updates, activations" in fail(*allow, "everything")
@@ -102,7 +106,10 @@ def test_grants_are_given_revoked_and_checked_by_name(stored):
 
 
 def test_a_revocation_outweighs_the_options_of_a_run():
-    job, asked = job_with(MASKED), Duties(None, Path("rows"), owner=OwnerChoices(shares_weights=True))
+    job, asked = (
+        job_with(MASKED),
+        Duties(None, Path("rows"), owner=OwnerChoices(shares_weights=True)),
+    )
     kept, left = (asked.within(Consent().revoking(gone), job) for gone in ([], ["scores", "model"]))
     assert (kept.validation, kept.owner.shares_weights) == (Path("rows"), True)
     assert (left.validation, left.owner.shares_weights) == (None, False)
