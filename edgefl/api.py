@@ -31,7 +31,7 @@ from edgefl.arguments import (
 )
 from edgefl.tracking import Tracker
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import write_file
+from edgefl_models.files import SHARED, write_file
 from edgefl_models.frames import as_rows
 
 DEFAULT_OUT = Path("edgefl-out")
@@ -352,7 +352,7 @@ def _write_comparison(path: Path, page: bytes) -> None:
         raise EdgeflError(f"{path} exists and is not a comparison. Name another file.")
     check_output(path.parent, "The page's parent")
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, page)
+    write_file(path, page, SHARED)
 
 
 def _is_empty_or_has(path: Path, title: bytes) -> bool:

@@ -139,6 +139,16 @@ def read_secret(file: StrPath) -> str:
     return secret
 
 
+def given_broker(argument: StrPath) -> str:
+    """The argument is a broker's URL, or a file that holds it and so keeps its password unseen."""
+    from edgefl.transport.address import check_password_stays_secret, parse_address
+
+    in_file = "://" not in str(argument) and os.path.exists(as_path(argument))  # noqa: PTH110
+    url = read_secret(argument).strip() if in_file else str(argument)
+    check_password_stays_secret(parse_address(url))
+    return url
+
+
 def given_passphrase(file: Path | None, *, confirm: bool) -> str:
     """From its file, or else asked for at the terminal."""
     if file:

@@ -23,6 +23,7 @@ from edgefl.privacy.grants import SCORES, checked_grants
 from edgefl.storage.lock import locked
 from edgefl_device.doctor.finding import Finding
 from edgefl_models.errors import EdgeflError
+from edgefl_models.files import close_to_strangers
 from edgefl_models.frames import as_rows
 
 if TYPE_CHECKING:
@@ -189,6 +190,7 @@ class Device:
         )
         grants = checked_grants(as_list(allow)) | ({SCORES} if validate else set())
         with self._opened(token_file) as store:
+            close_to_strangers(self.folder)
             if data and as_path(data).resolve() == (self.folder / ROWS).resolve():
                 prepare_row_folder(as_path(data))
             held_out, owner = _existing(validate), OwnerChoices(shares_weights=share_experts)
@@ -246,7 +248,7 @@ class Device:
         """Answers predictions over local HTTP, and collects labelled rows to train on.
 
         Args:
-            http: HOST:PORT at which to listen.
+            http: HOST:PORT at which to listen. Off loopback, requests need the token in api.token.
             follow: Fetch releases too, in place of `run`. If that fails, it sets `stop`.
             rows: The folder for posted rows; rows/ in the device's folder by default.
             rows_mb: Drop the oldest rows beyond this size. Remembered; 64 at first.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from edgefl.storage.exporting import is_vacant
 from edgefl.storage.lock import is_running, locked
-from edgefl.transport.address import parse_address
+from edgefl.transport.address import check_password_stays_secret, parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
@@ -39,8 +39,8 @@ def prepare_folder(
         return
     if not is_vacant(folder):
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the device.")
-    with new_folder(folder) as building:
-        building.chmod(0o700)
+    check_password_stays_secret(parse_address(invitation.broker))
+    with new_folder(folder, private=True) as building:
         store = DeviceStore(building, create=True)
         with closing(store.database):
             store.save_membership(membership)
@@ -124,6 +124,7 @@ def enrol(
 ) -> bool:
     """False if the gateway did not answer. `device run` then finishes the enrolment."""
     address = parse_address(invitation.enrolment or invitation.broker, invitation.authority)
+    check_password_stays_secret(address)
     certificate, key = client_files
     Connection(address._replace(certificate=certificate, key=key), "", (), lambda *_: None).close()
     prepare_folder(folder, invitation, client_files)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgefl.console import AsJson, ClientCertificate, ClientKey, print_json
+from edgefl.console import AsJson, ClientCertificate, ClientKey, given_broker, print_json
 
 app = typer.Typer(help="Run or check an MQTT broker.", no_args_is_help=True)
 
@@ -26,7 +26,7 @@ def run(
 
 @app.command()
 def check(
-    url: Annotated[str, typer.Argument(help="mqtt://HOST:PORT or mqtts://USER:PASSWORD@HOST:PORT")],
+    url: Annotated[str, typer.Argument(help="mqtt://HOST:PORT, mqtts://..., or a file with it.")],
     ca: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Certificate authority to trust, as PEM."),
@@ -43,7 +43,7 @@ def check(
     from edgefl.transport.address import check_client_files, read_authority
 
     report = check_broker(
-        url,
+        given_broker(url),
         authority=read_authority(ca) if ca else "",
         client_files=check_client_files(cert, key),
         timeout_s=timeout,

@@ -26,7 +26,7 @@ class _Round(Struct):
 
 class _Device(Struct):
     name: str
-    rows: int
+    rows: int | None
     labels: dict[str, int]
 
 

@@ -105,6 +105,9 @@ def _devices(report: Report) -> str:
     devices = report["devices"]
     if not devices:
         return ""
+    if any(device["rows"] is None for device in devices):
+        spent = ([escape(each["name"]), f"{each.get('epsilon', 0):.3g}"] for each in devices)
+        return section("Each device's privacy spending", table(["Device", "Epsilon"], spent))
     totals: Counter[str] = Counter()
     for device in devices:
         totals.update(device["labels"])

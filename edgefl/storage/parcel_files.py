@@ -8,7 +8,7 @@ from edgefl.wire.envelope import MAX_PACKET_BYTES, parse
 from edgefl.wire.errors import Dropped
 from edgefl.wire.parcels import TITLE
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import write_file
+from edgefl_models.files import SHARED, write_file
 
 MAX_BYTES = 2**31 - 2**20  # what the cipher seals at once
 
@@ -40,7 +40,7 @@ def check_destination(path: Path, route: ParcelRoute | None) -> None:
 
 def write_parcel(path: Path, parcel: bytes) -> None:
     check_destination(path, _route_of(parcel[:MAX_PACKET_BYTES]))
-    write_file(path, parcel)
+    write_file(path, parcel, SHARED)  # it is sealed, and whoever carries it must read it
 
 
 def read_parcel(path: Path, max_bytes: int = MAX_BYTES) -> bytes:

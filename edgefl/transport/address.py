@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from edgefl.http_server import is_loopback
 from edgefl_models.errors import EdgeflError
 
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
@@ -26,6 +27,10 @@ class Address(NamedTuple):
     certificate: str = ""
     key: str = ""
 
+    @property
+    def exposes_password(self) -> bool:
+        return bool(self.password) and not (self.tls or is_loopback(self.host))
+
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
@@ -43,11 +48,13 @@ def parse_address(url: str, authority: str = "") -> Address:
             raise ValueError("something follows the port")
         parts.hostname.encode("idna")
     except ValueError as error:
-        shown = url.rpartition("@")[2]
+        login, _, shown = url.rpartition("@")
+        # The parser's own words may quote a part of the password.
+        cause = "check it, and write any / ? # [ ] in the login as %XX" if login else error
         raise EdgeflError(
-            f'"{shown}" is not a broker address: {error}. '
+            f'"{shown}" is not a broker address: {cause}. '
             "Write mqtt://HOST:PORT, or mqtts://HOST:PORT for TLS."
-        ) from error
+        ) from None
     return Address(
         parts.hostname,
         parts.port or _DEFAULT_PORTS[parts.scheme],
@@ -56,6 +63,15 @@ def parse_address(url: str, authority: str = "") -> Address:
         parts.password and unquote(parts.password),
         authority,
     )
+
+
+def check_password_stays_secret(address: Address) -> None:
+    """For each address as it is given. A stored one goes on working, as nobody may be on site."""
+    if address.exposes_password:
+        raise EdgeflError(
+            f"{address} has no TLS, so its password would cross the network in the clear. "
+            "Use mqtts://, or a tunnel that ends on this machine."
+        )
 
 
 def read_authority(path: Path) -> str:

@@ -28,8 +28,7 @@ def new_fleet(
     root, identity = Identity.generate(), Identity.generate(post_quantum)
     certificate = root.signed("certificate", Certificate(fleet, 1, identity.public))
     setup = Setup(fleet, broker, root, identity, certificate, secrets.token_bytes(8))
-    with new_folder(folder) as building:
-        building.chmod(0o700)
+    with new_folder(folder, private=True) as building:
         write_mosquitto(setup, building, folder)
         store = GatewayStore(building, create=True)
         with closing(store.database):

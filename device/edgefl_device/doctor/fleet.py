@@ -112,4 +112,7 @@ def check_clock_and_broker(address: Address | None, now: datetime) -> tuple[Find
             fix = f"{SET_THE_CLOCK} If the date is right, renew the broker's certificate."
         clock = Finding("clock", "failed", f"{now:%Y-%m-%d %H:%M} UTC {why}", fix)
         return clock, Finding("broker", "failed", failure.detail, "See the clock, above.")
+    if address.exposes_password:
+        fix = "Give the broker TLS, and enrol again with a token for its mqtts:// address."
+        return clock, Finding("broker", "warning", f"{address} gets its password in the clear", fix)
     return clock, Finding("broker", "ok", str(address))

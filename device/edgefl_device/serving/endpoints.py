@@ -19,6 +19,7 @@ from edgefl_models.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
+API_TOKEN = "api.token"
 MAX_BODY_BYTES = 2**20
 # Others wait their turn, as each running request holds its own activations.
 MAX_CONCURRENT = 4
@@ -43,6 +44,7 @@ class Endpoints:
     columns: JobColumns
     rows: RowFolder
     host: str
+    token: str | None = None  # which every request must bear
     slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CONCURRENT))
 
     def predict(self, body: bytes) -> Answer:
@@ -128,6 +130,7 @@ class ApiHandler(Handler):
 
     def _route(self, slot: ExitStack) -> Answer:
         self._refuse_web_pages()
+        self._refuse_strangers()
         path, endpoints = self.path.partition("?")[0], self._endpoints
         if path in GETS and self.command in ("GET", "HEAD"):
             return GETS[path](endpoints)
@@ -150,6 +153,14 @@ class ApiHandler(Handler):
         except ValueError:
             fix = "Reach it by its IP address, localhost or the name given to --http."
             raise HttpError(403, f"The Host header does not name this server. {fix}") from None
+
+    def _refuse_strangers(self) -> None:
+        if (token := self._endpoints.token) and not self.bears(token):
+            words = (
+                "Send the header `Authorization: Bearer TOKEN`. "
+                f"The token is in {API_TOKEN} in the device's folder."
+            )
+            raise HttpError(401, words, **{"WWW-Authenticate": "Bearer"})
 
     def _body(self) -> bytes:
         if self.headers.get_content_type() != "application/json":

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgefl.http_server import ListenAddress, is_loopback, serve_http
+from edgefl.storage.access import access_token
 from edgefl.storage.database import Unwritable
 from edgefl.storage.lock import is_disk_trouble, locked
 from edgefl.watchdog import Watchdog
-from edgefl_device.serving.endpoints import MAX_CONCURRENT, ApiHandler, Endpoints
+from edgefl_device.serving.endpoints import API_TOKEN, MAX_CONCURRENT, ApiHandler, Endpoints
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder, prepare_row_folder
 from edgefl_device.serving.switching import Switch
@@ -49,13 +50,16 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
             if not is_disk_trouble(error):
                 raise
         rows = RowFolder(options.rows, options.max_row_bytes)
-        endpoints = Endpoints(switch, JobColumns(folder / PACKAGE), rows, options.address.host)
+        token = None if is_loopback(options.address.host) else access_token(folder / API_TOKEN)
+        endpoints = Endpoints(
+            switch, JobColumns(folder / PACKAGE), rows, options.address.host, token
+        )
         switch.follow(read_status(store), time.monotonic())
         bound = stack.enter_context(serve_http(options.address, partial(ApiHandler, endpoints)))
         stack.callback(_finish_requests, endpoints)
         log.info("listening on http://%s", bound)
-        if not is_loopback(bound.host):
-            log.warning("anyone who reaches %s can ask for predictions and add rows", bound)
+        if token:
+            log.info("requests need the token in %s", folder / API_TOKEN)
         if options.follow:
             following = stack.enter_context(ThreadPoolExecutor(1)).submit(
                 _follow, folder, options.token_file, stop

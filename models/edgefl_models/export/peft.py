@@ -9,7 +9,7 @@ from safetensors.numpy import save
 from edgefl_models.architectures.pretrained.families import family_of
 from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import write_file
+from edgefl_models.files import SHARED, write_file
 from edgefl_models.package import ModelPackage
 from edgefl_models.settings import PRETRAINED_PREFIX
 from edgefl_models.weights import Weights
@@ -55,7 +55,7 @@ def export_adapters(package: ModelPackage, weights: Weights, folder: Path) -> No
     if rest:
         _write_tensors(folder / "head.safetensors", rest)
     _write_tensors(folder / "adapter_model.safetensors", adapters)
-    write_file(folder / "adapter_config.json", json.dumps(config, indent=2).encode())
+    write_file(folder / "adapter_config.json", json.dumps(config, indent=2).encode(), SHARED)
 
 
 def _cuts(layout: ModelLayout, parts: int) -> list[int] | int:
@@ -65,4 +65,6 @@ def _cuts(layout: ModelLayout, parts: int) -> list[int] | int:
 
 
 def _write_tensors(path: Path, tensors: Weights) -> None:
-    write_file(path, save({key: np.ascontiguousarray(each) for key, each in tensors.items()}))
+    write_file(
+        path, save({key: np.ascontiguousarray(each) for key, each in tensors.items()}), SHARED
+    )
