@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from edgefl.codecs import linear
 from edgefl.codecs.base import Codec, Exchange, LinearCodec, Trainables
 from edgefl.codecs.budgeted import BudgetedCodec, within_budget
 from edgefl.codecs.kmeans import DOWN_OVER_UP, KMeansCodec
@@ -31,15 +32,22 @@ def make_exchange(job: Job, model: Trainables) -> Exchange:
     """Builds both directions' codecs. What the job leaves open is chosen from what is trained."""
     codec: type[Codec] = CODECS[codec_name(job, model)]
     (up, down, momentum), settings, shapes = codec.exchange(job, model), job.exchange, model.shapes
+    if settings.kb_up and not isinstance(up, linear.LinearCodec):  # which keeps to it by itself
+        up = within_budget(shapes, settings.kb_up, settings.centroids)
     return Exchange(
-        within_budget(shapes, settings.kb_up, settings.centroids) if settings.kb_up else up,
+        up,
         within_budget(shapes, settings.kb_down, settings.centroids) if settings.kb_down else down,
         momentum if settings.momentum is None else settings.momentum,
     )
 
 
 def for_means(up: Codec, down: Codec) -> Codec:
-    """For a mean of many updates, which bears less loss than one. `up` decodes what it makes."""
+    """For a mean of many updates, which bears less loss than one.
+
+    `up` decodes what it makes, unless `up` is linear. Then only this codec does.
+    """
+    if isinstance(up, linear.LinearCodec):
+        return for_means(down, down)
     if isinstance(up, BudgetedCodec):
         return replace(up, max_bytes=BUDGETS_OF_A_MEAN * up.max_bytes)
     if not isinstance(up, KMeansCodec):

@@ -15,11 +15,15 @@ FULL_LEVELS = 127  # the most that a linear codec's numbers may have, either sid
 
 
 class Trainables(NamedTuple):
-    """The tensors that a codec is to carry, and what kind of model they belong to."""
+    """The tensors that a codec is to carry, and what kind of model they belong to.
+
+    `reach` is about how far a round moves a value, by the learning rate and the steps.
+    """
 
     shapes: Shapes
     adapters: bool = False
     language: bool = False
+    reach: float = 0.005
 
 
 class Exchange(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from edgefl.codecs.base import Codec
 from edgefl.codecs.payload import PayloadError
 from edgefl.codecs.ring import Numbers, Ring
+from edgefl.codecs.sparse import Sparse
 from edgefl_models.weights import Weights
 
 
@@ -56,6 +57,13 @@ class LinearCodec(Codec):
 
         Only the ring's low bits of `total` count.
         """
+
+    def refitted(self, shared: Weights, step: Sparse, seed: bytes) -> Weights:
+        """What follows each step and lies among the shared weights, the same bits on every CPU.
+
+        The names start with `basis.PREFIX`.
+        """
+        return {}
 
     def encode(self, update: Weights, plan: bytes) -> bytes:
         raise PayloadError("this codec's updates exist only as part of a sum")

@@ -35,6 +35,7 @@ class Kind(IntEnum):
     ROWS_PLAN = 3
     GRID = 4
     BUDGETED = 5
+    SUM_PLAN = 6
 
 
 def header(kind: Kind, shapes: Shapes) -> bytes:

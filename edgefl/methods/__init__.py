@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from edgefl.codecs import Trainables, codec_name, make_exchange
 from edgefl.job import BASELINES, Job
 from edgefl.job.plugins import CODECS, METHODS
-from edgefl.job.tables import AUTO
+from edgefl.job.tables import AUTO, USUAL_LR
 from edgefl.privacy.grants import ACTIVATIONS, MODEL, UPDATES
 from edgefl.rounds.strategy import DeviceHalf, OptimizingGateway, Strategy
 from edgefl_models.errors import EdgeflError
@@ -138,7 +138,10 @@ class Method:
 
 
 def trainables_of(package: ModelPackage) -> Trainables:
-    return Trainables(package.shapes, package.adapters, package.language)
+    train = package.spec.train
+    # A pretrained model's adapters and head learn at several times the job's rate.
+    rate = (train.lr or USUAL_LR) * (8 if package.adapters or train.only else 1)
+    return Trainables(package.shapes, package.adapters, package.language, rate * train.steps**0.5)
 
 
 def method_of(job: Job) -> Method:

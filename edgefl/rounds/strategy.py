@@ -1,11 +1,13 @@
 """The arithmetic of a round, on each side. Nothing here holds state or does I/O.
 
-`shared` is the weights that every party holds bit for bit. `memory` is what one party carries
-from round to round, such as a residual; it starts empty.
+`shared` is the weights that every party holds bit for bit, with a linear codec's basis among
+them. `memory` is what one party carries from round to round, such as a residual; it starts
+empty.
 """
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
@@ -14,6 +16,8 @@ import numpy as np
 
 from edgefl.aggregation.server_optimizer import ServerOptimizer
 from edgefl.codecs import Codec
+from edgefl.codecs.basis import without_basis
+from edgefl.codecs.linear import LinearCodec
 from edgefl.codecs.sparse import decode_sparse, moved_by
 from edgefl.job import Job
 from edgefl.job.plugins import SERVER_OPTIMIZERS
@@ -52,14 +56,26 @@ class DeviceHalf:
 
     def model(self, shared: Weights, memory: Weights) -> Weights:
         """The weights that this device trains from."""
-        return shared
+        return without_basis(shared)
 
     def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
         """What to send after training."""
         return encode_with_residual(self.codec, subtract(trained, shared), memory, plan)
 
+    def project(
+        self, shared: Weights, memory: Weights, trained: Weights, plan: bytes, weight: float
+    ) -> Encoded:
+        """In place of `update`, if the codec is linear. `weight` is its part of the sum."""
+        assert isinstance(self.codec, LinearCodec)
+        owed = {name: trained[name] - shared[name] for name in self.codec.shapes}
+        for name, tensor in memory.items():
+            owed[name] += tensor
+        return Encoded(*self.codec.project(owed, shared, plan, weight))
+
     def take_back(self, memory: Weights, payload: bytes) -> Weights:
         """The memory after an update came too late to count."""
+        if isinstance(self.codec, LinearCodec):
+            return memory  # what was masked once is never offered again
         unsent = self.codec.decode(payload)
         if not memory:
             return unsent
@@ -121,8 +137,14 @@ class Strategy:
     personal: bool = False
 
     def apply(self, shared: Weights, step: bytes) -> Weights:
-        """The shared weights after a step."""
-        return moved_by(shared, decode_sparse(self.down, step))
+        """The shared weights after a step. An empty one changes nothing."""
+        if not step:
+            return shared
+        entries = decode_sparse(self.down, step)
+        moved = moved_by(without_basis(shared), entries)
+        if isinstance(self.up, LinearCodec):
+            moved |= self.up.refitted(shared, entries, hashlib.sha256(step).digest())
+        return moved
 
     def common(self, held: dict[str, Held]) -> dict[str, Held]:
         """Of the gateway's weights or their shapes, those that devices hold too."""
@@ -130,11 +152,11 @@ class Strategy:
 
     def fits(self, shared: Weights) -> bool:
         """Whether a snapshot has this job's tensors."""
-        return shapes_of(shared) == self.shapes
+        return shapes_of(without_basis(shared)) == self.shapes
 
     def served(self, shared: Weights, memory: Weights) -> Weights:
         """What goes into a bundle. The gateway asks with an empty memory."""
-        return self.device.model(shared, memory if self.personal else {})
+        return self.device.model(without_basis(shared), memory if self.personal else {})
 
     def summary(self, trainer: Trainer, examples: Examples, seed: int) -> Weights:
         """What a device tells of its examples, beside its trained weights."""

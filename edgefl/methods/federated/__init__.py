@@ -5,6 +5,7 @@ import dataclasses
 from msgspec.structs import replace
 
 from edgefl.codecs.payload import value_count
+from edgefl.codecs.shared import SharedCodec
 from edgefl.job import Job
 from edgefl.job.conflicts import takes_budgets
 from edgefl.methods import Method
@@ -44,7 +45,8 @@ class Federated(Method):
     def strategy(self, package: ModelPackage) -> Strategy:
         usual, kb_up = super().strategy(package), self.job.exchange.kb_up
         tight = kb_up and kb_up * 8000 < TIGHT_BITS_A_VALUE * value_count(package.shapes)
-        if tight and not package.adapters:
+        projects = isinstance(usual.up, SharedCodec) and usual.up.sizes
+        if projects or (tight and not package.adapters):
             return dataclasses.replace(usual, device=DeviceAhead(usual.up))
         return usual
 
@@ -57,9 +59,17 @@ class DeviceAhead(DeviceHalf):
     """
 
     def model(self, shared: Weights, memory: Weights) -> Weights:
-        return add(shared, scale(memory, AHEAD)) if memory else shared
+        weights = super().model(shared, memory)
+        return add(weights, scale(memory, AHEAD)) if memory else weights
 
     def update(self, shared: Weights, memory: Weights, trained: Weights, plan: bytes) -> Encoded:
         not_in_trained = scale(memory, 1 - AHEAD)
         payload, residual = super().update(shared, not_in_trained, trained, plan)
+        return Encoded(payload, scale(residual, KEPT))
+
+    def project(
+        self, shared: Weights, memory: Weights, trained: Weights, plan: bytes, weight: float
+    ) -> Encoded:
+        not_in_trained = scale(memory, 1 - AHEAD)
+        payload, residual = super().project(shared, not_in_trained, trained, plan, weight)
         return Encoded(payload, scale(residual, KEPT))

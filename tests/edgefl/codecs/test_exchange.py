@@ -77,7 +77,7 @@ def test_none_loses_nothing():
 
 
 def test_an_unknown_codec_is_refused_with_the_choices():
-    with pytest.raises(EdgeflError, match=r'"zip".*coarse, grid, kmeans, none, rows'):
+    with pytest.raises(EdgeflError, match=r'"zip".*coarse, grid, kmeans, none, rows, shared'):
         exchange("zip")
 
 

@@ -7,10 +7,16 @@ from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
+from edgefl_models.settings import TrainSettings
 
 
 def model(rows=8000, adapters=False, language=True):
-    return SimpleNamespace(shapes={"weight": (rows, 100)}, adapters=adapters, language=language)
+    return SimpleNamespace(
+        spec=SimpleNamespace(train=TrainSettings()),
+        shapes={"weight": (rows, 100)},
+        adapters=adapters,
+        language=language,
+    )
 
 
 @pytest.mark.parametrize(

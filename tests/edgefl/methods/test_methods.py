@@ -9,6 +9,7 @@ from edgefl.codecs import PayloadError
 from edgefl.codecs.sparse import decode_sparse, every_value
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
+from edgefl_models.settings import TrainSettings
 from edgefl_models.weights import add, norm, subtract, weights_sha256, zeros
 
 SHAPES = {"matrix": (12, 4), "bias": (4,)}
@@ -21,7 +22,13 @@ def drawn(seed, shapes=SHAPES):
 
 
 def strategy_of(*settings, shapes=SHAPES, adapters=False):
-    model = SimpleNamespace(shapes=shapes, adapters=adapters, language=False, initial_weights=drawn)
+    model = SimpleNamespace(
+        spec=SimpleNamespace(train=TrainSettings()),
+        shapes=shapes,
+        adapters=adapters,
+        language=False,
+        initial_weights=drawn,
+    )
     return method_of(load_job(None, settings)).strategy(model)
 
 

@@ -12,6 +12,7 @@ from edgefl.rounds.noised_round import NoisedRound
 from edgefl.rounds.open_round import Opening
 from edgefl.rounds.roster import Roster
 from edgefl.wire.messages import Call, Update, Version
+from edgefl_models.settings import TrainSettings
 
 SIZE = 40_000
 SHAPES = {"w": (SIZE,)}
@@ -24,7 +25,12 @@ def job_with(*changes):
 
 def round_of(job, values, notes=None, done=0):
     strategy = method_of(job).strategy(
-        SimpleNamespace(shapes=SHAPES, adapters=False, language=False)
+        SimpleNamespace(
+            spec=SimpleNamespace(train=TrainSettings()),
+            shapes=SHAPES,
+            adapters=False,
+            language=False,
+        )
     )
     base = Version(done, bytes(32))
     roster = Roster({}, 0.0, Random(0))
