@@ -22,6 +22,7 @@ from edgefl.rounds.gateway_state import (
     GatewayState,
     Opened,
     Reject,
+    SaveAttempt,
     Send,
 )
 from edgefl.rounds.masked_round import MaskedRound
@@ -29,7 +30,7 @@ from edgefl.rounds.noised_round import NoisedRound
 from edgefl.rounds.open_round import Opening, OpenRound
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.rollout import Rollout
-from edgefl.rounds.roster import Roster, RosterEntry
+from edgefl.rounds.roster import GATHER_S, Roster, RosterEntry
 from edgefl.rounds.strategy import Strategy
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import (
@@ -50,8 +51,6 @@ from edgefl.wire.messages import (
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, weights_sha256
 
-# Without round.min_devices, devices that start together still begin together.
-GATHER_S = 5.0
 NUDGE_WHILE_TRAINING_S = 30.0
 MIN_PATIENCE_S = 10.0
 
@@ -83,6 +82,7 @@ class Coordinator:
         self._history, self._random = history, random
         self._serials = itertools.count(1)
         self._gathered_at = now
+        self._prepared: object = None
         self._to_notify: set[str] = set()
 
     @property
@@ -154,7 +154,7 @@ class Coordinator:
 
     def on_hello(self, device: str, signing_key: bytes, compatible: bool, now: float) -> None:
         member = self.roster.hear(device, now)
-        member.signing_key = signing_key
+        member.signing_key, member.greeted_at = signing_key, now
         if member.has_left or not compatible:
             activity: Activity = "joining" if compatible else "needs-upgrade"
             member.status = structs.replace(member.status, activity=activity)
@@ -205,9 +205,11 @@ class Coordinator:
         was_available = member.available
         member.take(status)
         if status.activity == "idle":
-            member.serves_only = declines(status.problem) or not (member.rows or status.problem)
+            may_train = member.rows or status.problem or status.starting
+            member.serves_only = declines(status.problem) or not may_train
         if member.available and not was_available:
             self._gathered_at = now + GATHER_S
+            self.roster.note_arrival(now)
         if status.activity == "training":
             member.nudge.restart(now, min(NUDGE_WHILE_TRAINING_S, self._job.round.deadline_s))
         if status.ask or (status.activity == "idle" and self._has_news(device, member)):
@@ -295,6 +297,9 @@ class Coordinator:
             actions += self._roll_out(now)
         if self.round is None:
             actions += self._begin_next(now)
+        if self.round and self.round.has_unsaved:
+            self.round.has_unsaved = False
+            actions.append(SaveAttempt(self.round.saved()))
         actions += [Send(name, self._notice(name, ask=False)) for name in sorted(self._to_notify)]
         self._to_notify.clear()
         return actions
@@ -305,10 +310,9 @@ class Coordinator:
         step = Step(parent.sha256, version, payload)
         self._count(closing)
         self._move_to(version, weights, memory)
+        devices, seconds = tuple(sorted(closing.held)), now - closing.opened_at
         return [
-            Commit(
-                self.state, step, tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
-            ),
+            Commit(self.state, step, devices, closing.loss, seconds, closing.fault),
             Send(EVERYONE, steps_message([step], self.rollout.releases.current, wanted=False)),
         ]
 
@@ -324,6 +328,7 @@ class Coordinator:
             notes=closing.notes(),
         )
         self.state, self.round = self.state._replace(progress=progress), None
+        self._prepared = closing.prepared
         self._to_notify |= closing.held.keys()
 
     def _move_to(self, version: Version, weights: Weights, memory: Weights) -> None:
@@ -334,6 +339,8 @@ class Coordinator:
 
     def _stepped(self, closing: OpenRound) -> tuple[bytes, Weights, Weights]:
         """The round's step, and the weights and the memory after it."""
+        if closing.fault:
+            return b"", self.state.weights, self.state.memory
         # With no other hold on its tensors, the step can free them as it goes.
         self.state, memory = self.state._replace(memory={}), dict(self.state.memory)
         payload, memory = self._strategy.gateway.step(closing.mean(), memory, closing.call.plan)

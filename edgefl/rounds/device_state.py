@@ -28,7 +28,7 @@ class DeviceState:
     """A device's stored state, as its rules see it.
 
     `bundled` holds the versions whose bundles are on disk. `offered` is the latest round from whose
-    weights it has sent an update.
+    weights it has sent an update. `masks` is its record of secure aggregation.
     """
 
     version: Version
@@ -39,6 +39,7 @@ class DeviceState:
     ending: Ending | None = None
     bundled: tuple[Version, ...] = ()
     offered: int = -1
+    masks: bytes = b""
 
 
 class Pause(NamedTuple):
@@ -69,10 +70,17 @@ class SaveSnapshot(NamedTuple):
 
 
 class SavePending(NamedTuple):
-    """An order to save both in one transaction. A memory of None stays as it is."""
+    """An order to save all in one transaction. A memory or masks of None stay as they are."""
 
     pending: Update | None
     memory: Weights | None
+    masks: bytes | None = None
+
+
+class SaveMasks(NamedTuple):
+    """An order to save the device's record of secure aggregation, in place of the last."""
+
+    masks: bytes
 
 
 class SaveEnding(NamedTuple):
@@ -127,5 +135,13 @@ class RefuseRelease(NamedTuple):
 
 
 DeviceAction = (
-    Tell | SaveStep | SaveSnapshot | SavePending | SaveEnding | Train | Install | RefuseRelease
+    Tell
+    | SaveStep
+    | SaveSnapshot
+    | SavePending
+    | SaveMasks
+    | SaveEnding
+    | Train
+    | Install
+    | RefuseRelease
 )

@@ -54,13 +54,20 @@ class Send(NamedTuple):
 
 
 class Commit(NamedTuple):
-    """An order to commit a round, before any later action."""
+    """An order to commit a round, before any later action. With a `fault`, its step is empty."""
 
     state: GatewayState
     step: Step
     devices: tuple[str, ...]
     loss: float | None
     seconds: float
+    fault: str = ""
+
+
+class SaveAttempt(NamedTuple):
+    """An order to keep what the open round needs after a restart, until it is committed."""
+
+    content: bytes
 
 
 class Keep(NamedTuple):
@@ -147,6 +154,7 @@ class Reject(NamedTuple):
 GatewayAction = (
     Send
     | Commit
+    | SaveAttempt
     | Keep
     | WorkOut
     | Evaluate

@@ -24,7 +24,10 @@ class Counted(Struct, frozen=True, array_like=True):
 
 
 class Opening(NamedTuple):
-    """What a round starts from. `notes` are those of the round before."""
+    """What a round starts from.
+
+    `notes` and `prepared` are from the round before, and `saved` from this one before a restart.
+    """
 
     job: Job
     strategy: Strategy
@@ -32,6 +35,9 @@ class Opening(NamedTuple):
     notes: dict[str, float]
     roster: Roster
     now: float
+    shared: Weights = {}  # noqa: RUF012
+    saved: bytes = b""
+    prepared: object = None
 
 
 class OpenRound(ABC):
@@ -44,6 +50,7 @@ class OpenRound(ABC):
         self.opened_at = opening.now
         self.chosen: set[str] = set()
         self.held: dict[str, Counted] = {}
+        self.has_unsaved = False
         self.rows = 0  # behind the updates held, each capped as its weight is
         self._job, self._roster = job, opening.roster
         self._strategy = strategy
@@ -66,6 +73,20 @@ class OpenRound(ABC):
         if not self._losses:
             return None
         return math.fsum(loss / len(self._losses) for loss in self._losses)
+
+    @property
+    def fault(self) -> str:
+        """Why what the updates come to must change nothing. Asked when the round closes."""
+        return ""
+
+    @property
+    def prepared(self) -> object:
+        """What it has made ready for the next round, which a restart may lose."""
+        return None
+
+    def saved(self) -> bytes:
+        """What must be on disk before the next notice, whenever it `has_unsaved`."""
+        return b""
 
     def awaits(self, device: str) -> bool:
         return device in self.chosen and device not in self.held

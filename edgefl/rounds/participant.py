@@ -53,6 +53,7 @@ class Participant:
         self.state = state
         self.training = False
         self.new_rows = 0  # set it before `on_capacity`
+        self.starting = False  # likewise
         self._strategy = strategy
         self._follower = Follower(strategy, state)
         self._backlog_s = 0
@@ -247,7 +248,7 @@ class Participant:
 
     @staticmethod
     def _reportable(status: Status) -> tuple[object, ...]:
-        rows = status.rows, status.new_rows
+        rows = status.rows, status.new_rows, status.starting
         return status.activity, rows, status.release, status.ended, status.problem
 
     def _report(self, now: float, ask: bool) -> Tell:
@@ -270,4 +271,5 @@ class Participant:
             state.ending.round if state.ending else 0,
             state.release.trial,
             new_rows=self.new_rows,
+            starting=self.starting,
         )

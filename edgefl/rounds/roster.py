@@ -1,5 +1,6 @@
 """What the gateway knows of each device."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from random import Random
@@ -12,6 +13,10 @@ from edgefl.wire.messages import Status, Verdict
 
 # Two heartbeats may be lost before a device counts as absent.
 ABSENT_AFTER_S = 1500.0
+# Devices that start together begin together: those that arrive this far apart, and those that
+# take this long to read their data.
+GATHER_S = 5.0
+STARTING_S = 120.0
 FIRST_NUDGE_S = 3.0
 LAST_NUDGE_S = 600.0
 ANSWERS_A_SECOND = 100
@@ -47,6 +52,7 @@ class RosterEntry:
     serves_only: bool = False  # it has never had rows and has no problem, or it lacks a grant
     outlier: bool = False  # its last counted update was unusually large
     serves: int = 0  # as it says, or else the last release that it reported and did not refuse
+    greeted_at: float = -math.inf
     absent: bool = False
     asked_at: float | None = None  # of the oldest nudge that it has not answered
     verdict: Verdict | None = None  # on its last update, if that will not be counted
@@ -58,6 +64,11 @@ class RosterEntry:
     @property
     def available(self) -> bool:
         return self.present and self.status.rows > 0
+
+    @property
+    def is_starting(self) -> bool:
+        starting = self.status.activity == "joining" or (self.status.starting and self.present)
+        return starting and not self.absent
 
     def take(self, status: Status) -> None:
         self.status = status
@@ -91,6 +102,7 @@ class Roster:
 
     def __init__(self, remembered: dict[str, Remembered], now: float, random: Random) -> None:
         self.members: dict[str, RosterEntry] = {}
+        self._arrived_at = now  # when a device last became available, or else the gateway started
         self._random = random
         self._available: set[str] = set()
         self._last_heard = ""
@@ -143,6 +155,18 @@ class Roster:
         if member and member.available != (self._last_heard in self._available):
             self._available = self._available ^ {self._last_heard}
         return self._available
+
+    def note_arrival(self, now: float) -> None:
+        self._arrived_at = now
+
+    def expects_more(self, since: float, now: float) -> bool:
+        """Whether a device that was starting about then may yet become available."""
+        others = [m for m in self.members.values() if not (m.available or m.serves_only)]
+        if now < min(since, self._arrived_at) + GATHER_S:
+            return bool(others)
+        return any(
+            m.is_starting and now - STARTING_S < m.greeted_at <= since + GATHER_S for m in others
+        )
 
     def majority(self, sample: int | None) -> int:
         self.available()  # takes in the member last heard

@@ -40,10 +40,11 @@ class Step(Record, frozen=True):
 
 
 class Call(Record, frozen=True):
-    """A request that a device train from `base`."""
+    """A request that a device train from `base`. `weight` is its part of a sum, if there is one."""
 
     base: Version
     plan: bytes
+    weight: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Verdict(Record, frozen=True):
@@ -183,6 +184,7 @@ class Status(Message, frozen=True):
     memory_limit_mb: Reading = 0  # only where experts are placed by it
     serves: Count | None = None  # the release that answers: 0 for none, and None if it is not said
     new_rows: Count = 0  # examples that have come since it last trained, whatever has gone
+    starting: bool = False  # it is still reading its data, and may then have rows
 
 
 class Update(Message, frozen=True):
