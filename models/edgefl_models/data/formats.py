@@ -9,12 +9,24 @@ from typing import Literal
 from edgefl_models.data.delimited import Delimited
 from edgefl_models.data.header import SAMPLE_LINES, TableHeader, find_header, lacks_header
 from edgefl_models.data.json_lines import JsonLines
-from edgefl_models.data.lines import MAX_COLUMNS, BadRow, DataFile, RowBlock, Source, check_intact
+from edgefl_models.data.lines import (
+    GZIP_SUFFIXES,
+    HALF_WRITTEN,
+    MAX_COLUMNS,
+    PARQUET_SUFFIXES,
+    BadRow,
+    DataFile,
+    RowBlock,
+    Source,
+    check_intact,
+    suffix_of,
+)
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import is_number
+from edgefl_models.data.parquet import DamagedParquet, Parquet, require_pyarrow
 from edgefl_models.errors import EdgeflError
 
-Format = Literal["delimited", "json-lines", "plain"]
+Format = Literal["delimited", "json-lines", "parquet", "plain"]
 
 _FORMATS: dict[str, Format] = {
     ".csv": "delimited",
@@ -22,26 +34,23 @@ _FORMATS: dict[str, Format] = {
     ".jsonl": "json-lines",
     ".ndjson": "json-lines",
     ".json": "json-lines",
+    **dict.fromkeys(PARQUET_SUFFIXES, "parquet"),
 }
-_READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt")
+_READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *PARQUET_SUFFIXES)
 # In a folder, these may as well hold settings or messages.
 _READ_IF_TABLES = (".json", ".dat", ".log")
-_TO_CONVERT = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".zip", ".tar", ".bz2", ".xz")
-_ROTATED = re.compile(r"([.-]\d[\d_-]*)?(\.gz)?$")
+_TO_CONVERT = (".xlsx", ".xls", ".ods", ".npy", ".npz", ".zip", ".tar", ".bz2", ".xz")
 _NOT_DATA = re.compile(
     r"\.|~\$|__MACOSX$|(readme|license|licence)(\.txt|\.md)?$|.*\.(old|bak|tmp|lock)$",
     re.IGNORECASE,
 )
 
 
-def _suffix(path: Path) -> str:
-    """It is ".csv" also for the older parts of a log: log.csv.1 and log.csv.2.gz."""
-    return Path(_ROTATED.sub("", path.name.lower(), count=1)).suffix
-
-
 def _format_of(path: Path, wanted: Collection[str] = ()) -> Format:
     """Loggers and spreadsheets also put tables in .txt files, so there the content decides."""
-    if known := _FORMATS.get(_suffix(path)):
+    if known := _FORMATS.get(suffix_of(path)):
+        if known == "parquet":
+            require_pyarrow(path)
         return known
     lines = DataFile(path).head(SAMPLE_LINES)
     if re.match(r'\s*\{\s*"', "".join(lines)):
@@ -83,7 +92,7 @@ def data_files(path: Path, wanted: Collection[str]) -> dict[Path, Format]:
         raise EdgeflError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     if not path.is_file():
         raise EdgeflError(f"{path} is a pipe or a device. Save the data to a file first.")
-    if _suffix(path) in _TO_CONVERT:
+    if suffix_of(path) in _TO_CONVERT:
         raise EdgeflError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
     return {path: _format_of(path, wanted)}
 
@@ -95,7 +104,7 @@ def _visible(folder: Path) -> list[Path]:
         for file in sorted(folder.rglob("*"), key=lambda file: (_natural_order(file), file))
         if not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
         and file.is_file()
-        and not (file.suffix.lower() == ".gz" and file.with_suffix("").exists())
+        and not (file.suffix.lower() in GZIP_SUFFIXES and file.with_suffix("").exists())
     ]
 
 
@@ -118,13 +127,15 @@ def _has_columns(path: Path, wanted: Collection[str]) -> bool:
 
 def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
     visible = _visible(folder)
-    sure = {file for file in visible if _suffix(file) in _READ_IN_FOLDERS}
+    sure = {file for file in visible if suffix_of(file) in _READ_IN_FOLDERS}
     files = [
         file
         for file in visible
         if file in sure
         or (
-            _suffix(file) in _READ_IF_TABLES and (wanted or not sure) and _has_columns(file, wanted)
+            suffix_of(file) in _READ_IF_TABLES
+            and (wanted or not sure)
+            and _has_columns(file, wanted)
         )
     ]
     if not files:
@@ -134,7 +145,7 @@ def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
     files = [file for file in files if file.stat().st_size] or files
     tables = {file: kind for file in files if (kind := _format_of(file, wanted)) != "plain"}
     # Among .txt files of prose, a few may look like tables.
-    may_be_prose = set(wanted) <= {"text"} and all(_suffix(file) == ".txt" for file in files)
+    may_be_prose = set(wanted) <= {"text"} and all(suffix_of(file) == ".txt" for file in files)
     if not tables or (may_be_prose and 2 * len(tables) <= len(files)):
         return dict.fromkeys(files, "plain")
     return dict(tables)
@@ -144,12 +155,26 @@ def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> S
     """None for a file with nothing in it yet."""
     if kind == "plain":
         return PlainText(file, wanted) if file.head(1) else None
-    source = JsonLines(file) if kind == "json-lines" else _open_delimited(file, wanted)
+    source: Source | None
+    if kind == "parquet":
+        source = _open_parquet(file)
+    else:
+        source = JsonLines(file) if kind == "json-lines" else _open_delimited(file, wanted)
     if source is None or not source.names:
         return None
     if len(source.names) > MAX_COLUMNS:
         raise EdgeflError(f"{file.path} has over {MAX_COLUMNS:,} columns. Keep those you need.")
     return source
+
+
+def _open_parquet(file: DataFile) -> Parquet | None:
+    try:
+        return Parquet(file)
+    except DamagedParquet:
+        if not file.growing:
+            raise
+        file.skipped[HALF_WRITTEN] = 1  # its footer comes last
+        return None
 
 
 def _open_delimited(file: DataFile, wanted: Collection[str]) -> Delimited | None:

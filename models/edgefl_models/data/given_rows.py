@@ -9,7 +9,8 @@ from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
 from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, TRUTH_VALUES, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
-from edgefl_models.data.times import TimeColumnBuilder
+from edgefl_models.data.times import with_cells_filled
+from edgefl_models.data.timestamps import TimeColumnBuilder
 from edgefl_models.errors import EdgeflError
 
 
@@ -55,9 +56,12 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
         values[np.isin(values, missing_numbers(columns.missing))] = math.nan
     times = None
     if columns.time:
-        (clock := TimeColumnBuilder()).extend([str(row.get(columns.time)) for row in rows])
+        (clock := TimeColumnBuilder(columns.day_first)).extend(
+            [str(row.get(columns.time)) for row in rows]
+        )
         times = clock.finish()
-    return Table(len(rows), text, numbers, {}, _Numbered(), times=times)
+    table = Table(len(rows), text, numbers, {}, _Numbered(), times=times, timing=columns.timing)
+    return with_cells_filled(table)
 
 
 def _text_column(cells: list[object], name: str, strip: bool) -> TextColumn:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from edgefl_models.data.lines import MAX_COLUMNS, MAX_ROW_CHARACTERS
 from edgefl_models.data.names import COUNTER_NAME, folded
 from edgefl_models.data.numbers import EMPTY_WORDS, is_number
-from edgefl_models.data.times import is_time
+from edgefl_models.data.timestamps import is_time
 
 SAMPLE_LINES = 300
 # Stands in for the delimiter of a table with one column, whose cells may hold commas.

@@ -14,7 +14,10 @@ BLOCK_CHARACTERS = 1 << 16
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_COLUMNS = 16_384
 HALF_WRITTEN = "half-written last line"
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+GZIP_SUFFIXES = (".gz", ".gzip")
 
+_ROTATED = re.compile(r"([.-]\d[\d_-]*)?(\.gz|\.gzip)?$")
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -46,6 +49,15 @@ def shown(cell: str) -> str:
     return '"' + "".join(c if c.isprintable() else "?" for c in cell) + '"'
 
 
+def suffix_of(path: Path) -> str:
+    """It is ".csv" also for the older parts of a log: log.csv.1 and log.csv.2.gz."""
+    return Path(_ROTATED.sub("", path.name.lower(), count=1)).suffix
+
+
+def place_in(path: Path, line: int) -> str:
+    return f"{path}, {'row' if suffix_of(path) in PARQUET_SUFFIXES else 'line'} {line}"
+
+
 def is_damaged(text: str) -> bool:
     """Whether it holds zeros, as a power cut leaves them, or bytes that were not UTF-8."""
     return "\0" in text or (not text.isascii() and _DAMAGE.search(text) is not None)
@@ -71,7 +83,7 @@ class DataFile:
         self.first_error: EdgeflError | None = None
 
     def error(self, line: int, message: str) -> EdgeflError:
-        return EdgeflError(f"{self.path}, line {line}: {message}")
+        return EdgeflError(f"{place_in(self.path, line)}: {message}")
 
     def reject(self, line: int, bad: BadRow) -> None:
         self.first_error = self.first_error or self.error(line, bad.message)
@@ -99,7 +111,7 @@ class DataFile:
     def blocks(self) -> Iterator[tuple[int, str]]:
         """Whole lines, without the last one's end, and the first one's number."""
         line = 1
-        opened = gzip.open if self.path.suffix.lower() == ".gz" else open
+        opened = gzip.open if self.path.suffix.lower() in GZIP_SUFFIXES else open
         try:
             with opened(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
                 while block := file.read(BLOCK_CHARACTERS):

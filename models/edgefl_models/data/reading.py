@@ -20,8 +20,10 @@ from edgefl_models.data.numbers import (
     is_number,
     parse_numbers,
 )
-from edgefl_models.data.table import Columns, Places, Table, TextColumnBuilder
-from edgefl_models.data.times import TimeColumnBuilder, has_time
+from edgefl_models.data.parquet import Parquet
+from edgefl_models.data.table import STREAM_KEY, Columns, Places, Table, TextColumnBuilder, Timing
+from edgefl_models.data.times import with_cells_filled
+from edgefl_models.data.timestamps import TimeColumnBuilder, has_time
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
@@ -83,18 +85,26 @@ def named_batches(
 class _TableBuilder:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        self.times = TimeColumnBuilder()
+        self.times = TimeColumnBuilder(columns.day_first)
         self.text = {name: TextColumnBuilder() for name in columns.text}
         # An array grows in place, where joining parts would need the memory twice.
         self.numbers = {name: array("f") for name in columns.numbers}
         self.places = Places()
+        self.streams: TextColumnBuilder | None = None
 
     def add_file(self, file: DataFile, source: Source, strip: bool) -> None:
         asked, mark, names = self._columns, None, [*self.text, *self.numbers]
         clock = [asked.time] if asked.time else []
         optional = [*asked.optional, *(name for name in clock if name not in names)]
+        builders = list(self.text.values())
+        if self.streams is None and STREAM_KEY in source.names:
+            self.streams = TextColumnBuilder()
+            self.streams.extend([""] * self.places.rows, strip=False)
+        if self.streams:
+            names, builders = [STREAM_KEY, *names], [self.streams, *builders]
+            optional.append(STREAM_KEY)
         for lines, columns in named_batches(file, source, names + clock, optional, asked.paths):
-            texts, digits = columns[: len(self.text)], columns[len(self.text) : len(names)]
+            texts, digits = columns[: len(builders)], columns[len(builders) : len(names)]
             mark = mark or decimal_mark(digits, source.delimiter)
             failures = self._bad_times(times := columns[-1] if clock else ())
             values = []
@@ -115,7 +125,7 @@ class _TableBuilder:
             if lines:
                 self.places.extend(file.path, lines, file.skipped_lines)
                 file.skipped_lines.clear()
-            for builder, cells in zip(self.text.values(), texts, strict=True):
+            for builder, cells in zip(builders, texts, strict=True):
                 builder.extend(cells, strip, asked.missing)
             for stored, column in zip(self.numbers.values(), values, strict=True):
                 stored.frombytes(column.tobytes())
@@ -140,12 +150,14 @@ def read_table(
     missing: Collection[str] = (),
     time: str | None = None,
     strict_time: bool = False,
+    day_first: bool | None = None,
+    timing: Timing | None = None,
     growing: bool = False,
     unread: Collection[str] = (),
     tidy: bool = False,
     exact_json: bool = False,
 ) -> Table:
-    """Reads the named columns. The arguments up to `strict_time` are those of Columns.
+    """Reads the named columns. The arguments up to `timing` are those of Columns.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
     `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
@@ -154,7 +166,7 @@ def read_table(
     """
     required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
     names = tuple(text), tuple(numbers), tuple(optional), tuple(paths)
-    builder = _TableBuilder(Columns(*names, tuple(missing), time, strict_time))
+    builder = _TableBuilder(Columns(*names, tuple(missing), time, strict_time, day_first))
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
@@ -179,7 +191,15 @@ def read_table(
     # Beside a table of paths lie the files that it names.
     if not paths and (others := passed_over(Path(path), required)):
         skipped[PASSED_OVER] = len(others)
-    return Table(
+    times = builder.times.finish() if time else None
+    if (doubt := builder.times.doubt) and doubt.is_mixed and strict_time and not growing:
+        order = "day" if doubt.day_first else "month"
+        why = "the other dates have" if day_first is None else "data.day_first puts"
+        raise EdgeflError(
+            f"{builder.places.describe(doubt.row)}: {why} the {order} first, and this date in "
+            f"column {shown(str(time))} cannot. Write all dates one way, as in 2024-03-01."
+        )
+    table = Table(
         rows,
         {name: column.finish() for name, column in builder.text.items() if name in present},
         {
@@ -190,13 +210,19 @@ def read_table(
         dict(skipped),
         builder.places,
         growing,
-        builder.times.finish() if time else None,
+        times,
+        timing,
+        doubt,
+        builder.streams.finish() if builder.streams and rows else None,
     )
+    return with_cells_filled(table)
 
 
 def usable_names(source: Source) -> list[str]:
     nested = source.lists | source.objects if isinstance(source, JsonLines) else set()
-    return [name for name in dict.fromkeys(source.names) if name and name not in nested]
+    nested |= source.lists if isinstance(source, Parquet) else set()
+    unusable = {*nested, "", STREAM_KEY}
+    return [name for name in dict.fromkeys(source.names) if name not in unusable]
 
 
 def first_rows(path: Path, wanted: Collection[str] = ()) -> dict[str, list[str]]:

@@ -25,6 +25,7 @@ from edgefl_models.data.reading import (
     sources,
 )
 from edgefl_models.data.times import alternates, filled_forward, recordings
+from edgefl_models.data.timestamps import EARLIEST_EPOCH
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
@@ -69,6 +70,7 @@ class _Rows:
             numbers=numbers,
             missing=data.missing or (),
             time=time or data.time,
+            day_first=data.day_first,
             unread=self.used,
         )
 
@@ -99,6 +101,10 @@ class _Rows:
     def held_out(self, subject: str | None, seed: int) -> Iterator[Integers]:
         """Ways to choose the test rows, from the best: each keeps from training what it can."""
         ways, classes, times = self.units(), self.classes(), self.table.times
+        if times is not None and np.isfinite(times).any():
+            times = filled_forward(times)
+        else:  # a series without times is in the order of its rows
+            times = np.arange(self.table.rows, dtype=np.float64) if self.data.window else None
         random = partial(np.random.default_rng, abs(seed))
         if subject:
             codes = self.table.text[subject].codes
@@ -108,12 +114,16 @@ class _Rows:
                 yield owners
         if not self.data.window and (repeats := self._repeats()) is not None:
             ways.insert(len(ways) - 1, partitioning.units_of(repeats, classes))
+        if self.data.window and self.together and times is not None:
+            is_late = times > np.quantile(times, 1 - HELD_OUT_SHARE)
+            if _are_concurrent(ways[0], times) and np.isin(classes, classes[~is_late]).all():
+                yield is_late.astype(np.int8)
         for units in ways:
-            if times is None or not np.isfinite(times).any():
+            if times is None:
                 yield partitioning.held_out(units, HELD_OUT_SHARE, random())
             else:
                 kinds = units if self.label else units._replace(classes=0 * units.classes)
-                yield partitioning.latest(kinds, filled_forward(times), HELD_OUT_SHARE)
+                yield partitioning.latest(kinds, times, HELD_OUT_SHARE)
 
     def _repeats(self) -> Integers | None:
         """For each row, the first with the same inputs. None if inputs are few and must recur."""
@@ -168,6 +178,16 @@ class _Rows:
                 if column.values[code]:
                     labels[owner][column.values[code]] = int(count)
         return list(map(Share, names, paths, np.bincount(owners).tolist(), labels))
+
+
+def _are_concurrent(groups: Units, times: NDArray[np.float64]) -> bool:
+    """Whether groups cover the same dates, so that one left whole would show another's future."""
+    if np.median(times) < EARLIEST_EPOCH:
+        return False
+    starts, ends = np.full(len(groups.sizes), np.inf), np.full(len(groups.sizes), -np.inf)
+    np.minimum.at(starts, groups.of_row, times)
+    np.maximum.at(ends, groups.of_row, times)
+    return bool((ends - starts).sum() > 1.5 * np.ptp(times))
 
 
 def _write_text(path: Path, shares: Sequence[float], paths: Sequence[Path]) -> list[int]:

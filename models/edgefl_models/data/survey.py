@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.names import COUNTER_NAME, ColumnNames, folded, listed
 from edgefl_models.data.numbers import is_number, value_of
+from edgefl_models.data.parquet import Parquet
 from edgefl_models.data.reading import SAMPLE_ROWS, first_rows, kind_of, read_table, sources
 from edgefl_models.data.table import TextColumn
-from edgefl_models.data.times import is_time
+from edgefl_models.data.timestamps import EARLIEST_EPOCH, is_time
 from edgefl_models.errors import EdgeflError
 
 EMPTY = "it is empty"
@@ -36,7 +37,6 @@ _MAY_BE_INDEX = re.compile(r".*[_.](index|idx)")
 _AMOUNT = re.compile(r"[$€£]?[+-]?\d[\d.,]* ?[^\d\s]{0,6}")
 _FEW_SIZES = 8  # such as 12V and 24V, which are categories
 _FEW_ROWS = 20  # too few to show a pattern
-_EARLIEST_EPOCH = 5e8
 
 
 class Survey:
@@ -48,7 +48,7 @@ class Survey:
         self.cells = first_rows(path, named)
         self.names = list(self.cells)
         self.source = source = next(sources(path, named))[1]
-        self.lists = sorted(source.lists) if isinstance(source, JsonLines) else []
+        self.lists = sorted(source.lists) if isinstance(source, JsonLines | Parquet) else []
         self._header = ColumnNames(path, self.names)
         self._read: dict[str, TextColumn] = {}
         self._reasons: dict[str, str | None] = {}
@@ -153,7 +153,7 @@ class Survey:
         values = np.array(list(map(value_of, cells)))
         steps, whole = np.diff(values), not (values % 1).any()
         rises = len(steps) > 0 and steps.max() > 0 and np.mean(steps >= 0) >= 0.95
-        is_epoch = values.min() > _EARLIEST_EPOCH
+        is_epoch = values.min() > EARLIEST_EPOCH
         if (rises or is_epoch) if _MAY_BE_TIME.fullmatch(key) else (rises and is_epoch):
             return TIME
         if whole and _MAY_BE_INDEX.fullmatch(key) and (rises or len(set(cells)) == len(cells)):

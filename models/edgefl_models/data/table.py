@@ -5,10 +5,36 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
+
+from edgefl_models.data.lines import place_in
+from edgefl_models.data.timestamps import DateDoubt
+
+# In JSON Lines saved from several streams, the key that says which one a row came from.
+STREAM_KEY = "edgefl_stream"
+
+
+class Timing(NamedTuple):
+    """What a series' times mean. Its methods take arrays from a file, and numbers from a stream."""
+
+    step: float = 0.0  # the usual one, or 0 for each recording's own median
+    gap_steps: float = 10.0  # a step this many times as long ends a window
+    is_coarse: bool = False  # whether rows come faster than the clock ticks
+    drops_repeats: bool = False  # whether only the first row of each time counts
+    fill: int = 0  # the most missing rows, or empty cells of a column, to fill in a row
+    inputs: tuple[str, ...] = ()  # the columns whose cells are filled
+    group: str | None = None
+    window: int = 0
+
+    def is_gap(self, elapsed: Any, step: float) -> Any:
+        return elapsed > self.gap_steps * step
+
+    def missing_rows(self, elapsed: Any, step: float) -> Any:
+        """How many to fill in, between two rows that no gap parts."""
+        return np.clip(np.rint(elapsed / step) - 1, 0, self.fill)
 
 
 class Columns(NamedTuple):
@@ -21,6 +47,8 @@ class Columns(NamedTuple):
     missing: tuple[str, ...] = ()  # further spellings of an empty cell
     time: str | None = None  # read into `Table.times`, if the file has it
     strict_time: bool = False  # whether a time that cannot be read makes a bad row
+    day_first: bool | None = None  # in 01/02/2024; None leaves it to the file
+    timing: Timing | None = None
 
 
 class TextColumn(Sequence[str]):
@@ -94,7 +122,7 @@ class Places:
     def describe(self, row: int) -> str:
         file = self._files[bisect_right(self._batch_rows, row) - 1]
         jump = bisect_right(self._jump_rows, row) - 1
-        return f"{file}, line {self._jump_lines[jump] + row - self._jump_rows[jump]}"
+        return place_in(file, self._jump_lines[jump] + row - self._jump_rows[jump])
 
 
 @dataclass(frozen=True)
@@ -108,6 +136,10 @@ class Table:
     places: Places = field(repr=False)
     growing: bool = False  # a device's live file, whose bad rows are left out and not refused
     times: NDArray[np.float64] | None = None  # NaN where a row has none
+    timing: Timing | None = None
+    date_doubt: DateDoubt | None = None
+    streams: TextColumn | None = None  # see STREAM_KEY
+    filled_cells: int = 0
 
     @property
     def gaps(self) -> list[int]:

@@ -1,87 +1,32 @@
-"""Times as loggers write them, and the order that they give to a series."""
+"""The order that times give to a series: its gaps, its repeats, and what is filled in."""
 
-import math
-import re
-from array import array
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import datetime, timezone
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefl_models.data.table import Table
+from edgefl_models.data.table import Table, Timing
+from edgefl_models.data.timestamps import has_time as has_time
 
-# A step this many times as long as the usual one is a gap.
-GAP_STEPS = 10
+GAP = "gap in time"
+REPEATED = "repeated time"
+OUT_OF_ORDER = "time out of order"
+FILLED_ROW = "missing row filled"
+FILLED_CELL = "empty cell filled"
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?"
-_PART = rf"(\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*)"
-_MOMENT = re.compile(
-    rf"{_PART}([-/. ]){_PART},?\2(\d{{1,4}})(?:,?[t ]{_CLOCK} ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?)?"
-)
-# These do not say when they were.
-_VAGUE = re.compile(rf"{_CLOCK}|\d\d?/\d\d?/\d\d( {_CLOCK})?|\d{{4}}-\d\d-\d\d[t ]\d.{{0,30}}")
+STEADY_GAP_STEPS = 3.5  # a steady clock may miss two rows
+STEADY_SHARE = 0.9
+COARSE_SHARE = 0.2  # of rows that share a time with another reading
 
-
-def is_time(cell: str) -> bool:
-    cell = cell.lower()
-    return bool(_VAGUE.fullmatch(cell) or (_MOMENT.fullmatch(cell) and has_time(cell)))
+Rows = NDArray[np.intp]
+Times = NDArray[np.float64]
 
 
-def has_time(cell: str) -> bool:
-    """Whether it is a date or a number, by which rows can be ordered."""
-    return not math.isnan(_seconds(cell, False)) or not math.isnan(_seconds(cell, True))
-
-
-def _seconds(cell: str, month_first: bool) -> float:
-    """A number, or a date as seconds since 1970. NaN for anything else."""
-    with suppress(ValueError):
-        if not (found := _MOMENT.fullmatch(cell.strip().lower())):
-            value = float(cell.replace(",", "."))
-            return value if math.isfinite(value) else math.nan
-        day, mark, month, year, hour, minute, second, half, sign, *zone = found.groups("0")
-        if day.isdigit() and len(day) == 4:
-            year, day = day, year
-        elif day.isalpha() or (month_first and mark != "." and month.isdigit()):
-            day, month = month, day
-        if len(year) == 4:
-            number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
-            midnight = datetime(int(year), number, int(day), tzinfo=timezone.utc).timestamp()
-            hours = int(hour) % 12 + 12 * (half == "pm") if half != "0" else int(hour)
-            offset = (60 * int(zone[0]) + int(zone[1])) * (-1 if sign == "-" else 1)
-            minutes = 60 * hours + int(minute) - offset
-            return midnight + 60 * minutes + float(second.replace(",", "."))
-    return math.nan
-
-
-class TimeColumnBuilder:
-    """Times that are still being read. Only all of them show what 01/02/2024 means."""
-
-    def __init__(self) -> None:
-        self._readings = array("d"), array("d")  # with the day first, and with the month
-
-    def extend(self, cells: Sequence[str]) -> None:
-        times = [_seconds(cell, False) for cell in cells]
-        self._readings[0].fromlist(times)
-        if re.search(r"^\s*\d\d?[-/]", "\n".join(cells), re.MULTILINE):
-            times = [_seconds(cell, True) for cell in cells]
-        self._readings[1].fromlist(times)
-
-    def finish(self) -> NDArray[np.float64]:
-        """The wrong reading has impossible dates, or leaps by a month where a day has passed."""
-
-        def faults(times: NDArray[np.float64]) -> tuple[int, float]:
-            known = np.sort(times[np.isfinite(times)])
-            return len(times) - len(known), np.diff(known).max(initial=0)
-
-        return min((np.frombuffer(each, np.float64) for each in self._readings), key=faults)
-
-
-def filled_forward(times: NDArray[np.float64]) -> NDArray[np.float64]:
+def filled_forward(times: Times) -> Times:
     """A row without a time stays with the one before it."""
     known = np.isfinite(times)
     if not known.any():
@@ -92,36 +37,114 @@ def filled_forward(times: NDArray[np.float64]) -> NDArray[np.float64]:
 class Recordings(NamedTuple):
     """A table's rows as unbroken series, one after another."""
 
-    order: NDArray[np.intp] | None  # the rows; None while they stand in this order
-    breaks: Sequence[int]  # the places in that order at which another series begins
+    # The row at each place; None while they stand in this order. It lacks a row whose time is
+    # repeated, and has a row again for each missing one that it fills.
+    order: Rows | None
+    breaks: Sequence[int]  # the places at which another series begins
+    copies: NDArray[np.bool_] | None = None  # which places fill a gap
+    repeats: Rows | None = None  # (2, n): the rows left out, and the row that each repeats
+    counts: Mapping[str, int] = {}
 
-    def rows(self, places: NDArray[np.intp]) -> NDArray[np.intp]:
+    def rows(self, places: Rows) -> Rows:
         return places if self.order is None else self.order[places]
 
     def ordered(self, column: NDArray[Any]) -> NDArray[Any]:
         return column if self.order is None else column[self.order]
 
+    def places(self, rows: int) -> Rows:
+        """The place of each of the table's rows. A repeat has that of the row that it repeats."""
+        places = np.arange(rows)
+        if self.order is not None:
+            own = (
+                np.arange(len(self.order)) if self.copies is None else np.flatnonzero(~self.copies)
+            )
+            places[self.order[own]] = own
+        if self.repeats is not None:
+            places[self.repeats[0]] = places[self.repeats[1]]
+        return places
+
 
 def recordings(table: Table, group: str | None, window: int, gather: bool) -> Recordings:
     """With times, or with `gather`, each group's rows come together, wherever they stand."""
-    column = table.text.get(group or "")
-    codes = np.zeros(table.rows, np.uint8) if column is None else column.codes
-    times = table.times if table.times is not None and np.isfinite(table.times).any() else None
-    if times is None and not (gather and table.rows):
-        return Recordings(None, sorted({*_changes(codes), *table.gaps}))
-    order = np.argsort(codes, kind="stable")
-    pieces = np.searchsorted(table.gaps, order, side="right")
-    breaks = {*_changes(codes[order]), *_changes(pieces)}
-    if times is not None:
-        for start, end in pairwise([0, *sorted(breaks), table.rows]):
-            own = filled_forward(times[order[start:end]])
-            sorting = _sorting(own, window)
-            order[start:end], steps = order[start:end][sorting], np.diff(own[sorting])
-            usual = np.median(steps[steps > 0]) if (steps > 0).any() else 0
-            ends = (steps < 0) | (steps > GAP_STEPS * usual)
-            breaks.update((start + 1 + np.flatnonzero(ends)).tolist())
-    moved = (order != np.arange(table.rows)).any()
-    return Recordings(order if moved else None, sorted(breaks))
+    if not _has_times(table) and table.streams is None and not (gather and table.rows):
+        return Recordings(None, sorted({*_changes(_codes(table, group)), *table.gaps}))
+    timing, counts = table.timing or Timing(), Counter[str]()
+    orders, breaks, copies, repeats, placed = [], [], [], [], 0
+    for rows, times in _in_time(table, group, window, counts):
+        step = timing.step or _usual(np.diff(times))
+        is_new = np.append(True, np.diff(times) != 0)
+        is_new |= True if table.times is None else np.isnan(table.times[rows])
+        if timing.drops_repeats and not is_new.all():
+            repeats.append((rows[~is_new], rows[is_new][is_new.cumsum()[~is_new] - 1]))
+            rows, times = rows[is_new], times[is_new]
+        counts[REPEATED] += 0 if timing.is_coarse else int((~is_new).sum())
+        steps = np.diff(times)
+        ends = (steps < 0) | timing.is_gap(steps, step)
+        counts[GAP] += int(ends.sum())
+        sizes = np.ones(len(rows), np.intp)
+        if timing.fill and step:
+            sizes[:-1] += np.where(ends, 0, timing.missing_rows(steps, step)).astype(np.intp)
+        firsts = sizes.cumsum() - sizes
+        orders.append(np.repeat(rows, sizes))
+        copies.append(is_copy := np.ones(len(orders[-1]), bool))
+        is_copy[firsts] = False
+        breaks += [placed, *(placed + firsts[1:][ends]).tolist()]
+        placed += len(is_copy)
+    order, is_copy = np.concatenate(orders), np.concatenate(copies)
+    counts[FILLED_ROW] = int(is_copy.sum())
+    return Recordings(
+        None if np.array_equal(order, np.arange(table.rows)) else order,
+        breaks[1:],
+        is_copy if counts[FILLED_ROW] else None,
+        np.concatenate(repeats, axis=1) if repeats else None,
+        dict(+counts),
+    )
+
+
+def measure_clock(table: Table, group: str | None, window: int) -> dict[str, Any]:
+    """What a sample shows of Timing, so that no later answer depends on the rows after it."""
+    usual, weights, steady, moving, shared = [], [], 0, 0, 0
+    for rows, times in _in_time(table, group, window, Counter()):
+        if step := _usual(steps := np.diff(times)):
+            usual.append(step)
+            weights.append(len(steps))
+            steady += np.count_nonzero(np.abs(steps - step) < step / 2)
+            moving += np.count_nonzero(steps > 0)
+            shared += np.count_nonzero((steps == 0) & _differ(table, rows))
+    if not usual:
+        return {}
+    step = float(np.median(np.repeat(usual, np.ceil(np.divide(weights, window)).astype(int))))
+    is_coarse = bool(shared > COARSE_SHARE * sum(weights))
+    clock: dict[str, Any] = {"is_coarse": is_coarse, "drops_repeats": not is_coarse}
+    long_ones = [each for each, steps in zip(usual, weights, strict=True) if steps >= window]
+    # Series of several rates each keep their own.
+    if all(step / 2 < each < step * 2 for each in long_ones):
+        clock["step"] = float(f"{step:.4g}")
+    if steady >= STEADY_SHARE * moving:
+        clock["gap_steps"] = STEADY_GAP_STEPS
+    return clock
+
+
+def with_cells_filled(table: Table) -> Table:
+    """Gives an empty number the one before it, for up to `fill` rows of one recording."""
+    timing = table.timing
+    if not timing or not timing.fill or table.filled(timing.inputs).all():
+        return table
+    series = recordings(table, timing.group, timing.window, gather=False)
+    rows = series.ordered(np.arange(table.rows))
+    rows = rows if series.copies is None else rows[~series.copies]
+    places = np.arange(len(rows))
+    recording = np.searchsorted(series.breaks, series.places(table.rows)[rows], side="right")
+    numbers, count = dict(table.numbers), 0
+    for name in timing.inputs:
+        values = numbers[name][rows]
+        last = np.maximum.accumulate(np.where(np.isnan(values), 0, places))
+        reaches = (places - last <= timing.fill) & (recording[last] == recording)
+        if (empty := np.isnan(values) & reaches & ~np.isnan(values[last])).any():
+            numbers[name] = numbers[name].copy()
+            numbers[name][rows[empty]] = values[last[empty]]
+            count += int(empty.sum())
+    return replace(table, numbers=numbers, filled_cells=count)
 
 
 def alternates(codes: NDArray[np.integer], window: int) -> bool:
@@ -130,16 +153,68 @@ def alternates(codes: NDArray[np.integer], window: int) -> bool:
     return bool(runs > 2 * len(np.unique(codes)) and len(codes) < runs * window)
 
 
+def _has_times(table: Table) -> bool:
+    return table.times is not None and bool(np.isfinite(table.times).any())
+
+
+def _codes(table: Table, group: str | None) -> NDArray[np.integer]:
+    column = table.text.get(group or "")
+    return np.zeros(table.rows, np.uint8) if column is None else column.codes
+
+
+def _in_time(
+    table: Table, group: str | None, window: int, counts: Counter[str]
+) -> Iterator[tuple[Rows, Times]]:
+    """The rows of each group in each file, and their times, in the order of those."""
+    codes, streams = _codes(table, group), table.streams
+    if streams is not None:
+        codes = codes.astype(np.int64) * len(streams.values) + streams.codes
+    order = np.argsort(codes, kind="stable")
+    pieces = np.searchsorted(table.gaps, order, side="right")
+    if streams is not None:  # a saved stream goes on in the next file
+        pieces[np.array(list(map(bool, streams.values)))[streams.codes[order]]] = 0
+    for start, end in pairwise(
+        [0, *sorted({*_changes(codes[order]), *_changes(pieces)}), len(order)]
+    ):
+        rows = order[start:end]
+        times = np.zeros(len(rows)) if table.times is None else filled_forward(table.times[rows])
+        if falls := int(np.count_nonzero(np.diff(times) < 0)):
+            counts[OUT_OF_ORDER] += falls
+            sorting = _sorting(times, falls, window, table, rows)
+            rows, times = rows[sorting], times[sorting]
+        yield rows, times
+
+
 def _changes(values: NDArray[np.integer]) -> list[int]:
     return list((np.flatnonzero(values[1:] != values[:-1]) + 1).tolist())
 
 
-def _sorting(times: NDArray[np.float64], window: int) -> NDArray[np.intp]:
+def _usual(steps: Times) -> float:
+    return float(np.median(steps[steps > 0])) if (steps > 0).any() else 0.0
+
+
+def _differ(table: Table, rows: Rows) -> NDArray[np.bool_]:
+    """Which of these rows has other numbers than the one before it."""
+    differs = np.zeros(len(rows) - 1, bool)
+    for column in table.numbers.values():
+        differs |= np.abs(np.diff(column[rows])) > 0
+    return differs
+
+
+def _sorting(times: Times, falls: int, window: int, table: Table, rows: Rows) -> Rows:
     """A clock that restarts gives long rising stretches, which sorting would mix."""
-    steps = np.diff(times)
-    falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
-    if rises >= falls * max(window - 1, 4):
-        return np.arange(len(times))
+    steps, as_written = np.diff(times), np.arange(len(times))
+    rises = np.count_nonzero(steps > 0)
     if falls > 4 * rises:  # newest first, also among equal times
         return len(times) - 1 - np.argsort(times[::-1], kind="stable")
-    return np.argsort(times, kind="stable")
+    by_time = np.argsort(times, kind="stable")
+    if rises < falls * max(window - 1, 4):
+        return by_time
+    if table.timing is None:  # a job from before Timing ends a window at each late row
+        return as_written
+
+    def crowded(order: Rows) -> int:
+        is_close = np.abs(np.diff(times[order])) < _usual(steps) / 2
+        return int(np.count_nonzero(is_close & _differ(table, rows[order])))
+
+    return by_time if crowded(by_time) - crowded(as_written) <= 2 * falls else as_written
