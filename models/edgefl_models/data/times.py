@@ -108,9 +108,9 @@ def measure_clock(table: Table, group: str | None, window: int) -> dict[str, Any
         if step := _usual(steps := np.diff(times)):
             usual.append(step)
             weights.append(len(steps))
-            steady += np.count_nonzero(np.abs(steps - step) < step / 2)
-            moving += np.count_nonzero(steps > 0)
-            shared += np.count_nonzero((steps == 0) & _differ(table, rows))
+            steady += int(np.count_nonzero(np.abs(steps - step) < step / 2))
+            moving += int(np.count_nonzero(steps > 0))
+            shared += int(np.count_nonzero((steps == 0) & _differ(table, rows)))
     if not usual:
         return {}
     step = float(np.median(np.repeat(usual, np.ceil(np.divide(weights, window)).astype(int))))
