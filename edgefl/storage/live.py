@@ -26,7 +26,7 @@ class LiveFile:
 
     def show(self, view: msgspec.Struct, now: float) -> None:
         self._next_at = now + MIN_INTERVAL_S
-        content = msgspec.json.encode(view)
+        content = msgspec.json.encode(view, enc_hook=str)  # a problem may be a subclass of str
         if content != self._shown:
             with new_file(self._path, durable=False) as file:
                 file.write(content)
