@@ -263,12 +263,13 @@ class Evaluation:
 
 
 @explained()
-def evaluate(bundle: StrPath, data: Data) -> Evaluation:
+def evaluate(bundle: StrPath, data: Data, *, normal: Data | None = None) -> Evaluation:
     """Scores a bundle as it is served, as `edgefl evaluate` does. It needs no torch.
 
     Args:
         bundle: A model's folder.
         data: Rows with their targets: a path, a list of dicts, or a data frame.
+        normal: Under device scaling, the rows that stand for the device's own.
 
     Raises:
         EdgeflError: The bundle or the data cannot be used.
@@ -276,7 +277,8 @@ def evaluate(bundle: StrPath, data: Data) -> Evaluation:
     from edgefl_models.serving import Predictor
     from edgefl_models.tasks.metrics import score_warnings
 
-    predictor = Predictor(as_path(bundle))
+    with _as_file("normal", normal, {}) as own_rows:
+        predictor = Predictor(as_path(bundle), normal=own_rows)
     with _as_file("data", data, {}) as path:
         if path is None:
             raise EdgeflError("data is None. Give a path, a list of dicts, or a data frame.")

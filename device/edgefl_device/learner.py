@@ -23,6 +23,7 @@ from edgefl_device.training_thread import TrainingThread
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Examples
 from edgefl_models.package import ModelPackage
+from edgefl_models.serving.own_normal import OwnNormal
 
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
@@ -182,6 +183,8 @@ class Learner:
             self._loaded = None  # so that two copies are never held
             if self._role.job.round.new_rows:
                 self._marks, self._new_share = mark_files(files, self._trained_on)
+            context = self._role.context
+            OwnNormal(context.store.folder).refresh(context.package.task, self.path, files)
             self._loaded = stamp, self._load()
         return self._loaded[1]
 

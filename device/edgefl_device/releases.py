@@ -7,6 +7,7 @@ from pathlib import Path
 from edgefl.job.plugins import METHODS
 from edgefl_device.store import DeviceStore
 from edgefl_models.serving import Predictor
+from edgefl_models.serving.own_normal import OwnNormal
 from edgefl_models.spec import GRAPH_FILE
 
 
@@ -21,4 +22,4 @@ def open_release(bundle: Path, threads: int | None = None) -> Predictor:
     for _, method in () if (bundle / GRAPH_FILE).exists() else METHODS.working():
         if predictor := method.open_part(bundle, folder, threads):
             return predictor
-    return Predictor(bundle, threads=threads)
+    return Predictor(bundle, threads=threads, normal=OwnNormal(bundle.parents[1]))

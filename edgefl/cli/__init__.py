@@ -30,6 +30,12 @@ from edgefl_models.errors import EdgeflError
 SHOWN_LABELS = 6
 
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A model's folder.")]
+Stride = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Rows from one window's end to the next.")
+]
+NormalRows = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Rows that stand for the device's own.")
+]
 
 app = typer.Typer(
     help="Train one model across many small devices, while their data stays on them.",
@@ -116,11 +122,13 @@ def predict(
     bundle: Bundle,
     file: RowsFile,
     as_json: AsJson = False,
+    stride: Stride = None,
+    normal: NormalRows = None,
 ) -> None:
     """Answer each row of a file with ONNX Runtime."""
     from edgefl_models.serving import Predictor
 
-    print_predictions(Predictor(bundle).predict_file(file), as_json)
+    print_predictions(Predictor(bundle, stride=stride, normal=normal).predict_file(file), as_json)
 
 
 @app.command()
@@ -128,9 +136,10 @@ def evaluate(
     bundle: Bundle,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows with their targets.")],
     as_json: AsJson = False,
+    normal: NormalRows = None,
 ) -> None:
     """Score a bundle on a file, as it is served."""
-    result = api.evaluate(bundle, file)
+    result = api.evaluate(bundle, file, normal=normal)
     for warning in result.warnings:
         print_warning(warning)
     if as_json:

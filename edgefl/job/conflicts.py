@@ -111,6 +111,11 @@ def _of_differential_privacy(job: Job) -> Iterator[str]:
                 "privacy.unit, privacy.clip and privacy.method out."
             )
         return
+    if privacy.protects_records and job.data.scaling == "device":
+        yield (
+            'Under data.scaling "device" one record moves all the others, which privacy.unit '
+            '"record" cannot bound. Choose "fleet", or protect devices.'
+        )
     if job.round.new_rows:
         yield "round.new_rows makes a job run for good, and privacy.epsilon is finite. Keep one."
     if privacy.protects_records and privacy.method != "dp-fedavg":

@@ -18,6 +18,7 @@ from edgefl.job.plugins import JOB_TABLES, METHODS, chosen_plugins, plugin_table
 from edgefl_models.architectures import ARCHITECTURES, architecture_name
 from edgefl_models.errors import EdgeflError
 from edgefl_models.plugins import PluginSettings
+from edgefl_models.tasks import TASKS
 
 MAX_JOB_BYTES = 2**20
 
@@ -118,6 +119,9 @@ def _completed(job: Job, plugins: list[Any], given: Collection[str]) -> Job:
                 "or plugin. Rename it, or uninstall one."
             )
         job = job.with_table(kind.of(job))
+    sizes = TASKS[job.data.task].default_model if job.data.task else ()
+    omitted = {key: value for key, value in sizes if f"model.{key}" not in given}
+    job = structs.replace(job, model=structs.replace(job.model, **omitted))
     if job.method not in BASELINES:
         job = METHODS[job.method].adjusted(job, given)
     for conflict in chain(conflicts(job), *(kind.of(job).conflicts(job) for kind in kinds)):

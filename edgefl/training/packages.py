@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from edgefl.job import Job
 from edgefl_models.architectures import ARCHITECTURES, architecture_name, check_model_name
 from edgefl_models.data import guess_data
+from edgefl_models.data.guessing import UNLABELLED_TASKS
 from edgefl_models.modalities import MODALITIES
 from edgefl_models.package import ModelPackage
 from edgefl_models.package_building import build_package
@@ -20,9 +21,12 @@ def build_job_package(
     folder: Path, job: Job, sample: Path | None, *, quiet: bool = False
 ) -> ModelPackage:
     folder.mkdir()
+    data = job.data.settings()
+    if job.privacy.protects_records and data.task in UNLABELLED_TASKS:
+        data = replace(data, scaling="fleet")  # one record would move a device's own scaling
     return build_package(
         folder,
-        job.data.settings(),
+        data,
         job.model.settings(),
         _training(job, sample),
         sample=sample,

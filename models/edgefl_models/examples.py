@@ -40,4 +40,9 @@ def subset(examples: Examples, most: int | None) -> Examples:
     if not most or most >= len(examples):
         return examples
     chosen = np.sort(np.random.default_rng(0).choice(len(examples), most, replace=False))
-    return Examples(most, lambda indexes, random: examples.take(chosen[indexes], random))
+    return reordered(examples, chosen)
+
+
+def reordered(examples: Examples, chosen: Indexes) -> Examples:
+    """Those at these indexes."""
+    return Examples(len(chosen), lambda indexes, random: examples.take(chosen[indexes], random))

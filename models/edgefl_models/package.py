@@ -64,10 +64,15 @@ class ModelPackage:
         return _draw(parameter, seed, index)
 
 
-def load_examples(package: ModelPackage, path: Path, *, growing: bool = False) -> Examples:
-    """Reads a file that has targets. A growing file may have no example yet."""
-    table = package.task.read(path, growing=growing)
-    examples = package.task.examples(table)
+def load_examples(
+    package: ModelPackage, path: Path, *, growing: bool = False, task: Task | None = None
+) -> Examples:
+    """Reads a file that has targets. A growing file may have no example yet.
+
+    `task` is the package's own, with another stride or with a device's normal.
+    """
+    table = (task := task or package.task).read(path, growing=growing)
+    examples = task.examples(table)
     causes = {**table.skipped, **examples.skipped}
     examples.skipped = {cause: count for cause, count in causes.items() if count}
     examples.irregular = {why: n for why, n in package.modality.irregular(table).items() if n}

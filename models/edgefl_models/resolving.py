@@ -8,14 +8,18 @@ from msgspec.structs import replace
 
 from edgefl_models.data import Profile, profile_data
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.table import TableModality
 from edgefl_models.settings import DataSettings
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.pooled import PooledTask
+from edgefl_models.tasks.unlabelled import UnlabelledTask
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_LABELS = ("regress", "anomaly", "forecast", "span-qa")
 _TEXT_NAME = re.compile(
     "text|sentence|utterance|premise|hypothesis|question|query|prompt|message|review|title|body"
     "|comment|source|content|command",
@@ -65,14 +69,20 @@ def with_reading(spec: ModelSpec, profile: Profile | None) -> ModelSpec:
 def _refuse_ignored_keys(given: DataSettings, task: Task) -> None:
     name = task.spec.task
     if given.target and not task.default_target:
+        fix = 'set data.task = "seq2seq" to learn the target from the input'
         raise EdgeflError(
             f"The task {name} learns from its input alone, and would ignore data.target. Remove "
-            'it, or set data.task = "seq2seq" to learn the target from the input.'
+            f"it, or {fix if task.modality.reads_tokens else 'name that column in data.inputs'}."
         )
+    is_table, is_series = (isinstance(task.modality, m) for m in (TableModality, SeriesModality))
+    is_middle = given.target_row == "middle"
     is_used = {
         "missing": bool(task.columns().missing),
-        "labels": task.role == "encoder" and name not in ("regress", "span-qa"),
-        "categories": isinstance(task.modality, TableModality),
+        "labels": task.role == "encoder" and name not in _WITHOUT_LABELS,
+        "horizon": name == "forecast",
+        "target_row": is_series and not (isinstance(task, UnlabelledTask) and is_middle),
+        "scaling": given.scaling == "fleet" or (is_table and isinstance(task, PooledTask)),
+        "categories": is_table,
         "max_tokens": task.modality.reads_tokens,
     }
     for key, used in is_used.items():

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae")
+LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "mse", "false_alarm_rate")
 
 Metrics = dict[str, float]
 
@@ -35,9 +35,10 @@ class Score(Struct):
         return self.baselines.get(self.metric)
 
     def by(self, metric: str | None) -> "Score":
-        """The same result, with that metric as the one that counts."""
-        if metric is None or metric == self.metric:
+        """The same result, with that metric as the one that counts, if these data gave it."""
+        if metric not in self.others:
             return self
+        assert metric
         others = {self.metric: self.value} | self.others
         value, higher = others.pop(metric), metric not in LOWER_IS_BETTER
         return replace(self, metric=metric, value=value, higher_is_better=higher, others=others)

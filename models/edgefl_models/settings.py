@@ -16,6 +16,9 @@ class DataSettings(Struct, frozen=True, kw_only=True):
     labels: tuple[str, ...] | None = None
     window: Annotated[int, Meta(ge=2, le=8192)] | None = None
     group: str | None = None
+    target_row: Literal["last", "middle"] | None = None
+    horizon: Annotated[int, Meta(ge=1, le=2048)] | None = None
+    scaling: Literal["fleet", "device"] | None = None
     max_tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
     modality: str | None = None
     time: str | None = None

@@ -22,6 +22,9 @@ FEATURES = (
     "special-tokens",
     "no-answer",
     "categories",
+    "last-row",
+    "device-scaling",
+    "decision-threshold",
     "time-steps",
 )
 
@@ -118,7 +121,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """The content of SPEC_FILE. Fields newer than the format are left out while unset."""
         fields = msgspec.to_builtins(self) | {"format": 2 if self.features else 1}
         newer = [(fields["data"], key) for key in ("modality", "time", "missing", "metric")]
-        newer += [(fields["data"], "categories")]
+        newer += [(fields["data"], k) for k in ("categories", "target_row", "horizon", "scaling")]
         newer += [(fields, key) for key in ("input_metadata", "tables", "features")]
         for holder, key in newer:
             if not holder[key]:

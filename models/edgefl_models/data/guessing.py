@@ -19,6 +19,10 @@ from edgefl_models.plugins import Registry
 from edgefl_models.settings import DataSettings
 
 WINDOW = 128
+ANOMALY_WINDOW = 32
+HORIZON = 24
+WINDOW_HORIZONS = 4
+UNLABELLED_TASKS = ("anomaly", "forecast")
 
 _MAX_CLASSES = 20  # more whole numbers than this are amounts, unless something says otherwise
 _LANGUAGE_MODELS = ("masked-lm", "causal-lm")
@@ -31,6 +35,7 @@ _TEXTS = (
     ("text",),
     ("source",),
 )
+_FAULT_MARKS = ("anomaly", "is_anomaly", "fault", "label", "target")
 _RECORDINGS = ("recording", "session", "trial", "run")
 _CODE_NAME = re.compile(r"(.*_)?(code|class|category|type|kind|state|status|label|mode)")
 _READING_NAME = re.compile(r"_?(value|val|reading)")
@@ -243,8 +248,37 @@ def _question_answering(columns: Survey, data: DataSettings) -> DataSettings:
     return replace(data, task="span-qa", inputs=inputs, target=target)
 
 
+def with_default_window(data: DataSettings) -> DataSettings:
+    """For a task that learns from a series' own rows."""
+    if data.task == "anomaly":
+        return replace(data, window=data.window or ANOMALY_WINDOW)
+    horizon = data.horizon or (max(1, data.window // WINDOW_HORIZONS) if data.window else HORIZON)
+    window = data.window or WINDOW_HORIZONS * max(horizon, HORIZON)
+    return replace(data, window=window, horizon=horizon)
+
+
+def _unlabelled(columns: Survey, data: DataSettings) -> DataSettings:
+    """Every number is an input, but for a column that marks the faults."""
+    names = [data.target] if data.target else _FAULT_MARKS
+    if data.task == "anomaly" and (found := [n for each in names for n in columns.find(each)]):
+        marks = [n for n in found if n not in columns.taken]
+        columns.taken.update(marks)
+        data = replace(data, target=data.target or next(iter(marks), None))
+    # A reading that never varied, such as a leak sensor's, may be the one to show a fault.
+    reasons = (None, survey.CONSTANT) if data.task == "anomaly" else (None,)
+    numeric = (
+        n for n in columns.unused() if columns.reason(n) in reasons and columns.is_numeric(n)
+    )
+    if not (inputs := data.inputs or tuple(numeric)):
+        raise columns.cannot_choose("inputs")
+    columns.taken.update(map(columns.spelled, inputs))
+    return _with_categories(columns, with_default_window(replace(data, inputs=inputs)))
+
+
 def named_columns(data: DataSettings) -> list[str]:
-    names = (*(data.inputs or ()), data.target, data.group, data.time)
+    """Those that a file must have. Only some files mark their faults."""
+    target = None if data.task == "anomaly" else data.target
+    names = (*(data.inputs or ()), target, data.group, data.time)
     return list(dict.fromkeys(name for name in names if name))
 
 
@@ -269,6 +303,8 @@ def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
     if not any(columns.cells.values()):
         read_table(path, text=named)
         raise EdgeflError(f"{path} has a header but no rows. Add some.")
+    if data.task in UNLABELLED_TASKS:
+        return _unlabelled(columns, data)
     data = _with_encoded_input(columns, data)
     answers = columns.find("question", "context", "answer")
     if data.task == "span-qa" or (not data.task and answers and columns.taken <= set(answers)):

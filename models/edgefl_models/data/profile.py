@@ -17,6 +17,7 @@ from edgefl_models.data.delimited import Delimited
 from edgefl_models.data.formats import passed_over
 from edgefl_models.data.guessing import (
     TEXT_TASKS,
+    UNLABELLED_TASKS,
     guess_data,
     guess_from,
     input_cells,
@@ -188,7 +189,7 @@ class _Profiler:
         named: list[tuple[str | None, Use]] = [(time, "time"), (data.group, "group")]
         named += [(data.target, "target"), *((name, "input") for name in self.inputs)]
         named += [(name, "category") for name in data.categories or ()]
-        uses = {columns.spelled(name): use for name, use in named if name}
+        uses = {spelled: use for name, use in named if name for spelled in columns.find(name)}
         if data.task == "span-qa":
             uses |= dict.fromkeys(columns.find("answer_start"), "target")
         found = []
@@ -312,9 +313,9 @@ class _Profiler:
             )
 
     def _check_cells(self, table: Table) -> None:
-        used = [*self.inputs, *filter(None, [self.data.target])]
+        used = [n for n in named_columns(self.data) if n in (*self.inputs, self.data.target)]
         empty = {name: table.rows - int(table.filled([name]).sum()) for name in used}
-        if self.data.task in ("classify", "regress", "seq2seq") and (
+        if self.data.task in ("classify", "regress", "seq2seq", *UNLABELLED_TASKS) and (
             lost := table.rows - int(table.filled(used).sum())
         ):
             worst = [f"{shown(name)}: {n:,}" for name, n in Counter(empty).most_common(5) if n]
@@ -365,9 +366,6 @@ class _Profiler:
                 )
         if self.data.time or series.order is not None or series.breaks != as_written.breaks:
             self.features["time-order"] = {"gather": mixed}
-        if self.data.task == "regress" and not self.data.modality:
-            target = series.ordered(table.numbers[str(self.data.target)])
-            self._check_target_row(target, np.repeat(np.arange(len(lengths)), lengths), window)
 
     def _alternating(self, table: Table, window: int) -> str | None:
         """A column that names where each row comes from, if several sources take turns."""
@@ -384,22 +382,6 @@ class _Profiler:
             if alternates(codes, window) and (is_named or survey.parts_times(codes, times)):
                 return name
         return None
-
-    def _check_target_row(
-        self, target: NDArray[np.float32], series: NDArray[np.intp], window: int
-    ) -> None:
-        """A window has its middle row's target, which is stale where the target moves one way."""
-        if not (lag := window - 1 - window // 2):
-            return
-        moves = (target[lag:] - target[:-lag])[series[lag:] == series[:-lag]]
-        moves, usual = moves[np.isfinite(moves)], target[~far_out(target)].astype(np.float64)
-        if len(moves) and abs(np.median(moves)) > 0.1 * np.nanstd(usual):
-            raise self._error(
-                str(self.data.target),
-                f"changes by about {np.median(moves):.3g} from a window's middle row to its last. "
-                "The model would answer for the middle row, and cannot yet for the last. Remove "
-                'data.window, or set data.modality = "series" to take the middle row.',
-            )
 
 
 def _stands_apart(value: float, rest: NDArray[np.float32]) -> bool:

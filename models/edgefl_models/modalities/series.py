@@ -1,21 +1,44 @@
 """Time series, such as sensor readings."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table
-from edgefl_models.data.times import recordings
-from edgefl_models.examples import FAR_OUT, TOO_FEW_FOR_A_WINDOW, Batch, Examples, Indexes
+from edgefl_models.data.times import Recordings, recordings
+from edgefl_models.examples import (
+    FAR_OUT,
+    TOO_FEW_FOR_A_WINDOW,
+    Batch,
+    Examples,
+    Indexes,
+    reordered,
+)
 from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.modalities.table import TableModality
+from edgefl_models.modalities.windows import Cut, Windows, cut_windows
+from edgefl_models.spec import ModelSpec
 from edgefl_models.tuning import Tuning
+
+if TYPE_CHECKING:
+    from torch import nn
+
+LAST_ROW = "last-row"  # a spec's feature. Without it, a window has its middle row's target
+
+_TUNING = Tuning(label_smoothing=0.05, input_noise=0.2, dropout=0.1)
+_TASK_TUNINGS = {
+    "anomaly": Tuning(input_noise=0.2, patches=8, feed_forward=2, expert_feed_forward=1),
+    "forecast": Tuning(lr=1e-3, input_noise=0.2, patches=7, feed_forward=2, expert_feed_forward=1),
+}
 
 
 class SeriesModality(TableModality):
-    """A window of data.window consecutive rows of numbers, with its middle row's target."""
+    """A window of data.window consecutive rows of numbers, with one row's target."""
 
     windowed = True
 
@@ -26,7 +49,14 @@ class SeriesModality(TableModality):
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(label_smoothing=0.05, input_noise=0.2, dropout=0.1)
+        return _TASK_TUNINGS.get(self.spec.task, _TUNING)
+
+    def first_layer(self) -> nn.Module:
+        """A forecast shows the model one column at a time."""
+        from edgefl_models.modalities.embeddings import PatchEmbedding
+
+        shape = (self.shape[0], 1) if self.spec.data.horizon else self.shape
+        return PatchEmbedding(shape, self.spec.model.width, self.tuning)
 
     def columns(self) -> Columns:
         data = self.spec.data
@@ -40,21 +70,59 @@ class SeriesModality(TableModality):
             strict_time=bool(data.time),
         )
 
+    def fit(self, sample: Table | None) -> ModelSpec:
+        spec = super().fit(sample)
+        if spec.data.target_row == "middle":
+            return spec
+        return replace(spec, features=spec.features | {LAST_ROW: True})
+
     def examples(self, table: Table, usable: NDArray[np.bool_]) -> Examples:
-        size, (usable, far) = self.shape[0], self._without_far_out(table, usable)
-        gather = self.spec.features.get("time-order", {}).get("gather", False)
-        series = recordings(table, self.spec.data.group, size, gather)
-        windows = cut_windows(size, series.ordered(usable), series.breaks)
+        """Back to back. Training slides them."""
+        usable, far = self._without_far_out(table, usable)
+        windows = self.windows(table, usable, Cut(self.shape[0], self.shape[0]))
+        return dataclasses.replace(windows, skipped=windows.skipped | {FAR_OUT: far})
+
+    def windows(self, table: Table, usable: NDArray[np.bool_], cut: Cut) -> Examples:
+        """Padding is NaN."""
+        series = self._recordings(table)
+        windows = cut_windows(cut, series.ordered(usable), series.breaks)
+        return self._read(table, series, windows, cut.size)
+
+    def questions(self, table: Table, cut: Cut) -> tuple[Examples, Indexes]:
+        """The windows that are answered, and the row that each ends with.
+
+        A recording that is too short has an empty one, so that no later answer shifts.
+        """
+        series = self._recordings(table)
+        every = series.ordered(np.ones(table.rows, bool))
+        windows = cut_windows(cut, every, series.breaks, blanks=True)
+        ending_at = np.full(len(every), -1)
+        ending_at[windows.starts + cut.size - 1] = np.arange(len(windows.starts))
+        chosen = ending_at[series.places(table.rows)]
+        if series.repeats is not None and not cut.partial:  # which gives every row an answer
+            chosen[series.repeats[0]] = -1
+        rows = np.flatnonzero(chosen >= 0)
+        if LAST_ROW not in self.spec.features:  # such a job answers recording by recording
+            rows = rows[np.argsort(chosen[rows])]
+        return reordered(self._read(table, series, windows, cut.size), chosen[rows]), rows
+
+    def _read(self, table: Table, series: Recordings, windows: Windows, size: int) -> Examples:
+        target = -1 if LAST_ROW in self.spec.features else size // 2
 
         def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
             slide = 0 if random is None else random.integers(windows.slack[indexes] + 1)
-            rows = series.rows((windows.starts[indexes] + slide)[:, None] + np.arange(size))
-            return {**self.batch(table, rows), TARGET_ROWS: rows[:, size // 2]}
+            places = (windows.starts[indexes] + slide)[:, None] + np.arange(size)
+            rows = series.rows(np.maximum(places, 0))
+            batch = self.batch(table, rows)
+            batch["values"][places < windows.firsts[indexes, None]] = np.nan
+            return {**batch, TARGET_ROWS: rows[:, target]}
 
-        skipped = {TOO_FEW_FOR_A_WINDOW: windows.rows_in_short_runs, FAR_OUT: far}
-        examples = Examples(len(windows.starts), take, skipped)
-        is_asked = not self._has_targets(table)
-        return _with_blanks(examples, windows) if is_asked and examples else examples
+        skipped = {TOO_FEW_FOR_A_WINDOW: windows.rows_in_short_runs}
+        return Examples(len(windows.starts), take, skipped)
+
+    def _recordings(self, table: Table) -> Recordings:
+        gather = self.spec.features.get("time-order", {}).get("gather", False)
+        return recordings(table, self.spec.data.group, self.shape[0], gather)
 
     def record(self, examples: Examples, index: int, random: np.random.Generator) -> Batch:
         """Without the generator, with which a window would slide into its neighbour."""
@@ -62,41 +130,3 @@ class SeriesModality(TableModality):
 
     def describe(self) -> str:
         return f"{super().describe()} in windows of {self.spec.data.window}"
-
-
-class Windows(NamedTuple):
-    """The windows of a table, as places in the order of its recordings."""
-
-    starts: Indexes
-    slack: Indexes  # how far each may slide forward and stay within its run of rows
-    rows_in_short_runs: int
-    short_runs: Indexes  # where each begins
-
-
-def cut_windows(size: int, usable: NDArray[np.bool_], gaps: Sequence[int] = ()) -> Windows:
-    """Back-to-back windows that cross no unusable row, and none of the places in `gaps`."""
-    breaks = usable[1:] != usable[:-1]
-    breaks[np.array(gaps, np.intp) - 1] = True
-    edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(usable)]])
-    begins, ends = edges[:-1], edges[1:]
-    lengths = (ends - begins) * usable[begins] if len(usable) else ends
-    counts = lengths // size
-    place_in_run = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(begins, counts) + place_in_run * size
-    slack = np.minimum(np.repeat(ends, counts) - starts - size, size - 1)
-    return Windows(
-        starts, slack, int(lengths[counts == 0].sum()), begins[(counts == 0) & (lengths > 0)]
-    )
-
-
-def _with_blanks(examples: Examples, windows: Windows) -> Examples:
-    """An empty window for each recording that is too short, so that no later answer shifts."""
-    places = np.searchsorted(windows.starts, windows.short_runs)
-    sources = np.insert(np.arange(len(examples)), places, -1)
-
-    def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
-        batch = examples.take(sources[indexes], random)
-        batch["values"][sources[indexes] < 0] = np.nan
-        return batch
-
-    return Examples(len(sources), take, examples.skipped)

@@ -1,31 +1,59 @@
 """Answers from a bundle with ONNX Runtime. Nothing here imports torch."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgefl_models.bundle import check_bundle
 from edgefl_models.data import read_table
 from edgefl_models.data.given_rows import table_of
-from edgefl_models.errors import EdgeflError
+from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.frames import DataFrame, as_rows
 from edgefl_models.graphs import Engine, made_up_input
+from edgefl_models.modalities.series import SeriesModality
+from edgefl_models.normal import DEVICE_SCALING, Normals
 from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.scores import Score
+from edgefl_models.serving.own_normal import OwnNormal
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import BASE_FILE, SIDE_FILE
+from edgefl_models.tasks.base import Answer, Task
+from edgefl_models.tasks.pooled import PooledTask
 
 PROBE_VALUES = 64
 # A probe's error, as a share of its size. Integer kernels round differently on each kind of CPU.
 FLOAT_TOLERANCE = 0.005
 INTEGER_TOLERANCE = 0.1
+MAX_STRIDE = 10**9
+NO_NORMAL = "This model scales each device by its own rows. Name some normal ones with --normal."
+NO_OWN_ROWS = (
+    "This model scales each device by its own rows, and this one has too few yet. "
+    "Give them to `edgefl device run --data`."
+)
+
+Rows = Iterable[Mapping[str, object]] | DataFrame
 
 
 class Predictor:
-    """A bundle, loaded for prediction on ONNX Runtime. It does not import torch."""
+    """A bundle, loaded for prediction on ONNX Runtime. It does not import torch.
 
-    def __init__(self, bundle: Path | str, *, threads: int | None = None) -> None:
+    `stride` is the rows from one window's end to the next; by default 1 for anomaly and forecast,
+    and else the window. Under device scaling, `normal` stands for the device's own rows: a
+    file, a folder, a list of dicts or a data frame.
+    """
+
+    def __init__(
+        self,
+        bundle: Path | str,
+        *,
+        threads: int | None = None,
+        stride: int | None = None,
+        normal: Path | str | Rows | OwnNormal | None = None,
+    ) -> None:
         self._package = ModelPackage(Path(bundle))
         check_bundle(self._package)
         self._sessions = Sessions(self._package.folder, threads)
@@ -33,30 +61,62 @@ class Predictor:
         self._is_part = (self._package.folder / SIDE_FILE).exists()
         self._task = self._package.task
         self._task.modality.load()
+        self._stride = None if stride is None else self._checked(stride)
+        self._own_normal = normal if isinstance(normal, OwnNormal) else None
+        self._normals = None
+        if normal is not None and not isinstance(normal, OwnNormal):
+            self._normals = self._normals_of(normal)
 
     @property
     def opens_paths(self) -> bool:
         """Whether a row names a file to read. Such rows must come from a trusted source."""
         return bool(self._task.input_columns().paths)
 
-    def predict(self, rows: Iterable[Mapping[str, object]] | DataFrame) -> list[dict[str, object]]:
-        """One answer for each row, or for each window of sensor readings."""
-        given = as_rows("rows", rows) if hasattr(rows, "columns") else list(rows)
-        table = table_of(given, self._task.input_columns(), strip=self._task.role != "decoder")
-        return list(self._task.answers(self._engine(), table))
+    @property
+    def context(self) -> int:
+        """How many of a series' latest rows an answer depends on."""
+        return self._package.spec.data.window or 1
 
-    def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
-        columns, is_prompt = self._task.input_columns(), self._task.role == "decoder"
+    def is_due(self, count: int, stride: int | None = None) -> bool:
+        """Whether the `count`-th row of an unbroken series gets an answer, as in a file."""
+        task = self._task
+        return not isinstance(task, PooledTask) or task.using(
+            stride=stride or self._stride
+        ).cut.ends_at(count)
+
+    def predict(self, rows: Rows) -> list[Answer]:
+        """One answer for each row, or for each window of sensor readings."""
+        task = self._answering()
+        table = table_of(_listed(rows), task.input_columns(), strip=task.role != "decoder")
+        return list(task.answers(self._engine(), table))
+
+    def predict_file(self, path: Path | str) -> Iterator[Answer]:
+        task = self._answering()
+        columns, is_prompt = task.input_columns(), task.role == "decoder"
         table = read_table(Path(path), **columns._asdict(), tidy=True, exact_json=is_prompt)
-        return self._task.answers(self._engine(), table)
+        return task.answers(self._engine(), table)
+
+    def answer_windows(
+        self, windows: Sequence[NDArray[np.float32]], series: Sequence[str]
+    ) -> list[Answer]:
+        """For a live stream: the answer at the newest of each series' latest rows, as in a file.
+
+        A window is (up to `context` rows, channels), as the modality's `batch` gives its values.
+        """
+        if not isinstance(task := self._answering(), PooledTask) or task.modality.reads_tokens:
+            raise EdgeflError("This model reads no numbers. Give its rows to `predict`.")
+        engine = self._engine()
+        return [task.answer_window(engine, *each) for each in zip(windows, series, strict=True)]
 
     def score_file(self, path: Path | str, *, most: int | None = None) -> Score:
         """Scores a file's examples one by one, as `predict` answers them.
 
-        `most` is for a quick check: it scores a seeded random subset of that many, in batches.
+        `most` is for a release's check: it scores a seeded random subset of that many, in batches.
+        Without `normal`, each of the check's files then stands for its own device's rows.
         """
-        examples = load_examples(self._package, Path(path))
-        return self._task.evaluate(self._engine(), examples, most, None if most else 1)
+        task = self._task if most and self._normals is None else self._answering()
+        examples = load_examples(self._package, Path(path), task=task)
+        return task.evaluate(self._engine(), examples, most, None if most else 1)
 
     def probe(self) -> tuple[float, ...]:
         """A few outputs for fixed made-up inputs."""
@@ -77,6 +137,35 @@ class Predictor:
         tolerance = INTEGER_TOLERANCE if self._has_base else FLOAT_TOLERANCE
         return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours) + 1e-4)
 
+    def _normals_of(self, normal: Path | str | Rows) -> Normals:
+        task = self._task
+        if not (isinstance(task, PooledTask) and DEVICE_SCALING in task.spec.features):
+            raise EdgeflError(
+                f"{self._package.folder} has one scaling for the whole fleet, and would ignore "
+                'the normal rows. Leave them out, or train with data.scaling = "device".'
+            )
+        if isinstance(normal, str | os.PathLike):
+            return task.normals_of(task.read_normal(Path(normal)))
+        return task.normals_of(table_of(_listed(normal), task.input_columns(), strip=True))
+
+    def _checked(self, stride: int) -> int:
+        if not isinstance(self._task.modality, SeriesModality):
+            raise EdgeflError("This model reads no windows, so a stride cannot apply. Remove it.")
+        if not (isinstance(stride, Integral) and 1 <= stride <= MAX_STRIDE):
+            raise EdgeflError(f"The stride is {stride!r}. Give from 1 to {MAX_STRIDE:,} rows.")
+        return int(stride)
+
+    def _answering(self) -> Task:
+        """The task, with the stride and with what is normal on this device."""
+        task, spec = self._task, self._package.spec
+        if not isinstance(task, PooledTask):
+            return task
+        if task.answers_by_normal and self._normals is None:
+            self._normals = self._own_normal.load(spec) if self._own_normal else None
+            if self._normals is None and spec.features[DEVICE_SCALING]["required"]:
+                raise Unavailable(NO_OWN_ROWS if self._own_normal else NO_NORMAL)
+        return task.using(stride=self._stride, normals=self._normals or {})
+
     def _engine(self) -> Engine:
         if self._is_part:
             raise EdgeflError(
@@ -84,3 +173,7 @@ class Predictor:
                 "predict`, or take the whole model from `edgefl gateway export`."
             )
         return self._sessions
+
+
+def _listed(rows: Rows) -> Sequence[Mapping[str, object]]:
+    return as_rows("rows", rows) if hasattr(rows, "columns") else list(rows)

@@ -50,6 +50,7 @@ class Task(ABC):
     default_inputs: ClassVar[tuple[str, ...]] = ("text",)
     default_target: ClassVar[str | None] = None  # None: the task has no target column
     default_max_tokens: ClassVar[int] = 128
+    default_model: ClassVar[tuple[tuple[str, int], ...]] = ()  # for [model] keys that a job omits
     scoring_batch: ClassVar[int] = 32
     running_text: ClassVar[bool] = False  # an example may cut a row, or run on into the next
 

@@ -1,6 +1,6 @@
 """Choosing one of the job's labels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from edgefl_models.tasks.pooled import PooledTask
 MAX_LABELS = 20_000
 WINDOWS_AT_ONCE = 64
 BALANCED = "balanced-classes"  # a spec's feature: how much more often each label is drawn
+THRESHOLD = "decision-threshold"  # a feature too: the head learns an offset for each label
 RARE_BELOW = 0.25  # of an even share of the rows
 DOMINANT_FROM = 0.85  # of all rows
 MAX_ODDS = 100  # a few stray rows must not fill the batches
@@ -72,11 +73,10 @@ class Classify(PooledTask):
             targets = np.concatenate([each["target"] for each in examples.batches(WINDOWS_AT_ONCE)])
         return WeightedExamples(**vars(examples), odds=np.array(odds)[targets])
 
-    def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        for batch in self.questions(table).batches(1):
-            chances = np.exp(log_softmax(engine.run(GRAPH_FILE, batch)[0][0]))
-            best = int(chances.argmax())
-            yield {"prediction": self.spec.labels[best], "confidence": float(chances[best])}
+    def answer(self, engine: Engine, batch: Batch) -> Answer:
+        chances = np.exp(log_softmax(engine.run(GRAPH_FILE, batch)[0][0]))
+        best = int(chances.argmax())
+        return {"prediction": self.spec.labels[best], "confidence": float(chances[best])}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         parts = []
@@ -109,7 +109,7 @@ def _balanced(spec: ModelSpec, column: TextColumn) -> ModelSpec:
     if seen.min() >= RARE_BELOW * seen.mean() and seen.max() < DOMINANT_FROM * seen.sum():
         return spec
     odds = (seen.max() / np.maximum(counts, seen.min())).clip(max=MAX_ODDS) ** BALANCING[metric]
-    features = spec.features | {BALANCED: odds.round(3).tolist()}
+    features = spec.features | {BALANCED: odds.round(3).tolist(), THRESHOLD: True}
     return replace(spec, data=replace(spec.data, metric=metric), features=features)
 
 

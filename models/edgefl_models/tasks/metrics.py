@@ -12,6 +12,8 @@ from edgefl_models.scores import LOWER_IS_BETTER, Metrics, Score
 TASK_METRICS = {
     "classify": ("accuracy", "balanced_accuracy", "macro_f1", "loss"),
     "regress": ("rmse", "mae", "pearson"),
+    "anomaly": ("auc", "f1", "loss"),
+    "forecast": ("mse", "mae"),
     "masked-lm": ("loss", "perplexity", "accuracy"),
     "causal-lm": ("loss", "perplexity"),
     "seq2seq": ("bleu", "chrf"),
@@ -20,6 +22,7 @@ TASK_METRICS = {
 NOTABLE_SHARE = 0.02  # of the scored examples
 RESAMPLES = 200
 MAX_RESAMPLED = 10_000
+FEWEST_BLOCKS = 10
 
 
 def check_metric(metric: str | None, known: Sequence[str]) -> None:
@@ -28,14 +31,19 @@ def check_metric(metric: str | None, known: Sequence[str]) -> None:
         raise EdgeflError(f'data.metric is "{metric}", which the task does not offer. {advice}')
 
 
-def bootstrapped(measure: Callable[[Indexes], Metrics], count: int, baselines: Metrics) -> Score:
+def bootstrapped(
+    measure: Callable[[Indexes], Metrics], count: int, baselines: Metrics, block: int = 1
+) -> Score:
     """A score with standard errors. `measure` scores the examples at some indexes.
 
-    Its first metric is the one that counts.
+    Its first metric is the one that counts. Where windows overlap, `block` neighbours are drawn
+    together, as they are not independent.
     """
     others = measure(np.arange(count))
     random, size = np.random.default_rng(0), min(count, MAX_RESAMPLED)
-    draws = [[*measure(random.integers(count, size=size)).values()] for _ in range(RESAMPLES)]
+    block = max(1, min(block, size // FEWEST_BLOCKS))
+    firsts = (random.integers(count, size=(size // block, 1)) for _ in range(RESAMPLES))
+    draws = [[*measure((each + np.arange(block)).ravel() % count).values()] for each in firsts]
     with np.errstate(invalid="ignore"):  # a model that diverged
         spreads = np.std(draws, axis=0) * math.sqrt(size / count)
     stderrs = {n: float(s) for n, s in zip(others, spreads, strict=True) if math.isfinite(s)}

@@ -1,6 +1,6 @@
 """Predicting a number."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import replace
@@ -38,9 +38,8 @@ class Regress(PooledTask):
         skipped = {EMPTY_CELL: table.rows - int(usable.sum())}
         return self.select(table, usable, table.numbers[self.target].__getitem__, skipped)
 
-    def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        for batch in self.questions(table).batches(1):
-            yield {"prediction": float(engine.run(GRAPH_FILE, batch)[0][0])}
+    def answer(self, engine: Engine, batch: Batch) -> Answer:
+        return {"prediction": float(engine.run(GRAPH_FILE, batch)[0][0])}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         pairs = [(engine.run(GRAPH_FILE, batch)[0], batch["target"]) for batch in batches]

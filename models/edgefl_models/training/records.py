@@ -14,6 +14,7 @@ from edgefl_models.modalities import modality_of
 from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
+from edgefl_models.tasks.unlabelled import UnlabelledTask
 
 
 class _Lines(Examples):
@@ -22,7 +23,9 @@ class _Lines(Examples):
 
 def load_records(package: ModelPackage, path: Path) -> Examples:
     """The file may be growing."""
-    if not package.task.running_text:
+    if isinstance(task := package.task, UnlabelledTask):  # whose windows would overlap
+        return load_examples(package, path, growing=True, task=task.using(stride=task.span))
+    if not task.running_text:
         return load_examples(package, path, growing=True)
     table, (name,) = package.task.read(path, growing=True), package.spec.inputs
     lines, kept = table.text[name], np.flatnonzero(table.filled([name]))

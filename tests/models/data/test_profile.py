@@ -198,13 +198,6 @@ def test_thousands_among_whole_numbers_are_no_fraction(save):
         profile(save("a;label", "{code};{label}", changed={3: "1,234;idle"}))
 
 
-def test_target_that_runs_down_through_a_window_is_refused(save):
-    path, job = save("a,left", "{a},-{n}"), {"task": "regress", "target": "left", "window": 30}
-    with pytest.raises(EdgeflError, match="middle row"):
-        profile(path, **job)
-    assert profile(path, **job, modality="series").rows == ROWS
-
-
 def test_folder_gives_its_rotated_and_packed_logs_and_names_the_rest(tmp_path):
     (tmp_path / "log.csv").write_text("x,label\n1,a\n")
     (tmp_path / "log.csv.1").write_text("x,label\n2,b\n")

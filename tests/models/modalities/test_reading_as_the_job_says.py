@@ -39,15 +39,15 @@ def series(tmp_path_factory):
     return build(folder, save(folder / "clean.csv", "time,x,label", rows), **SERIES)
 
 
-def test_clean_series_needs_no_feature(series):
-    assert series.spec.features == {}
+def test_clean_series_needs_no_feature_for_its_order(series):
+    assert series.spec.features == {"last-row": True}
 
 
 @pytest.mark.parametrize(
     ("times", "windows"),
     [
         ([0, 1, 2, 3, 4, 900, 901, 902, 903], [[0, 1, 2, 3], [5, 6, 7, 8]]),
-        ([7, 6, 5, 4, 3, 2, 1, 0], [[7, 6, 5, 4], [3, 2, 1, 0]]),
+        ([7, 6, 5, 4, 3, 2, 1, 0], [[3, 2, 1, 0], [7, 6, 5, 4]]),
         ([2, 0, 3, 1], [[1, 3, 0, 2]]),
         ([0, 1, 2, 3, 4, 0, 1, 2, 3], [[0, 1, 2, 3], [5, 6, 7, 8]]),
     ],

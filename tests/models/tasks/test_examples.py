@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.modalities.series import cut_windows
 from edgefl_models.modalities.text import encoding
+from edgefl_models.modalities.windows import Cut, cut_windows
 from edgefl_models.package import load_examples
 
 
@@ -38,7 +38,7 @@ def test_growing_file_may_have_no_rows_yet(each_toy, tmp_path):
 def test_window_crosses_neither_a_group_nor_a_bad_row(runs, size):
     groups = np.array([group for group, _, rows in runs for _ in range(rows)], int)
     usable = np.array([good for _, good, rows in runs for _ in range(rows)], bool)
-    windows = cut_windows(size, usable, np.flatnonzero(np.diff(groups)) + 1)
+    windows = cut_windows(Cut(size, size), usable, np.flatnonzero(np.diff(groups)) + 1)
     expected, run = [], 0
     for row, good in enumerate(usable):
         run = (run if row and groups[row] == groups[row - 1] else 0) + 1 if good else 0

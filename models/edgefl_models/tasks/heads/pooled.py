@@ -6,11 +6,24 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.modalities import modality_of
+from edgefl_models.parameters import parameter
 from edgefl_models.spec import GRAPH_FILE, ModelSpec, Scaling
+from edgefl_models.tasks.classify import BALANCED, THRESHOLD
 from edgefl_models.tasks.heads.base import Graph, Network, Readout, Tensors
 
 # Scaled numbers are held within this, so that a sensor's error code cannot overflow a layer.
 LARGEST_INPUT = 1e4
+# Multiplies a parameter that stands for a statistic, which has further to go than a weight.
+FITTED_GAIN = 10.0
+DECISION_SOFTNESS = 0.5  # in logits
+
+
+def without_value(term: Tensor) -> Tensor:
+    """A side loss that trains its own parameters, and leaves the reported loss as it is.
+
+    It is small, so as not to use up the gradient's norm. Adam's steps do not depend on its size.
+    """
+    return 0.01 * (term - term.detach())
 
 
 def scaled(values: Tensor, scaling: Scaling) -> Tensor:
@@ -46,7 +59,22 @@ class PooledNetwork(Network):
 
 
 class Classifier(PooledNetwork):
-    """A network with a logit for each label."""
+    """A network with a logit for each label.
+
+    Where a label is rare, it also learns an offset for each, which moves the decision threshold.
+    The offsets follow the job's metric alone. Being weights, they are fitted on the devices' rows,
+    summed under masks and released like all others.
+    """
+
+    def __init__(self, backbone: Backbone, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__(backbone, spec, runtime)
+        self.has_offsets = THRESHOLD in spec.features
+        if self.has_offsets:
+            self.head.offsets = parameter(len(spec.labels))
+
+    def forward(self, batch: Tensors) -> Tensor:
+        logits = super().forward(batch)
+        return logits + self._offsets() if self.has_offsets else logits
 
     def outputs(self) -> int:
         return len(self.spec.labels)
@@ -55,8 +83,23 @@ class Classifier(PooledNetwork):
         return {GRAPH_FILE: Graph(lambda batch: [self(batch)], self.input_names(), ["logits"])}
 
     def loss(self, batch: Tensors) -> Tensor:
-        smoothing = self.backbone.label_smoothing
-        return F.cross_entropy(self(batch), batch["target"], label_smoothing=smoothing)
+        logits, target = super().forward(batch), batch["target"]
+        loss = F.cross_entropy(logits, target, label_smoothing=self.backbone.label_smoothing)
+        if not self.has_offsets or len(target) == 1:  # one row, as under privacy, shows no metric
+            return loss
+        return loss - without_value(self._soft_metric(logits.detach() + self._offsets(), target))
+
+    def _offsets(self) -> Tensor:
+        return FITTED_GAIN * self.head.get_parameter("offsets")
+
+    def _soft_metric(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The job's metric with soft decisions, had the rows been drawn evenly."""
+        weights = 1 / logits.new_tensor(self.spec.features[BALANCED])[target, None]
+        given = (logits / DECISION_SOFTNESS).softmax(-1) * weights
+        true = F.one_hot(target, logits.shape[1])
+        right, wanted = (given * true).sum(0), (true * weights).sum(0)
+        out_of = (wanted + given.sum(0)) / 2 if self.spec.data.metric == "macro_f1" else wanted
+        return (right[wanted > 0] / out_of[wanted > 0]).mean()
 
 
 class Regressor(PooledNetwork):
