@@ -15,13 +15,13 @@ from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.frames import DataFrame, as_rows
 from edgefl_models.graphs import Engine, made_up_input
 from edgefl_models.modalities.series import SeriesModality
-from edgefl_models.normal import DEVICE_SCALING, Normals
 from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving.own_normal import OwnNormal
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import BASE_FILE, SIDE_FILE
 from edgefl_models.tasks.base import Answer, Task
+from edgefl_models.tasks.normal import DEVICE_SCALING, Normals
 from edgefl_models.tasks.pooled import PooledTask
 
 PROBE_VALUES = 64

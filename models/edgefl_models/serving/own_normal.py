@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
-from edgefl_models.normal import Floats, Normal, Normals
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.normal import Floats, Normal, Normals
 from edgefl_models.tasks.pooled import PooledTask
 
 FORMAT = 1

@@ -15,12 +15,12 @@ from edgefl_models.examples import Batch, Examples, Indexes, reordered, subset
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.modalities.windows import Cut
-from edgefl_models.normal import DEVICE_SCALING, NORMAL, WHOLE_DEVICE, Normal, Normals
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import Answer
 from edgefl_models.tasks.doubts import Doubt, InputCheck
 from edgefl_models.tasks.metrics import bootstrapped
+from edgefl_models.tasks.normal import DEVICE_SCALING, NORMAL, WHOLE_DEVICE, Normal, Normals
 from edgefl_models.tasks.thresholds import SIGNS, Doubles, Threshold
 from edgefl_models.tasks.unlabelled import UnlabelledTask
 

@@ -20,7 +20,10 @@ from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.table import TableModality
 from edgefl_models.modalities.windows import Cut
-from edgefl_models.normal import (
+from edgefl_models.spec import ModelSpec
+from edgefl_models.tasks.base import Answer, Task
+from edgefl_models.tasks.doubts import Doubt, InputCheck
+from edgefl_models.tasks.normal import (
     DEVICE_SCALING,
     FEWEST_ROWS,
     NORMAL,
@@ -29,9 +32,6 @@ from edgefl_models.normal import (
     Normals,
     normal_of,
 )
-from edgefl_models.spec import ModelSpec
-from edgefl_models.tasks.base import Answer, Task
-from edgefl_models.tasks.doubts import Doubt, InputCheck
 
 
 class PooledTask(Task):

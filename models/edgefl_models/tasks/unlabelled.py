@@ -13,9 +13,9 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import FAR_OUT
 from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.windows import Cut
-from edgefl_models.normal import DEVICE_SCALING
 from edgefl_models.spec import LIMITS, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL
+from edgefl_models.tasks.normal import DEVICE_SCALING
 from edgefl_models.tasks.pooled import PooledTask
 
 
