@@ -18,6 +18,7 @@ from edgefl.watchdog import Watchdog
 from edgefl.wire import topics
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
+from edgefl_device.carried_over import CarriedOverRelease
 from edgefl_device.enrolment import renewal_in, replace_membership
 from edgefl_device.learner import TrainingResult
 from edgefl_device.member import Duties, Member
@@ -66,7 +67,8 @@ class Agent:
         self._store, self._duties = store, duties
         self._allowance = Allowance(duties.limits, store.database)
         self._events = Events()
-        self._session = Session(store, self._events.post, self._on_progress)
+        self._session = Session(store, self._events.post, self._on_progress, store.recollection)
+        self._carried_over = CarriedOverRelease(store, self._session.send, self._on_release_changed)
         self._live = LiveFile(store.folder)
         self._offer = store.membership().offer
         self._download: Download | None = None
@@ -124,18 +126,36 @@ class Agent:
             raise EdgeflError(f"This device cannot take part: {self._lacks}.")
         if self._session.refusal:
             raise EdgeflError(f"The gateway refuses this device: {self._session.refusal}.")
-        if self.member is None or not self.member.rules.done:
+        if self.member is None or not self.member.rules.done or self._carried_over.is_fetching:
             return False
         return self.member.rules.in_touch or time.monotonic() > self._started_at + CONFIRM_DONE_S
 
     def _status(self, activity: Activity) -> Status:
-        served = self._store.standing().served if self._lacks else None
-        release, serial = served.number if served else 0, self._session.first_serial
-        problem = self._told_lack if self._lacks else self._stall
-        return Status(activity, release=release, problem=problem[:500], serial=serial)
+        """One that cannot take part still asks, as it may have to change what it serves."""
+        release = self._store.standing().release
+        return Status(
+            activity,
+            release=release.number,
+            release_refused=bool(release.refusal),
+            problem=(self._told_lack if self._lacks else self._stall)[:500],
+            serial=self._session.first_serial,
+            ask=activity == "needs-upgrade",
+            serves=self._store.served_number(),
+        )
+
+    def _tell_without_member(self) -> None:
+        self._session.send(self._status("needs-upgrade" if self._lacks else "joining"))
+
+    def _on_release_changed(self) -> None:
+        if self.member:
+            self.member.on_release_changed()
+        else:
+            self._tell_without_member()
 
     def _on_contact(self, contact: Contact) -> None:
         offer = self._session.offer
+        if contact.fresh:
+            self._carried_over.forget_offer()
         if offer and offer != self._offer:
             if self._offer and offer.number != self._offer.number:
                 log.info("the fleet has a new job")
@@ -166,6 +186,10 @@ class Agent:
         elif self.member:
             self._leave()
             self._session.greet()  # whose welcome has it join, with serials above those it used
+        elif self._lacks:
+            last = self._store.standing().release
+            if last.number and not last.refusal and self._store.forget_damaged_release():
+                self._tell_without_member()
 
     def _check_token(self) -> None:
         """A file that is wrong, or half written, must not end a device that works."""
@@ -199,6 +223,7 @@ class Agent:
         if self._download:
             self._store.forget_refusal()
         self._download = None
+        self._store.resume_method_state()
         self.member = Member(
             job, self._store, self._session, self._events, self._duties, self._allowance
         )
@@ -214,6 +239,10 @@ class Agent:
             event = self._session.handle(event)
         if getattr(event, "release", None):  # which may name a bundle that it keeps
             self._check_files(time.monotonic())
+        if isinstance(event, Notice) and self._may_store:
+            self._carried_over.on_notice(event, time.monotonic(), takes_part=not self._lacks)
+        elif isinstance(event, Piece) and self._may_store:
+            self._carried_over.on_piece(event, time.monotonic())
         if not self._session.compatible:
             self._lacks = self._told_lack = NEWER_PROTOCOL
         elif isinstance(event, Contact):
@@ -231,9 +260,14 @@ class Agent:
             if self._download.done:
                 self._join()
         elif isinstance(event, Notice) and event.ask:
-            self._session.send(self._status("needs-upgrade" if self._lacks else "joining"))
+            self._tell_without_member()
+
+    @property
+    def _may_store(self) -> bool:
+        return not (self.member and self.member.is_frozen)
 
     def _on_progress(self) -> None:
+        self._carried_over.on_progress(time.monotonic())
         if self._download:
             self._download.retry.postpone(time.monotonic())
         if self.member:
@@ -250,6 +284,8 @@ class Agent:
                 self._session.send(self._status("joining"))
         if self._download and self._download.retry.fires(now):
             self._session.send(self._download.request())
+        if self._may_store:
+            self._carried_over.on_tick(now)
         if now >= self._files_checked_at + CHECK_FILES_EVERY_S:
             self._files_checked_at = now
             self._check_files(now)

@@ -1,12 +1,15 @@
 """Turns a release into the bundle that is served, if it proves to be the gateway's model."""
 
 import logging
+import zipfile
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from edgefl.rounds.device_state import Install, LastRelease
 from edgefl.rounds.gate import worsening
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Release, Trial, read_release
+from edgefl.wire.messages import CarriedOver, Release, Trial, read_release
 from edgefl_device.reasons import OUTPUTS_DIFFER
 from edgefl_device.store import DeviceStore, StoredBundle, bundle_for
 from edgefl_models.bundle import write_bundle
@@ -57,14 +60,39 @@ def install(
     return outcome
 
 
+def install_carried_over(carried: CarriedOver, store: DeviceStore, archive: Path | None) -> None:
+    """Without an archive, the bundle must be one that the device has kept.
+
+    The gateway has signed the message that named the release and the archive's hash.
+    """
+    release = carried.release
+    bundle = replace(bundle_for(release), job=carried.job)
+    try:
+        if archive:
+            with new_folder(store.path_of(bundle)) as folder, zipfile.ZipFile(archive) as files:
+                files.extractall(folder)
+                _check(folder, release.probe)
+        elif not store.has_sound(bundle):
+            raise EdgeflError("this device lacks its bundle, and the gateway has none to give")
+    except (EdgeflError, zipfile.BadZipFile) as error:
+        refuse(store, release, error)
+        return
+    store.save_release(LastRelease(release.number), bundle)
+    log.info("serving release %d, of an earlier job", release.number)
+
+
+def stop_serving(store: DeviceStore) -> None:
+    log.warning("release %d is withdrawn, so nothing is served", store.served_number())
+    store.withdraw_served()
+
+
 def refuse(store: DeviceStore, release: Release, why: Exception) -> LastRelease:
     outcome = LastRelease(release.number, f"release {release.number} was refused: {why}")
     log.warning("%s", outcome.refusal)
     served, genuine = store.standing().served, not isinstance(why, Dropped)
     with store.database.transaction():
         if genuine and served and _is_rollback(release, served):
-            log.warning("release %d is withdrawn, so nothing is served", served.number)
-            store.withdraw_served()
+            stop_serving(store)
         store.save_release(outcome, None)
     return outcome
 

@@ -154,7 +154,18 @@ class Member:
         if problem and release.refusal.startswith(problem):
             problem = why_refused(release.number, release.refusal)
         trial = None if SCORES in self.consent.revoked else status.trial
-        return replace(status, vitals=vitals, problem=problem, trial=trial)
+        serves = self._store.served_number()
+        return replace(status, vitals=vitals, problem=problem, trial=trial, serves=serves)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._pause is not None and self._pause.frozen
+
+    def on_release_changed(self) -> None:
+        """The store has another release, or has given one up."""
+        standing = self._store.standing()
+        self._served_damage = self._store.damage_in(standing.served)
+        self.rules.on_installed(standing.release, self._store.bundled(), time.monotonic())
 
     def on_contact(self, contact: Contact) -> None:
         self.role.on_contact()
@@ -271,19 +282,13 @@ class Member:
                 case SaveEnding(ending):
                     self._store.save_ending(ending)
                 case Install():
-                    store, validation = self._store, self._duties.validation
-                    outcome = install(
-                        action,
-                        store,
-                        self._package,
-                        validation,
-                        personal=self.role.strategy.personal,
-                    )
-                    self._served_damage = store.damage_in(store.standing().served)
-                    self.rules.on_installed(outcome, store.bundled(), time.monotonic())
+                    personal = self.role.strategy.personal
+                    validation = self._duties.validation
+                    install(action, self._store, self._package, validation, personal=personal)
+                    self.on_release_changed()
                 case RefuseRelease(release, why):
-                    outcome = refuse(self._store, read_release(release), why)
-                    self.rules.on_installed(outcome, self._store.bundled(), time.monotonic())
+                    refuse(self._store, read_release(release), why)
+                    self.on_release_changed()
 
 
 # Lets the gateway tell a restart from a second copy of this device.

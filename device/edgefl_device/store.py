@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from edgefl.privacy.ledger import Guarantee
-from edgefl.roles.device import CHOICES, METHOD_STATE
+from edgefl.roles.device import CHOICES, METHOD_STATE, Origin
 from edgefl.rounds.device_state import DeviceState, LastRelease
 from edgefl.rounds.strategy import Strategy
 from edgefl.storage.database import Damaged, Database
@@ -38,6 +38,7 @@ TENSORS = "tensors"
 RELEASES = "releases"
 EARLIER_JOBS = "earlier-jobs"
 METHOD_RECORD = "record.msgpack"
+METHOD_PACKAGE = "kit.sha256"
 PACKAGE_DIGESTS = "kit digests"
 
 STEPS_PER_CHECKPOINT = 32
@@ -46,7 +47,8 @@ STEPS_PER_CHECKPOINT = 32
 class StoredBundle(Struct, frozen=True):
     """A bundle on the device: its folder under releases/, and the last release that named it.
 
-    `fingerprint` is the hash of its weights, and `digests` has that of each file.
+    `fingerprint` is the hash of its weights, and `digests` has that of each file. `job` is the
+    table of the job that made it, once that is no longer the present one.
     """
 
     name: str
@@ -55,10 +57,14 @@ class StoredBundle(Struct, frozen=True):
     package: bytes = field(name="kit")
     fingerprint: bytes = b""
     digests: Digests = {}
+    job: bytes = b""
 
 
 class DeviceRecord(Struct, frozen=True):
-    """A device's committed state. Without a checkpoint, its steps start from the job's seed."""
+    """A device's committed state. Without a checkpoint, its steps start from the job's seed.
+
+    `from_lost_era`: the gateway was restored since `version`, and may never have had that round.
+    """
 
     version: Version | None = None
     checkpoint: str = NOTHING
@@ -68,6 +74,7 @@ class DeviceRecord(Struct, frozen=True):
     previous: StoredBundle | None = None
     ending: Ending | None = None
     offered: int = -1
+    from_lost_era: bool = False
 
 
 def bundle_for(release: Release) -> StoredBundle:
@@ -129,8 +136,28 @@ class DeviceStore:
     def grants(self) -> frozenset[str]:
         return self.consent().grants
 
-    def version_in(self, bundle: Path) -> Version | None:
-        return next((kept.version for kept in self._kept() if kept.name == bundle.name), None)
+    def served_number(self) -> int:
+        served = self.standing().served
+        return served.number if served else 0
+
+    def origin_of(self, bundle: Path) -> Origin | None:
+        offer = self.membership().offer
+        for kept in self._bundles():
+            job = offer.job if offer and offer.package == kept.package else kept.job
+            if kept.name == bundle.name and job:
+                return Origin(job, kept.package, kept.version)
+        return None
+
+    def has_sound(self, bundle: StoredBundle) -> bool:
+        return any(
+            kept.name == bundle.name and not self.damage_in(kept) for kept in self._bundles()
+        )
+
+    def recollection(self) -> tuple[int, bool, int]:
+        """Its round, whether an update awaits a verdict, and its last release's number."""
+        standing = self.standing()
+        done = standing.version.round if standing.version and not standing.from_lost_era else 0
+        return done, bool(self.database.sizes("pending")), standing.release.number
 
     def bundled(self) -> tuple[Version, ...]:
         """The versions of the present job that the device can serve without fetching them."""
@@ -163,11 +190,14 @@ class DeviceStore:
         self._update(release=LastRelease(), ending=None)
         return True
 
+    def _bundles(self) -> list[StoredBundle]:
+        standing = self.standing()
+        return [*filter(None, (standing.served, standing.previous))]
+
     def _kept(self) -> list[StoredBundle]:
         """The present job's bundles."""
-        standing, offer = self.standing(), self.membership().offer
-        kept = filter(None, (standing.served, standing.previous))
-        return [bundle for bundle in kept if offer and bundle.package == offer.package]
+        offer = self.membership().offer
+        return [bundle for bundle in self._bundles() if offer and bundle.package == offer.package]
 
     def adopt(self, offer: Offer) -> None:
         """Takes a job that is new, extended or restored. What is served stays."""
@@ -181,18 +211,35 @@ class DeviceStore:
             (self.folder / CHOICES).unlink(missing_ok=True)
             self._set_method_state_aside(known)
         with self.database.transaction():
+            for place in ("served", "previous"):
+                if (kept := getattr(self.standing(), place)) and kept.package == known.package:
+                    self._update(**{place: structs.replace(kept, job=known.job)})
             self.save_membership(structs.replace(membership, offer=offer))
             self._update(ending=None)
             if other_job or known.era != offer.era:
                 self.database.delete("pending")
                 self._update(memory=NOTHING)
             if known.era != offer.era:
-                self._update(release=LastRelease())
+                self._update(release=LastRelease(), from_lost_era=True)
             if other_job:
                 self.database.delete("step")
                 self.database.delete(METHOD_STATE)
                 self._update(version=None, checkpoint=NOTHING, offered=-1)
         self._prune()
+
+    def resume_method_state(self) -> None:
+        """Takes back what was set aside for a job that a rollback or a restore has brought back."""
+        offer, state = self.membership().offer, self.folder / METHOD_STATE
+        if offer is None or state.exists():
+            return
+        for mark in self.folder.glob(f"{EARLIER_JOBS}/*/{METHOD_PACKAGE}"):
+            if mark.read_bytes() == offer.package.hex().encode():
+                if (record := mark.with_name(METHOD_RECORD)).exists():
+                    self.database.put(METHOD_STATE, msgspec.Raw(record.read_bytes()))
+                mark.parent.rename(state)
+                sync(self.folder)
+                log.info("going on with what this device kept in %s", mark.parent)
+                return
 
     def state(self, strategy: Strategy) -> DeviceState:
         """A damaged bundle, weights or residual is dropped: the gateway has what matters."""
@@ -226,13 +273,13 @@ class DeviceStore:
             return
         with self.database.transaction():
             self.database.put("step", step, step.version.round)
-            self._update(version=step.version)
+            self._update(version=step.version, from_lost_era=False)
 
     def save_snapshot(self, version: Version | None, weights: Weights) -> None:
         checkpoint = self._tensors.save(weights)
         with self.database.transaction():
             self.database.delete("step")
-            self._update(version=version, checkpoint=checkpoint)
+            self._update(version=version, checkpoint=checkpoint, from_lost_era=False)
         self._prune()
 
     def save_pending(self, pending: Update | None, memory: Weights | None) -> None:
@@ -294,6 +341,7 @@ class DeviceStore:
         name = next(n for n in itertools.chain([name], others) if not (earlier / n).exists())
         if record := self.database.get(METHOD_STATE, msgspec.Raw):
             write_file(state / METHOD_RECORD, bytes(record), 0o600)
+        write_file(state / METHOD_PACKAGE, ended.package.hex().encode())
         state.rename(earlier / name)
         sync(earlier)
         sync(self.folder)

@@ -31,9 +31,10 @@ from edgefl.rounds.device_state import (
 from edgefl.rounds.gateway_state import Commit, GatewayState, Opened, Send
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
+from edgefl.rounds.serving import must_stop_serving
 from edgefl.rounds.strategy import DeviceHalf
 from edgefl.uplink.disclosure import Public
-from edgefl.wire.messages import Message, Step, Version, read_release
+from edgefl.wire.messages import CarriedOver, Message, Notice, Status, Step, Version, read_release
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, add
 
@@ -59,6 +60,7 @@ class RegionalCoordinator(Coordinator):
         self.uplink = Participant(self._upward, own, self._random)
         self._order: Train | None = None
         self._told_rows = 0
+        self._serves, self._carried_over = standing.served_number, standing.carried_over
         self._trying = 0  # the root's number for the release on trial here
         self._summed: tuple[tuple[str, ...], float | None, float] = (), None, 0.0
 
@@ -76,7 +78,36 @@ class RegionalCoordinator(Coordinator):
         return self._follow(self.uplink.on_contact(now, first_serial), now)
 
     def on_root_message(self, message: Message, now: float) -> Actions:
-        return self._follow(self.uplink.on_message(message, now), now) + self._advance(now)
+        actions = self._on_withdrawal(message, now) if isinstance(message, Notice) else []
+        actions += self._follow(self.uplink.on_message(message, now), now)
+        return actions + self._advance(now)
+
+    def on_carried_over(self, carried: CarriedOver, now: float) -> Actions:
+        """The root's release of an earlier job, whose archive the region now has."""
+        release, own = carried.release, self._carried_over
+        if release.number <= self.uplink.state.release.number:
+            return []
+        actions = self._end_trial(now)
+        if own and own.version == release.version:  # devices then find that they have it
+            carried = replace(carried, release=replace(release, package=own.package))
+        self.rollout.carry_over(carried)
+        self._serves = release.number
+        self.uplink.on_installed(LastRelease(release.number), (), now)
+        return [*actions, self._save_releases(), *self._advance(now)]
+
+    def _on_withdrawal(self, notice: Notice, now: float) -> Actions:
+        if not self._serves or notice.withdrawn != self._serves:
+            return []
+        stops = must_stop_serving(notice, self._serves)
+        self.rollout.withdraw(self._carried_over, replaced=not stops)
+        if stops:
+            self._serves = 0
+            self.uplink.on_installed(self.uplink.state.release, (), now)
+        return [self._save_releases()]
+
+    def _save_releases(self) -> SaveUplink:
+        self._notify_those_who_lag()
+        return dataclasses.replace(self._save(), releases=self.rollout.releases)
 
     def on_tick(self, now: float) -> Actions:
         actions = super().on_tick(now)
@@ -102,6 +133,8 @@ class RegionalCoordinator(Coordinator):
         actions: Actions = []
         for wish in wishes:
             match wish:
+                case Tell(Status() as status):
+                    actions.append(TellRoot(replace(status, serves=self._serves)))
                 case Tell(message):
                     actions.append(TellRoot(message))
                 case Train():
@@ -171,7 +204,7 @@ class RegionalCoordinator(Coordinator):
         if order.on_trial and release.version == self.version:
             self._trying = release.number
             return self.rollout.try_out(release, now)
-        self._trying = 0
+        self._trying, self._serves = 0, release.number
         self.uplink.on_installed(LastRelease(release.number), (), now)
         actions = [*self.rollout.take(release, order.model), self._save()]
         self._notify_those_who_lag()
@@ -190,6 +223,7 @@ class RegionalCoordinator(Coordinator):
         if not self._trying or self.rollout.trial:
             return []
         outcome, self._trying = LastRelease(self._trying, self.rollout.releases.refusal), 0
+        self._serves = self._serves if outcome.refusal else outcome.number
         self.uplink.on_installed(outcome, (), now)
         return [self._save()]
 
@@ -197,5 +231,7 @@ class RegionalCoordinator(Coordinator):
         if memory is not None:
             self.state = self.state._replace(memory=memory)
         own = self.uplink.state
-        standing = UplinkState(own.pending, own.release, own.ending)
+        standing = UplinkState(
+            own.pending, own.release, own.ending, self._serves, self._carried_over
+        )
         return SaveUplink(standing, self.state.progress, memory)

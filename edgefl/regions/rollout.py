@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from edgefl.rounds.gateway_state import Candidate, GatewayAction, SaveReleases
-from edgefl.rounds.rollout import Rollout, reissued
+from edgefl.rounds.recalling import served_release, without_release
+from edgefl.rounds.rollout import Rollout, carrying_over, reissued, withdrawing
 from edgefl.rounds.roster import Roster
-from edgefl.wire.messages import Ending, Release, Version
+from edgefl.wire.messages import CarriedOver, Ending, Release, Version
 from edgefl_models.weights import Weights
 
 
@@ -34,6 +35,15 @@ class RegionalRollout(Rollout):
         releases = reissued(self.releases, release, self._sign)
         self._adopt(replace(releases, trial=None, decided=max(done, releases.decided), refusal=""))
         return [SaveReleases(self.releases, "current", done, releases.last_number, None, weights)]
+
+    def carry_over(self, carried: CarriedOver) -> None:
+        self._adopt(carrying_over(self.releases, carried))
+
+    def withdraw(self, before_the_job: Release | None, *, replaced: bool) -> None:
+        """The root has withdrawn what the region serves."""
+        served = served_release(self.releases) or before_the_job
+        releases = withdrawing(self.releases, served.number) if served else self.releases
+        self._adopt(releases if replaced else without_release(releases))
 
     def end_trial(self, roster: Roster, refusal: str = "") -> list[GatewayAction]:
         """The root has decided without waiting for this region."""

@@ -31,12 +31,21 @@ from edgefl_models.weights import Weights
 if TYPE_CHECKING:
     from edgefl_models.training.trainer import Trainer
 
-# The folder and the database record that a method may keep. A new job sets both aside.
+# The folder and the database record that a method may keep. A new job sets both aside, and they
+# return if a rollback brings their job back.
 METHOD_STATE = "pool"
 CHOICES = "choices.json"
 
 # Takes a round's first weights, its trained ones and its seed, and gives those to send.
 Tamper = Callable[[Weights, Weights, int], Weights]
+
+
+class Origin(NamedTuple):
+    """Where a bundle comes from: its job's table as JSON, its package's hash, and its weights."""
+
+    job: bytes
+    package: bytes
+    version: Version
 
 
 class DeviceFolder(Home, Protocol):
@@ -55,8 +64,8 @@ class DeviceFolder(Home, Protocol):
 
     def served_folder(self) -> Path | None: ...
 
-    def version_in(self, bundle: Path) -> Version | None:
-        """That of a bundle which the device keeps, if it is of the present job."""
+    def origin_of(self, bundle: Path) -> Origin | None:
+        """That of a bundle which the device keeps, whichever job made it."""
 
 
 class OwnerChoices(NamedTuple):

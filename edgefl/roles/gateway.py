@@ -48,7 +48,10 @@ class GatewayFolder(Protocol):
 
 
 class GatewayContext(NamedTuple):
-    """The gateway's present job, and where it stands. `package_hash` is of the devices' package."""
+    """The gateway's present job, and where it stands. `package_hash` is of the devices' package.
+
+    A job that a rollback brings back keeps its `job_number`.
+    """
 
     job: Job
     job_number: int
@@ -70,7 +73,7 @@ class GatewayRole:
     """Shown in the status while the gateway runs."""
     wants_restart = False
     serves_weights_alone = True
-    """Whether a release needs only its job's package and weights, so that it outlives the job."""
+    """Whether a rollback can bring the job back from a release's weights, or needs its state."""
 
     def __init__(self, context: GatewayContext) -> None:
         self.context, self.job, self.store = context, context.job, context.store
@@ -83,6 +86,21 @@ class GatewayRole:
         self, publish: Callable[[str, bytes], object], post: Callable[[object], None]
     ) -> None:
         """`publish` takes a topic and a packet. What is posted comes back to `on_event`."""
+
+    def answer_for(
+        self,
+        tensors: TensorFiles,
+        releases: dict[Version, str],
+        publish: Callable[[str, bytes], object],
+    ) -> None:
+        """In place of `start`, once the job is replaced, if its method has `parts`.
+
+        It then takes only calls, for the releases that devices still serve.
+        """
+
+    def is_called_by(self, packet: Packet) -> bool:
+        """Whether a call is for this job. May raise Dropped."""
+        return False
 
     def stop(self) -> None:
         """The gateway is ending, or stands aside for a command."""

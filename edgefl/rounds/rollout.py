@@ -95,6 +95,8 @@ class Rollout:
     def advance(
         self, version: Version, weights: Weights, roster: Roster, now: float
     ) -> list[GatewayAction]:
+        if self.trial and self.trial.number in self.releases.withdrawn:
+            return [self._conclude(self.trial, "it was withdrawn before the gateway was restored")]
         if self.trial:
             return self._follow_trial(self.trial, roster, now)
         if self._evaluating is None:

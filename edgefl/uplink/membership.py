@@ -9,7 +9,7 @@ from msgspec import Struct
 from edgefl.job import Job, JobDict
 from edgefl.job.plugins import check_needs, chosen_plugins
 from edgefl.wire.invitation import Invitation
-from edgefl.wire.keys import Certificate, Identity
+from edgefl.wire.keys import Certificate, Identity, Signed
 from edgefl.wire.messages import Offer
 from edgefl_models.errors import EdgeflError
 
@@ -27,6 +27,7 @@ class Membership(Struct, frozen=True):
     tls_expires: int = 0
     offer: Offer | None = None
     earlier: "Membership | None" = None  # put back if the gateway refuses a new token
+    retractions: Signed | None = None
 
 
 class Home(Protocol):
@@ -41,8 +42,12 @@ class Home(Protocol):
 def job_in(offer: Offer) -> Job:
     """Raises EdgeflError, which says what this install lacks for it."""
     check_needs(offer.needs)
+    return read_job(offer.job)
+
+
+def read_job(table: bytes) -> Job:
     try:
-        job = Job.from_table(msgspec.json.decode(offer.job, type=JobDict))
+        job = Job.from_table(msgspec.json.decode(table, type=JobDict))
         for plugin in chosen_plugins(job, on_device=True):
             if settings := getattr(plugin, "Settings", None):
                 settings.of(job)

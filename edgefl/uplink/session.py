@@ -23,7 +23,16 @@ from edgefl.uplink.routes import Routes, save_certificate, tls_key
 from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.device_channel import DeviceChannel
-from edgefl.wire.messages import PROTOCOL, Knock, Message, Offer, Refusal, Status, Welcome
+from edgefl.wire.messages import (
+    PROTOCOL,
+    Knock,
+    Message,
+    Offer,
+    Recollection,
+    Refusal,
+    Status,
+    Welcome,
+)
 from edgefl_models.errors import EdgeflError
 
 log = logging.getLogger(__name__)
@@ -42,6 +51,7 @@ class Session:
     """A party's conversation with its gateway.
 
     `offer` and `first_serial` are from the last welcome, and `refusal` from the last refusal.
+    `reached` gives a Recollection's round, pending and release, for the hello.
     """
 
     def __init__(
@@ -49,6 +59,7 @@ class Session:
         store: Home,
         post: Callable[[Packet | Connected], None],
         on_progress: Callable[[], None],
+        reached: Callable[[], tuple[int, bool, int]] | None = None,
     ) -> None:
         membership = store.membership()
         self.offer: Offer | None = None
@@ -56,7 +67,7 @@ class Session:
         self.refusal = ""
         self.compatible = True
         self.sent_packets = self.sent_bytes = 0
-        self._store, self._invitation = store, membership.invitation
+        self._store, self._invitation, self._reached = store, membership.invitation, reached
         self._channel = DeviceChannel(self._invitation, membership.identity, membership.certificate)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, random.Random())
         self._greeted_at, self._greeting_since = -FIRST_ASK_S, math.inf
@@ -130,8 +141,11 @@ class Session:
             return
         self._greeted_at = now
         hello = self._channel.hello(known_codecs(), f"edgefl {version('edgefl')}")
+        membership = self._store.membership()
+        if (offer := membership.offer) and self._reached:
+            known = Recollection(offer.era, offer.number, *self._reached(), membership.retractions)
+            hello = replace(hello, recollection=known)
         if self._invitation.enrolment:
-            membership = self._store.membership()
             key = tls_key(membership.identity).public_key().public_bytes_raw()
             hello = replace(hello, tls_key=key, tls_expires=membership.tls_expires)
         self.endpoint.send(topics.GATEWAY, hello)
@@ -150,6 +164,7 @@ class Session:
         self.offer, self.first_serial = welcome.offer, welcome.next_sequence
         known = self._store.membership()
         membership = replace(known, certificate=self._channel.certificate, earlier=None)
+        membership = replace(membership, retractions=welcome.retractions or known.retractions)
         if welcome.credential:
             log.info("has a new certificate for the broker")
             save_certificate(self._store, known.identity, welcome.credential.certificate)

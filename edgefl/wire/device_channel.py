@@ -24,6 +24,18 @@ from edgefl.wire.messages import (
 from edgefl.wire.replay import ReplayWindow
 
 
+def certified(answer: Envelope, root: bytes, known: Certificate | None) -> Certificate:
+    """Checks a welcome or a refusal against the certificate that it carries, and returns that."""
+    header = answer.header
+    if header.certificate is None or header.suite is not CipherSuite.HPKE:
+        raise Dropped("misshapen", "an answer to a hello must be sealed and certified")
+    certificate = header.certificate.verified(root, "certificate", Certificate)
+    if known and certificate.number < known.number:
+        raise Dropped("forged", "the gateway's key was replaced by a newer one")
+    answer.verify(certificate.keys)
+    return certificate
+
+
 @dataclass
 class _Session:
     incarnation: bytes
@@ -99,12 +111,7 @@ class DeviceChannel:
 
     def _open_answer(self, envelope: Envelope) -> Welcome | Refusal:
         header = envelope.header
-        if header.certificate is None or header.suite is not CipherSuite.HPKE:
-            raise Dropped("misshapen", "an answer to a hello must be sealed and certified")
-        certificate = header.certificate.verified(self._invitation.root, "certificate", Certificate)
-        if self.certificate and certificate.number < self.certificate.number:
-            raise Dropped("forged", "the gateway's key was replaced by a newer one")
-        envelope.verify(certificate.keys)
+        certificate = certified(envelope, self._invitation.root, self.certificate)
         kind = FROM_GATEWAY[header.kind]
         answer = cast(Welcome | Refusal, envelope.read(kind, self._identity))
         if answer.challenge not in self._challenges:

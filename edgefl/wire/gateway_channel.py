@@ -65,10 +65,33 @@ class GatewayChannel:
         self._challenges: defaultdict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=16))
 
     def welcome(
-        self, device: str, hello: Hello, offer: Offer, credential: Credential | None = None
+        self,
+        device: str,
+        hello: Hello,
+        offer: Offer,
+        credential: Credential | None = None,
+        retractions: Signed | None = None,
     ) -> Welcome:
         next_sequence = self._windows[device].highest + _SEQUENCE_LEAP
-        return Welcome(hello.challenge, PROTOCOL, self._fleet_key, next_sequence, offer, credential)
+        return Welcome(
+            hello.challenge,
+            PROTOCOL,
+            self._fleet_key,
+            next_sequence,
+            offer,
+            credential,
+            retractions,
+        )
+
+    def refusal_of_call(self, device: str, packet: bytes, reason: str) -> bytes | None:
+        """A caller says no hello, so this is how it learns of new keys, or that it is revoked."""
+        try:
+            (envelope := parse(packet)).verify(self._keys_of(device))
+            return self.seal(
+                device, Refusal(envelope.header.incarnation, self._bar(device) or reason)
+            )
+        except Dropped:
+            return None
 
     def seal(self, recipient: str, message: Message) -> bytes:
         if recipient == topics.EVERYONE:

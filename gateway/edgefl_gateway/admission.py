@@ -8,8 +8,9 @@ import msgspec
 
 from edgefl.job.plugins import needs_of
 from edgefl.storage.database import Damaged
-from edgefl.wire.messages import Credential, Fetch, Hello, Offer, Piece
+from edgefl.wire.messages import CarriedOver, Credential, Fetch, Hello, Offer, Piece
 from edgefl_gateway.certificates import Authority
+from edgefl_gateway.earlier_jobs import SERVED_ARCHIVE
 from edgefl_gateway.membership import DAY_S
 from edgefl_gateway.store import PACKAGE_ARCHIVE, GatewayStore
 
@@ -24,6 +25,7 @@ class Admission:
     def __init__(self, store: GatewayStore) -> None:
         setup, assignment = store.setup(), store.assignment()
         self._archive = store.job_folder() / PACKAGE_ARCHIVE
+        self._carried_archive = store.job_folder() / SERVED_ARCHIVE
         content = self._archive.read_bytes()
         if hashlib.sha256(content).digest() != assignment.package:
             raise Damaged(self._archive, "it fails its hash")
@@ -37,9 +39,12 @@ class Admission:
         self._days = private.certificate_days if private else 0.0
         self._expiries: dict[str, int] = {}
 
-    def piece(self, fetch: Fetch) -> Piece:
-        with self._archive.open("rb") as file:
-            return Piece(fetch.offset, os.pread(file.fileno(), PIECE_BYTES, fetch.offset))
+    def piece(self, fetch: Fetch, carried: CarriedOver | None) -> Piece | None:
+        if fetch.archive and not (carried and fetch.archive == carried.archive):
+            return None
+        with (self._carried_archive if fetch.archive else self._archive).open("rb") as file:
+            content = os.pread(file.fileno(), PIECE_BYTES, fetch.offset)
+        return Piece(fetch.offset, content, fetch.archive)
 
     def credential(self, device: str, hello: Hello, *, locked_out: bool) -> Credential | None:
         """The gateway's clock decides, as a device's may be wrong."""

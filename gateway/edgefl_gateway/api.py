@@ -349,14 +349,15 @@ class Gateway:
     ) -> Restored:
         """Makes the gateway's folder from a backup.
 
-        Open invitations become void. Repeat any later revocation before `run`, and invite again
-        the devices that enrolled later.
+        Open invitations become void. Once it runs, devices tell it of later revocations, rollbacks
+        and rounds. Invite again those that enrolled later.
 
         Args:
             file: What `backup` wrote.
             passphrase: The one given to `backup`.
             broker: The broker's URL, if it has changed.
-            last_round: Needed with device-level privacy: the lost gateway's last round.
+            last_round: With device-level privacy: the lost gateway's last round, so that it need
+                not wait for the devices' word.
         """
         from edgefl_gateway.backups import restore
 

@@ -1,7 +1,6 @@
 """A gateway's folder as one file, made while it runs."""
 
 import os
-import secrets
 import shutil
 import tempfile
 import zipfile
@@ -17,9 +16,9 @@ from edgefl.storage.lock import locked
 from edgefl.transport.address import parse_address
 from edgefl_gateway import backup_file
 from edgefl_gateway.admission import Admission
-from edgefl_gateway.membership import rotate_keys
 from edgefl_gateway.mosquitto import write_mosquitto
-from edgefl_gateway.privacy import charge_lost_rounds
+from edgefl_gateway.privacy import check_last_round
+from edgefl_gateway.restoration import begin_era
 from edgefl_gateway.store import DATABASE, TENSORS, GatewayStore
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_file, new_folder
@@ -69,13 +68,9 @@ def restore(
             way = replace(setup.broker, url=broker or setup.broker.url)
             if not parse_address(way.url).tls and way.authority:
                 raise EdgeflError("This fleet's broker uses TLS. Write mqtts://HOST:PORT.")
-            store.database.put("setup", replace(setup, broker=way, era=secrets.token_bytes(8)))
-            for name, record in store.devices().items():
-                if record.keys is None:
-                    store.database.put("device", replace(record, expires=0.0), name)
-            budget = charge_lost_rounds(store, last_round)
-            store.record("restore", round=done)
-            rotate_keys(store)
+            store.database.put("setup", replace(setup, broker=way))
+            check_last_round(store, last_round)
+            budget = begin_era(store, last_round)
             write_mosquitto(store.setup(), building, folder)
     return done, budget
 

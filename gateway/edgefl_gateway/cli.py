@@ -282,8 +282,8 @@ def restore(
     )
     print(
         f"Restored round {restored.round} to {folder}.\n"
-        "The backup knows nothing of what came after it: repeat any later revocation before you "
-        "run the gateway, and invite again the devices that enrolled later. Open invitations are "
+        "Once the gateway runs, devices tell it of any later revocation or rollback that they "
+        "heard of. Invite again those that enrolled later. Open invitations are "
         f"void.\n{restored.privacy_note}".rstrip()
     )
 

@@ -1,11 +1,9 @@
 """Gives a fleet a job, and pauses, extends or replaces it."""
 
-import hashlib
 import logging
 import math
 import os
 import shutil
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,16 +12,24 @@ from msgspec.structs import replace
 from edgefl.job import BASELINES, Job
 from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import why_fleet_is_too_small
-from edgefl.rounds.gateway_state import GatewayState, JobProgress, Releases
+from edgefl.rounds.gateway_state import GatewayState, JobProgress
+from edgefl.rounds.rollout import for_next_job
 from edgefl.rounds.roster import Remembered
 from edgefl.storage.lock import interrupting, locked
-from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
-from edgefl.wire.messages import Version
+from edgefl.wire.messages import CarriedOver, Version
+from edgefl_gateway.earlier_jobs import (
+    LAST_ROUND,
+    RELEASE,
+    SERVED,
+    archive_folder,
+    carry_over,
+    keep_releases,
+)
 from edgefl_gateway.evaluator import MAX_SCORED_EXAMPLES
 from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bound
 from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, ReleaseBook
-from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, TENSORS, GatewayStore
+from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
@@ -33,9 +39,6 @@ from edgefl_models.serving import Predictor
 from edgefl_models.weights import Shapes, weights_sha256
 
 log = logging.getLogger(__name__)
-
-# Bundles in a job's folder: what the fleet served when the job began, and the job's own models.
-SERVED, RELEASE, LAST_ROUND = "served", "release", "last-round"
 
 
 class JobSource(NamedTuple):
@@ -79,7 +82,7 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
         )
         method.write_parts(package)
         for_devices = method.parts(package).get("device", package)
-        archive = archive_package(for_devices, folder / PACKAGE_ARCHIVE)
+        archive = archive_folder(for_devices.folder, folder / PACKAGE_ARCHIVE)
         job = with_bound(method.resolved(package), package)
         return Assignment(number, job.to_table(), archive, validation)
 
@@ -89,6 +92,7 @@ def assign(
     assignment: Assignment,
     standards: tuple[Score, ...] = (),
     earlier: tuple[EarlierRelease, ...] = (),
+    carried: CarriedOver | None = None,
 ) -> None:
     """Release numbers go on rising, and devices serve the last job's release until the next.
 
@@ -101,8 +105,7 @@ def assign(
     before = store.database.get("checkpoint", Checkpoint)
     known = before.progress.members if before else {}
     members = {name: Remembered(serves_only=True) for name in known if known[name].serves_only}
-    last = store.book().releases
-    releases = Releases(last.last_number, standards=standards, withdrawn=last.withdrawn)
+    releases = replace(for_next_job(store.book().releases, carried), standards=standards)
     with store.database.transaction():
         store.database.put("assignment", assignment)
         store.database.put("releases", ReleaseBook(releases, earlier=earlier))
@@ -126,7 +129,9 @@ def replace_job(store: GatewayStore, source: JobSource) -> int:
                 with new_folder(folder / SERVED) as copy:
                     shutil.copytree(served, copy, copy_function=os.link, dirs_exist_ok=True)
             standards = _served_score(folder, assignment) if served else ()
-            assign(store, replace(assignment, paused=old.paused), standards, _keep_releases(store))
+            earlier = keep_releases(store)
+            carried = carry_over(store, earlier[-1], folder) if earlier else None
+            assign(store, replace(assignment, paused=old.paused), standards, earlier, carried)
             store.prune()
     return assignment.number
 
@@ -144,19 +149,6 @@ def keep_models(store: GatewayStore) -> Path | None:
             write_bundle(store.package(), strategy.served(weights, {}), bundle)
     served = folder / (RELEASE if store.released() else SERVED)
     return served if served.exists() else None
-
-
-def _keep_releases(store: GatewayStore) -> tuple[EarlierRelease, ...]:
-    """The release that the fleet serves and the one before it, for a rollback in a later job."""
-    book, assignment = store.book(), store.assignment()
-    files = TensorFiles(store.job_folder() / TENSORS)
-    can_come_back = store.role().serves_weights_alone and not store.strategy().personal
-    (store.job_folder() / TENSORS).mkdir(exist_ok=True)
-    earlier = list(book.earlier)
-    for kept in filter(None, (book.previous, book.current)):
-        weights = files.save(store.tensors.load(kept.weights)) if can_come_back else ""
-        earlier.append(EarlierRelease(assignment, replace(kept, weights=weights)))
-    return tuple(earlier[-2:])
 
 
 def _served_score(folder: Path, new: Assignment) -> tuple[Score, ...]:
@@ -193,13 +185,6 @@ def extend(store: GatewayStore, more: int) -> int:
         store.save_job(replace(job, rounds=rounds))
         store.record("extension", rounds=rounds)
     return rounds
-
-
-def archive_package(package: ModelPackage, path: Path) -> bytes:
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in sorted(package.folder.iterdir()):
-            archive.write(file, file.name)
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _copy_validation(package: ModelPackage, source: Path, folder: Path) -> str:

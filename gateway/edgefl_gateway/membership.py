@@ -19,6 +19,9 @@ from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
 
 DAY_S = 86_400
+REVOKED_KEYS = "revoked keys"
+# The latest ones. Every welcome and hello carries them.
+REVOKED_KEYS_KEPT = 128
 
 
 def invite(
@@ -45,7 +48,7 @@ def invite(
                         f'"{name}" has already enrolled. For a new board under that name, add '
                         "--replace, which revokes the old one."
                     )
-                store.record("revocation", device=name)
+                mark_revoked(store, name)
             record = EnrolmentRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
             store.database.put("device", record, name)
             store.record("invitation", device=name, expires=int(record.expires))
@@ -68,9 +71,25 @@ def revoke(store: GatewayStore, name: str) -> None:
     if store.device(name) is None:
         raise EdgeflError(f"No device is called {name!r}. `edgefl gateway status` lists them.")
     with interrupting(store.folder), store.database.transaction():
-        if (record := store.device(name)) and not record.revoked:
-            store.database.put("device", replace(record, revoked=True), name)
-            store.record("revocation", device=name)
+        mark_revoked(store, name)
+
+
+def mark_revoked(store: GatewayStore, name: str) -> None:
+    if (record := store.device(name)) is None or record.revoked:
+        return
+    store.database.put("device", replace(record, revoked=True), name)
+    store.record("revocation", device=name)
+    if record.keys:
+        keys = (*revoked_keys(store), fingerprint(record.keys.signing))
+        store.database.put(REVOKED_KEYS, keys[-REVOKED_KEYS_KEPT:])
+
+
+def revoked_keys(store: GatewayStore) -> tuple[bytes, ...]:
+    return store.database.get(REVOKED_KEYS, tuple[bytes, ...]) or ()
+
+
+def fingerprint(signing_key: bytes) -> bytes:
+    return signing_key[:16]
 
 
 def rotate_keys(store: GatewayStore) -> None:

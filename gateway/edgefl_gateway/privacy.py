@@ -55,30 +55,34 @@ def more_rounds_warning(job: Job) -> str:
     )
 
 
-def charge_lost_rounds(store: GatewayStore, last_round: int | None) -> str:
-    """After a restore, pays for the rounds that were published since the backup."""
-    job, checkpoint = store.assignment().job, store.checkpoint()
-    progress = checkpoint.progress
-    done, notes = progress.version.round, progress.notes
-    if last_round is not None and not job.privacy.protects_devices:
+def check_last_round(store: GatewayStore, last_round: int | None) -> None:
+    done = store.progress().version.round
+    if last_round is not None and not store.assignment().job.privacy.protects_devices:
         raise EdgeflError("--last-round is for a job with device-level privacy. Leave it out.")
     if last_round is not None and last_round < done:
         raise EdgeflError(f"--last-round is {last_round}, but the backup holds round {done}.")
-    if not job.privacy.protects_devices or (noise := next_noise(job, notes, done)) is None:
-        return ""
-    if last_round is None:
-        raise EdgeflError(
-            f"The backup holds round {done}, and any later round spent privacy budget that it "
-            "does not count. Restore with --last-round N: N is the highest round that "
-            "`edgefl device status` shows on any device."
-        )
-    lost = min(last_round, job.rounds) - done
-    notes = charged(job, notes, noise, lost) if lost else notes
+
+
+def noise_of_next_round(store: GatewayStore) -> float | None:
+    """None unless the job has a budget at the device level, and some of it left."""
+    assignment, progress = store.assignment(), store.progress()
+    if assignment.only_serves or not assignment.job.privacy.protects_devices:
+        return None
+    return next_noise(assignment.job, progress.notes, progress.version.round)
+
+
+def charge_lost_rounds(store: GatewayStore, noise: float, after: int, last_round: int) -> str:
+    """Pays for rounds that were published since the backup, which gives their `noise`."""
+    job, checkpoint = store.assignment().job, store.checkpoint()
+    progress = checkpoint.progress
+    done, lost = progress.version.round, max(0, min(last_round, job.rounds) - after)
+    notes = charged(job, progress.notes, noise, lost) if lost else progress.notes
     told = f"The {lost} round(s) lost since the backup are charged to the privacy budget."
     if next_noise(job, notes, done) is None:
         store.save_job(replace(job, rounds=done or 1))
         told += " Nothing is left of it, so the job ends here."
     store.database.put("checkpoint", replace(checkpoint, progress=replace(progress, notes=notes)))
+    store.record("lost rounds", rounds=lost)
     return told
 
 

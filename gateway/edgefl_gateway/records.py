@@ -44,6 +44,7 @@ class Assignment(Struct, frozen=True):
     """The fleet's present job. `validation` is a name within the job's folder.
 
     A private job that a rollback has brought back `only_serves`, as its budget was spent before.
+    One that is back has a new number, and `began_as` its first.
     """
 
     number: int
@@ -52,6 +53,7 @@ class Assignment(Struct, frozen=True):
     validation: str | None = None
     paused: bool = False
     only_serves: bool = False
+    began_as: int = 0
 
     @property
     def job(self) -> Job:
@@ -93,10 +95,14 @@ class Kept(Struct, frozen=True):
 
 
 class EarlierRelease(Struct, frozen=True):
-    """A release of an earlier job, with its weights in that job's folder if it can come back."""
+    """A release of an earlier job, with its weights in that job's folder.
+
+    A job that cannot go on from those weights alone also has its `last_round` there.
+    """
 
     assignment: Assignment
     kept: Kept
+    last_round: Checkpoint | None = None
 
 
 class ReleaseNote(Struct, frozen=True):

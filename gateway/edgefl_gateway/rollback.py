@@ -1,6 +1,5 @@
 """Puts back the release before the present one, which an earlier job may have made."""
 
-import os
 import shutil
 import time
 from pathlib import Path
@@ -11,13 +10,15 @@ from edgefl.rounds.gateway_state import GatewayState
 from edgefl.rounds.rollout import rolled_back
 from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.messages import Release, Version, read_release
-from edgefl_gateway.jobs import LAST_ROUND, RELEASE, SERVED, assign, keep_models
+from edgefl_gateway.earlier_jobs import earlier_releases, folder_of, link_job
+from edgefl_gateway.jobs import assign, keep_models
 from edgefl_gateway.privacy import SPENT_BEFORE, check_room_for_rounds
 from edgefl_gateway.records import Assignment, EarlierRelease, ReleaseBook, ReleaseNote
 from edgefl_gateway.releases import noted, signer
 from edgefl_gateway.store import TENSORS, GatewayStore
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import new_folder
+
+BY_THE_OPERATOR = "the operator rolled it back"
 
 
 def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
@@ -25,17 +26,14 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
     book, assignment, progress = store.book(), store.assignment(), store.progress()
     if book.previous is None:
         return _to_earlier_job(store, retrain)
-    earlier, done, role = read_release(book.previous.signed), progress.version.round, store.role()
-    role.check_rollback(earlier.version, retrain=retrain)
-    if retrain:
-        role.check_more_rounds()
-        check_room_for_rounds(assignment, progress)
+    earlier, done = read_release(book.previous.signed), progress.version.round
+    _check(store, earlier.version, retrain)
     releases = replace(
         rolled_back(book.releases, earlier, signer(store)),
         score=book.previous.score,
         standards=book.previous.standards,
         decided=done + retrain,
-        refusal="the operator rolled it back",
+        refusal=BY_THE_OPERATOR,
     )
     assert releases.current
     release, weights = read_release(releases.current), store.tensors.load(book.previous.weights)
@@ -62,65 +60,81 @@ def roll_back(store: GatewayStore, *, retrain: bool) -> Release:
 
 def _to_earlier_job(store: GatewayStore, retrain: bool) -> Release:
     """That job comes back under a new number, since devices accept no lower one."""
-    book, present = store.book(), store.assignment()
-    target = _target(store, book)
+    present, target = store.assignment(), _target(store)
     earlier, kept = read_release(target.kept.signed), target.kept
-    source = store.job_folder(target.assignment.number)
+    source = folder_of(store, target)
     weights = TensorFiles(source / TENSORS).load(kept.weights)
+    state = _last_round(target, source)
+    done = state.progress.version if state else earlier.version
     assignment = replace(
-        _resumed(target.assignment, earlier.version, retrain),
+        _resumed(target.assignment, done, retrain),
         number=present.number + 1,
+        began_as=target.assignment.began_as or target.assignment.number,
         paused=present.paused,
     )
     keep_models(store)
-    with new_folder(store.job_folder(assignment.number)) as folder:
-        models = {source / name for name in (SERVED, RELEASE, LAST_ROUND, TENSORS)}
-        shutil.copytree(
-            source,
-            folder,
-            copy_function=os.link,
-            dirs_exist_ok=True,
-            ignore=lambda parent, names: [name for name in names if Path(parent, name) in models],
-        )
-    with store.database.transaction():
-        assign(store, assignment)
-        progress = replace(store.progress(), version=earlier.version)
-        store.commit(GatewayState(progress, weights, {}), None, [])
-        releases = replace(
-            rolled_back(store.book().releases, earlier, signer(store)),
-            score=kept.score,
-            standards=kept.standards,
-            decided=earlier.version.round,
-        )
-        assert releases.current
-        release = read_release(releases.current)
-        notes = (_note(release, kept.score),)
-        store.database.put(
-            "releases", ReleaseBook(releases, store.checkpoint().weights, notes=notes)
-        )
-        store.record(
-            "rollback", number=release.number, round=earlier.version.round, retrain=retrain
-        )
-    store.prune()
+    link_job(source, store.job_folder(assignment.number), with_weights=False)
+    try:
+        with store.database.transaction():
+            assign(store, assignment)
+            fresh = replace(store.progress(), version=earlier.version)
+            store.commit(state or GatewayState(fresh, weights, {}), None, [])
+            releases = replace(
+                rolled_back(store.book().releases, earlier, signer(store)),
+                score=kept.score,
+                standards=kept.standards,
+                decided=done.round,
+                refusal=BY_THE_OPERATOR * (done != earlier.version),
+            )
+            assert releases.current
+            release = read_release(releases.current)
+            notes = (_note(release, kept.score),)
+            book = ReleaseBook(releases, store.tensors.save(weights), notes=notes)
+            store.database.put("releases", book)
+            _check(store, earlier.version, retrain)
+            store.record(
+                "rollback", number=release.number, round=earlier.version.round, retrain=retrain
+            )
+    except EdgeflError:
+        shutil.rmtree(store.job_folder(assignment.number))
+        raise
+    finally:
+        store.prune()
     return release
 
 
-def _target(store: GatewayStore, book: ReleaseBook) -> EarlierRelease:
-    earlier = book.earlier if book.releases.current else book.earlier[:-1]
+def _check(store: GatewayStore, earlier: Version, retrain: bool) -> None:
+    role = store.role()
+    role.check_rollback(earlier, retrain=retrain)
+    if retrain:
+        role.check_more_rounds()
+        check_room_for_rounds(store.assignment(), store.progress())
+
+
+def _last_round(target: EarlierRelease, folder: Path) -> GatewayState | None:
+    if (saved := target.last_round) is None:
+        return None
+    load = TensorFiles(folder / TENSORS).load
+    return GatewayState(saved.progress, load(saved.weights), load(saved.memory))
+
+
+def _target(store: GatewayStore) -> EarlierRelease:
+    earlier = earlier_releases(store)[: None if store.released() else -1]
     if not earlier:
         raise EdgeflError(f"{store.folder}: there is no earlier release to go back to.")
-    number = earlier[-1].assignment.number
-    if not earlier[-1].kept.weights:
+    target, folder = earlier[-1], folder_of(store, earlier[-1])
+    if not (target.kept.weights or target.last_round):
         raise EdgeflError(
-            f"{store.folder}: the earlier release is job {number}'s, whose method cannot serve "
-            "it once the job is replaced. `edgefl gateway new-job` trains it again."
+            f"{store.folder}: the earlier release is job {target.assignment.number}'s, and the "
+            "edgefl that replaced that job did not keep it. `edgefl gateway new-job` trains it "
+            "again."
         )
-    if not (store.job_folder(number) / TENSORS).is_dir():
+    if not (folder / TENSORS).is_dir():
         raise EdgeflError(
-            f"{store.job_folder(number)} held the earlier release, and is gone. "
+            f"{folder} held the earlier release, and is gone. "
             "A backup holds only the job of its time."
         )
-    return earlier[-1]
+    return target
 
 
 def _resumed(assignment: Assignment, version: Version, retrain: bool) -> Assignment:

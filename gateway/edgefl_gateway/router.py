@@ -13,16 +13,20 @@ from edgefl.transport.link import Link, Packet, Route
 from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
 from edgefl.wire import topics
+from edgefl.wire.errors import Dropped
 from edgefl.wire.gateway_channel import GatewayChannel
 from edgefl.wire.messages import PROTOCOL, Fetch, Hello, Knock, Message, Status
 from edgefl_gateway.admission import Admission
 from edgefl_gateway.mosquitto import gateway_address
 from edgefl_gateway.presence import Presence, Presences
 from edgefl_gateway.records import Departure
+from edgefl_gateway.restoration import Witnesses
 from edgefl_gateway.round_log import RoundLog
 from edgefl_gateway.store import SPOOL, GatewayStore
 
 log = logging.getLogger(__name__)
+
+NO_PART = "it no longer has its part of this model. `edgefl device run` fetches the fleet's release"
 
 
 class Router:
@@ -45,6 +49,7 @@ class Router:
             rules.roster.mark_left(name, status)
         self._fleet, self._rules, self._round_log = setup.fleet, rules, round_log
         self._store, self._admission = store, Admission(store)
+        self.witnesses = Witnesses(store)
         self._channel = GatewayChannel(setup.fleet, setup.identity, setup.certificate, store)
         self._lane = topics.MAIN
         route = Route(gateway_address(setup.broker, store.folder), self._channel.subscriptions)
@@ -75,13 +80,22 @@ class Router:
             self._lane = topics.MAIN
         if isinstance(message, Fetch):
             self._rules.on_progress(device, time.monotonic())
-            self.endpoint.send(device, self._admission.piece(message))
+            if piece := self._admission.piece(message, self._rules.rollout.releases.carried_over):
+                self.endpoint.send(device, piece)
             return None
         if isinstance(message, Status) and self._admission.needs_renewal(device):
             self.endpoint.send(device, Knock(greet=True))
         if isinstance(message, Status):
             self._remember(device, message)
         return device, message
+
+    def turn_down(self, call: Packet, why: Dropped) -> None:
+        """Tells a genuine caller the cause, which it would otherwise take for silence."""
+        device, lane = topics.sender_of(call.topic), topics.lane_of(call.topic)
+        self.endpoint.count_drop(device, why)
+        reason = NO_PART if why.cause in ("stale", "misshapen") else ""
+        if refusal := self._channel.refusal_of_call(device, call.payload, reason):
+            self.link.publish(topics.down(self._fleet, device, lane), refusal)
 
     def _remember(self, device: str, status: Status | None) -> None:
         """So that a restarted gateway neither counts a stopped device in, nor waits for it."""
@@ -94,6 +108,9 @@ class Router:
             self._store.database.put("departure", Departure(), device)
 
     def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
+        self.witnesses.hear(device, hello.recollection, time.monotonic())
+        if self.witnesses.changed:  # the next start has a new fleet key, and is greeted anew
+            return
         credential = self._admission.credential(device, hello, locked_out=locked_out)
         log.info("%s says hello%s", device, ", and gets a new certificate" if credential else "")
         self._remember(device, None)
@@ -102,7 +119,9 @@ class Router:
         self._rules.on_hello(
             device, known.keys.signing, PROTOCOL in hello.protocols, time.monotonic()
         )
-        welcome = self._channel.welcome(device, hello, self._admission.offer, credential)
+        welcome = self._channel.welcome(
+            device, hello, self._admission.offer, credential, self.witnesses.retractions
+        )
         self.endpoint.send(device, welcome)
 
     def _publish(self, recipient: str, packet: bytes) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgefl.roles.gateway import GatewayRole
 from edgefl.rounds.gateway_state import (
     Candidate,
     Commit,
@@ -33,6 +34,7 @@ from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Knock
 from edgefl_gateway.builder import Builder, WorkedOut
+from edgefl_gateway.earlier_jobs import releases_to_offer, start_earlier_role
 from edgefl_gateway.evaluator import Evaluated, Evaluator
 from edgefl_gateway.jobs import max_update_bytes
 from edgefl_gateway.live_view import live_view
@@ -67,7 +69,7 @@ def run_gateway(folder: Path, stop: threading.Event, until_done: bool, announce:
                     service = Service(store, announce)
                     watchdog.ready()
                     with service:
-                        while not (stop.is_set() or is_wanted() or service.role.wants_restart):
+                        while not (stop.is_set() or is_wanted() or service.wants_restart):
                             watchdog.beat()
                             service.turn()
                             if until_done and service.is_delivered():
@@ -83,7 +85,7 @@ class Service:
         self._store, self._job, self._events = store, assignment.job, Events()
         self._strategy = store.strategy()
         self.role = RegionRole(store) if is_region(store) else store.role()
-        rollout = self.role.rollout(self._job, store.book().releases, signer(store), now)
+        rollout = self.role.rollout(self._job, releases_to_offer(store), signer(store), now)
         self._rules = self.role.coordinator(
             *(self._job, self._strategy, store.state(), rollout, store, now, random.Random()),
             paused=assignment.paused,
@@ -96,18 +98,28 @@ class Service:
         self._evaluator = Evaluator(store, self._events.post)
         self._builder = Builder(self._events.post)
         self._decided_at, self._next_tick = now, 0.0
+        self._paused, self._witnesses = assignment.paused, self._router.witnesses
+        self._hold_rounds(now)
+        self._earlier_role: GatewayRole | None = None
+
+    @property
+    def wants_restart(self) -> bool:
+        return self.role.wants_restart or self._witnesses.changed
 
     def __enter__(self) -> None:
         self.role.start(self._router.link.publish, self._events.post)
+        self._earlier_role = start_earlier_role(self._store, self._router.link.publish)
         self._router.link.__enter__()
 
     def __exit__(self, error: object, *_: object) -> None:
         self._events.close()
         self._router.link.__exit__()
         self.role.stop()
+        if self._earlier_role:
+            self._earlier_role.stop()
         self._evaluator.close()
         self._builder.close()
-        if error is None:
+        if error is None and not self._witnesses.changed:
             self._store.save_records(self._round_log.take_unsaved(stopping=True))
             self._show(time.monotonic())
 
@@ -130,10 +142,15 @@ class Service:
                 raise error
             case WorkedOut(bytes() as payload):
                 self._perform(self._rules.on_worked_out(payload, time.monotonic()))
+        if self._witnesses.changed:  # the rules no longer know the folder
+            return
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_S
+            self._hold_rounds(now)
             self._perform(self._rules.on_tick(now))
             self.role.on_tick(now)
+            if self._earlier_role:
+                self._earlier_role.on_tick(now)
             if self._round_log.counting and self._round_is_over():
                 self._round_log.finish()
                 self._store.save_records(self._round_log.take_unsaved())
@@ -141,11 +158,17 @@ class Service:
             self._show(now)
 
     def is_delivered(self) -> bool:
+        if self._witnesses.changed:
+            return False
         return self._rules.finished and not any(
             time.monotonic() - max(member.heard_at, self._decided_at) < LINGER_S
             for name, member in self._rules.roster.members.items()
             if self._rules.lags(name) and not (member.has_left or member.absent)
         )
+
+    def _hold_rounds(self, now: float) -> None:
+        self._witnesses.on_tick(now)
+        self._rules.paused = self._paused or bool(self._witnesses.waiting_for)
 
     def _round_is_over(self) -> bool:
         """Whether the round being counted is committed, and those present have its release."""
@@ -156,14 +179,16 @@ class Service:
 
     def _show(self, now: float) -> None:
         view = live_view(self._rules, self._router)
+        view = replace(view, waiting_for=self._witnesses.waiting_for or view.waiting_for)
         self._live.show(replace(view, problem=view.problem or self.role.problem), now)
 
     def _on_call(self, packet: Packet) -> None:
         device = topics.sender_of(packet.topic)
         try:
-            self.role.on_call(packet)
+            earlier = self._earlier_role
+            (earlier if earlier and earlier.is_called_by(packet) else self.role).on_call(packet)
         except Dropped as why:
-            self._router.endpoint.count_drop(device, why)
+            self._router.turn_down(packet, why)
             return
         if topics.lane_of(packet.topic) == topics.CALLS:  # a prediction is no part of a round
             self._round_log.count(up=len(packet.payload))

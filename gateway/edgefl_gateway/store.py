@@ -76,13 +76,16 @@ class GatewayStore:
     def strategy(self) -> Strategy:
         return self.method().strategy(self.package())
 
-    def context(self) -> GatewayContext:
-        setup, present = self.setup(), self.assignment()
+    def context(
+        self, assignment: Assignment | None = None, folder: Path | None = None
+    ) -> GatewayContext:
+        """That of the present job, or of an earlier one that is in `folder`."""
+        setup, assignment = self.setup(), assignment or self.assignment()
         return GatewayContext(
-            present.job,
-            present.number,
-            self.package(),
-            present.package,
+            assignment.job,
+            assignment.began_as or assignment.number,
+            ModelPackage(folder / PACKAGE) if folder else self.package(),
+            assignment.package,
             setup.fleet,
             setup.identity,
             self,

@@ -1,11 +1,15 @@
 """What a fleet serves outlives the job that made it, and so does what an operator cannot remake."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 import edgefl
-from deployment import PASSPHRASE, TINY_JOB, wait_for, write_rows
+from deployment import PASSPHRASE, TINY_JOB, finish, patched, wait_for, write_rows
+
+UNMASKED = "round.min_devices=1", "privacy.secure_sum=false"
+ROW = [{"x": 1, "y": 1}]
 
 
 def test_a_useless_job_is_refused_however_often_it_is_tried_and_nothing_is_lost(
@@ -121,42 +125,56 @@ def test_a_private_job_that_comes_back_trains_no_more(deployment, tmp_path):
     wait_for(lambda: deployment.status("pi")["release"] == 3)
 
 
-@pytest.mark.slow
-def test_a_plain_copy_that_is_put_back_names_the_remedy_which_works(deployment, tmp_path):
-    deployment.init("round.min_devices=1", "round.release_every=1", "release.margin=1")
-    gateway = edgefl.Gateway(deployment.gateway)
-    running = deployment.start_gateway()
-    deployment.enrol("pi")
-    running.stop()
-    shutil.copytree(deployment.gateway, tmp_path / "copy")
-    running = deployment.start_gateway()
-    deployment.start_device("pi")
-    wait_for(lambda: gateway.status()["done"])
-    running.stop()
-    shutil.rmtree(deployment.gateway)
-    (tmp_path / "copy").rename(deployment.gateway)
-
-    running = deployment.start_gateway()
-    wait_for(lambda: "edgefl gateway restore" in gateway.status()["devices"][0]["problem"])
-    running.stop()
-    gateway.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
-    shutil.rmtree(deployment.gateway)
-    gateway.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
+def test_a_rollback_reaches_a_device_that_was_away_until_after_the_next_job(deployment, tmp_path):
+    unmasked = {"round.min_devices": 1, "privacy.secure_sum": False}
+    deployment.init(*UNMASKED, "rounds=2", "round.release_every=1", "release.margin=1")
+    gateway, pi = edgefl.Gateway(deployment.gateway), edgefl.Device(deployment.device("pi"))
     deployment.start_gateway()
-    wait_for(lambda: gateway.status()["done"])
+    deployment.enrol("pi")
+    finish(deployment.start_device("pi", "--until-done"))
+    withdrawn = pi.predict(ROW)
+    gateway.rollback()
+    gateway.export(tmp_path / "good")
+    good = edgefl.Predictor(tmp_path / "good").predict(ROW)
+    assert good != withdrawn
+    for bundle in (deployment.device("pi") / "releases").glob("1-*"):
+        shutil.rmtree(bundle)
+    gateway.pause()
+    for _ in range(2):
+        gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=unmasked)
+        shutil.rmtree(deployment.gateway / "job-1", ignore_errors=True)
+
+    def serves_the_good_one():
+        status = deployment.status("pi")
+        told = gateway.status()["devices"][0]
+        return (status["release"], status["damaged"], told["release"]) == (3, [], 3)
+
+    deployment.start_device("pi", trains=False)
+    wait_for(serves_the_good_one)
+    assert pi.predict(ROW) == good
     assert gateway.status()["devices"][0]["problem"] == ""
 
+    graph = Path(deployment.status("pi")["bundle"], "model.onnx")
+    graph.write_bytes(graph.read_bytes()[:100])
+    wait_for(serves_the_good_one)
+    assert pi.predict(ROW) == good
+    assert not list(deployment.device("pi").glob("release.zip*"))
 
-def test_a_restore_never_spends_the_fleets_epsilon_again(tmp_path, rows_file):
-    (tmp_path / "job.toml").write_text(TINY_JOB)
-    noised = {"privacy.unit": "device", "privacy.epsilon": 8, "round.min_devices": 2000}
-    lost, restored = (edgefl.Gateway(tmp_path / name) for name in ("lost", "restored"))
-    lost.init(
-        job=tmp_path / "job.toml", broker="mqtt://127.0.0.1:1", sample=rows_file, settings=noised
+
+@pytest.mark.slow
+def test_a_device_that_cannot_run_the_new_job_still_gets_the_rollback(deployment, tmp_path):
+    deployment.init(*UNMASKED, "rounds=2", "round.release_every=1", "release.margin=1")
+    gateway = edgefl.Gateway(deployment.gateway)
+    deployment.start_gateway()
+    deployment.enrol("pi")
+    finish(deployment.start_device("pi", "--until-done"))
+    gateway.rollback()
+    unmasked = {"privacy.secure_sum": False}
+    gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=unmasked)
+    prelude = "from edgefl_models.errors import EdgeflError" + patched(
+        "edgefl.uplink.membership.check_needs", "side_effect=EdgeflError('it is too old')"
     )
-    lost.backup(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
-    with pytest.raises(edgefl.EdgeflError, match="Restore with --last-round N"):
-        restored.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE)
-    assert not (tmp_path / "restored").exists()
-    restored.restore(tmp_path / "fleet.zip", passphrase=PASSPHRASE, last_round=2)
-    assert 5 < restored.status()["epsilon"] < 8
+    deployment.start_after(prelude, "pi", "device", "run", deployment.device("pi"))
+    wait_for(lambda: gateway.status()["devices"][0]["release"] == 3)
+    assert deployment.state_of("pi") == "needs-upgrade"
+    assert deployment.status("pi")["release_round"] == 1

@@ -71,13 +71,16 @@ class RehearsedDevice(Party):
         self._garbles_next = True
 
     def _boot(self) -> None:
-        job, strategy, identity = self.promise.job, self.promise.strategy, identity_of(self.name)
-        self.rules = participant_in(job, strategy, replace(self.disk), identity, self.world.random)
         self._greeting = Backoff(FIRST_ASK_S, LAST_ASK_S, self.world.random)
         self._greeted_at = -FIRST_ASK_S
         self._challenges: set[bytes] = set()
         self._needs_hello = True
         self._incarnation = self._floor = self._sequence = 0
+        self._join()
+
+    def _join(self) -> None:
+        job, strategy, identity = self.promise.job, self.promise.strategy, identity_of(self.name)
+        self.rules = participant_in(job, strategy, replace(self.disk), identity, self.world.random)
         self.world.after(self.world.random.random(), self._attempt, self._set_pause, None)
 
     def _set_pause(self, pause: Pause | None) -> None:
@@ -94,13 +97,13 @@ class RehearsedDevice(Party):
         now = self.world.now
         self._greeting.run_while(self._needs_hello, now)
         if self._greeting.fires(now):
-            self._greeted_at, challenge = now, b"%d" % next(self._hellos)
+            self._greeted_at, challenge = now, f"{self.name} {next(self._hellos)}".encode()
             self._challenges.add(challenge)
             self._send(Hello(challenge, (), (), ""))
         self._perform(self.rules.on_tick(now))
 
     def _on_packet(self, packet: InFlight) -> None:
-        message, now = packet.message, self.world.now
+        message = packet.message
         if isinstance(message, Welcome):
             if message.challenge in self._challenges:
                 self._on_welcome(packet, message)
@@ -108,9 +111,11 @@ class RehearsedDevice(Party):
             self._needs_hello = True
             self._greeting.hasten(self._greeted_at + FIRST_ASK_S / 2)
         elif packet.sequence > self._floor:
-            knock = isinstance(message, Knock)
-            rules = self.rules
-            self._perform(rules.on_contact(now) if knock else rules.on_message(message, now))
+            self._on_message(message)
+
+    def _on_message(self, message: Message) -> None:
+        rules, now, knock = self.rules, self.world.now, isinstance(message, Knock)
+        self._perform(rules.on_contact(now) if knock else rules.on_message(message, now))
 
     def _on_welcome(self, packet: InFlight, welcome: Welcome) -> None:
         self._challenges.clear()
@@ -148,9 +153,12 @@ class RehearsedDevice(Party):
                 case Install():
                     self._install(action)
 
+    def _fails(self, order: Install) -> bool:
+        return order.on_trial and self.world.random.random() < self.world.storm.bad_releases
+
     def _install(self, order: Install) -> None:
         release, disk = read_release(order.release), self.disk
-        fails = order.on_trial and self.world.random.random() < self.world.storm.bad_releases
+        fails = self._fails(order)
         disk.release = LastRelease(release.number, "made up" if fails else "")
         if not fails:
             model = self._bundles.setdefault(release.version, order.model or {})

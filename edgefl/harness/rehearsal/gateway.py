@@ -74,13 +74,16 @@ class RehearsedGateway(Party):
         super().__init__(GATEWAY, world, promise)
         self.devices: dict[str, Party] = {}
         self.disk = Disk(GatewayState(JobProgress(promise.versions[0]), promise.weights, {}))
-        self._job = job
+        self._job, self._offer = job, Offer(b"", _NO_KEY, 0)
+
+    def _sign(self, number: int, version: Version, probe: tuple[float, ...]) -> Signed:
+        return unsigned(number, version, probe)
 
     def _boot(self) -> None:
         disk, now = self.disk, self.world.now
         self.promise.on_gateway_start(disk.state)
         strategy = dataclasses.replace(self.promise.strategy, gateway=self.promise)
-        rollout = Rollout(self._job, disk.releases, unsigned, now)
+        rollout = Rollout(self._job, disk.releases, self._sign, now)
         self.rules = Coordinator(
             self._job, strategy, disk.state, rollout, disk, now, self.world.random
         )
@@ -101,7 +104,7 @@ class RehearsedGateway(Party):
             if device not in self.disk.enrolled:
                 self.disk.enrolled.append(device)
             self.rules.on_hello(device, identity_of(device).public.signing, True, now)
-            offer, first = Offer(b"", _NO_KEY, 0), highest + SEQUENCE_LEAP
+            offer, first = self._offer, highest + SEQUENCE_LEAP
             self._send(device, Welcome(message.challenge, PROTOCOL, _NO_KEY, first, offer))
         elif packet.incarnation != self.life:
             self._send(device, Knock())

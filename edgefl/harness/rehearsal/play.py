@@ -1,17 +1,17 @@
 """One schedule, from the first start to the last release."""
 
 from collections import Counter
+from collections.abc import Callable
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edgefl.harness.rehearsal.device import RehearsedDevice
 from edgefl.harness.rehearsal.gateway import RehearsedGateway
-from edgefl.harness.rehearsal.promise import BrokenPromise, Promise, require
+from edgefl.harness.rehearsal.promise import BrokenPromise, Promise
 from edgefl.harness.rehearsal.schedule import (
+    Board,
     Schedule,
     Storm,
-    draw_schedule,
-    under_secure_aggregation,
 )
 from edgefl.harness.rehearsal.world import Trace, World
 
@@ -20,6 +20,7 @@ MAX_RECOVERY_S = 3600.0
 MAX_EVENTS = 50_000
 TICK_S = 1.0
 FIRST_SECURE_SEED = 1_000_000
+FIRST_OPERATED_SEED = 2_000_000
 
 
 class RehearsalResult(NamedTuple):
@@ -32,41 +33,17 @@ class RehearsalResult(NamedTuple):
     updates: Counter[str]
 
 
-def rehearse(seed: int, trace: Trace | None = None) -> RehearsalResult:
-    """Raises BrokenPromise. The same seed gives the same events, which `trace` is told."""
-    random = Random(seed)
-    schedule = draw_schedule(random)
-    if seed >= FIRST_SECURE_SEED:
-        schedule = under_secure_aggregation(schedule, random)
-    if trace:
-        trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")
-        trace(f"{schedule.boards}\n{schedule.storm}")
-    try:
-        ending = Play(schedule, random, trace).run()
-        if schedule.is_repeatable:
-            unbroken = Play(_unbroken(schedule), random, None).run()
-            same = ending.weights_sha256 == unbroken.weights_sha256
-            require(same, "the weights differ from an unbroken run's")
-    except BrokenPromise as broken:
-        raise BrokenPromise(
-            f"Seed {seed}: {broken}. Replay it with `python -m edgefl.harness.rehearsal {seed}`."
-        ) from broken
-    return ending
-
-
-def _unbroken(schedule: Schedule) -> Schedule:
-    boards = [board._replace(joins_at=0.0, training_s=0.1) for board in schedule.boards]
-    return Schedule(schedule.job, boards, Storm())
-
-
 class Play:
     """One run of a schedule."""
+
+    gateway_kind: type[RehearsedGateway] = RehearsedGateway
+    device_kind: Callable[[Board, Any], RehearsedDevice] = RehearsedDevice
 
     def __init__(self, schedule: Schedule, random: Random, trace: Trace | None) -> None:
         self._world = World(schedule.storm, random, trace)
         self._promise = Promise(schedule.job)
-        self._gateway = RehearsedGateway(schedule.job, self._world, self._promise)
-        self._devices = [RehearsedDevice(board, self._gateway) for board in schedule.boards]
+        self._gateway = self.gateway_kind(schedule.job, self._world, self._promise)
+        self._devices = [self.device_kind(board, self._gateway) for board in schedule.boards]
         self._gateway.devices = {device.name: device for device in self._devices}
         self._calm_at = schedule.storm.lasts_s
         self._moved_at, self._rounds = 0.0, 0
@@ -83,8 +60,9 @@ class Play:
         while not self._ended:
             world.advance()
             events += 1
-            if events > MAX_EVENTS or world.now > self._calm_at + MAX_RECOVERY_S:
-                raise BrokenPromise("the job does not end once the faults stop")
+            overdue = events > MAX_EVENTS or world.now > self._calm_at + MAX_RECOVERY_S
+            if overdue and not self._ended:
+                raise BrokenPromise(self._unfinished())
         return RehearsalResult(
             self._promise.versions[-1].sha256.hex(),
             events,
@@ -98,15 +76,19 @@ class Play:
         self._gateway.tick()
         for device in self._devices:
             device.tick()
-        staying = [device for device in self._devices if not device.retired]
-        if all(device.disk.ending for device in staying):
+        if not self._unfinished():
             self._ended = True
-            for device in staying:
-                self._promise.on_end(device.disk)
-        if len(self._promise.versions) > self._rounds:
+            for device in self._devices:
+                if not device.retired:
+                    self._promise.on_end(device.disk)
+        if len(self._promise.versions) != self._rounds:
             self._moved_at, self._rounds = world.now, len(self._promise.versions)
         # Long waits pass in long strides.
         world.after(max(TICK_S, (world.now - self._moved_at) / 20), self._tick)
+
+    def _unfinished(self) -> str:
+        ended = all(device.disk.ending or device.retired for device in self._devices)
+        return "" if ended else "the job does not end once the faults stop"
 
     def _calm(self) -> None:
         self._world.note("the faults stop")

@@ -46,6 +46,10 @@ class Promise:
     def on_gateway_start(self, state: GatewayState) -> None:
         require(state.progress.version == self.versions[-1], "a committed round was lost")
 
+    def on_restore(self) -> None:
+        """Devices then take the backup's release, though they have had later ones."""
+        self._served.clear()
+
     def on_commit(self, commit: Commit) -> None:
         step, last, settings = commit.step, self.versions[-1], self.job.round
         follows = (step.version.round, step.parent) == (last.round + 1, last.sha256)

@@ -76,9 +76,9 @@ def draw_schedule(random: Random) -> Schedule:
         for index in range(count)
     ]
     release = ReleaseSettings(canaries=random.choice((0, 1, 3)))
-    return Schedule(
-        Job(rounds=random.randint(2, 16), round=settings, release=release), boards, storm
-    )
+    privacy = PrivacySettings(secure_sum=False)
+    job = Job(rounds=random.randint(2, 16), round=settings, release=release, privacy=privacy)
+    return Schedule(job, boards, storm)
 
 
 def under_secure_aggregation(schedule: Schedule, random: Random) -> Schedule:

@@ -16,7 +16,7 @@ from edgefl_models.errors import EdgeflError
 class OneShotGatewayRole(GatewayRole):
     """One-shot learning's part in the gateway."""
 
-    serves_weights_alone = False  # a later revocation would not reach the mixture
+    serves_weights_alone = False  # it must know whose experts the mixture has
 
     def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
         return OneShotCoordinator(*arguments, paused=paused)
@@ -28,22 +28,25 @@ class OneShotGatewayRole(GatewayRole):
         )
 
     def check_rollback(self, earlier: Version, *, retrain: bool) -> None:
-        if earlier.round < self.store.progress().notes.get(LAST_REMOVAL, 0):
+        if self._has_revoked_expert(earlier):
             raise EdgeflError(
                 f"{self.store.folder}: the earlier release holds a revoked device's expert."
             )
 
     def check_model(self, *, last_round: bool) -> None:
-        progress, enrolled = self.store.progress(), self.store.enrolled()
-        version = progress.version if last_round else self.store.released()
-        leaving = any(
-            each.mixed and enrolled.get(name) != each.key for name, each in progress.uploads.items()
-        )
-        if leaving or (version and version.round < progress.notes.get(LAST_REMOVAL, 0)):
+        version = self.store.progress().version if last_round else self.store.released()
+        if version and self._has_revoked_expert(version):
             raise EdgeflError(
                 f"{self.store.folder}: this model still holds a revoked device's expert. "
                 "`edgefl gateway run DIR --until-done` takes it out."
             )
+
+    def _has_revoked_expert(self, version: Version) -> bool:
+        progress, enrolled = self.store.progress(), self.store.enrolled()
+        leaving = any(
+            each.mixed and enrolled.get(name) != each.key for name, each in progress.uploads.items()
+        )
+        return leaving or version.round < progress.notes.get(LAST_REMOVAL, 0)
 
     def revocation_note(self, device: str) -> str:
         has_expert = device in self.store.progress().uploads

@@ -39,7 +39,7 @@ class CallServer:
         self,
         context: GatewayContext,
         crossing: Crossing,
-        copies: Copies,
+        copies: Copies | None,
         inference: Inference,
         publish: Callable[[str, bytes], object],
     ) -> None:
@@ -119,6 +119,8 @@ class CallServer:
     def _respond(self, caller: str, question: Question) -> Response:
         if isinstance(question, Infer):
             return self._inference.serve(caller, question)
+        if self._copies is None:
+            return Response(refusal="the fleet has a new job", passing=True)
         return self._copies.serve(_device_of(caller), question)
 
 

@@ -12,12 +12,15 @@ from edgefl.methods import method_of
 from edgefl.methods.split.call_server import CallServer
 from edgefl.methods.split.copies import Copies
 from edgefl.methods.split.crossing import Crossing
+from edgefl.methods.split.gateway_client import job_mark
 from edgefl.methods.split.inference import Inference
 from edgefl.methods.split.round import SplitCoordinator
-from edgefl.roles.gateway import GatewayFolder, GatewayRole
+from edgefl.roles.gateway import GatewayRole
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.storage.exporting import write_part
+from edgefl.storage.tensors import TensorFiles
 from edgefl.transport.link import Packet
+from edgefl.wire.envelope import parse
 from edgefl.wire.messages import Version
 from edgefl_models.choices import Choices
 from edgefl_models.package import ModelPackage
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 class SplitGatewayRole(GatewayRole):
     """Split learning's part in the gateway. One that only serves never loads torch."""
 
-    serves_weights_alone = False
+    _copies: Copies | None = None  # for training, so only the present job has them
 
     def coordinator(self, *arguments: Any, paused: bool) -> Coordinator:
         self._crossing, self._choices = Crossing(self.job, self.context.package), Choices()
@@ -41,10 +44,22 @@ class SplitGatewayRole(GatewayRole):
     def start(
         self, publish: Callable[[str, bytes], object], post: Callable[[object], None]
     ) -> None:
+        self.answer_for(self.store.tensors, self.store.release_files(), publish)
+
+    def answer_for(
+        self,
+        tensors: TensorFiles,
+        releases: dict[Version, str],
+        publish: Callable[[str, bytes], object],
+    ) -> None:
+        crossing = Crossing(self.job, self.context.package)
         own = method_of(self.job).parts(self.context.package)["gateway"]
-        self._engines = Engines(self.store, own)
-        inference = Inference(self._crossing, self._engines.engine_for)
-        self._server = CallServer(self.context, self._crossing, self._copies, inference, publish)
+        self._engines = Engines(own, tensors, releases, self.store.scratch)
+        inference = Inference(crossing, self._engines.engine_for)
+        self._server = CallServer(self.context, crossing, self._copies, inference, publish)
+
+    def is_called_by(self, packet: Packet) -> bool:
+        return parse(packet.payload).header.incarnation == job_mark(self.context.package_hash)
 
     def stop(self) -> None:
         self._server.close()
@@ -79,9 +94,11 @@ class SplitGatewayRole(GatewayRole):
 class Engines:
     """The gateway's part of each release in `files` on ONNX Runtime, loaded when first needed."""
 
-    def __init__(self, store: GatewayFolder, package: ModelPackage) -> None:
-        self.files = store.release_files()
-        self._store, self._package = store, package
+    def __init__(
+        self, package: ModelPackage, tensors: TensorFiles, files: dict[Version, str], scratch: Path
+    ) -> None:
+        self.files = files
+        self._package, self._tensors, self._scratch = package, tensors, scratch
         self._loaded: dict[Version, Sessions] = {}
         self._loading = threading.Lock()
 
@@ -94,6 +111,6 @@ class Engines:
             return self._loaded.get(version)
 
     def _load(self, file: str) -> Sessions:
-        with tempfile.TemporaryDirectory(dir=self._store.scratch) as folder:
-            write_part(self._package, self._store.tensors.load(file), Path(folder))
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            write_part(self._package, self._tensors.load(file), Path(folder))
             return Sessions(Path(folder), threads=1)

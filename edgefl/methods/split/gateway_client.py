@@ -1,8 +1,10 @@
 """A device's calls to the gateway, on one lane."""
 
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import msgspec
+from msgspec.structs import replace
 
 from edgefl.methods.split.records import Question, Response
 from edgefl.transport.calls.caller import Failure
@@ -11,15 +13,20 @@ from edgefl.transport.calls.frames import TO_CALLER
 from edgefl.uplink.membership import Membership
 from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
+from edgefl.wire.device_channel import certified
+from edgefl.wire.envelope import parse
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity, unpack
-from edgefl.wire.messages import Message, by_kind
+from edgefl.wire.messages import Message, Refusal, by_kind
 from edgefl.wire.peer_channel import PeerChannel
 from edgefl_models.errors import EdgeflError, Unavailable
 
 
 class GatewayClient:
-    """A device's connection for calls. What arrives on `topic` belongs to `receive`."""
+    """A device's connection for calls. What arrives on `topic` belongs to `receive`.
+
+    It calls for the job with the package `package_hash`, which is by default the present one.
+    """
 
     def __init__(
         self,
@@ -27,13 +34,14 @@ class GatewayClient:
         lane: str,
         patience_s: float,
         publish: Callable[[str, bytes], object],
+        package_hash: bytes = b"",
     ) -> None:
         assert membership.offer
         fleet, name = membership.invitation.fleet, membership.invitation.device
         self.topic = topics.down(fleet, name, lane)
-        self._channel = call_channel(
-            fleet, name, membership.identity, membership.offer.package, TO_CALLER
-        )
+        self._membership, self._package = membership, package_hash or membership.offer.package
+        self._channel = call_channel(fleet, name, membership.identity, self._package, TO_CALLER)
+        self._refusal = ""
         self.trust(membership)
 
         def send(_: str, packet: bytes) -> None:
@@ -51,15 +59,30 @@ class GatewayClient:
     def trust(self, membership: Membership) -> None:
         """The gateway's keys may have changed since."""
         assert membership.certificate
+        self._certificate = membership.certificate
         self._channel.keys = {topics.GATEWAY: membership.certificate.keys}
 
     def call(self, request: bytes) -> bytes | Failure:
+        """Raises Unavailable if the gateway turns the call down."""
+        self._refusal = ""
         self._calling.start({topics.GATEWAY: request})
-        return self._calling.wait([topics.GATEWAY])[topics.GATEWAY]
+        outcome = self._calling.wait([topics.GATEWAY])[topics.GATEWAY]
+        if self._refusal and isinstance(outcome, Failure):
+            raise Unavailable(_refuses(self._refusal))
+        return outcome
 
     def receive(self, packet: bytes) -> None:
         """Raises Dropped."""
-        self._calling.receive(topics.GATEWAY, packet)
+        if (envelope := parse(packet)).header.kind != Refusal.wire_name:
+            self._calling.receive(topics.GATEWAY, packet)
+            return
+        known = replace(self._membership, certificate=self._certificate)
+        certificate = certified(envelope, known.invitation.root, known.certificate)
+        refusal = cast(Refusal, envelope.read(Refusal, known.identity))
+        self.trust(replace(known, certificate=certificate))  # the call's next try has the new keys
+        if refusal.reason and refusal.challenge == job_mark(self._package):
+            self._refusal = refusal.reason
+            self._calling.give_up(topics.GATEWAY)
 
     def close(self) -> None:
         self._calling.close()
@@ -84,9 +107,16 @@ def ask(call: Call, question: Question) -> Response:
     except Dropped as why:
         raise EdgeflError(f"The gateway's response is unusable: {why}.") from why
     if response.refusal:
-        cause = "".join(filter(str.isprintable, response.refusal))
-        raise (Unavailable if response.passing else EdgeflError)(f"The gateway refuses: {cause}.")
+        raise (Unavailable if response.passing else EdgeflError)(_refuses(response.refusal))
     return response
+
+
+def _refuses(cause: str) -> str:
+    return f"The gateway refuses: {''.join(filter(str.isprintable, cause))}."
+
+
+def job_mark(package_hash: bytes) -> bytes:
+    return package_hash[:16]
 
 
 def call_channel(
@@ -97,4 +127,4 @@ def call_channel(
     accepted: Iterable[type[Message]],
 ) -> PeerChannel:
     """It needs no hello, so any of a device's processes can call while another one trains."""
-    return PeerChannel(fleet, name, identity, package_hash[:16], by_kind(*accepted))
+    return PeerChannel(fleet, name, identity, job_mark(package_hash), by_kind(*accepted))

@@ -19,7 +19,7 @@ from edgefl.methods.split.settings import SplitSettings
 from edgefl.privacy.grants import ACTIVATIONS, allow_command
 from edgefl.roles.device import DeviceFolder
 from edgefl.transport.link import Connected, Link, Packet
-from edgefl.uplink.membership import Membership, job_in
+from edgefl.uplink.membership import read_job
 from edgefl.uplink.routes import Routes
 from edgefl.wire import topics
 from edgefl.wire.errors import Dropped
@@ -78,20 +78,19 @@ class SplitPredictor(Predictor):
         return self._relay
 
     def _connect(self, store: DeviceFolder) -> Relay:
-        membership, version = store.membership(), store.version_in(self._package.folder)
-        if not (membership.offer and version):
+        if (origin := store.origin_of(self._package.folder)) is None:
             raise Unavailable(
-                "The fleet has a new job, so the gateway no longer has its part of this model. "
-                "Wait for the new job's first release."
+                "The fleet has gone on from this release, so the gateway no longer has its part "
+                "of the model. `edgefl device run` fetches the next one."
             )
-        job = job_in(membership.offer)
+        job = read_job(origin.job)
         crossing = Crossing(job, self._package)
         placement, engine = crossing.placement, self._ends(job, crossing.placement)
         stages: dict[Part, Stage] = {
             part: LocalStage(engine, placement, part) for part in placement.parts("device")
         }
-        client, link = _dial(store, membership, job)
-        stages[placement.remote] = CalledStage(crossing, client.call, version)
+        client, link = _dial(store, job, origin.package)
+        stages[placement.remote] = CalledStage(crossing, client.call, origin.version)
         relay = Relay(placement, stages)
         weakref.finalize(relay, link.__exit__)
         return relay
@@ -120,8 +119,9 @@ class SplitPredictor(Predictor):
         return parts
 
 
-def _dial(store: DeviceFolder, membership: Membership, job: Job) -> tuple[GatewayClient, Link]:
+def _dial(store: DeviceFolder, job: Job, package_hash: bytes) -> tuple[GatewayClient, Link]:
     """On a connection and a lane of its own, as `device run` may be on the broker too."""
+    membership, patience_s = store.membership(), SplitSettings.of(job).patience_s
     suffix, connected = secrets.token_hex(4), threading.Event()
 
     def post(event: Packet | Connected) -> None:
@@ -134,11 +134,11 @@ def _dial(store: DeviceFolder, membership: Membership, job: Job) -> tuple[Gatewa
     client_id = membership.identity.client_id[: -len(suffix)] + suffix
     link = Link(lambda failed: route, client_id, post)
     client = GatewayClient(
-        membership, f"{topics.CALLS}-{suffix}", SplitSettings.of(job).patience_s, link.publish
+        membership, f"{topics.CALLS}-{suffix}", patience_s, link.publish, package_hash
     )
     route = Routes(store, membership).main._replace(subscriptions=[client.topic])
     link.__enter__()
-    if not connected.wait(SplitSettings.of(job).patience_s):
+    if not connected.wait(patience_s):
         link.__exit__()
         cause = link.problem or "The broker does not answer."
         raise Unavailable(f"The gateway runs a part of this model. {cause}")

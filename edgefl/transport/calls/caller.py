@@ -80,6 +80,10 @@ class Caller:
             return [self._probe(now)]
         return []
 
+    def give_up(self) -> None:
+        if self.outcome is None:
+            self._end(Failure.SILENT)
+
     def _is_current(self, frame: Reply | CallState) -> bool:
         return (frame.line, frame.call) == (self._line, self._call)
 

@@ -96,6 +96,12 @@ class Calling:
             if caller.outcome is not None:
                 self._news.notify_all()
 
+    def give_up(self, name: str) -> None:
+        """Ends an open call at once, as if that party had stayed silent."""
+        with self._news:
+            self._callers[name].give_up()
+            self._news.notify_all()
+
     def hang_up_on(self, caller: str) -> None:
         """Frees what is kept for it. Its next call fails, as after a restart."""
         with self._news:

@@ -13,16 +13,17 @@ from edgefl.job.file import load_job
 from edgefl.job.plugins import AGGREGATORS, METHODS
 from edgefl.methods import method_of
 from edgefl.regions.state import UplinkState
+from edgefl.rounds.recalling import served_release
 from edgefl.uplink import download
 from edgefl.uplink.membership import job_in
 from edgefl.wire.messages import Offer
-from edgefl_gateway.jobs import archive_package, assign
+from edgefl_gateway.earlier_jobs import archive_folder
+from edgefl_gateway.jobs import assign
 from edgefl_gateway.records import Assignment
 from edgefl_gateway.region.home import RootHome
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
-from edgefl_models.package import ModelPackage
 
 # At the root these count regions. In a region they count its devices.
 OWN_KEYS = ("min_devices", "quorum", "sample", "deadline_s")
@@ -83,16 +84,19 @@ def adopt_offer(home: RootHome) -> None:
     else:
         with new_folder(store.job_folder(offer.number)) as folder:
             shutil.copytree(fetched, folder / PACKAGE)
-            package = archive_package(ModelPackage(folder / PACKAGE), folder / PACKAGE_ARCHIVE)
+            package = archive_folder(folder / PACKAGE, folder / PACKAGE_ARCHIVE)
         assignment = Assignment(offer.number, job.to_table(), package)
     assignment = replace(assignment, paused=bool(known) and store.assignment().paused)
     restored = known is not None and known.era != offer.era
     goes_on = has_package_of(known, offer) and not restored
+    before = home.standing()
+    served = served_release(store.book().releases) or before.carried_over
     if not goes_on:
         assign(store, assignment)
         store.prune()
     with store.database.transaction():
-        standing = replace(home.standing(), ending=None) if goes_on else UplinkState()
+        fresh = UplinkState(serves=before.served_number, carried_over=served)
+        standing = replace(before, ending=None) if goes_on else fresh
         store.database.put("standing", standing)
         store.database.put("assignment", assignment)
         if restored:  # which has the devices drop what they made in the lost rounds

@@ -61,6 +61,13 @@ class RootHome:
     def standing(self) -> UplinkState:
         return self.store.database.get("standing", UplinkState) or UplinkState()
 
+    def recollection(self) -> tuple[int, bool, int]:
+        if self.region().adopted != self.membership().offer:  # its rounds are another job's
+            return 0, False, 0
+        standing = self.standing()
+        done = self.store.progress().version.round
+        return done, standing.pending is not None, standing.release.number
+
     def save_standing(self, save: SaveUplink) -> None:
         store = self.store
         checkpoint = replace(store.checkpoint(), progress=save.progress)
@@ -69,6 +76,8 @@ class RootHome:
         with store.database.transaction():
             store.database.put("checkpoint", checkpoint)
             store.database.put("standing", save.uplink)
+            if save.releases:
+                store.database.put("releases", replace(store.book(), releases=save.releases))
         store.prune()
 
     def download_folder(self, offer: Offer) -> Path:

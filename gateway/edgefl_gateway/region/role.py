@@ -49,6 +49,8 @@ class RegionRole(GatewayRole):
         self.wants_restart = self._uplink.has_new_job
         if isinstance(heard, Contact):
             return self._rules.on_root_contact(self._uplink.session.first_serial, heard.fresh, now)
+        if carried := self._uplink.take_carried_over():
+            return self._rules.on_carried_over(carried, now)
         return self._rules.on_root_message(heard, now) if isinstance(heard, Message) else []
 
     def on_tick(self, now: float) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from edgefl.rounds.serving import carried_over_to_take
 from edgefl.transport.link import Connected, Packet
 from edgefl.uplink.disclosure import why_unable
-from edgefl.uplink.download import Download
+from edgefl.uplink.download import ArchiveDownload, Download
 from edgefl.uplink.session import Contact, Session
-from edgefl.wire.messages import Message, Offer, Piece, Status
+from edgefl.wire.messages import CarriedOver, Message, Notice, Offer, Piece, Status
+from edgefl_gateway.earlier_jobs import SERVED_ARCHIVE
 from edgefl_gateway.region.adoption import has_package_of, regional_job
 from edgefl_gateway.region.home import RootHome
 from edgefl_models.errors import EdgeflError
@@ -40,9 +42,10 @@ class RootUplink:
 
         self.has_new_job = False
         self.objection = ""
-        self.session = Session(home, post_marked, self._on_progress)
+        self.session = Session(home, post_marked, self._on_progress, home.recollection)
         self._home, self._region, self._tell_progress = home, home.region(), on_progress
         self._download: Download | None = None
+        self._fetching: tuple[CarriedOver, ArchiveDownload] | None = None
 
     @property
     def problem(self) -> str:
@@ -57,7 +60,10 @@ class RootUplink:
     def handle(self, event: Packet | Connected) -> Message | Contact | None:
         """Returns what concerns the job that the region has."""
         heard, offer = self.session.handle(event), self.session.offer
+        if isinstance(heard, Contact) and heard.fresh:
+            self._fetching = None
         if offer is None or self._in_step:
+            self._fetch_carried_over(heard)
             self._download, self.objection = None, ""
             return heard
         if isinstance(heard, Contact):
@@ -72,6 +78,27 @@ class RootUplink:
         self.session.on_tick(now)
         if self._download and self._download.retry.fires(now):
             self.session.send(self._download.request())
+        if self._fetching and self._fetching[1].retry.fires(now):
+            self.session.send(self._fetching[1].request())
+
+    def take_carried_over(self) -> CarriedOver | None:
+        """The root's release of an earlier job, once its archive is in the job's folder."""
+        if not (self._fetching and self._fetching[1].done):
+            return None
+        (carried, download), self._fetching = self._fetching, None
+        download.path.replace(self._home.store.job_folder() / SERVED_ARCHIVE)
+        return carried
+
+    def _fetch_carried_over(self, heard: Message | Contact | None) -> None:
+        if isinstance(heard, Piece) and self._fetching:
+            self._fetching[1].on_piece(heard, time.monotonic())
+        elif isinstance(heard, Notice):
+            carried = carried_over_to_take(heard, self._home.standing().release.number)
+            known = self._fetching and self._fetching[0] == carried
+            if carried and carried.archive and not known:
+                download = ArchiveDownload(self._home.folder / SERVED_ARCHIVE, carried)
+                download.retry.restart(time.monotonic(), after_s=0)
+                self._fetching = carried, download
 
     @property
     def _in_step(self) -> bool:
@@ -103,4 +130,6 @@ class RootUplink:
     def _on_progress(self) -> None:
         if self._download:
             self._download.retry.postpone(time.monotonic())
+        if self._fetching:
+            self._fetching[1].retry.postpone(time.monotonic())
         self._tell_progress()

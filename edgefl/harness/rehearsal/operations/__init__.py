@@ -1,0 +1,1 @@
+"""Rehearsals in which an operator also gives new jobs, rolls back, revokes and restores."""
