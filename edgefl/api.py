@@ -63,6 +63,7 @@ class Report:
             `loss` and `score` where they were measured.
         curve_data: What the rounds were scored on: "validation" or "test".
         devices: Each device's `name`, `rows`, `labels`, `weights_sha256` and privacy spending.
+            Under an epsilon, `rows` is None and `labels` is empty.
         up_bytes: What a device sends in a round, on average.
         down_bytes: What a device receives in a round, on average.
         setup_bytes: What a device receives before its first round.

@@ -60,6 +60,7 @@ class NatsCluster:
                     "PEERS": json.dumps(routes),
                     "PEER_PASSWORD": self._password,
                     "FLEET_PASSWORD": self._password,
+                    "DEVICE_PASSWORD": self._password,
                 }
                 command = [str(program("nats")), "-c", str(CONFIGURATION)]
                 self.nodes[port] = Child(command, log=folder / f"nats-{port}.log", env=settings)

@@ -233,7 +233,8 @@ def _resolved(key: str, value: Any, folder: Path) -> Any:
         # Path.expanduser raises on a name such as "~old.csv".
         return str((folder / os.path.expanduser(path)).absolute())  # noqa: PTH111
 
-    if key in ("data.train", "data.validation", "data.test", "model.start_from") and value:
+    paths = "data.train", "data.validation", "data.test", "model.start_from", "simulate.sample"
+    if key in paths and value:
         return absolute(value)
     if key == "model.name":
         if value.startswith("hf:") and value[3:] and Path(absolute(value[3:])).is_dir():

@@ -26,6 +26,7 @@ from edgefl.storage.database import Database
 from edgefl.wire.invitation import read_token, write_token
 from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
+from edgefl_models.files import write_file
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import WEIGHTS_FILE
 from edgefl_models.weights import Weights
@@ -73,6 +74,7 @@ class Fleet:
     ) -> None:
         self.folder, self.job = folder, job
         self.gateway_folder = folder / "gateway"
+        self._broker_file = folder / "broker.url"  # others can see a command line
         self.names = list(data)
         self.records: dict[int, Record] = {}
         self.gateway: Child | None = None
@@ -198,17 +200,19 @@ class Fleet:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         job_file, gateway = self.folder / "job.toml", self.gateway_folder
         job_file.write_bytes(job_text(self.job))
-        init = ["init", gateway, "--job", job_file, "--broker", self._broker, "--simulated"]
+        write_file(self._broker_file, self._broker.encode())
+        init = ["init", gateway, "--job", job_file, "--broker", self._broker_file, "--simulated"]
         edgefl("gateway", *init, *self._options)
         guests = [self._guest(index, token) for index, token in enumerate(self._invite())]
         code = code_file(self.job.model.name)
         for worker in range(self.worker_count):
             # One thread each, so that a result does not depend on the number of cores.
             hosting = Hosting(guests[worker :: self.worker_count], 1, str(code) if code else None)
-            (self.folder / f"worker-{worker}.json").write_bytes(msgspec.json.encode(hosting))
+            write_file(self.folder / f"worker-{worker}.json", msgspec.json.encode(hosting))
 
     def _invite(self) -> list[str]:
-        return edgefl("gateway", "invite", self.gateway_folder, "--", *self.names).split()
+        invite = "invite", self.gateway_folder, "--broker", self._broker_file
+        return edgefl("gateway", *invite, "--", *self.names).split()
 
     def _guest(self, index: int, token: str) -> Guest:
         name, paces = self.names[index], self._settings.training_s or (0.0,)

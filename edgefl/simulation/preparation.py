@@ -36,15 +36,25 @@ class Prepared(NamedTuple):
         """Each device's data, by its name."""
         return {share.name: share.path for share in self.shares}
 
+    @property
+    def sample(self) -> Path | None:
+        """Where the vocabulary and the scaling come from. No epsilon would cover them."""
+        if given := SimulateSettings.of(self.job).sample:
+            return Path(given)
+        return self.train if self.job.privacy.epsilon is None else None
+
+    @property
+    def scored_on(self) -> Path:
+        return self.validation or self.test
+
     def fleet(self, folder: Path, broker: str, routes: Mapping[str, str]) -> Fleet:
-        scored_on = self.validation or self.test
         return Fleet(
             folder,
             self.job,
             broker,
             self.files,
-            sample=self.train,
-            validation=scored_on,
+            sample=self.sample,
+            validation=self.scored_on,
             routes=routes,
         )
 

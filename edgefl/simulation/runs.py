@@ -139,7 +139,9 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
             f'privacy.unit "device" needs a gateway to add the noise, and method "{job.method}" '
             'has none. Use "record", or leave privacy out of this baseline.'
         )
-    package = build_job_package(folder / "kit", job, prepared.train, quiet=True)
+    package = build_job_package(
+        folder / "kit", job, prepared.sample, prepared.scored_on, quiet=True
+    )
     trainer = Trainer(package, code=code_file(job.model.name))
     load_examples(package, prepared.test)  # a bad file must not cost the whole run
     central = job.method == "central"
@@ -147,7 +149,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     steps = job.train.steps * (len(shares) if central else 1)
     examples = {name: training_examples(job, package, path) for name, path in files.items()}
     ledgers = {name: ledger_in_memory(job) for name in files}
-    scored_on = load_examples(package, prepared.validation or prepared.test)
+    scored_on = load_examples(package, prepared.scored_on)
     models = dict.fromkeys(files, package.initial_weights(job.seed))
     records = {}
     for number in range(1, job.rounds + 1):

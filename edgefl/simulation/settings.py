@@ -39,6 +39,7 @@ class SimulateSettings(PluginSettings, frozen=True, kw_only=True):
 
     devices: Annotated[int, Meta(ge=1, le=MAX_SIMULATED_DEVICES)] | None = None
     partition: str = "iid"
+    sample: str | None = None  # rows that may be public, as a gateway's --sample
     workers: Annotated[int, Meta(ge=1, le=256)] | None = None
     training_s: tuple[Seconds, ...] = ()
     faults: Faults = Faults()

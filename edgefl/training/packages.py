@@ -18,7 +18,12 @@ from edgefl_models.tasks import TASKS
 
 
 def build_job_package(
-    folder: Path, job: Job, sample: Path | None, *, quiet: bool = False
+    folder: Path,
+    job: Job,
+    sample: Path | None,
+    validation: Path | None = None,
+    *,
+    quiet: bool = False,
 ) -> ModelPackage:
     folder.mkdir()
     data = job.data.settings()
@@ -28,8 +33,9 @@ def build_job_package(
         folder,
         data,
         job.model.settings(),
-        _training(job, sample),
+        _training(job, sample or validation),
         sample=sample,
+        validation=validation,
         seed=job.seed,
         quiet=quiet,
         tables=_model_tables(job),

@@ -21,10 +21,10 @@ from edgefl.arguments import (
     explained,
     optional_path,
 )
-from edgefl.console import given_invitation
+from edgefl.console import given_broker, given_invitation
 from edgefl.storage.lock import interrupting
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import write_file
+from edgefl_models.files import close_to_strangers, write_file
 
 if TYPE_CHECKING:
     from edgefl_gateway.jobs import JobSource
@@ -100,11 +100,11 @@ class Gateway:
         """Makes a new fleet for a job, or a region under a root.
 
         Args:
-            broker: The broker's URL, as in mqtt://HOST:PORT.
+            broker: The broker's URL, as in mqtt://HOST:PORT, or a file that holds it.
             job: A job file, or a dict of the same shape.
             root: In place of `job`, a token or its file: be a region of the gateway that gave it.
             sample: Your own data, for labels, vocabulary and scaling.
-            validate: Data on which a model must do well to be released.
+            validate: Data on which a model must do well to be released. It stays here.
             settings: Changes to the job, as in `{"train.steps": 8}`.
             mosquitto: Also configure a Mosquitto with TLS, in mosquitto/mosquitto.conf.
             certificate_days: The life of a device's certificate for that Mosquitto.
@@ -131,6 +131,7 @@ class Gateway:
             raise EdgeflError("--job, --sample and --validate are the root's. Leave them out here.")
         else:
             invitation, own = given_invitation(root), own_settings(as_overrides(settings))
+        broker = given_broker(broker)
         fleet, has_tls = new_fleet_name(), parse_address(broker).tls
         if (ca or cert) and (mosquitto or not has_tls):
             raise EdgeflError("--ca and --cert are for your own broker, at an mqtts:// address.")
@@ -162,7 +163,7 @@ class Gateway:
             names: Each of lower-case letters, digits and hyphens.
             days: How long the tokens stay valid.
             out: A folder in which to write NAME.token files as well.
-            broker: The broker's URL as these devices reach it.
+            broker: The broker's URL as these devices reach it, with their own login, or its file.
             replace: Revoke the board that has such a name now.
         """
         from edgefl_gateway.membership import invite
@@ -170,6 +171,7 @@ class Gateway:
         check_ranges(RANGES, days=days)
         if not names or not all(isinstance(name, str) for name in names):
             raise EdgeflError('Give each name as an argument, as in invite("pi-1", "pi-2").')
+        broker = broker and given_broker(broker)
         folder, made = optional_path(out), dict[str, str]()
 
         def deliver(tokens: dict[str, str]) -> None:
@@ -177,7 +179,7 @@ class Gateway:
             if folder:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 for name, token in tokens.items():
-                    write_file(folder / f"{name}.token", f"{token}\n".encode(), 0o600)
+                    write_file(folder / f"{name}.token", f"{token}\n".encode())
 
         with self._opened() as store:
             invite(store, names, deliver, days=days, broker=broker, replacing=replace)
@@ -210,6 +212,7 @@ class Gateway:
         from edgefl_gateway.store import DASHBOARD_TOKEN
 
         self.status()  # a folder that is no gateway's gets no lock file
+        close_to_strangers(self.folder)
         with ExitStack() as stack:
             if http:
                 from edgefl_gateway.dashboard import serve_dashboard
@@ -355,13 +358,14 @@ class Gateway:
         Args:
             file: What `backup` wrote.
             passphrase: The one given to `backup`.
-            broker: The broker's URL, if it has changed.
+            broker: The broker's URL or its file, if it has changed.
             last_round: With device-level privacy: the lost gateway's last round, so that it need
                 not wait for the devices' word.
         """
         from edgefl_gateway.backups import restore
 
         check_ranges(RANGES, last_round=last_round)
+        broker = broker and given_broker(broker)
         return Restored(*restore(as_path(file), self.folder, passphrase, broker, last_round))
 
     def log(self, *, since: str | None = None) -> Iterator[dict[str, Any]]:

@@ -38,7 +38,7 @@ def back_up(store: GatewayStore, path: Path, passphrase: str) -> int:
         raise EdgeflError(f"{path.parent}: no such folder.")
     with (
         locked(store.folder, "backup"),
-        new_file(path, 0o600) as file,
+        new_file(path) as file,
         backup_file.encrypting(file, fleet, passphrase) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
         tempfile.TemporaryDirectory(prefix=STAGING, dir=_staging_place(store, path)) as staging,
@@ -57,10 +57,8 @@ def restore(
         raise EdgeflError(f"{path} is not a whole file that `edgefl gateway backup` wrote.")
     if not is_vacant(folder):
         raise EdgeflError(f"{folder} exists and is not empty. Name a new folder for the gateway.")
-    with new_folder(folder) as building:
-        building.chmod(0o700)
+    with new_folder(folder, private=True) as building:
         _unpack(path, passphrase, building)
-        (building / DATABASE).chmod(0o600)
         _check(building, path)
         store = GatewayStore(building)
         with closing(store.database), store.database.transaction():

@@ -57,7 +57,9 @@ def _say(result: str, warnings: Iterable[str]) -> None:
 @set_up
 def init(
     folder: Folder,
-    broker: Annotated[str, typer.Option(metavar="URL", help="mqtt://HOST:PORT or mqtts://...")],
+    broker: Annotated[
+        str, typer.Option(metavar="URL", help="mqtt://HOST:PORT, mqtts://..., or a file with it.")
+    ],
     job: Annotated[Path | None, typer.Option(help="The job file.")] = None,
     root: Annotated[
         str | None,
@@ -120,7 +122,11 @@ def invite(
         Path | None, typer.Option(help="Write NAME.token files to this folder, and print none.")
     ] = None,
     broker: Annotated[
-        str | None, typer.Option(metavar="URL", help="The broker as this device reaches it.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="This device's URL and login, or a file with it.",
+        ),
     ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Revoke the board that has this name now.")

@@ -66,9 +66,10 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
     # Imported late: it needs torch, and bad arguments should fail at once.
     from edgefl.training.packages import build_job_package
 
-    with new_folder(store.job_folder(number)) as folder:
-        sample = source.sample or source.validation
-        package = build_job_package(folder / PACKAGE, job, sample, quiet=source.simulated)
+    with new_folder(store.job_folder(number), private=True) as folder:
+        package = build_job_package(
+            folder / PACKAGE, job, source.sample, source.validation, quiet=source.simulated
+        )
         if too_small := why_fleet_is_too_small(job, package.shapes):
             raise EdgeflError(too_small)
         strategy = method.strategy(package)

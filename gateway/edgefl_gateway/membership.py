@@ -36,7 +36,12 @@ def invite(
     """A new token voids an open one for the same name. If `deliver` fails, nothing changes."""
     setup, tokens = store.setup(), {}
     url = broker or setup.broker.url
-    parse_address(url)
+    if not broker and (address := parse_address(url)).username:
+        place = str(address).replace("://", "://USER:PASSWORD@")
+        raise EdgeflError(
+            "The gateway's own login for the broker goes into no token. Make one for devices "
+            f"there, write {place} in a file, and add --broker FILE."
+        )
     if len(set(names)) < len(names):
         raise EdgeflError("A name is given twice. Each device needs its own.")
     with interrupting(store.folder) if replacing else nullcontext(), store.database.transaction():

@@ -1,6 +1,5 @@
 """The gateway's folder."""
 
-import secrets
 import time
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from edgefl.roles.gateway import GatewayContext, GatewayRole
 from edgefl.rounds.catch_up import STEPS_KEPT
 from edgefl.rounds.gateway_state import GatewayState, JobProgress
 from edgefl.rounds.strategy import Strategy
+from edgefl.storage.access import access_token
 from edgefl.storage.database import Database
 from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.gateway_channel import Registration
@@ -28,7 +28,6 @@ from edgefl_gateway.records import (
     Setup,
 )
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import write_file
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Weights
 
@@ -104,9 +103,7 @@ class GatewayStore:
         return ModelPackage(self.job_folder() / PACKAGE)
 
     def dashboard_token(self) -> str:
-        if not (path := self.folder / DASHBOARD_TOKEN).exists():
-            write_file(path, f"{secrets.token_urlsafe(24)}\n".encode(), 0o600)
-        return path.read_text(errors="replace").strip()
+        return access_token(self.folder / DASHBOARD_TOKEN)
 
     def checkpoint(self) -> Checkpoint:
         return self.database.require("checkpoint", Checkpoint)

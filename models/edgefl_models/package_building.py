@@ -23,6 +23,11 @@ from edgefl_models.weights_file import lay_out
 
 log = logging.getLogger(__name__)
 
+NO_SAMPLE = (
+    "without --sample, the model reads text byte by byte and numbers unscaled, and may learn less. "
+    "Nothing of that kind comes from --validate. Give --sample a file that every device may see."
+)
+
 
 def build_package(
     folder: Path,
@@ -32,12 +37,15 @@ def build_package(
     *,
     sample: Path | None,
     seed: int,
+    validation: Path | None = None,
     start_from: Path | None = None,
     tables: Tables | None = None,
     quiet: bool = False,
 ) -> ModelPackage:
     """Fills an empty folder. The same arguments give the same package.
 
+    What it takes from `sample` goes to every device. Without one, `validation` tells how files are
+    laid out, their labels and their texts' length, and gives no token, cell or scaling.
     `quiet` is for a caller that has already shown the sample's profile.
     """
     builder = architecture(model.name)
@@ -45,13 +53,18 @@ def build_package(
         log.warning("Warning: train.only is for pretrained models. This one trains every weight.")
     earlier = None if start_from is None else ModelPackage(start_from)
     spec = ModelSpec(data=data, model=model, train=train, input_kind="text", tables=tables or {})
-    task, profile = resolve_task(spec, folder, sample, quiet=quiet)
-    table = None if sample is None else task.read(sample)
+    known = sample or validation
+    task, profile = resolve_task(spec, folder, known, quiet=quiet)
+    table = None if known is None else task.read(known)
+    public = table if sample else None
+    if table is None or sample:
+        spec = task.resolve_values(public)
+    else:
+        spec = task.resolve_without_sample(table)
+        if not (quiet or model.pretrained or earlier):
+            log.warning("Warning: %s", NO_SAMPLE)
     spec = builder.prepare(
-        folder,
-        task.resolve_values(table),
-        task.role,
-        lambda: [] if table is None else task.texts(table),
+        folder, spec, task.role, lambda: [] if public is None else task.texts(public)
     )
     if earlier is not None:
         spec = with_reading(inherit_inputs(earlier, folder, spec), profile)

@@ -3,7 +3,7 @@
 import time
 from contextlib import closing
 
-from edgefl.transport.address import parse_address
+from edgefl.transport.address import check_password_stays_secret, parse_address
 from edgefl.transport.connection import Connection
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
@@ -43,6 +43,7 @@ def join_root(
 
 def _check_brokers_fit(own: BrokerRecord, invitation: Invitation) -> None:
     here, there = parse_address(own.url), parse_address(invitation.broker)
+    check_password_stays_secret(there)
     is_shared = (here.host, here.port) == (there.host, there.port)
     if is_shared and (own.private or invitation.enrolment):
         raise EdgeflError(

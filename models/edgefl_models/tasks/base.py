@@ -101,6 +101,13 @@ class Task(ABC):
         limits = {LIMITS: fit_limits(sample, names)}
         return replace(spec, input_metadata=spec.input_metadata | limits)
 
+    def resolve_without_sample(self, validation: Table) -> ModelSpec:
+        """In place of `resolve_values`, where the only rows are ones that no device may see.
+
+        An override may take label names and fitted thresholds from them, but no cell or scaling.
+        """
+        return self.resolve_values(None)
+
     def input_columns(self) -> Columns:
         return self.modality.columns()
 

@@ -33,6 +33,12 @@ class Classify(PooledTask):
     head = "edgefl_models.tasks.heads.pooled:Classifier"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
+        return self._with_labels(super().resolve_values(sample), sample)
+
+    def resolve_without_sample(self, validation: Table) -> ModelSpec:
+        return self._with_labels(super().resolve_values(None), validation)
+
+    def _with_labels(self, spec: ModelSpec, sample: Table | None) -> ModelSpec:
         labels = self.spec.labels
         if not labels and sample is None:
             raise EdgeflError(
@@ -45,7 +51,6 @@ class Classify(PooledTask):
                 f'Column "{self.target}" has {len(labels)} label(s). Classifying takes 2 to '
                 f"{MAX_LABELS:,}, each named once. Check data.target and data.labels."
             )
-        spec = super().resolve_values(sample)
         spec = replace(spec, data=replace(spec.data, labels=labels))
         if sample is None or not self.metrics:  # a subclass may score in its own way
             return spec

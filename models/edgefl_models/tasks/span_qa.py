@@ -51,8 +51,12 @@ class SpanAnswers(Task):
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         spec = super().resolve_values(sample)
-        if sample is None:
-            return spec
+        return spec if sample is None else self._noting_no_answer(spec, sample)
+
+    def resolve_without_sample(self, validation: Table) -> ModelSpec:
+        return self._noting_no_answer(self.resolve_values(None), validation)
+
+    def _noting_no_answer(self, spec: ModelSpec, sample: Table) -> ModelSpec:
         asked, answered = (
             sample.filled(c.text).sum() for c in (self.input_columns(), self.columns())
         )
