@@ -5,6 +5,7 @@ of whole numbers that float64 holds exactly, so the order in which a CPU adds do
 """
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,18 @@ PREFIX = "basis/"
 UNIT = 2.0**14  # the length of a unit vector
 FINE = 2.0**20
 KMEANS_ITERATIONS = 3
-POWER_ITERATIONS = 1
+POWER_ITERATIONS = 3
+FILLING = 2.0**10  # far below any direction that matters
 
 Whole = NDArray[np.float64]
+
+
+class _Basis(NamedTuple):
+    """A matrix's directions, and for each row its cluster and its gain along the centroid."""
+
+    directions: Whole
+    assignment: NDArray[np.intp]
+    gains: Whole
 
 
 def without_basis(shared: Weights) -> Weights:
@@ -27,42 +37,60 @@ def without_basis(shared: Weights) -> Weights:
 
 
 def refitted(name: str, sizes: Sizes, shared: Weights, step: Floats, seed: bytes) -> Weights:
-    """The basis after a matrix's step. A step of zeros leaves a random one."""
-    seed += name.encode()
-    whole = _scaled(step, UNIT) if step.any() else _random(seed, step.shape)
-    fresh = _random(seed + b"/directions", (sizes.directions, sizes.columns))
-    directions = shared[_keys(name)[0]] if _holds(shared, name, sizes) else fresh
-    gram = _scaled(whole.T @ whole, FINE)
-    for _ in range(POWER_ITERATIONS):
-        # Where the step has too few directions, random ones fill up.
-        directions = _orthonormal(directions @ gram + UNIT * fresh)
-    fitted = directions, *_clustered(whole, sizes.clusters)
-    # A zero's sign could still depend on the order.
-    return {
-        key: (each + 0.0).astype(np.float32) for key, each in zip(_keys(name), fitted, strict=True)
-    }
+    """The basis after a matrix's step. A step of zeros leaves a random one.
+
+    Along the last basis, the devices have just sent all that they owed. So the new directions
+    follow what the last ones missed of the step, and so do the new clusters. A basis that
+    followed the whole step would stay where it is, and leave twice as much unsent.
+    """
+    if not step.any():
+        return _stored(name, _seeded(sizes, seed + name.encode()))
+    last, whole = _basis_of(name, sizes, shared), _scaled(step, UNIT)
+    missed = whole - np.rint(np.rint(whole @ last.directions.T / UNIT) @ last.directions / UNIT)
+    directions = _leading(_scaled(missed, UNIT), sizes.directions, seed + name.encode())
+    members = _members(last.assignment, last.gains, sizes.clusters)
+    centroids = members @ whole * UNIT / np.square(members).sum(axis=1, keepdims=True).clip(1)
+    missed = whole - np.rint(np.rint(centroids)[last.assignment] * last.gains[:, None] / UNIT)
+    return _stored(name, _Basis(directions, *_clustered(_scaled(missed, UNIT), sizes.clusters)))
 
 
 def projection_of(name: str, sizes: Sizes, shared: Weights) -> Projection:
-    """Before the first step, that of a seeded basis."""
-    if not _holds(shared, name, sizes):
-        shared = refitted(name, sizes, {}, np.zeros(sizes[:2], np.float32), b"")
-    directions, assignment, gains = (shared[key] for key in _keys(name))
-    clusters = _members(assignment, gains, sizes.clusters)
+    directions, assignment, gains = _basis_of(name, sizes, shared)
+    clusters = _members(assignment, gains.astype(np.float32), sizes.clusters)
     clusters /= np.linalg.norm(clusters, axis=1, keepdims=True).clip(1)
-    return Projection(clusters, directions / np.float32(UNIT))
+    return Projection(clusters, (directions / UNIT).astype(np.float32))
 
 
-def _keys(name: str) -> list[str]:
-    return [f"{PREFIX}{part}/{name}" for part in ("directions", "assignment", "gains")]
+def _stored(name: str, basis: _Basis) -> Weights:
+    # Adding zero drops a zero's sign, which could still depend on the order.
+    parts = basis._asdict().items()
+    return {f"{PREFIX}{part}/{name}": (each + 0.0).astype(np.float32) for part, each in parts}
 
 
-def _holds(shared: Weights, name: str, sizes: Sizes) -> bool:
-    directions, assignment, _ = (shared.get(key) for key in _keys(name))
-    if directions is None or assignment is None:
-        return False
-    fits = directions.shape == (sizes.directions, sizes.columns)
-    return fits and assignment.max() < sizes.clusters
+def _basis_of(name: str, sizes: Sizes, shared: Weights) -> _Basis:
+    """A seeded one, unless the shared weights hold one of these sizes."""
+    keys = [f"{PREFIX}{part}/{name}" for part in _Basis._fields]
+    if shared.keys() >= set(keys):
+        directions, assignment, gains = (shared[key].astype(np.float64) for key in keys)
+        if len(directions) == sizes.directions and assignment.max() < sizes.clusters:
+            return _Basis(directions, assignment.astype(np.intp), gains)
+    return _seeded(sizes, name.encode())
+
+
+def _seeded(sizes: Sizes, seed: bytes) -> _Basis:
+    directions = _orthonormal(_random(seed, (sizes.directions, sizes.columns)))
+    drawn = _random(seed + b"/rows", (2, sizes.rows))
+    assignment = np.argsort(drawn[0], kind="stable") % sizes.clusters
+    return _Basis(directions, assignment, np.where(drawn[1] < 0, -UNIT, UNIT))
+
+
+def _leading(matrix: Whole, count: int, seed: bytes) -> Whole:
+    """By power iteration. Where the matrix has too few directions, random ones fill up."""
+    gram = _scaled(matrix.T @ matrix, FINE)
+    directions = drawn = _random(seed, (count, len(gram)))
+    for _ in range(POWER_ITERATIONS):
+        directions = _orthonormal(_unit(directions) @ gram + FILLING * drawn)
+    return directions
 
 
 def _clustered(matrix: Whole, clusters: int) -> tuple[NDArray[np.intp], Whole]:
@@ -80,7 +108,7 @@ def _clustered(matrix: Whole, clusters: int) -> tuple[NDArray[np.intp], Whole]:
 
 def _members(assignment: NDArray, gains: NDArray, clusters: int) -> NDArray:
     members = np.zeros((clusters, len(gains)), gains.dtype)
-    members[assignment.astype(np.intp), np.arange(len(gains))] = gains
+    members[assignment, np.arange(len(gains))] = gains
     return members
 
 

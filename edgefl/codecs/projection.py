@@ -8,12 +8,8 @@ from numpy.typing import NDArray
 
 from edgefl_models.weights import Shapes
 
-# Chosen on validation data. A tall matrix, such as a vocabulary, pays for each direction by the
-# row. So it gets fewer of them, and more clusters.
-CLUSTERS_A_DIRECTION = 1.7
-TALLNESS = 0.25
+MOST_CLUSTERS = 256  # k-means takes time by rows times clusters
 MOST_OF_A_MATRIX = 0.7  # of its values; a matrix that would take more travels whole
-FEWEST_DIRECTIONS = 1
 
 Floats = NDArray[np.float32]
 
@@ -80,16 +76,20 @@ def sizes_within(shapes: Shapes, count: int) -> dict[str, Sizes]:
 
 
 def _sizes(shapes: Shapes, rank: float) -> dict[str, Sizes]:
-    """`rank` is a square matrix's number of directions."""
+    """`rank` is a square matrix's number of directions, and of clusters.
+
+    A tall matrix, such as a vocabulary, pays for each direction by the row. So it gets fewer of
+    them, and more clusters.
+    """
     found = {}
     for name, shape in sorted(shapes.items()):
         rows, columns = sorted(_sides(shape), reverse=True)
         if not columns:
             continue
-        tallness = (rows / columns) ** TALLNESS
-        # The small margins keep a last digit of a power from deciding between two CPUs.
-        directions = max(FEWEST_DIRECTIONS, int(rank / tallness + 0.5001))
-        clusters = max(1, int(CLUSTERS_A_DIRECTION * rank * tallness + 0.5001))
+        # Roots have the same last digit on every CPU, which other powers need not.
+        tallness = math.sqrt(rows / columns)
+        directions = max(1, round(rank / math.sqrt(tallness)))
+        clusters = min(max(1, round(rank * tallness)), MOST_CLUSTERS)
         sizes = Sizes(rows, columns, clusters, directions)
         if sizes.coefficients <= MOST_OF_A_MATRIX * rows * columns:
             found[name] = sizes

@@ -49,14 +49,14 @@ def bits_for(devices: int) -> int:
 
 
 def spare_bits(notes: Mapping[str, float]) -> int:
-    return FIRST_SPARE_BITS if notes.get("sums", 0) < FIRST_SUMS else 0
+    return 0 if notes.get("sums") else FIRST_SPARE_BITS
 
 
 def planned(outline: Outline, round_number: int, notes: Mapping[str, float]) -> SumPlan:
     """Deviations and the usual norm are noted for one number, as the length can change."""
     first, least = outline.reach, LEAST_DEVIATION * outline.reach
     sums, root = int(notes.get("sums", 0)), math.sqrt(outline.length)
-    usual = max(least, notes.get("usual_norm", first)) * root
+    usual = max(least, notes.get("usual", first)) * root
     bound = usual * (CLIP if sums >= FIRST_SUMS else FIRST_CLIP)
     fewer = max(1.0, notes.get("devices", 0) / max(1, outline.devices))  # have a larger mean
     deviation = min(max(least, notes.get("deviation", first)) * math.sqrt(fewer), bound / root)
@@ -105,4 +105,4 @@ def widened(plan: SumPlan, names: Sequence[str], counts: NDArray[np.integer]) ->
 
 def _notes(plan: SumPlan, names: Sequence[str], deviation: float, usual: float) -> Notes:
     levels = {f"level/{name}": float(level) for name, level in zip(names, plan.levels, strict=True)}
-    return {"sums": plan.sums, "deviation": deviation, "usual_norm": usual} | levels
+    return {"sums": plan.sums, "deviation": deviation, "usual": usual} | levels

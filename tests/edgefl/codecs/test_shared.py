@@ -168,21 +168,36 @@ def test_the_basis_follows_the_steps_until_a_fleet_reaches_its_goal():
 
 
 def test_rows_that_move_alike_share_a_cluster():
-    random, kinds = np.random.default_rng(0), np.arange(60) % 3
-    gains = random.uniform(0.2, 1, (60, 1))
+    random, kinds = np.random.default_rng(0), np.arange(600) % 3
+    gains = random.uniform(0.5, 1, (600, 1))
     gains[:3] = 2
     step = (gains * np.linalg.qr(random.normal(size=(16, 3)))[0].T[kinds]).astype("f4")
-    sizes = Sizes(60, 16, 3, 1)
+    sizes = Sizes(600, 16, 3, 1)
     projection = basis.projection_of("w", sizes, basis.refitted("w", sizes, {}, step, b""))
-    assert np.allclose(projection.matrix(projection.coefficients(step)), step, atol=0.01)
+    assert error({"w": projection.matrix(projection.coefficients(step))}, {"w": step}) < 0.15
+
+
+def test_new_directions_are_orthonormal_and_leave_those_that_were_just_sent():
+    step, sizes = noise({"w": (300, 40)}, 0)["w"], Sizes(300, 40, 9, 6)
+    first = basis.refitted("w", sizes, {}, step, b"")
+    both = [first, basis.refitted("w", sizes, first, step, b"")]
+    directions = np.vstack([basis.projection_of("w", sizes, each).directions for each in both])
+    assert np.allclose(directions @ directions.T, np.eye(12), atol=0.01)
 
 
 def test_the_basis_does_not_depend_on_the_order_of_a_sum():
     step, sizes = noise({"w": (300, 40)}, 0)["w"], Sizes(300, 40, 9, 6)
     order = np.random.default_rng(1).permutation(300)
-    plain, shuffled = (basis.refitted("w", sizes, {}, each, b"") for each in (step, step[order]))
-    for key, tensor in plain.items():
-        assert (tensor[order] if tensor.ndim == 1 else tensor).tobytes() == shuffled[key].tobytes()
+
+    def shuffled(fitted):
+        return {
+            key: tensor[order] if tensor.ndim == 1 else tensor for key, tensor in fitted.items()
+        }
+
+    last = basis.refitted("w", sizes, {}, step[::-1], b"")
+    plain = basis.refitted("w", sizes, last, step, b"")
+    other = basis.refitted("w", sizes, shuffled(last), step[order], b"")
+    assert weights_sha256(shuffled(plain)) == weights_sha256(other)
 
 
 @pytest.mark.parametrize("size", [1e-6, 1e-4, 1.0, 100.0])
@@ -198,7 +213,7 @@ def test_a_device_far_from_the_usual_norm_clips_itself(factor):
     notes, bad = settled(codec, updates), scale(updates[0], factor)
     opened = summed(codec, [bad, *updates[1:]], notes)
     assert error(opened.mean, scale(mean_of(updates[1:], [1] * 4), 0.8)) < 0.4
-    assert opened.notes["usual_norm"] < 2 * notes["usual_norm"]
+    assert opened.notes["usual"] < 2 * notes["usual"]
     assert norm(codec.project(bad, {}, codec.plan_sum({}, 1, notes, 5), 0.2).residual) < norm(
         updates[0]
     )
