@@ -7,14 +7,13 @@ from pathlib import Path
 
 from edgefl.methods import method_of
 from edgefl.roles.device import OwnerChoices
-from edgefl.storage.exporting import check_replaceable
+from edgefl.storage.exporting import check_replaceable, new_bundle
 from edgefl.storage.lock import locked
 from edgefl.uplink.membership import job_in
 from edgefl_device.agent import Agent
 from edgefl_device.member import Duties
 from edgefl_device.store import DeviceStore, StoredBundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import new_folder
 
 GATEWAY_PATIENCE_S = 30.0
 
@@ -42,7 +41,7 @@ def collect(
     ):
         cause = standing.release.refusal or "nothing was collected. Is the gateway running?"
         raise EdgeflError(f"{store.folder}: {cause}")
-    with new_folder(path) as folder:
+    with new_bundle(path) as folder:
         for file in store.path_of(standing.served).iterdir():
             shutil.copyfile(file, folder / file.name)
     return standing.served

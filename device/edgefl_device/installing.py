@@ -2,6 +2,7 @@
 
 import logging
 import zipfile
+from io import BytesIO
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,7 +61,9 @@ def install(
     return outcome
 
 
-def install_carried_over(carried: CarriedOver, store: DeviceStore, archive: Path | None) -> None:
+def install_carried_over(
+    carried: CarriedOver, store: DeviceStore, archive: Path | BytesIO | None
+) -> None:
     """Without an archive, the bundle must be one that the device has kept.
 
     The gateway has signed the message that named the release and the archive's hash.

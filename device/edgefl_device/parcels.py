@@ -2,6 +2,7 @@
 
 import hashlib
 import queue
+from io import BytesIO
 from pathlib import Path
 
 from msgspec import Struct
@@ -23,7 +24,7 @@ from edgefl.wire.keys import Certificate
 from edgefl.wire.messages import Call, Offer, Piece, Update
 from edgefl.wire.parcels import Delivery, Upload, open_delivery, seal_upload
 from edgefl_device.accounts import Accounts
-from edgefl_device.installing import install
+from edgefl_device.installing import install, install_carried_over, stop_serving
 from edgefl_device.integrity import digest_of
 from edgefl_device.learner import DataSource, Learner, TrainingResult, data_files, device_role
 from edgefl_device.store import PACKAGE, DeviceStore
@@ -32,8 +33,8 @@ from edgefl_models.package import ModelPackage, load_examples
 
 # Kept apart from the membership's, which also means that the gateway knows this device's keys.
 CERTIFICATE = "parcel certificate"
-# Outlives the pending update, which a verdict or a restore ends. Training again would give an
-# upload that the gateway refuses or, once the privacy budget is spent, none.
+# Outlives the pending update, which a verdict or a restore ends. Training again would cost the
+# fleet another download or, once the privacy budget is spent, give no upload.
 PACKED = "packed upload"
 
 
@@ -71,14 +72,19 @@ def unpack(store: DeviceStore, path: Path) -> str:
     state = store.state(strategy)
     if state.pending and state.pending.id == delivery.counted:
         store.save_pending(None, None)
-    if not (delivery.release and delivery.snapshot):
+    if delivery.release and delivery.snapshot:
+        follower = Follower(strategy, state)
+        for action in follower.offer(delivery.release) + follower.on_snapshot(delivery.snapshot):
+            if isinstance(action, SaveSnapshot):
+                store.save_snapshot(*action)
+            elif isinstance(action, Install):
+                install(action, store, package, None, personal=False)
+    elif (carried := delivery.carried_over) and carried.release.number > state.release.number:
+        install_carried_over(carried, store, BytesIO(delivery.archive) if carried.archive else None)
+    if store.served_number() in delivery.withdrawn:
+        stop_serving(store)
+    if not (delivery.release or delivery.carried_over):
         return "Took the job. It has no release for this device yet."
-    follower = Follower(strategy, state)
-    for action in follower.offer(delivery.release) + follower.on_snapshot(delivery.snapshot):
-        if isinstance(action, SaveSnapshot):
-            store.save_snapshot(*action)
-        elif isinstance(action, Install):
-            install(action, store, package, None, personal=False)
     if (release := store.standing().release).refusal:
         raise EdgeflError(f"{path}: {release.refusal}.")
     return f"Release {release.number} is in place."
@@ -105,7 +111,9 @@ def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
             f"{allow_command(missing, store.folder)}. Nothing was packed."
         )
     if source and (given := _digest_of_data(source.path)) != data:
+        revision = _next_revision(store, packed)
         (update, memory), data = _train(store, role, source, has_upload=bool(update)), given
+        update = replace(update, revision=revision)
     if update:
         key = membership.identity.public.signing
         with store.database.transaction():
@@ -119,6 +127,14 @@ def pack(store: DeviceStore, path: Path, source: DataSource | None) -> bool:
         path, seal_upload(upload, membership.invitation, membership.identity, certificate.keys)
     )
     return update is not None
+
+
+def _next_revision(store: DeviceStore, packed: _Packed | None) -> int:
+    """Above that of any upload for this model, whether a parcel or the broker carried it."""
+    offer = store.membership().offer
+    if packed and offer and packed.offer.package == offer.package:
+        return packed.update.revision + 1
+    return 1
 
 
 def _accept(store: DeviceStore, path: Path) -> Delivery:

@@ -24,12 +24,12 @@ from edgefl.simulation.fleet import Record
 from edgefl.simulation.preparation import DEMO_JOB, Prepared, prepare
 from edgefl.simulation.progress import Progress, per_device
 from edgefl.simulation.runs import Run, run_baseline, run_fleet
-from edgefl.storage.exporting import check_replaceable
+from edgefl.storage.exporting import check_replaceable, new_bundle
 from edgefl.transport.address import parse_address
 from edgefl_models.architectures import code_file
 from edgefl_models.bundle import write_bundle
 from edgefl_models.errors import EdgeflError
-from edgefl_models.files import new_folder, write_file
+from edgefl_models.files import write_file
 from edgefl_models.package import load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
@@ -106,7 +106,7 @@ def run_simulation(
         progress.pass_on(len(prepared.shares), up_to=max(run.records))
         progress.say("Scoring the final model")
         scores, served = _score(run, prepared, scratch / "bundle", progress)
-        with new_folder(out / "model") as bundle:
+        with new_bundle(out / "model", beside=("report.json", "report.html")) as bundle:
             write_bundle(run.package, run.models[0], bundle, link=False)
     report: dict[str, Any] = _report(prepared, run, scores) | {
         "onnx_score": served.value,

@@ -1,5 +1,9 @@
 """Writes a bundle where a user asks, without destroying anything else."""
 
+import filecmp
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from edgefl_models.bundle import write_bundle
@@ -8,6 +12,10 @@ from edgefl_models.files import new_folder
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import BUNDLE_FILES, SPEC_FILE, WEIGHTS_FILE
 from edgefl_models.weights import Weights
+
+log = logging.getLogger(__name__)
+
+EARLIER = "earlier"
 
 
 def is_vacant(path: Path) -> bool:
@@ -25,6 +33,38 @@ def check_replaceable(path: Path) -> None:
             raise EdgeflError(f"{path} holds {entry.name}, which is no part of a bundle. Move it.")
 
 
+@contextmanager
+def new_bundle(path: Path, beside: Sequence[str] = ()) -> Iterator[Path]:
+    """As `new_folder`. Another model there moves to PATH.earlier/N, as nothing can remake it.
+
+    With files `beside` it that describe it, it moves with them to earlier/N in their folder.
+    """
+    check_replaceable(path)
+    with new_folder(path) as folder:
+        yield folder
+        if (path / SPEC_FILE).exists() and not _is_same_bundle(path, folder):
+            _set_aside(path.resolve(), beside)
+
+
+def _is_same_bundle(one: Path, other: Path) -> bool:
+    names = sorted({entry.name for folder in (one, other) for entry in folder.iterdir()})
+    return filecmp.cmpfiles(one, other, names, shallow=False)[0] == names
+
+
+def _set_aside(bundle: Path, beside: Sequence[str]) -> None:
+    earlier = bundle.with_name(EARLIER if beside else f"{bundle.name}.{EARLIER}")
+    earlier.mkdir(exist_ok=True)
+    numbers = (int(entry.name) for entry in earlier.iterdir() if entry.name.isdecimal())
+    place = earlier / str(max(numbers, default=0) + 1)
+    if beside:
+        place.mkdir()
+    for name in beside:
+        if bundle.with_name(name).exists():
+            bundle.with_name(name).rename(place / name)
+    bundle.rename(place / bundle.name if beside else place)
+    log.warning("the model that was in %s is now in %s", bundle, place)
+
+
 def write_part(part: ModelPackage, whole: Weights, folder: Path, *, link: bool = True) -> None:
     """The bundle of a part of a model, from the whole model's weights."""
     folder.mkdir(exist_ok=True)
@@ -32,6 +72,5 @@ def write_part(part: ModelPackage, whole: Weights, folder: Path, *, link: bool =
 
 
 def export_bundle(package: ModelPackage, weights: Weights, path: Path) -> None:
-    check_replaceable(path)
-    with new_folder(path) as folder:
+    with new_bundle(path) as folder:
         write_bundle(package, weights, folder, link=False)

@@ -188,7 +188,10 @@ class Status(Message, frozen=True):
 
 
 class Update(Message, frozen=True):
-    """A device's encoded change to the weights of `base`."""
+    """A device's encoded change to the weights of `base`.
+
+    Where a device uploads only once, one with a higher `revision` corrects the one before.
+    """
 
     wire_name = "update"
     id: Token
@@ -196,6 +199,7 @@ class Update(Message, frozen=True):
     rows: Annotated[int, Meta(ge=1, le=2**62)]
     loss: float | None
     payload: bytes
+    revision: Count = 0
 
 
 class Answer(Message, frozen=True):

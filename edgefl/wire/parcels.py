@@ -12,14 +12,17 @@ from edgefl.wire.envelope import CipherSuite, Envelope, Header, parse, seal
 from edgefl.wire.errors import Dropped
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity, Key, PublicKeys, Signed
-from edgefl.wire.messages import Count, Message, Offer, Snapshot, Token, Update
+from edgefl.wire.messages import CarriedOver, Count, Message, Offer, Snapshot, Token, Update
 
 TITLE = b"edgefl parcel\n"
 FORMAT = 1
 
 
 class Delivery(Message, frozen=True):
-    """A parcel for a device: the job, its package, the id of its counted upload, any release."""
+    """A parcel for a device: the job, its package, the id of its counted upload, any release.
+
+    One that is `carried_over` from an earlier job comes with its `archive`.
+    """
 
     wire_name = "delivery"
     offer: Offer
@@ -27,6 +30,9 @@ class Delivery(Message, frozen=True):
     counted: Token | None
     release: Signed | None
     snapshot: Snapshot | None
+    carried_over: CarriedOver | None = None
+    archive: bytes = b""
+    withdrawn: tuple[Count, ...] = ()
 
 
 class Upload(Message, frozen=True):

@@ -8,6 +8,8 @@ import safetensors.numpy
 from edgefl.codecs import PayloadError
 from edgefl.methods import check_takes_parcels
 from edgefl.roles.gateway import GatewayRole
+from edgefl.rounds.gateway_state import Releases
+from edgefl.rounds.recalling import served_release
 from edgefl.storage.lock import interrupting
 from edgefl.storage.parcel_files import MAX_BYTES, read_parcel, write_parcel
 from edgefl.wire.errors import Dropped
@@ -15,6 +17,7 @@ from edgefl.wire.gateway_channel import GatewayChannel
 from edgefl.wire.messages import Hello, Snapshot, read_release
 from edgefl.wire.parcels import Delivery, open_upload, seal_delivery
 from edgefl_gateway.admission import Admission
+from edgefl_gateway.earlier_jobs import SERVED_ARCHIVE, releases_to_offer
 from edgefl_gateway.jobs import max_update_bytes
 from edgefl_gateway.store import PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.errors import EdgeflError
@@ -29,20 +32,26 @@ def pack(store: GatewayStore, device: str, path: Path) -> int | None:
         if known.bar:
             raise EdgeflError(f"Nothing can be packed for {device}: {known.bar}.")
         setup, offer, counted = store.setup(), Admission(store).offer, store.progress().counted
-        signed, snapshot = store.book().releases.current if known.keys else None, None
+        releases = releases_to_offer(store) if known.keys else Releases()
+        signed, snapshot, archive = releases.current, None, b""
+        if (carried := None if signed else releases.carried_over) and carried.archive:
+            archive = (store.job_folder() / SERVED_ARCHIVE).read_bytes()
         if signed:
             store.role().check_model(last_round=False)
             tensors = safetensors.numpy.save(store.released_weights())
             snapshot = Snapshot(read_release(signed).version, tensors)
-        if offer.package_bytes + (len(snapshot.tensors) if snapshot else 0) > MAX_BYTES:
+        if offer.package_bytes + (len(snapshot.tensors) if snapshot else len(archive)) > MAX_BYTES:
             raise EdgeflError("This model is too large for a parcel, which holds 2 GB.")
         package = (store.job_folder() / PACKAGE_ARCHIVE).read_bytes()
     upload = counted[device].id if device in counted else None
-    delivery, key = Delivery(offer, package, upload, signed, snapshot), known.keys or known.secret
+    delivery = Delivery(
+        offer, package, upload, signed, snapshot, carried, archive, releases.withdrawn
+    )
+    key = known.keys or known.secret
     write_parcel(
         path, seal_delivery(delivery, setup.fleet, device, setup.identity, setup.certificate, key)
     )
-    return read_release(signed).number if signed else None
+    return served.number if (served := served_release(releases)) else None
 
 
 def unpack(store: GatewayStore, paths: Sequence[Path]) -> list[str]:

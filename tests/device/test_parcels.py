@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from deployment import Deployment, in_process, write_rows
@@ -61,3 +63,52 @@ def _noting(uploads):
         return seal_upload(upload, *keys)
 
     return seal
+
+
+def test_parcels_carry_a_correction_and_rollbacks_that_cross_jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgefl.methods.one_shot.coordinator.GATHER_S", 0)
+    fleet = Deployment(tmp_path, "mqtt://127.0.0.1:1")
+    settings = {"method": "one-shot", "one_shot.gate": "average", "round.min_devices": 1}
+    fleet.init(*(f"{key}={value}" for key, value in settings.items()), "release.margin=1")
+    gateway, device, down = Gateway(fleet.gateway), Device(fleet.device("a")), tmp_path / "down"
+    (token := tmp_path / "token").write_text(fleet.invite("a"))
+
+    def deliver():
+        gateway.pack("a", down)
+        return device.unpack(down, token_file=token)
+
+    def release_from(name, rows):
+        device.pack(tmp_path / name, data=write_rows(tmp_path / "data.csv", rows, rows), threads=1)
+        (told,) = gateway.unpack(tmp_path / name)
+        assert not gateway.status()["done"]
+        gateway.run(until_done=True)
+        deliver()
+        return told, device.predict(fleet.sample)
+
+    def new_job():
+        gateway.new_job(tmp_path / "job.toml", sample=fleet.sample, settings=settings)
+
+    deliver()
+    device.allow("model")
+    _, first = release_from("first", 6)
+    told, corrected = release_from("second", 90)
+    assert "in place of its earlier one" in told and corrected != first
+    with pytest.raises(EdgeflError, match="has since sent a later upload"):
+        gateway.unpack(tmp_path / "first")
+
+    new_job()
+    deliver()
+    assert release_from("third", 30)[1] != corrected
+    assert gateway.rollback().round == 2
+    assert gateway.status()["mixture"]["experts"] == ["a"]
+    new_job()
+    for bundle in (device.folder / "releases").glob("2-*"):
+        shutil.rmtree(bundle)
+    assert deliver() == "Release 4 is in place."
+    assert device.predict(fleet.sample) == corrected
+
+    release_from("fourth", 30)
+    gateway.revoke("a")
+    with pytest.raises(EdgeflError, match="revoked device's expert"):
+        gateway.rollback()
+    assert gateway.status()["job"] == 4 and not (fleet.gateway / "job-5").exists()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from edgefl.codecs import PayloadError
 from edgefl.methods.one_shot.expert_set import EXPERT
-from edgefl.methods.one_shot.intake import with_upload, without_revoked
+from edgefl.methods.one_shot.intake import is_news, with_upload, without_revoked
 from edgefl.methods.one_shot.strategy import OneShotStrategy
 from edgefl.rounds.catch_up import steps_message
 from edgefl.rounds.coordinator import GATHER_S, Actions, Coordinator
@@ -92,7 +92,10 @@ class OneShotCoordinator(Coordinator):
             progress,
             version=version,
             uploads=uploads
-            | {n: replace(uploads[n], mixed=True, added_in=version.round) for n in added},
+            | {
+                n: replace(uploads[n], mixed=True, corrected=False, added_in=version.round)
+                for n in added
+            },
             notes=progress.notes | ({LAST_REMOVAL: version.round} if revoked else {}),
         )
         waiting = {name: upload for name, upload in memory.items() if name not in added}
@@ -128,10 +131,12 @@ class OneShotCoordinator(Coordinator):
         member.status = replace(member.status, activity="idle", rows=update.rows, pending=update.id)
         member.count_rows(update.rows)
         self._to_notify.add(device)
-        if counted := self.state.progress.counted.get(device):
-            if counted.id != update.id:
+        if not is_news(self.state.progress, device, update):
+            if self.state.progress.counted[device].id != update.id:
                 member.verdict = Verdict(update.id, "refused")
             return []
+        if self._building and device in self._building.added:
+            return []  # the device sends it again, as this round would pass it off as the other
         try:
             self.state = with_upload(self.state, self._strategy, device, member.signing_key, update)
         except PayloadError as error:
@@ -145,11 +150,12 @@ class OneShotCoordinator(Coordinator):
         member = self.roster.members[device]
         if (pending := member.status.pending) is None:
             return None
-        if counted := self.state.progress.counted.get(device):
-            return Verdict(pending, "counted" if counted.id == pending else "refused")
+        if (counted := self.state.progress.counted.get(device)) and counted.id == pending:
+            return Verdict(pending, "counted")
         if member.verdict and member.verdict.update == pending:
             return member.verdict
-        return Verdict(pending, "missing")
+        being_built = self._building and device in self._building.added
+        return Verdict(pending, "held" if being_built else "missing")
 
     def _notice(self, device: str, ask: bool) -> Notice:
         call = Call(self.version, b"") if device in self._called else None
@@ -183,7 +189,7 @@ class OneShotCoordinator(Coordinator):
         new = {
             n: each
             for n, each in progress.uploads.items()
-            if each.mixed and each.added_in > served.version.round
+            if each.mixed and not each.corrected and each.added_in > served.version.round
         }
         alone = len(new) == 1
         marked = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from edgefl.methods import method_of
 from edgefl.methods.one_shot.coordinator import LAST_REMOVAL, OneShotCoordinator
-from edgefl.methods.one_shot.intake import with_upload, without_revoked
+from edgefl.methods.one_shot.intake import is_news, with_upload, without_revoked
 from edgefl.methods.one_shot.settings import OneShotSettings
 from edgefl.roles.gateway import GatewayRole
 from edgefl.rounds.coordinator import Coordinator
@@ -54,13 +54,14 @@ class OneShotGatewayRole(GatewayRole):
 
     def take_upload(self, device: str, key: bytes, update: Update) -> str:
         state = without_revoked(self.store.state(), self.store.enrolled())
-        if counted := state.progress.counted.get(device):
-            if counted.id != update.id:
-                raise Dropped("refused", f"{device} has an expert already")
+        if not is_news(state.progress, device, update):
+            if state.progress.counted[device].id != update.id:
+                raise Dropped("stale", f"{device} has since sent a later upload")
             return f"The expert of {device} was in already."
         strategy = method_of(self.job).strategy(self.context.package)
         self.store.keep_upload(with_upload(state, strategy, device, key, update), device)
-        return f"Took the expert of {device}."
+        instead = ", in place of its earlier one" * (device in state.progress.uploads)
+        return f"Took the expert of {device}{instead}."
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         uploads, enrolled = self.store.progress().uploads, self.store.enrolled()
@@ -69,12 +70,14 @@ class OneShotGatewayRole(GatewayRole):
         left_out = {name for name in valid if uploads[name].left_out}
         valid -= left_out
         gate, arriving, leaving = OneShotSettings.of(self.job).gate, valid - mixed, mixed - valid
-        changes = f", {len(arriving)} to add and {len(leaving)} to remove" * (mixed != valid)
+        arriving |= {name for name in valid if uploads[name].corrected}
+        settled = not (arriving or leaving)
+        changes = "" if settled else f", {len(arriving)} to add and {len(leaving)} to remove"
         summary = [f"Mixture: {len(mixed)} expert(s){changes}; the gate is {gate}"]
         if left_out:
             summary.append(f"Left out, as untrained or refused: {', '.join(sorted(left_out))}")
         return {
-            "done": status["done"] and mixed == valid,
+            "done": status["done"] and settled,
             "missing": [name for name in status["missing"] if name not in valid | left_out],
             "rounds": max(status["rounds"], status["round"]),
             "mixture": {

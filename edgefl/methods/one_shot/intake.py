@@ -13,16 +13,22 @@ from edgefl.aggregation.running_sum import check_values
 from edgefl.codecs import PayloadError
 from edgefl.codecs.payload import value_count
 from edgefl.methods.one_shot.expert_set import as_tensors
-from edgefl.rounds.gateway_state import GatewayState, KeptUpload
+from edgefl.rounds.gateway_state import GatewayState, JobProgress, KeptUpload
 from edgefl.rounds.open_round import Counted
 from edgefl.rounds.strategy import Strategy
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.messages import Update
 
 MAX_EXPERTS = 256
+MAX_REVISIONS = 100  # each has the whole fleet download an expert
 MAX_VALUES = 400_000_000  # every party unpacks all experts at once, as float32
 # The mixture travels as one message, with room for its gate.
 MAX_UPLOAD_BYTES = MAX_MESSAGE_BYTES * 9 // 10
+
+
+def is_news(progress: JobProgress, device: str, update: Update) -> bool:
+    """Whether it is the device's first upload, or corrects the one that is counted."""
+    return device not in progress.uploads or update.revision > progress.uploads[device].revision
 
 
 def with_upload(
@@ -32,17 +38,25 @@ def with_upload(
     progress, weights, memory = state
     held = sum(tensor.nbytes for tensor in (*weights.values(), *memory.values()))
     room = min(MAX_EXPERTS, MAX_VALUES // value_count(strategy.shapes))
-    if len(progress.uploads) >= room or held + len(update.payload) > MAX_UPLOAD_BYTES:
+    others, before = progress.uploads.keys() - {device}, progress.uploads.get(device)
+    if update.revision > MAX_REVISIONS:
+        raise PayloadError(f"its device has trained anew over {MAX_REVISIONS} times in this job")
+    if len(others) >= room or held + len(update.payload) > MAX_UPLOAD_BYTES:
         raise PayloadError(f"the mixture is full, with {len(progress.uploads)} experts")
     if not math.isfinite(update.loss or 0):
         raise PayloadError("its loss is not finite")
     check_values(change := strategy.up.decode(update.payload))
     # A device whose privacy budget is spent sends no change, which would be an untrained expert.
     untrained = not any(tensor.any() for tensor in change.values())
+    if untrained and before:
+        raise PayloadError("it is untrained, so the earlier upload stays")
+    kept = KeptUpload(key, update.loss, left_out=untrained, revision=update.revision)
+    if before:
+        kept = replace(kept, mixed=before.mixed, added_in=before.added_in, corrected=before.mixed)
     progress = replace(
         progress,
         counted=progress.counted | {device: Counted(update.id, update.base.round)},
-        uploads=progress.uploads | {device: KeptUpload(key, update.loss, left_out=untrained)},
+        uploads=progress.uploads | {device: kept},
     )
     return GatewayState(
         progress, weights, memory | as_tensors({} if untrained else {device: update.payload})

@@ -91,13 +91,12 @@ class Table:
         status = Status(activity, rows=10 * (activity == "idle"), ask=True)
         self.perform(self.rules.on_message(name, status, self.now))
 
-    def upload(self, name, value):
+    def upload(self, name, value, revision=0):
         change = {
             key: np.full(shape, value, np.float32) for key, shape in self.package_shapes.items()
         }
-        update = Update(
-            b"%a" % value, self.rules.version, 10, 1.0, self.strategy.up.encode(change, b"")
-        )
+        payload = self.strategy.up.encode(change, b"")
+        update = Update(b"%a" % value, self.rules.version, 10, 1.0, payload, revision)
         self.perform(self.rules.on_message(name, update, self.now))
         return self.notices[name].verdict.outcome
 
@@ -257,3 +256,19 @@ def test_an_upload_that_changes_nothing_becomes_no_expert(package):
     table.wait(10)
     table.build()
     assert (table.commits, table.bias) == ([("b",)], 4)
+
+
+def test_a_corrected_upload_takes_the_place_of_the_first_which_cannot_come_back(package):
+    table = Table(package, "round.min_devices=1")
+    table.arrive("a")
+    table.upload("a", 1)
+    assert table.upload("a", 5, revision=1) == "held"  # while the first is being built in
+    table.build()
+    assert table.upload("a", 5, revision=1) == "counted"
+    table.restart()
+    table.build()
+    assert (table.commits, table.bias) == ([("a",), ("a",)], 5)
+    table.arrive("a")
+    assert table.upload("a", 1) == "refused"
+    assert table.upload("a", 0, revision=2) == "refused"  # untrained
+    assert table.work is None and "last_removal" not in table.disk.state.progress.notes

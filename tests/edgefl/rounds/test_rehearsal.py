@@ -3,13 +3,14 @@ from collections import Counter
 import pytest
 
 from edgefl.harness.rehearsal import BrokenPromise, rehearse
-from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
-from edgefl.rounds import follower
+from edgefl.harness.rehearsal.play import FIRST_OPERATED_SEED, FIRST_SECURE_SEED
+from edgefl.rounds import follower, recalling, rollout, serving
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.masked_participant import MaskedParticipant
 from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
+from edgefl.rounds.roster import RosterEntry
 from edgefl.wire.messages import Verdict
 
 
@@ -146,3 +147,31 @@ def test_fault_planted_in_the_rules_is_caught(monkeypatch, plant, finding):
 
     plant(monkeypatch.setattr)
     assert any(map(catches, range(2000)))
+
+
+def test_no_connected_device_keeps_a_withdrawn_model_whatever_the_operator_does():
+    seen = Counter()
+    for seed in range(150):
+        seen += rehearse(FIRST_OPERATED_SEED + seed).faults
+    assert all(seen[each] > 10 for each in ("new_job", "rollback", "revoke", "restore_backup"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "finding"),
+    [
+        (serving, "must_stop_serving", lambda *_: False, "keeps a withdrawn model"),
+        (rollout, "withdrawing", lambda releases, *_: releases, "keeps a withdrawn model"),
+        (recalling, "needs_rollback", lambda *_: False, "lacks the fleet's release"),
+        (rollout.Rollout, "carried_over_for", lambda *_: None, "lacks the fleet's release"),
+        (RosterEntry, "take", lambda self, status: setattr(self, "status", status), "not name"),
+    ],
+)
+def test_fault_planted_in_what_is_served_is_caught(monkeypatch, owner, name, stand_in, finding):
+    def catches(seed):
+        try:
+            rehearse(FIRST_OPERATED_SEED + seed)
+        except BrokenPromise as broken:
+            return finding in str(broken)
+
+    monkeypatch.setattr(owner, name, stand_in)
+    assert any(map(catches, range(1000)))

@@ -69,7 +69,10 @@ def _package(number: int) -> bytes:
 
 
 class OperatedGateway(RehearsedGateway):
-    """A rehearsal's gateway with commands. Each takes the time for which it stops the gateway."""
+    """A rehearsal's gateway with commands.
+
+    Each takes the time for which it stops the gateway, and returns False if it cannot be done.
+    """
 
     def __init__(self, job: Job, world: World, promise: Promise) -> None:
         super().__init__(job, world, promise)
@@ -122,15 +125,16 @@ class OperatedGateway(RehearsedGateway):
     def back_up(self, _: float) -> None:
         self._backup = _copy_of(self.folder)
 
-    def restore_backup(self, down_s: float) -> None:
+    def restore_backup(self, down_s: float) -> bool:
         if self._backup is None:
-            return
+            return False
         self.kill(down_s)
         folder, self._backup, self._released_again = self._backup, None, set()
         self._restored = folder.offer.era, recalling.BackedUp.of(folder.disk.releases)
         folder.offer = replace(folder.offer, era=b"%d" % self.life + self.world.random.randbytes(4))
         folder.promise.on_restore()
         self._open(folder)
+        return True
 
     def _assign(self, promise: Promise, package: bytes, releases: Releases) -> None:
         folder = self.folder

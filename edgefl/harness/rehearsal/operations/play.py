@@ -1,5 +1,6 @@
 """One schedule with an operator's commands, and what must hold once the fleet has settled."""
 
+from collections.abc import Callable
 from random import Random
 
 from edgefl.harness.rehearsal.operations.device import OperatedDevice
@@ -26,16 +27,22 @@ class OperatedPlay(Play):
 
     def _command(self) -> None:
         world, gateway = self._world, self._gateway
-        commands = [gateway.new_job, gateway.rollback, gateway.rollback, self._revoke]
+        commands: list[Callable[[float], bool | None]] = [
+            gateway.new_job,
+            gateway.rollback,
+            gateway.rollback,
+            self._revoke,
+        ]
         command = world.random.choice([*commands, gateway.back_up, gateway.restore_backup])
-        world.faults[command.__name__.lstrip("_")] += 1
         world.note("operator:", command.__name__)
-        command(world.random.uniform(0.1, 3))
+        if command(world.random.uniform(0.1, 3)) is not False:
+            world.faults[command.__name__.lstrip("_")] += 1
 
-    def _revoke(self, down_s: float) -> None:
+    def _revoke(self, down_s: float) -> bool:
         """Only a device that the job can do without."""
         if spare := [device for device in self._fleet if not device.board.stays]:
             self._gateway.revoke(self._world.random.choice(spare).name, down_s)
+        return bool(spare)
 
     def _unfinished(self) -> str:
         gateway, staying = self._gateway, [each for each in self._fleet if not each.retired]
