@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from deployment import Deployment, fail, finish, succeed, wait_for
+from edgefl import Device, Gateway, Predictor
 from edgefl.job.file import load_job
 from edgefl.wire.messages import Offer
 from edgefl_gateway.region.adoption import own_settings, regional_job
@@ -61,6 +62,44 @@ def test_regions_follow_their_root_through_a_kill_more_rounds_and_a_rollback(dep
     west = ("gateway", "init", root.folder / "west", "--broker", root.broker_url)
     assert "replaced by a newer one" in fail(*west, "--root", token_file)
     assert not list(root.folder.glob("*west*"))
+
+
+@pytest.mark.slow
+def test_rollbacks_that_cross_jobs_reach_the_devices_of_a_region(deployment):
+    root, row = deployment, [{"x": 1, "y": 1}]
+    settings = {"rounds": 2, "round.release_every": 1, "release.margin": 1}
+    settings |= {"round.min_devices": 1, "privacy.secure_sum": False}
+    root.init(*(f"{key}={str(value).lower()}" for key, value in settings.items()))
+    root.start_gateway()
+    north = region_of(root, "north", "--set=round.min_devices=1")
+    region = north.start_gateway()
+    north.enrol("board")
+    finish(north.start_device("board", "--until-done"))
+    gateway, board = Gateway(root.gateway), Device(north.device("board"))
+    withdrawn = board.predict(row)
+    region.stop()
+
+    gateway.rollback()
+    gateway.export(root.folder / "good")
+    good = Predictor(root.folder / "good").predict(row)
+    assert good != withdrawn
+    gateway.pause()
+    wider = settings | {"rounds": 1, "model.width": 16}
+    gateway.new_job(root.folder / "job.toml", sample=root.sample, settings=wider)
+    north.start_gateway()
+    north.start_device("board")
+
+    def serves(number):
+        at_the_root, in_the_region = (party.status()["devices"][0] for party in (root, north))
+        own = board.status()["release"]
+        return own and (at_the_root["release"], in_the_region["release"]) == (number, own)
+
+    wait_for(lambda: serves(3) and board.predict(row) == good)
+    gateway.resume()
+    wait_for(lambda: serves(4) and gateway.status()["done"] and board.predict(row) != good)
+    assert gateway.rollback().release == 5
+    wait_for(lambda: serves(5) and board.status()["job"] == 3 and board.predict(row) == good)
+    assert [party.status()["devices"][0]["problem"] for party in (root, north)] == ["", ""]
 
 
 def offer_of(job):

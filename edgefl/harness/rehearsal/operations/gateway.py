@@ -85,6 +85,10 @@ class OperatedGateway(RehearsedGateway):
         self._released_again: set[Model] = set()
         self._open(_Folder(self.disk, promise, Offer(b"", _package(1), 0)))
 
+    @property
+    def has_backup(self) -> bool:
+        return self._backup is not None
+
     def new_job(self, down_s: float) -> None:
         self.kill(down_s)
         folder, self._packages = self.folder, self._packages + 1
@@ -125,16 +129,14 @@ class OperatedGateway(RehearsedGateway):
     def back_up(self, _: float) -> None:
         self._backup = _copy_of(self.folder)
 
-    def restore_backup(self, down_s: float) -> bool:
-        if self._backup is None:
-            return False
+    def restore_backup(self, down_s: float) -> None:
+        assert self._backup
         self.kill(down_s)
         folder, self._backup, self._released_again = self._backup, None, set()
         self._restored = folder.offer.era, recalling.BackedUp.of(folder.disk.releases)
         folder.offer = replace(folder.offer, era=b"%d" % self.life + self.world.random.randbytes(4))
         folder.promise.on_restore()
         self._open(folder)
-        return True
 
     def _assign(self, promise: Promise, package: bytes, releases: Releases) -> None:
         folder = self.folder

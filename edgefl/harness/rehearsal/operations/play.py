@@ -33,7 +33,8 @@ class OperatedPlay(Play):
             gateway.rollback,
             self._revoke,
         ]
-        command = world.random.choice([*commands, gateway.back_up, gateway.restore_backup])
+        commands += [gateway.restore_backup if gateway.has_backup else gateway.back_up] * 2
+        command = world.random.choice(commands)
         world.note("operator:", command.__name__)
         if command(world.random.uniform(0.1, 3)) is not False:
             world.faults[command.__name__.lstrip("_")] += 1
