@@ -249,7 +249,7 @@ class Gateway:
         """Writes the present release as a bundle, and returns its round.
 
         Args:
-            bundle: The folder to write. It replaces only an earlier bundle.
+            bundle: The folder to write. Another model there moves to BUNDLE.earlier/N.
             last_round: Take the last round's model, released or not.
             adapters: Write the adapters in PEFT's format instead.
             parts: Write the device's and the gateway's parts of the model as device/ and gateway/.
@@ -314,10 +314,13 @@ class Gateway:
 
         Returns what else that means for this job, or an empty text.
         """
+        from edgefl_gateway.earlier_jobs import revoked_uploaders
         from edgefl_gateway.membership import revoke
 
         with self._opened() as store:
             revoke(store, name)
+            if not store.released() and name in revoked_uploaders(store):
+                return "Its expert is in the earlier job's model, until this job has a release."
             with suppress(EdgeflError):  # a damaged package or a missing plugin must not matter
                 return store.role().revocation_note(name)
         return ""

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from edgefl.methods import method_of
 from edgefl.roles.gateway import GatewayRole
 from edgefl.rounds.gateway_state import Releases
+from edgefl.rounds.rollout import carrying_over
 from edgefl.storage.tensors import TensorFiles
 from edgefl.wire.messages import CarriedOver, Version, read_release
 from edgefl_gateway.records import EarlierRelease, Kept
@@ -127,6 +128,8 @@ def releases_to_offer(store: GatewayStore) -> Releases:
     if book.earlier and not (releases.current or releases.carried_over):  # stored without it
         made = carry_over(store, book.earlier[-1], store.job_folder())
         releases = replace(releases, carried_over=made)
+        if releases.last_number > made.release.number and not releases.trial:
+            releases = carrying_over(releases, made)  # for those that tried a refused one
         store.database.put("releases", replace(book, releases=releases))
     if not ((carried := releases.carried_over) and carried.archive):
         return releases

@@ -100,7 +100,8 @@ class Witnesses:
         if not (self._restoration and self._restoration.asking):
             return ""
         heard = f"{len(self._heard)} have answered, {self._enrolled // 2 + 1} needed"
-        return f"Asking the devices what happened after the backup: {heard}."
+        remedy = " Upgrade or revoke the others, or restore with --last-round." * self._owes_rounds
+        return f"Asking the devices what happened after the backup: {heard}.{remedy}"
 
     def hear(self, device: str, recollection: Recollection | None, now: float) -> None:
         self._first_heard_at = min(self._first_heard_at, now)
@@ -157,7 +158,8 @@ class Witnesses:
         rotated = of_this_era and of_this_era.certificate > self._certificate
         if rotated or 2 * len(self._ahead) > self._enrolled:
             log.warning("the devices are ahead of this folder, so it goes on as if restored")
-            begin_era(self._store, max(self._ahead.values(), default=None))
+            # Devices that refuse these keys have all yet to tell their rounds.
+            begin_era(self._store, None if rotated else max(self._ahead.values()))
             self.changed = True
 
     def _is_ahead(self, recollection: Recollection) -> bool:

@@ -31,6 +31,11 @@ def test_a_useless_job_is_refused_however_often_it_is_tried_and_nothing_is_lost(
         wait_for(lambda: gateway.status()["done"])
         assert "its validation accuracy is" in gateway.status()["refusal"]
         assert deployment.status("pi")["release"] == 1
+    renamed = tmp_path / "renamed.csv"
+    renamed.write_text(validation.read_text().replace("south", "down"))
+    gateway.new_job(tmp_path / "job.toml", validate=renamed, settings=useless)
+    wait_for(lambda: gateway.status()["done"])
+    assert "recall of the labels that both models have" in gateway.status()["refusal"]
     with pytest.raises(edgefl.EdgeflError, match="released no model: its validation"):
         gateway.export(tmp_path / "model")
     assert not (tmp_path / "model").exists()
