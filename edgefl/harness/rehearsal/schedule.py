@@ -97,12 +97,6 @@ def under_secure_aggregation(schedule: Schedule, random: Random) -> Schedule:
     return Schedule(job, boards, schedule.storm)
 
 
-def without_norm_bound(schedule: Schedule) -> Schedule:
-    """Among many jobs it now and then shrinks an honest update, which the promise counts whole."""
-    job = schedule.job
-    return schedule._replace(job=replace(job, aggregate=replace(job.aggregate, norm_bound=0.0)))
-
-
 def _draw_settings(random: Random, count: int) -> RoundSettings:
     sample = random.choice((None, None, random.randint(1, count)))
     some = random.randint(1, sample or count)

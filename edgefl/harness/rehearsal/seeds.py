@@ -15,7 +15,6 @@ from edgefl.harness.rehearsal.schedule import (
     Storm,
     draw_schedule,
     under_secure_aggregation,
-    without_norm_bound,
 )
 from edgefl.harness.rehearsal.world import Trace
 
@@ -25,9 +24,7 @@ def rehearse(seed: int, trace: Trace | None = None) -> RehearsalResult:
     random = Random(seed)
     schedule = draw_schedule(random)
     operated = seed >= FIRST_OPERATED_SEED
-    if operated:
-        schedule = without_norm_bound(schedule)
-    elif seed >= FIRST_SECURE_SEED:
+    if seed >= FIRST_SECURE_SEED and not operated:
         schedule = under_secure_aggregation(schedule, random)
     if trace:
         trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")
