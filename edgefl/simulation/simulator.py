@@ -14,6 +14,7 @@ import msgspec
 from msgspec import structs
 
 from edgefl.arguments import check_output
+from edgefl.console import given_broker
 from edgefl.harness.brokers import KINDS
 from edgefl.job import BASELINES, Job, JobDict
 from edgefl.job.file import Overrides, load_job
@@ -28,6 +29,7 @@ from edgefl.storage.exporting import check_replaceable, new_bundle
 from edgefl.transport.address import parse_address
 from edgefl_models.architectures import code_file
 from edgefl_models.bundle import write_bundle
+from edgefl_models.data import Share
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
 from edgefl_models.package import load_examples
@@ -81,23 +83,14 @@ def run_simulation(
     `data_names` are what the report calls `train` or `test`, where the file is temporary.
     """
     started = time.monotonic()
+    broker = broker if broker in KINDS else given_broker(broker)
     shown_broker = broker if broker in KINDS else str(parse_address(broker))
     check_output(out)
     check_replaceable(out / "model")
     with tempfile.TemporaryDirectory(prefix="edgefl-") as name:
         scratch = Path(name)
         prepared = prepare(job, scratch / "data", progress.note)
-        for warning in prepared.warnings:
-            progress.warn(warning)
-        progress.notes.append(
-            "Labels, vocabulary and scaling come from the training file. A deployment takes "
-            "them from a sample that the operator owns."
-        )
-        if job.privacy.epsilon is not None:
-            progress.note(
-                "Epsilon covers training. It does not cover the labels, vocabulary and scaling "
-                "that a simulation takes from the training file, nor this report's row counts."
-            )
+        _tell_of_data(prepared, progress)
         if job.method in BASELINES:
             with keeping_torch_state():
                 run = run_baseline(prepared, scratch, progress)
@@ -122,6 +115,35 @@ def run_simulation(
     write_file(out / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     write_file(out / "report.html", render_report(report).encode())
     return report
+
+
+def _tell_of_data(prepared: Prepared, progress: Progress) -> None:
+    if prepared.job.privacy.epsilon is None:
+        for warning in prepared.warnings:
+            progress.warn(warning)
+        if prepared.sample == prepared.train:
+            progress.notes.append(
+                "Labels, vocabulary and scaling come from the training file. A deployment takes "
+                "them from a sample that the operator owns."
+            )
+        return
+    for warning in prepared.warnings:  # which may quote a cell
+        progress.say(f"Warning: {warning}")
+    if count := len(prepared.warnings):
+        progress.warn(
+            f"Under an epsilon, the report leaves out {count} warning(s) about the training file. "
+            "`edgefl inspect` shows them."
+        )
+    progress.note(
+        "Epsilon covers the training rows. It does not cover the choice of columns, nor the rows "
+        "that are scored."
+    )
+    if prepared.sample is None and not prepared.job.model.start_from:
+        unread = "" if prepared.job.model.pretrained else ", text is read byte by byte"
+        progress.note(
+            f"So labels come from the scored rows{unread}, and numbers are not scaled. Set "
+            "simulate.sample to a file that may be public, and the model can learn more."
+        )
 
 
 @keeping_torch_state()
@@ -170,6 +192,13 @@ def _mean(scores: list[Score]) -> Score:
     )
 
 
+def _holdings(share: Share, job: Job) -> Record:
+    """No epsilon covers a count."""
+    if job.privacy.epsilon is not None:
+        return {"rows": None, "labels": {}}
+    return {"rows": share.rows, "labels": share.labels}
+
+
 def _spending(run: Run, device: str) -> Record:
     if account := run.accounts.get(device):
         return {"epsilon": account.spent, "charges": msgspec.to_builtins(account.charges)}
@@ -203,7 +232,8 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "traffic_note": method_of(job).traffic_note,
         "expert_shares": scores[0].expert_shares,
         "devices": [
-            {"name": share.name, "rows": share.rows, "labels": share.labels, "weights_sha256": own}
+            {"name": share.name, "weights_sha256": own}
+            | _holdings(share, job)
             | _spending(run, share.name)
             for share, own in zip(prepared.shares, run.device_hashes, strict=True)
         ],
