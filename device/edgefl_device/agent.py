@@ -10,12 +10,12 @@ import msgspec
 from edgefl.storage.live import LiveFile
 from edgefl.transport.events import Events
 from edgefl.transport.link import Connected, Packet
-from edgefl.uplink.disclosure import ASK_THE_DEVICE, Public, why_unable
 from edgefl.uplink.download import Download
 from edgefl.uplink.membership import Membership, job_in
 from edgefl.uplink.session import Contact, Session
 from edgefl.watchdog import Watchdog
 from edgefl.wire import topics
+from edgefl.wire.disclosure import ASK_THE_DEVICE, Public, why_unable
 from edgefl.wire.messages import Activity, Message, Notice, Piece, Status
 from edgefl_device.allowance import Allowance
 from edgefl_device.carried_over import CarriedOverRelease

@@ -11,7 +11,7 @@ from edgefl.job import Job
 from edgefl.methods import method_of
 from edgefl.privacy.grants import MIN_SUM
 from edgefl.storage.database import Database
-from edgefl.uplink.membership import job_in
+from edgefl.uplink.membership import read_job
 from edgefl.wire.messages import Offer
 from edgefl_models.errors import EdgeflError
 
@@ -61,7 +61,7 @@ def stored_consent(database: Database) -> Consent | None:
 def consent_to(begun: Offer | None) -> Consent:
     """For a folder that has no record of any."""
     with suppress(EdgeflError):
-        if job := begun and job_in(begun):
+        if job := begun and read_job(begun.job):
             needed, threshold = method_of(job).needs_grants(), job.privacy.threshold
             return Consent(stored_grants=frozenset(needed), stored_sum=min(threshold, MIN_SUM))
     return Consent()

@@ -20,6 +20,7 @@ from edgefl.rounds.device_state import (
     Pause,
     RefuseRelease,
     SaveEnding,
+    SaveMasks,
     SavePending,
     SaveSnapshot,
     SaveStep,
@@ -28,9 +29,9 @@ from edgefl.rounds.device_state import (
 )
 from edgefl.transport.events import Events
 from edgefl.transport.link import Packet
-from edgefl.uplink.disclosure import Public
 from edgefl.uplink.session import Contact, Session
 from edgefl.wire import topics
+from edgefl.wire.disclosure import Public
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Message, Status, Update, Vitals, read_release
 from edgefl_device.accounts import Accounts
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 LOOK_AGAIN_AFTER_S = 10.0
 RETRY_AFTER_ERROR_S = 60.0
 PAUSE_CHECK_S = 1.0
+ROOT_TAKES_NO_UPDATES = "it only serves, as its gateway leads regions. Enrol it in one to train"
 
 
 class Duties(NamedTuple):
@@ -73,7 +75,7 @@ class Duties(NamedTuple):
             shares_weights=shares and MODEL not in consent.revoked, min_sum=consent.min_sum
         )
         return self._replace(
-            source=None if consent.missing(job) else self.source,
+            source=None if consent.missing(job) or job.round.regions else self.source,
             validation=None if SCORES in consent.revoked else self.validation,
             owner=owner,
         )
@@ -96,6 +98,7 @@ class Member:
         self.consent = store.consent()
         self._missing = self.consent.missing(job)
         self._declines = bool(duties.source and self._missing)
+        at_a_root = ROOT_TAKES_NO_UPDATES if duties.source and job.round.regions else ""
         duties = duties.within(self.consent, job)
         self.role = role = device_role(job, store, duties.source, duties.owner, session)
         self.rules = role.participant(store.state(role.strategy))
@@ -116,7 +119,8 @@ class Member:
         self._learner = source and Learner(role, source, Accounts(store, job), events.post, marks)
         self._examples_per_s: int | None = None
         self._outcome: TrainingResult | None = None
-        self._problem = self._told_problem = ""
+        self._problem, self._told_problem = at_a_root, ""
+        self.rules.starting = source is not None
         self._pause: Pause | None = None
         self._survey_at = 0.0
         self._check_pause_at = 0.0
@@ -210,6 +214,7 @@ class Member:
         elif self._job.round.new_rows:
             self._survey_at = now + LOOK_AGAIN_AFTER_S
         self._problem, self.rules.new_rows = problem or outcome.abstains, outcome.new_rows
+        self.rules.starting = False
         if outcome.trained_on:
             self._store.database.put(TRAINED_ON, outcome.trained_on)
         self._report_capacity(now)
@@ -250,6 +255,8 @@ class Member:
         outcome, problem = self._outcome or TrainingResult(trained=False), self._problem
         if self._declines:
             problem = Public(declining(self._missing))
+        elif self._job.round.regions:
+            problem = ""  # to the root it is a device that only serves
         elif problem:
             problem = Public(outcome.abstains) or self.for_gateway(problem)
         self._told_problem = problem
@@ -270,8 +277,10 @@ class Member:
                 case SaveSnapshot(version, weights):
                     log.info("took a snapshot of round %d", version.round)
                     self._store.save_snapshot(version, weights)
-                case SavePending(pending, memory):
-                    self._store.save_pending(pending, memory)
+                case SaveMasks(masks):
+                    self._store.save_masks(masks)
+                case SavePending(pending, memory, masks):
+                    self._store.save_pending(pending, memory, masks)
                     if pending is None:
                         self._allowance.end_round()
                 case Train():

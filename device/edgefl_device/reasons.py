@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgefl.uplink.disclosure import ASK_THE_DEVICE, Public
+from edgefl.wire.disclosure import ASK_THE_DEVICE, Public
 
 NO_EXAMPLE = "has no usable example"
 OUTPUTS_DIFFER = "its outputs here differ from the gateway's"

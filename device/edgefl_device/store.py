@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field, structs
 
+from edgefl.codecs import PayloadError
 from edgefl.privacy.ledger import Guarantee
 from edgefl.roles.device import CHOICES, METHOD_STATE, Origin
 from edgefl.rounds.device_state import DeviceState, LastRelease
@@ -39,6 +40,7 @@ RELEASES = "releases"
 EARLIER_JOBS = "earlier-jobs"
 METHOD_RECORD = "record.msgpack"
 METHOD_PACKAGE = "kit.sha256"
+MASKS = "masks"
 PACKAGE_DIGESTS = "kit digests"
 
 STEPS_PER_CHECKPOINT = 32
@@ -75,6 +77,7 @@ class DeviceRecord(Struct, frozen=True):
     ending: Ending | None = None
     offered: int = -1
     from_lost_era: bool = False
+    masked: int = -1
 
 
 def bundle_for(release: Release) -> StoredBundle:
@@ -218,6 +221,7 @@ class DeviceStore:
             self._update(ending=None)
             if other_job or known.era != offer.era:
                 self.database.delete("pending")
+                self.database.delete(MASKS)
                 self._update(memory=NOTHING)
             if known.era != offer.era:
                 self._update(release=LastRelease(), from_lost_era=True)
@@ -248,8 +252,10 @@ class DeviceStore:
         standing, memory = self.standing(), {}
         try:
             version, weights = self._weights(standing, strategy)
-        except Damaged as damage:
-            log.warning("%s is damaged; fetching the weights again", damage.path)
+        except (Damaged, PayloadError) as why:  # or the job has moved to another codec
+            path = why.path if isinstance(why, Damaged) else None
+            cause = f"{path} is damaged" if path else "the saved steps are of another codec"
+            log.warning("%s; fetching the weights again", cause)
             self.save_ending(None)
             self.save_snapshot(None, {})
             version, weights = self._weights(self.standing(), strategy)
@@ -261,8 +267,19 @@ class DeviceStore:
             self._update(version=version)
         pending, ending = self.database.get("pending", Update), self.standing().ending
         release, offered = standing.release, standing.offered
+        masks = self.database.get(MASKS, bytes) or b""
+        masked = standing.masked
         return DeviceState(
-            version, weights, memory, pending, release, ending, self.bundled(), offered
+            version,
+            weights,
+            memory,
+            pending,
+            release,
+            ending,
+            self.bundled(),
+            offered,
+            masks,
+            masked,
         )
 
     def save_step(self, step: Step, weights: Weights) -> None:
@@ -282,9 +299,17 @@ class DeviceStore:
             self._update(version=version, checkpoint=checkpoint, from_lost_era=False)
         self._prune()
 
-    def save_pending(self, pending: Update | None, memory: Weights | None) -> None:
+    def save_masks(self, masks: bytes) -> None:
+        self.database.put(MASKS, masks)
+
+    def save_pending(
+        self, pending: Update | None, memory: Weights | None, masks: bytes | None = None
+    ) -> None:
         changes = {} if memory is None else {"memory": self._tensors.save(memory)}
         with self.database.transaction():
+            if masks and pending:
+                self.save_masks(masks)
+                self._update(masked=max(pending.base.round, self.standing().masked))
             if pending:
                 self.database.put("pending", pending)
                 self._update(offered=max(pending.base.round, self.standing().offered))

@@ -11,7 +11,6 @@ from edgefl.audit.rows import Rows
 from edgefl.audit.training import AuditedRun, LocalFleet
 from edgefl.codecs import codec_name
 from edgefl.job import Job
-from edgefl.methods import trainables_of
 from edgefl.simulation.progress import Progress
 from edgefl.training.packages import build_job_package
 from edgefl_models.architectures import code_file
@@ -79,7 +78,7 @@ class FederatedAudit:
         score = outcome.trainer.evaluate(outcome.released, load_examples(package, rows.test))
         findings.metric, epsilon = score.metric, job.privacy.epsilon
         delta = job.privacy.delta if epsilon else None
-        codec, size = codec_name(job, trainables_of(package)), package.trainable_parameters
+        codec, size = codec_name(job), package.trainable_parameters
         findings.defences.append(DefenceResult(defence, score.value, codec, epsilon, delta, size))
         # The same questions about the same devices, put to a model and an update from other rows.
         unrelated = control.watched[0].view

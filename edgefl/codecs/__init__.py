@@ -2,37 +2,33 @@
 
 from dataclasses import replace
 
-from edgefl.codecs import linear
-from edgefl.codecs.base import Codec, Exchange, LinearCodec, Trainables
+from edgefl.codecs.base import Codec, Exchange, Trainables
 from edgefl.codecs.budgeted import BudgetedCodec, within_budget
 from edgefl.codecs.kmeans import DOWN_OVER_UP, KMeansCodec
-from edgefl.codecs.payload import PayloadError, value_count
+from edgefl.codecs.linear import LinearCodec
+from edgefl.codecs.payload import PayloadError
 from edgefl.job import Job
 from edgefl.job.plugins import CODECS
-from edgefl.job.tables import AUTO
+from edgefl.job.tables import AUTO, SHARED
 
 __all__ = ["Codec", "Exchange", "LinearCodec", "PayloadError", "Trainables", "make_exchange"]
 
-MAX_SENT_WHOLE = 300_000
 CENTROIDS_OF_A_MEAN = 16
 BUDGETS_OF_A_MEAN = 2
 
 
-def codec_name(job: Job, model: Trainables) -> str:
+def codec_name(job: Job) -> str:
     """The job's codec, with "auto" resolved."""
     if job.exchange.codec != AUTO:
         return job.exchange.codec
-    if not job.privacy.secure_sum:
-        return "kmeans"
-    # For as many bytes, a large model learns far more on a coarse grid than by `rows`.
-    return "grid" if model.adapters or value_count(model.shapes) <= MAX_SENT_WHOLE else "coarse"
+    return SHARED if job.privacy.secure_sum else "kmeans"
 
 
 def make_exchange(job: Job, model: Trainables) -> Exchange:
     """Builds both directions' codecs. What the job leaves open is chosen from what is trained."""
-    codec: type[Codec] = CODECS[codec_name(job, model)]
+    codec: type[Codec] = CODECS[codec_name(job)]
     (up, down, momentum), settings, shapes = codec.exchange(job, model), job.exchange, model.shapes
-    if settings.kb_up and not isinstance(up, linear.LinearCodec):  # which keeps to it by itself
+    if settings.kb_up and not isinstance(up, LinearCodec):  # which keeps to it by itself
         up = within_budget(shapes, settings.kb_up, settings.centroids)
     return Exchange(
         up,
@@ -46,7 +42,7 @@ def for_means(up: Codec, down: Codec) -> Codec:
 
     `up` decodes what it makes, unless `up` is linear. Then only this codec does.
     """
-    if isinstance(up, linear.LinearCodec):
+    if isinstance(up, LinearCodec):
         return for_means(down, down)
     if isinstance(up, BudgetedCodec):
         return replace(up, max_bytes=BUDGETS_OF_A_MEAN * up.max_bytes)

@@ -3,15 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from edgefl.job import Job
 from edgefl_models.plugins import PluginSettings
 from edgefl_models.weights import Shapes, Weights
 
 USUAL_MOMENTUM = 0.6
-FULL_LEVELS = 127  # the most that a linear codec's numbers may have, either side of zero
 
 
 class Trainables(NamedTuple):
@@ -45,7 +41,7 @@ class Codec(ABC):
 
     Settings: ClassVar[type[PluginSettings] | None] = None
     linear: ClassVar[bool] = False
-    """Whether, under secure aggregation, its exchange sends updates by a `LinearCodec`."""
+    """Whether its exchange sends updates by a `LinearCodec`, as secure aggregation needs."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -66,39 +62,3 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: bytes) -> Weights:
         """The job's shapes and finite values, the same bits on every CPU, or PayloadError."""
-
-
-class LinearCodec(Codec):
-    """A codec whose payloads can be added up, plainly or under masks.
-
-    Under one plan, every device projects its update to whole numbers from -`levels` to `levels`.
-    The plan has a spacing for each tensor, which should reach `headroom` times a round's mean.
-    """
-
-    linear = True
-    levels: int
-    headroom: float
-
-    @abstractmethod
-    def with_spacings(self, plan: bytes, spacings: list[float]) -> bytes:
-        """That plan, with these spacings in the order of the tensors' names."""
-
-    @abstractmethod
-    def lengths(self, plan: bytes) -> list[int]:
-        """How many numbers each tensor has."""
-
-    @abstractmethod
-    def numbers(self, payload: bytes) -> tuple[bytes, NDArray[np.int8]]:
-        """A payload's plan and its numbers."""
-
-    @abstractmethod
-    def values(self, numbers: NDArray[np.float32], plan: bytes) -> list[NDArray[np.float32]]:
-        """What numbers, or a mean of them, stand for, tensor by tensor."""
-
-    @abstractmethod
-    def update(self, values: list[NDArray[np.float32]], plan: bytes) -> Weights:
-        """Reconstructs an update from those values."""
-
-    def decode(self, payload: bytes) -> Weights:
-        plan, numbers = self.numbers(payload)
-        return self.update(self.values(numbers.astype(np.float32), plan), plan)

@@ -31,9 +31,7 @@ class Kind(IntEnum):
 
     NONE = 0
     KMEANS = 1
-    ROWS = 2
-    ROWS_PLAN = 3
-    GRID = 4
+    # 2 to 4 are taken: stored steps may have them.
     BUDGETED = 5
     SUM_PLAN = 6
 

@@ -61,6 +61,11 @@ class Job(Struct, frozen=True, kw_only=True):
         table = msgspec.json.decode(msgspec.json.encode(settings))
         return replace(self, tables=self.tables | {settings.table: table})
 
+    @property
+    def fewest_summed(self) -> int:
+        """The fewest updates that its privacy lets this gateway see the sum of."""
+        return self.privacy.threshold if self.privacy.secure_sum and not self.round.regions else 1
+
     def ends_with(self, round_number: int) -> bool:
         """With round.new_rows a job runs for good."""
         return round_number >= self.rounds and self.round.new_rows is None

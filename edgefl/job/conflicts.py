@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping
 from edgefl.arguments import dotted
 from edgefl.job import BASELINES, Job
 from edgefl.job.plugins import CODECS, METHODS, chosen_plugins
-from edgefl.job.tables import AUTO
+from edgefl.job.tables import AUTO, SHARED
+from edgefl_models.errors import EdgeflError
+
+_MASKED = (
+    "secure aggregation",
+    "To do without it, set privacy.secure_sum = false; each device's owner must then allow "
+    "`updates`.",
+)
 
 
 def conflicts(job: Job, *, on_device: bool = False) -> Iterator[str]:
@@ -34,7 +41,7 @@ def ruled_out(job: Job, subject: str, reasons: Mapping[str, str]) -> Iterator[st
 def takes_budgets(job: Job) -> bool:
     """Whether exchange.kb_up and exchange.kb_down can apply. The baselines ignore them."""
     method_allows = job.method in BASELINES or METHODS[job.method].takes_budgets
-    return method_allows and job.exchange.codec in ("kmeans", AUTO) and not job.privacy.secure_sum
+    return method_allows and job.exchange.codec in ("kmeans", SHARED, AUTO)
 
 
 def can_be_summed(codec: str) -> bool:
@@ -51,13 +58,15 @@ def _of_budgets(job: Job) -> Iterator[str]:
             yield f"exchange.kb_{way} and exchange.keep_{way} both say how much is sent. Keep one."
         if budget and not takes_budgets(job):
             yield (
-                f'exchange.kb_{way} is for method "federated" with codec "kmeans" and no secure '
-                "sum. Remove it."
+                f'exchange.kb_{way} is for method "federated" with codec "shared" or "kmeans". '
+                "Remove it."
             )
 
 
 def _of_rounds(job: Job) -> Iterator[str]:
     settings = job.round
+    if settings.regions and job.method not in BASELINES and not METHODS[job.method].passes_regions:
+        yield f'method "{job.method}" cannot pass through regions. Remove round.regions.'
     if settings.buffer and settings.quorum:
         yield "round.buffer and round.quorum both say when a round closes. Keep one."
     for key, needed in (("quorum", settings.quorum), ("buffer", settings.buffer)):
@@ -70,36 +79,44 @@ MIN_RECORD_CLIP = 1e-9
 
 
 def _of_privacy(job: Job) -> Iterator[str]:
-    if job.privacy.secure_sum:
-        yield from _with_secure_sum(job)
-    elif job.privacy.threshold != Job().privacy.threshold:
+    codec = job.exchange.codec
+    if job.privacy.secure_sum or (codec != AUTO and can_be_summed(codec)):
+        yield from _of_sums(job)
+    if (
+        not job.privacy.secure_sum
+        and job.method not in BASELINES
+        and job.privacy.threshold != Job().privacy.threshold
+    ):
         yield "privacy.threshold is for secure aggregation. Set privacy.secure_sum, or remove it."
     yield from _of_differential_privacy(job)
 
 
-def _with_secure_sum(job: Job) -> Iterator[str]:
-    hidden = "privacy.secure_sum hides each update from the gateway"
-    threshold, codec = job.privacy.threshold, job.exchange.codec
-    if not can_be_summed(codec):
-        linear = [name for name, _ in CODECS.working() if can_be_summed(name)]
-        yield (
-            f'privacy.secure_sum adds up whole numbers on a shared grid, which codec "{codec}" '
-            f"does not send. Leave exchange.codec out, or choose from: {', '.join(linear)}."
-        )
-    if job.aggregate.rule != "mean":
-        yield f'{hidden}, and aggregate.rule "{job.aggregate.rule}" compares them. Keep one.'
-    if job.aggregate.norm_bound:
-        yield f"{hidden}, so aggregate.norm_bound cannot be checked. Keep one."
-    if job.privacy.protects_devices:
-        yield f'{hidden}, and privacy.unit "device" must bound each one there. Use "record".'
-    for key, value in (("buffer", job.round.buffer), ("staleness", job.round.staleness)):
-        if value:
-            yield (
-                "Under privacy.secure_sum, masks cancel only within one round, so no late "
-                f"update can count. Remove round.{key}."
+def _of_sums(job: Job) -> Iterator[str]:
+    """What cannot be had of updates that exist only as a sum."""
+    masked, settings = job.privacy.secure_sum, job.round
+    why, remedy = _MASKED if masked else (f'exchange.codec "{job.exchange.codec}"', "Keep one.")
+    for what, used in (
+        (f'exchange.codec "{job.exchange.codec}"', not can_be_summed(job.exchange.codec)),
+        ("exchange.keep_up", job.exchange.keep_up),
+        ("exchange.keep_down", job.exchange.keep_down),
+        (f'aggregate.rule "{job.aggregate.rule}"', job.aggregate.rule != "mean"),
+        ("aggregate.norm_bound", job.aggregate.norm_bound),
+        ('privacy.unit "device"', job.privacy.protects_devices),
+        ("round.buffer", settings.buffer),
+        ("round.staleness", settings.staleness),
+    ):
+        if used:
+            yield f"{what} needs single updates, and {why} gives the gateway only a sum. {remedy}"
+
+
+def check_room_for_a_sum(job: Job) -> None:
+    """Apart from the other conflicts, as a simulation of one or two devices runs unmasked."""
+    for key in ("min_devices", "quorum", "sample"):
+        if (count := getattr(job.round, key)) and count < job.fewest_summed:
+            raise EdgeflError(
+                f"round.{key} is {count}, but {_MASKED[0]} needs a sum of {job.fewest_summed} "
+                f"devices (privacy.threshold). Raise it. {_MASKED[1]}"
             )
-    if (sample := job.round.sample) and sample < threshold:
-        yield f"privacy.threshold asks for a sum of {threshold} devices; round.sample is {sample}."
 
 
 def _of_differential_privacy(job: Job) -> Iterator[str]:

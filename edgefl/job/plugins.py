@@ -29,14 +29,14 @@ _NEEDED: dict[str, Registry[Any]] = {
     "modality": MODALITIES,
     "architecture": ARCHITECTURES,
 }
-_PRIVACY = ("privacy:secure-sum", "privacy:record", "privacy:device")
+_PRIVACY = ("privacy:secure-sum-2", "privacy:record", "privacy:device")
 # Every device that speaks protocol 1 has these, and some would not know them by these names.
 _PART_OF_THE_PROTOCOL = frozenset(
     {
         "method:federated",
         "update:plain",
         "exchange:budgets",
-        *(f"codec:{name}" for name in ("auto", "kmeans", "rows", "grid", "coarse", "none")),
+        *(f"codec:{name}" for name in ("auto", "kmeans", "none")),
         *(f"modality:{name}" for name in ("text", "table", "series")),
         *(f"architecture:{name}" for name in ("transformer", "moe", "hf", "custom")),
     }

@@ -9,6 +9,7 @@ from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
 from edgefl_models.weights import Shapes
 
 AUTO = "auto"  # the default codec, which is resolved when a job is made
+SHARED = "shared"  # what it is under secure aggregation
 MAX_DEVICES = 100_000
 
 _Table = TypeVar("_Table", bound=Struct)
@@ -91,6 +92,7 @@ class RoundSettings(Struct, frozen=True, kw_only=True):
     staleness: Annotated[int, Meta(ge=0, le=1000)] | None = None
     release_every: Annotated[int, Meta(ge=1)] = 10
     new_rows: Annotated[int, Meta(ge=1)] | None = None
+    regions: bool = False  # the gateway is a root, whose members are regional gateways
 
     @property
     def max_staleness(self) -> int:
@@ -107,7 +109,10 @@ class ReleaseSettings(Struct, frozen=True, kw_only=True):
 
 
 class PrivacySettings(Struct, frozen=True, kw_only=True):
-    """The [privacy] table. Without `epsilon` there is no differential privacy."""
+    """The [privacy] table. Without `epsilon` there is no differential privacy.
+
+    The federated method turns `secure_sum` on, unless the job file says otherwise.
+    """
 
     secure_sum: bool = False
     threshold: Annotated[int, Meta(ge=2, le=100_000)] = 3

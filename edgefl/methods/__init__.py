@@ -78,7 +78,7 @@ class Method:
 
     def resolved(self, package: ModelPackage) -> Job:
         """The job to store, with the defaults that depend on the model written in."""
-        codec = codec_name(self.job, trainables_of(package))
+        codec = codec_name(self.job)
         return replace(self.job, exchange=replace(self.job.exchange, codec=codec))
 
     def strategy(self, package: ModelPackage) -> Strategy:

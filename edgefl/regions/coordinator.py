@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgefl.codecs import for_means
+from edgefl.codecs.basis import without_basis
 from edgefl.regions.rollout import RegionalRollout
 from edgefl.regions.state import SaveUplink, SkipTo, TellRoot, UplinkState
 from edgefl.rounds.catch_up import steps_message
@@ -33,12 +34,13 @@ from edgefl.rounds.open_round import OpenRound
 from edgefl.rounds.participant import Participant
 from edgefl.rounds.serving import must_stop_serving
 from edgefl.rounds.strategy import DeviceHalf
-from edgefl.uplink.disclosure import Public
+from edgefl.wire.disclosure import Public
 from edgefl.wire.messages import CarriedOver, Message, Notice, Status, Step, Version, read_release
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, add
 
 MAX_ROWS = 2**62
+NO_SUM = (), None, 0.0, ""
 PAUSED = Pause(Public("Its gateway is paused."))
 
 
@@ -62,7 +64,7 @@ class RegionalCoordinator(Coordinator):
         self._told_rows = 0
         self._serves, self._carried_over = standing.served_number, standing.carried_over
         self._trying = 0  # the root's number for the release on trial here
-        self._summed: tuple[tuple[str, ...], float | None, float] = (), None, 0.0
+        self._summed: tuple[tuple[str, ...], float | None, float, str] = NO_SUM
 
     @property
     def finished(self) -> bool:
@@ -70,7 +72,8 @@ class RegionalCoordinator(Coordinator):
 
     @property
     def waiting_for(self) -> str:
-        return "Waiting for the root." if self._told_rows and self.round is None else ""
+        for_root = self._told_rows and self.round is None
+        return "Waiting for the root." if for_root else super().waiting_for
 
     def on_root_contact(self, first_serial: int, fresh: bool, now: float) -> Actions:
         if fresh:
@@ -158,7 +161,7 @@ class RegionalCoordinator(Coordinator):
         counted = self.state.progress.counted.values()
         if any(each.base >= order.call.base.round for each in counted):
             # The root refused what the devices made from these weights, and they train only once.
-            nothing = order.contribution(self._upward, order.weights, 1, None)
+            nothing = order.contribution(self._upward, without_basis(order.weights), 1, None)
             return self._follow(self.uplink.on_trained(nothing, now), now)
         self._order = order
         return []
@@ -169,10 +172,12 @@ class RegionalCoordinator(Coordinator):
     def _close(self, closing: OpenRound, now: float) -> Actions:
         assert self._order
         order, self._order = self._order, None
-        trained, rows = add(order.weights, closing.mean()), min(MAX_ROWS, closing.rows)
+        model, rows = without_basis(order.weights), min(MAX_ROWS, closing.rows)
+        trained = model if closing.fault else add(model, closing.mean())
         contribution = order.contribution(self._upward, trained, rows, closing.loss)
         self._count(closing)
-        self._summed = tuple(sorted(closing.held)), closing.loss, now - closing.opened_at
+        seconds = now - closing.opened_at
+        self._summed = tuple(sorted(closing.held)), closing.loss, seconds, closing.fault
         return self._follow(self.uplink.on_trained(contribution, now), now)
 
     def _give_up_round(self, now: float) -> Actions:
@@ -184,7 +189,7 @@ class RegionalCoordinator(Coordinator):
 
     def _on_step(self, step: Step, weights: Weights) -> Actions:
         self._move_to(step.version, weights, self.state.memory)
-        summed, self._summed = self._summed, ((), None, 0.0)
+        summed, self._summed = self._summed, NO_SUM
         return [
             *([] if summed[0] else [Opened(step.version.round)]),
             Commit(self.state, step, *summed),
@@ -194,7 +199,7 @@ class RegionalCoordinator(Coordinator):
     def _on_snapshot(self, version: Version, weights: Weights) -> Actions:
         progress = replace(self.state.progress, version=version, earlier=())
         self.state = GatewayState(progress, weights, self.state.memory)
-        self._summed = (), None, 0.0
+        self._summed = NO_SUM
         self._to_notify |= {name for name, each in self.roster.members.items() if each.present}
         return [SkipTo(self.state)]
 

@@ -15,7 +15,10 @@ BATCH_BYTES = 256 * 1024
 
 
 class History(Protocol):
-    """The steps and released weights that the gateway keeps."""
+    """The steps, released weights and open attempt that the gateway keeps."""
+
+    def attempt(self) -> bytes:
+        """What the last SaveAttempt held, if no round has been committed since."""
 
     def step_sizes(self) -> dict[int, int]:
         """The payload's size for each round whose step is kept."""

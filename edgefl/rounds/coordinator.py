@@ -4,6 +4,7 @@ A notice always says where things stand, never what changed. So any message may 
 repeated, and either side may crash: the next status and notice put it right.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from random import Random
 
 from msgspec import structs
 
-from edgefl.codecs import PayloadError
+from edgefl.codecs import LinearCodec, PayloadError, for_means
 from edgefl.job import Job
 from edgefl.privacy.grants import declines
 from edgefl.rounds.catch_up import History, catch_up, steps_message
@@ -27,11 +28,12 @@ from edgefl.rounds.gateway_state import (
 )
 from edgefl.rounds.masked_round import MaskedRound
 from edgefl.rounds.noised_round import NoisedRound
-from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.rounds.open_round import MIN_PATIENCE_S, Opening, OpenRound
 from edgefl.rounds.plain_round import PlainRound
 from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.roster import GATHER_S, Roster, RosterEntry
 from edgefl.rounds.strategy import Strategy
+from edgefl.rounds.summed_round import FAILED_SUMS, SummedRound
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import (
     Activity,
@@ -52,7 +54,7 @@ from edgefl.wire.topics import EVERYONE
 from edgefl_models.weights import Weights, weights_sha256
 
 NUDGE_WHILE_TRAINING_S = 30.0
-MIN_PATIENCE_S = 10.0
+FAILED_SUMS_THAT_ARE_A_PROBLEM = 3
 
 Actions = list[GatewayAction]
 
@@ -105,6 +107,7 @@ class Coordinator:
             return self.round.quorum
         settings = self._job.round
         quorum = settings.buffer or settings.quorum or self.roster.majority(settings.sample)
+        quorum = max(quorum, self._job.fewest_summed)
         gathers = not 0 < self.version.round < self._job.rounds
         return max(settings.min_devices or 0, quorum) if gathers else quorum
 
@@ -124,7 +127,24 @@ class Coordinator:
     @property
     def waiting_for(self) -> str:
         """In words, where that is not a round's devices or a release."""
-        return ""
+        fewest, trainers = self._job.fewest_summed, self.roster.trainers
+        if not 0 < trainers < fewest:
+            return ""
+        return (
+            f"Waiting for devices: secure aggregation needs {fewest}, and the fleet has {trainers} "
+            "with data. Enrol more, or start a job with privacy.secure_sum = false."
+        )
+
+    @property
+    def problem(self) -> str:
+        failed = int(self.state.progress.notes.get(FAILED_SUMS, 0))
+        if failed < FAILED_SUMS_THAT_ARE_A_PROBLEM:
+            return ""
+        return (
+            f"The sums of the last {failed} rounds were unusable, so the model has not changed. A "
+            "device may be faulty, and a sum does not show which. `edgefl gateway log` has the "
+            "rounds and their devices."
+        )
 
     def expect(self, enrolled: Mapping[str, bytes], now: float) -> None:
         """At the start, with the signing key of each device that belongs to the fleet."""
@@ -377,8 +397,13 @@ class Coordinator:
         return [Opened(self.round.number)]
 
     def _new_round(self, opening: Opening) -> OpenRound:
-        if self._job.privacy.secure_sum:
-            return MaskedRound(opening)
+        strategy = self._strategy
+        if isinstance(strategy.up, LinearCodec) and not self._job.round.regions:
+            kind = MaskedRound if self._job.privacy.secure_sum else SummedRound
+            return kind(opening, self.state.weights, self._history.attempt(), self._prepared)
+        if isinstance(strategy.up, LinearCodec):  # each region has opened its own devices' sum
+            means = dataclasses.replace(strategy, up=for_means(strategy.up, strategy.down))
+            opening = opening._replace(strategy=means)
         return NoisedRound(opening) if self._job.privacy.protects_devices else PlainRound(opening)
 
     def _call(self, devices: Iterable[str], now: float) -> None:

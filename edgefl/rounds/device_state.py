@@ -7,6 +7,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from edgefl.rounds.strategy import Strategy
@@ -28,7 +29,8 @@ class DeviceState:
     """A device's stored state, as its rules see it.
 
     `bundled` holds the versions whose bundles are on disk. `offered` is the latest round from whose
-    weights it has sent an update. `masks` is its record of secure aggregation.
+    weights it has sent an update. `masked` is the same under masks, in any job, and `masks` is
+    its record of secure aggregation.
     """
 
     version: Version
@@ -40,6 +42,7 @@ class DeviceState:
     bundled: tuple[Version, ...] = ()
     offered: int = -1
     masks: bytes = b""
+    masked: int = -1
 
 
 class Pause(NamedTuple):
@@ -110,10 +113,21 @@ class Train(NamedTuple):
     def contribution(
         self, strategy: Strategy, trained: Weights, rows: int, loss: float | None
     ) -> Contribution:
-        payload, memory = strategy.device.update(self.weights, self.memory, trained, self.call.plan)
-        base = self.call.base
-        digest = hashlib.sha256(b"%d" % base.round + base.sha256 + payload).digest()
-        return Contribution(Update(digest[:16], base, rows, loss, payload), memory)
+        call, base, device = self.call, self.call.base, strategy.device
+        if call.weight:
+            payload, memory = device.project(
+                self.weights, self.memory, trained, call.plan, call.weight
+            )
+            name = name_of(call) + hashlib.sha256(payload).digest()[:8]
+        else:
+            payload, memory = device.update(self.weights, self.memory, trained, call.plan)
+            name = hashlib.sha256(b"%d" % base.round + base.sha256 + payload).digest()[:16]
+        return Contribution(Update(name, base, rows, loss, payload), memory)
+
+
+def name_of(call: Call) -> bytes:
+    """How the id of an update begins that was made for this call's sum."""
+    return hashlib.sha256(msgspec.msgpack.encode(call)).digest()[:16]
 
 
 class Install(NamedTuple):

@@ -1,196 +1,215 @@
-"""Secure aggregation on the gateway: whom each phase waits for, and when to start again."""
+"""Secure aggregation on the gateway: whom each phase waits for, and when to start again.
 
-import numpy as np
+The keys and shares of the next round's attempt ride on this one's last two phases. So a round
+takes three trips while the members stay the same, and five when they change.
+"""
+
+from contextlib import suppress
+
+import msgspec
 from msgspec.structs import replace
 
-from edgefl.aggregation.running_sum import LARGEST_VALUE
 from edgefl.codecs import PayloadError
-from edgefl.codecs.base import FULL_LEVELS, LinearCodec
-from edgefl.privacy.secure_aggregation import records, ring
-from edgefl.privacy.secure_aggregation.masks import mean_loss
-from edgefl.privacy.secure_aggregation.records import (
-    MAX_WEIGHT,
-    Refused,
-    Reply,
-    Request,
-    Withdrawal,
-)
-from edgefl.privacy.secure_aggregation.server import MaskingServer
-from edgefl.rounds.open_round import Opening, OpenRound
+from edgefl.codecs.ring import Ring
+from edgefl.privacy.secure_aggregation import losses, records
+from edgefl.privacy.secure_aggregation.records import Refused, Reply, Withdrawal
+from edgefl.privacy.secure_aggregation.server import MaskingServer, ServerRecord
+from edgefl.rounds.open_round import MIN_PATIENCE_S
+from edgefl.rounds.summed_round import SavedAttempt, SummedRound
 from edgefl.wire.errors import Dropped
-from edgefl.wire.messages import Call, Update
-from edgefl_models.weights import Weights
+from edgefl.wire.messages import Call
 
-FIRST_SPACING = 0.002
-FIRST_COARSE_REACH = 0.02
-MIN_PATIENCE_S = 10.0
 MIN_GIVE_UP_S = 300.0
 SECRETS_AT_A_TIME = 4
 
 
-class MaskedRound(OpenRound):
-    """A round under secure aggregation. `chosen` holds the devices still in the attempt."""
-
-    def __init__(self, opening: Opening) -> None:
-        super().__init__(opening)
-        assert isinstance(self._strategy.up, LinearCodec)
-        self._codec = self._strategy.up
-        self._coarse = self._codec.levels < FULL_LEVELS
-        first = FIRST_COARSE_REACH / self._codec.levels if self._coarse else FIRST_SPACING
-        names = sorted(self._strategy.shapes)
-        self._spacings = {name: opening.notes.get(name, first) for name in names}
-        self._shares: dict[str, float] = {}
-        plan = self._codec.with_spacings(self.call.plan, [*self._spacings.values()])
-        self.call = replace(self.call, plan=plan)
-        self._length = sum(self._codec.lengths(plan)) + 1
-        self._begin_attempt(opening.now)
+class MaskedRound(SummedRound):
+    """A round under secure aggregation."""
 
     def _begin_attempt(self, now: float) -> None:
-        self._server = MaskingServer(self._length)
-        self._phase_at = now
-        self._total: np.ndarray | None = None
-        self.chosen, self.held = set(), {}
+        super()._begin_attempt(now)
+        self._server = MaskingServer()
+        self._withdrawn: set[str] = set()
+        self._next: MaskingServer | None = None
+        self._is_spoilt, self._unable_at = False, now
+
+    @property
+    def ring(self) -> Ring:
+        return losses.with_loss(super().ring)
 
     @property
     def quorum(self) -> int:
-        server = self._server
-        if server.phase == "keys":
-            return max(super().quorum, self._job.privacy.threshold)
-        if server.phase in ("shares", "update"):
-            return max(self._min_summed, server.size // 2 + 1)
-        return ring.majority(server.size)
+        return self._server.size // 2 + 1 if self._is_opening else self._fewest_summed
+
+    @property
+    def _fewest_summed(self) -> int:
+        return max(super().quorum, self._job.privacy.threshold)
+
+    @property
+    def _is_opening(self) -> bool:
+        return self._server.phase in ("consent", "reveal")
+
+    @property
+    def _answered(self) -> set[str]:
+        return set(self.held) if self._server.phase == "update" else self._server.answered
 
     @property
     def awaited(self) -> set[str]:
-        return self.chosen - self._server.answered
+        return self.chosen - self._answered
 
     def awaits(self, device: str) -> bool:
-        return device in self.chosen and device not in self._server.answered
+        answered = self.held if self._server.phase == "update" else self._server.answered
+        return device in self.chosen and device not in answered
 
     def call_to(self, device: str) -> Call | None:
-        call = super().call_to(device) if self._server.phase == "update" else None
-        if call is None or not self._coarse:
-            return call
-        # A finer spacing weighs a device more, and unlike a factor adds no bits to the sum.
-        spacings = [spacing / self._shares[device] for spacing in self._spacings.values()]
-        return replace(call, plan=self._codec.with_spacings(call.plan, spacings))
-
-    def request_to(self, device: str, nudging: bool) -> bytes:
-        # A long request may still be on its way. If it was lost, an idle device's reply brings it.
-        long = self._server.phase in ("shares", "reveal")
-        idle = self._roster.members[device].status.activity == "idle"
-        if not self.awaits(device) or (nudging and long and idle):
-            return b""
-        return records.pack(self._server.request(device))
+        return super().call_to(device) if self._server.phase == "update" else None
 
     def wants(self, device: str, update_id: bytes) -> bool:
         ours = update_id.startswith(self._server.attempt)
-        return ours and self._server.phase == "update" and device in self.chosen
+        return ours and self._server.phase == "update" and device in self._weights
+
+    def request_to(self, device: str, nudging: bool) -> bytes:
+        # A long request may still be on its way. If it was lost, the nudge's answer brings it.
+        long = self._server.phase in ("shares", "update", "reveal")
+        if not self.awaits(device) or (nudging and long and self._roster.members[device].present):
+            return b""
+        requests, upcoming = [self._server.request(device)], self._next
+        if upcoming and (upcoming.phase == "keys" or device in upcoming.record.names):
+            requests.append(upcoming.request(device))
+        return records.pack(requests)
 
     def on_answer(self, device: str, content: bytes) -> None:
         try:
-            self._on_reply(device, records.read(content))
+            replies = records.read_replies(content)
+            if self.awaits(device):
+                for reply in replies:
+                    self._on_reply(device, reply)
         except (Dropped, Refused) as error:
+            self._withdrawn.add(device)
             raise PayloadError(str(error)) from error
 
-    def _on_reply(self, device: str, reply: Request | Reply) -> None:
-        if not isinstance(reply, Reply):
-            raise Refused("it is a request")
-        if reply.attempt != self._server.attempt or not self.awaits(device):
-            return
-        if isinstance(reply, Withdrawal) and self._server.phase != "keys":
-            self.chosen.remove(device)
-        else:
-            self._server.take(device, self._roster.members[device].signing_key, reply)
+    def _on_reply(self, device: str, reply: Reply) -> None:
+        key = self._roster.members[device].signing_key
+        if self._next and reply.attempt == self._next.attempt:
+            with suppress(Refused):  # the next round then asks afresh
+                self._next.take(device, key, reply)
+        elif reply.attempt == self._server.attempt and isinstance(reply, Withdrawal):
+            if reply.reason and not self._is_opening:
+                raise Refused(f"it withdraws, as {reply.reason}")
+            self._withdrawn.add(device)
+        elif reply.attempt == self._server.attempt:
+            self._server.take(device, key, reply)
 
-    def _add(self, device: str, update: Update) -> None:
-        try:
-            self._server.add(device, update.payload)
-        except Refused as error:
-            raise PayloadError(str(error)) from error
-
-    def choose(self, available: set[str], now: float) -> set[str]:
-        """Also moves on to the next phase or attempt. Returns those who have a new request."""
-        if self._server.phase != "keys" and not self._goes_on(available, now):
-            self._begin_attempt(now)
-        called = super().choose(available, now) if self._server.phase == "keys" else set()
-        done = self.chosen & self._server.answered
-        deadline_s = self._job.round.deadline_s
-        training = self._server.phase == "update"
-        patience_s = deadline_s if training else max(MIN_PATIENCE_S, deadline_s / 10)
-        if len(done) < self.quorum or (self.awaited and now < self._phase_at + patience_s):
+    def _gather(self, available: set[str], now: float) -> set[str]:
+        if self._server.phase == "shares":
+            return self._gather_shares(available, now)
+        called, server = self._choose(available, now), self._server
+        prepared, self._prepared = self._prepared, None
+        same = isinstance(prepared, MaskingServer) and prepared.answered == self.chosen
+        if isinstance(prepared, MaskingServer) and same and self._can_go_on(self.chosen, now):
+            self._server = prepared
+            return self._fix_members(self.chosen, now)
+        if not self._can_go_on(done := self.chosen & server.answered, now):
             return called
-        if self._server.phase != "reveal":
-            self._next_phase(done, now)
-            return set(done)
-        if not self._unmask():
-            self._begin_attempt(now)
-            return super().choose(available, now)
-        return set()
-
-    def _goes_on(self, available: set[str], now: float) -> bool:
-        server, members = self._server, self._roster.members
-        if server.phase in ("consent", "reveal"):  # for which a device need not train
-            available = {n for n in self.chosen if not (members[n].absent or members[n].has_left)}
-        self.chosen &= (available - self._excused(now)) | server.answered
-        give_up_at = self._phase_at + max(MIN_GIVE_UP_S, self._job.round.deadline_s)
-        if server.phase != "update" and now >= give_up_at:
-            self.chosen &= server.answered
-        return len(self.chosen) >= self.quorum
-
-    def _next_phase(self, done: set[str], now: float) -> None:
-        server = self._server
-        if server.phase == "keys":
-            self._min_summed = self.quorum
-            server.ask_shares(done)
-        elif server.phase == "shares":
-            shares = {name: self._weight(self._roster.members[name].rows) for name in done}
-            weights = {name: max(1, round(MAX_WEIGHT * share)) for name, share in shares.items()}
-            if self._coarse:
-                usual = sum(shares.values()) / len(shares)
-                self._shares = {name: max(share / usual, 1e-6) for name, share in shares.items()}
-                weights = dict.fromkeys(done, 1)
-            else:
-                self._shares = dict(weights)
-            server.ask_updates(weights, self._codec.levels)
-        elif server.phase == "update":
-            server.ask_consent()
-        else:
-            server.ask_reveal()
+        server.ask_shares(done)
         self.chosen, self._phase_at = done, now
+        return set(done)
 
-    def _unmask(self) -> bool:
-        """False if this attempt can give no sum."""
-        if not self._server.can_unmask:
-            return bool(self.awaited)
-        try:
-            self._total = self._server.unmask(SECRETS_AT_A_TIME)
-        except Refused:
-            return False
-        return True
+    def _can_go_on(self, done: set[str], now: float) -> bool:
+        overdue = now >= self._phase_at + self._patience_s
+        everyone = overdue or done == self.chosen
+        return len(done) >= self.quorum and everyone and not self._expects_more(now)
 
-    def may_close(self, now: float) -> bool:
-        return self._total is not None
+    def _gather_shares(self, available: set[str], now: float) -> set[str]:
+        """No update has been made yet, so starting again costs little."""
+        server, overdue = self._server, now >= self._phase_at + self._patience_s
+        self.chosen &= (available - self._gone(now)) | server.answered
+        if overdue:
+            self.chosen &= server.answered
+        if len(self.chosen) < max(self.quorum, server.size // 2 + 1):
+            self._begin_attempt(now)
+            return self._gather(available, now)
+        return set() if self.awaited else self._fix_members(self.chosen, now)
+
+    def _fix_members(self, members: set[str], now: float) -> set[str]:
+        called = super()._fix_members(members, now)
+        self._server.ask_updates(self.call, self._weights)
+        return called
+
+    def _collect(self, available: set[str], now: float) -> set[str]:
+        if not self._is_opening:
+            return super()._collect(available - self._withdrawn, now)
+        # A device need not be able to train for these phases, and its update is in the sum anyway.
+        server, members, before = self._server, self._roster.members, self.chosen
+        there = {n for n in self.held if not (members[n].absent or members[n].has_left)}
+        self.chosen = (there - self._withdrawn) | server.answered
+        overdue = now >= self._phase_at + max(MIN_PATIENCE_S, self._job.round.deadline_s / 10)
+        if len(server.answered) >= self.quorum and (overdue or not self.awaited):
+            if server.phase == "consent":
+                return self._ask_reveal(now)
+            self._unmask()
+        return self.chosen - before
+
+    def _on_summed(self, now: float) -> set[str]:
+        self._server.ask_consent(self.held)
+        if not (self._job.ends_with(self.number) or self._job.round.sample):
+            self._next = MaskingServer()
+        self.chosen, self._phase_at, self.has_unsaved = set(self.held), now, True
+        return set(self.held)
+
+    def _ask_reveal(self, now: float) -> set[str]:
+        upcoming = self._next
+        self._withdrawn |= self.held.keys() - self._server.answered
+        if upcoming and len(upcoming.answered) >= self._job.privacy.threshold:
+            upcoming.ask_shares(upcoming.answered)
+        else:
+            self._next = None
+        self.chosen, self._phase_at = set(self._server.answered), now
+        self._server.ask_reveal()
+        return set(self.chosen)
+
+    def _unmask(self) -> None:
+        if self._server.can_unmask:
+            try:
+                self._is_summed = self._server.unmask(self._total, SECRETS_AT_A_TIME)
+            except Refused:
+                self._is_spoilt = True
+
+    def _is_enough(self, devices: set[str]) -> bool:
+        enough = super()._is_enough(devices)
+        return enough and (self._is_opening or self._server.would_be_opened(devices))
+
+    def _gone(self, now: float) -> set[str]:
+        return super()._gone(now) | self._withdrawn
+
+    def _is_lost(self, available: set[str], now: float) -> bool:
+        if self._is_summed or not self._is_opening:
+            return not self._is_summed and super()._is_lost(available, now)
+        if len(available) < self._fewest_summed:  # as in an outage, which no new attempt would mend
+            self._unable_at = now
+        overdue = now >= max(self._phase_at, self._unable_at) + max(MIN_GIVE_UP_S, self._patience_s)
+        hopeless = len(self.held.keys() - self._withdrawn) < self.quorum
+        return self._is_spoilt or hopeless or overdue
+
+    def _as_saved(self) -> SavedAttempt:
+        saved = replace(super()._as_saved(), masks=msgspec.msgpack.encode(self._server.record))
+        if not self._is_opening:
+            return saved
+        return replace(saved, held=self.held, rows=self.rows, total=self.ring.pack(self._total))
+
+    def _resume(self, saved: SavedAttempt) -> None:
+        super()._resume(saved)
+        self._server = MaskingServer(msgspec.msgpack.decode(saved.masks, type=ServerRecord))
+        if saved.total:
+            self.held, self.rows, self.chosen = saved.held, saved.rows, set(saved.held)
+            self._total = self.ring.unpack(saved.total)
+
+    @property
+    def prepared(self) -> object:
+        return self._next
 
     @property
     def loss(self) -> float | None:
-        if self._total is None or self._job.privacy.protects_records:
+        if not self._is_summed or self._job.privacy.protects_records or self.fault:
             return None
-        return mean_loss(int(self._total[-1]), len(self.held), self._server.size)
-
-    def mean(self) -> Weights:
-        return self._codec.update(self._values(), self.call.plan)
-
-    def notes(self) -> dict[str, float]:
-        """The next round's spacings. What a grid cuts off stays in the devices' residuals."""
-        largest = (float(np.abs(values).max(initial=0)) for values in self._values())
-        headroom, levels = self._codec.headroom, self._codec.levels
-        return {
-            name: min(max(headroom * value / levels, spacing / 2), LARGEST_VALUE / levels)
-            for (name, spacing), value in zip(self._spacings.items(), largest, strict=True)
-        }
-
-    def _values(self) -> list[np.ndarray]:
-        assert self._total is not None
-        weight = sum(self._shares[device] for device in self.held)
-        return self._codec.values((self._total[:-1] / weight).astype(np.float32), self.call.plan)
+        return losses.mean_loss(self._total, len(self.held), self._server.size)

@@ -15,6 +15,8 @@ from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Call, Update
 from edgefl_models.weights import Weights
 
+MIN_PATIENCE_S = 10.0
+
 
 class Counted(Struct, frozen=True, array_like=True):
     """An update, and the round whose weights it was trained from."""
@@ -24,10 +26,7 @@ class Counted(Struct, frozen=True, array_like=True):
 
 
 class Opening(NamedTuple):
-    """What a round starts from.
-
-    `notes` and `prepared` are from the round before, and `saved` from this one before a restart.
-    """
+    """What a round starts from. `notes` are those of the round before."""
 
     job: Job
     strategy: Strategy
@@ -35,9 +34,6 @@ class Opening(NamedTuple):
     notes: dict[str, float]
     roster: Roster
     now: float
-    shared: Weights = {}  # noqa: RUF012
-    saved: bytes = b""
-    prepared: object = None
 
 
 class OpenRound(ABC):

@@ -168,9 +168,14 @@ class Roster:
             m.is_starting and now - STARTING_S < m.greeted_at <= since + GATHER_S for m in others
         )
 
-    def majority(self, sample: int | None) -> int:
+    @property
+    def trainers(self) -> int:
+        """The enrolled devices, but for those that only serve."""
         self.available()  # takes in the member last heard
-        return default_quorum(len(self.members) - len(self._serving_only), sample)
+        return len(self.members) - len(self._serving_only)
+
+    def majority(self, sample: int | None) -> int:
+        return default_quorum(self.trainers, sample)
 
     def _recount(self) -> None:
         self._serving_only = {name for name, member in self.members.items() if member.serves_only}

@@ -22,9 +22,10 @@ CREATE TABLE records (
     kind TEXT, key, checksum INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (kind, key)
 );
 """
-# A short log keeps the folder's size flat.
+# A short log keeps the folder's size flat. What is deleted, such as a mask's seed, is zeroed.
 _SETTINGS = """
 PRAGMA synchronous = FULL;
+PRAGMA secure_delete = ON;
 PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 524288;
 """

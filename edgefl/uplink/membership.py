@@ -1,5 +1,6 @@
 """What a party keeps of its place in a fleet, and the job that it is offered there."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from edgefl.job import Job, JobDict
+from edgefl.job.migration import RETIRED_CODECS, migrated
 from edgefl.job.plugins import check_needs, chosen_plugins
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity, Signed
@@ -41,13 +43,25 @@ class Home(Protocol):
 
 def job_in(offer: Offer) -> Job:
     """Raises EdgeflError, which says what this install lacks for it."""
+    codec = ""
+    with suppress(msgspec.DecodeError):
+        codec = _as_written(offer.job).exchange.codec
+    if codec in RETIRED_CODECS:
+        raise EdgeflError(
+            f'the job\'s codec, "{codec}", is gone. Upgrade edgefl on the gateway, which moves the '
+            "job to another"
+        )
     check_needs(offer.needs)
     return read_job(offer.job)
 
 
+def _as_written(table: bytes) -> Job:
+    return Job.from_table(msgspec.json.decode(table, type=JobDict))
+
+
 def read_job(table: bytes) -> Job:
     try:
-        job = Job.from_table(msgspec.json.decode(table, type=JobDict))
+        job = migrated(_as_written(table))
         for plugin in chosen_plugins(job, on_device=True):
             if settings := getattr(plugin, "Settings", None):
                 settings.of(job)

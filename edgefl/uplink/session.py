@@ -17,12 +17,12 @@ from edgefl.transport.endpoint import Endpoint
 from edgefl.transport.link import Connected, Link, Packet
 from edgefl.transport.spool import Spool
 from edgefl.transport.transfers import Inbox, Outbox
-from edgefl.uplink.disclosure import disclosed
 from edgefl.uplink.membership import Home
 from edgefl.uplink.routes import Routes, save_certificate, tls_key
 from edgefl.wire import topics
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
 from edgefl.wire.device_channel import DeviceChannel
+from edgefl.wire.disclosure import disclosed
 from edgefl.wire.messages import (
     PROTOCOL,
     Knock,

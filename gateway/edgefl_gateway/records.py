@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from edgefl.job import Job, JobDict
+from edgefl.job.migration import migrated
 from edgefl.rounds.gateway_state import JobProgress, Releases
 from edgefl.wire.keys import Identity, PublicKeys, Signed
 from edgefl.wire.messages import Status
@@ -57,7 +58,7 @@ class Assignment(Struct, frozen=True):
 
     @property
     def job(self) -> Job:
-        return Job.from_table(self.table)
+        return migrated(Job.from_table(self.table))
 
 
 class EnrolmentRecord(Struct, frozen=True):

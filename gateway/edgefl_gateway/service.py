@@ -21,6 +21,7 @@ from edgefl.rounds.gateway_state import (
     PeerTraffic,
     Reject,
     RoleAction,
+    SaveAttempt,
     SaveReleases,
     Send,
     WorkOut,
@@ -180,7 +181,9 @@ class Service:
     def _show(self, now: float) -> None:
         view = live_view(self._rules, self._router)
         view = replace(view, waiting_for=self._witnesses.waiting_for or view.waiting_for)
-        self._live.show(replace(view, problem=view.problem or self.role.problem), now)
+        self._live.show(
+            replace(view, problem=view.problem or self.role.problem or self._rules.problem), now
+        )
 
     def _on_call(self, packet: Packet) -> None:
         device = topics.sender_of(packet.topic)
@@ -211,6 +214,8 @@ class Service:
                     self._router.endpoint.send(recipient, message)
                 case Commit():
                     self._commit(action)
+                case SaveAttempt(content):
+                    self._store.save_attempt(content)
                 case Keep(state, device):
                     self._store.keep_upload(state, device)
                     self._store.prune()
@@ -245,10 +250,13 @@ class Service:
         with store.database.transaction():
             store.commit(commit.state, commit.step, self._round_log.take_unsaved())
             weights = commit.step.version.sha256[:8].hex()
-            store.record("round", round=number, weights=weights, devices=commit.devices)
+            fault = {"fault": commit.fault} if commit.fault else {}
+            store.record("round", round=number, weights=weights, devices=commit.devices, **fault)
         store.prune()
         loss = "" if commit.loss is None else f", loss {commit.loss:.4f}"
         log.info("round %d of %d: %d updates%s", number, rounds, len(commit.devices), loss)
+        if commit.fault:
+            log.warning("round %d changed nothing: %s", number, commit.fault)
         evaluated_anyway = self._rules.rollout.is_due(number) or self._strategy.personal
         if number % -(-rounds // SCORES_PER_JOB) == 0 and not evaluated_anyway:
             self._evaluator.submit(

@@ -121,11 +121,18 @@ class GatewayStore:
         checkpoint = Checkpoint(state.progress, save(state.weights), save(state.memory))
         with self.database.transaction():
             self.database.put("checkpoint", checkpoint)
+            self.database.delete("attempt")
             if step:
                 self.database.put("step", step, done)
             self.database.delete("step", before=done - STEPS_KEPT + 1 if step else None)
             self.database.delete("round", before=done - ROUNDS_KEPT + 1)
             self.save_records(records)
+
+    def attempt(self) -> bytes:
+        return self.database.get("attempt", bytes) or b""
+
+    def save_attempt(self, content: bytes) -> None:
+        self.database.put("attempt", content)
 
     def keep_upload(self, state: GatewayState, device: str) -> None:
         save = self.tensors.save

@@ -10,7 +10,7 @@ import pytest
 from deployment import wait_for
 from edgefl import Device, EdgeflError
 from edgefl.transport.endpoint import Endpoint
-from edgefl.uplink.disclosure import Public, disclosed
+from edgefl.wire.disclosure import Public, disclosed
 from edgefl_models.plugins import MissingPlugin
 
 SECRET = "zanzibar"

@@ -1,6 +1,7 @@
 """Every record that travels keeps its name and its fields, in order. Later ones are appended.
 
 messages-1.json holds one of each, as the release of format 1 encoded it. It is never replaced.
+Its records of secure aggregation are of a protocol that no job can ask for any more.
 """
 
 import json
@@ -11,7 +12,6 @@ import pytest
 
 from edgefl.methods.pooled_experts import records as pooled
 from edgefl.methods.split import records as split
-from edgefl.privacy.secure_aggregation import records as secure
 from edgefl.transport.calls import frames
 from edgefl.wire import envelope, invitation, messages, parcels
 
@@ -22,11 +22,10 @@ MODULES = {
     "invitation": invitation,
     "parcel": parcels,
     "call": frames,
-    "secure": secure,
     "pooled": pooled,
     "split": split,
 }
-CLASS_NAMES = {"call/Standing": "CallState", "secure/Peer": "Neighbour"}
+CLASS_NAMES = {"call/Standing": "CallState"}
 
 
 def begins_with(written, recorded):
@@ -35,7 +34,7 @@ def begins_with(written, recorded):
     return (type(written), written) == (type(recorded), recorded)
 
 
-@pytest.mark.parametrize("key", RECORDED)
+@pytest.mark.parametrize("key", [key for key in RECORDED if not key.startswith("secure/")])
 def test_a_released_record_is_read_and_written_as_it_was(key):
     (module, name), (fields, recorded) = key.split("/"), RECORDED[key]
     kind = getattr(MODULES[module], CLASS_NAMES.get(key, name))

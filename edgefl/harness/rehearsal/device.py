@@ -4,11 +4,14 @@ import itertools
 import math
 from dataclasses import replace
 
+import msgspec
 from msgspec import structs
 
+from edgefl.harness.rehearsal.promise import require
 from edgefl.harness.rehearsal.schedule import Board
 from edgefl.harness.rehearsal.toy import STRATEGY, identity_of, train
 from edgefl.harness.rehearsal.world import InFlight, Party
+from edgefl.privacy.secure_aggregation.records import Reveal, read_replies
 from edgefl.rounds.backoff import Backoff
 from edgefl.rounds.device_state import (
     DeviceAction,
@@ -17,6 +20,7 @@ from edgefl.rounds.device_state import (
     LastRelease,
     Pause,
     SaveEnding,
+    SaveMasks,
     SavePending,
     SaveSnapshot,
     SaveStep,
@@ -24,8 +28,9 @@ from edgefl.rounds.device_state import (
     Train,
 )
 from edgefl.rounds.joining import participant_in
+from edgefl.rounds.masked_participant import SavedMasks
 from edgefl.rounds.participant import FIRST_ASK_S, LAST_ASK_S
-from edgefl.wire.messages import Hello, Knock, Message, Version, Welcome, read_release
+from edgefl.wire.messages import Answer, Hello, Knock, Message, Version, Welcome, read_release
 from edgefl_models.weights import Weights
 
 
@@ -138,6 +143,7 @@ class RehearsedDevice(Party):
             self.world.maybe_crash()
             match action:
                 case Tell(message):
+                    self._watch_reveals(message)
                     self._send(message)
                 case SaveStep(step, weights):
                     self._save_weights(step.version, weights)
@@ -145,6 +151,8 @@ class RehearsedDevice(Party):
                     self._save_weights(version, weights)
                 case SavePending():
                     self._save_pending(action)
+                case SaveMasks(masks):
+                    self.disk.masks = masks
                 case Train():
                     training_s = self.board.training_s
                     self.world.after(training_s, self._attempt, self._trained, action, self.life)
@@ -152,6 +160,15 @@ class RehearsedDevice(Party):
                     self.disk.ending = ending
                 case Install():
                     self._install(action)
+
+    def _watch_reveals(self, message: Message) -> None:
+        replies = read_replies(message.content) if isinstance(message, Answer) else ()
+        for reveal in (reply for reply in replies if isinstance(reply, Reveal)):
+            saved = msgspec.msgpack.decode(self.disk.masks, type=SavedMasks).current
+            agreed = saved.ask_consent if saved and saved.attempt == reveal.attempt else None
+            require(agreed is not None, "shares were given up before the consent was on disk")
+            assert agreed
+            self.promise.on_revealed(reveal.attempt, agreed.survivors)
 
     def _fails(self, order: Install) -> bool:
         return order.on_trial and self.world.random.random() < self.world.storm.bad_releases
@@ -176,10 +193,10 @@ class RehearsedDevice(Party):
             sound = resolved.id not in self._garbled
             self.promise.on_update_resolved(self.name, resolved, taken_back, sound)
         if save.pending:
-            self.promise.on_update_saved(self.name, save.pending, self._plain)
+            self.promise.on_update_saved(self.name, save.pending, self._plain, self._weight)
             self.promise.on_offered(self.name, self._model)
-            self.disk.offered = max(self.disk.offered, save.pending.base.round)
-        self.disk.pending = save.pending
+            self.disk.masked = max(self.disk.masked, save.pending.base.round)
+        self.disk.pending, self.disk.masks = save.pending, save.masks or self.disk.masks
         self.disk.memory = self.disk.memory if save.memory is None else save.memory
 
     def _trained(self, order: Train, life: int) -> None:
@@ -192,5 +209,5 @@ class RehearsedDevice(Party):
             self._garbles_next, name = False, b"garbled %d" % len(self._garbled)
             self._garbled.add(name)
             done = done._replace(update=structs.replace(done.update, id=name, loss=math.nan))
-        self._plain = done.update
+        self._plain, self._weight = done.update, order.call.weight
         self._perform(self.rules.on_trained(done, self.world.now))

@@ -18,6 +18,7 @@ from edgefl.rounds.gateway_state import (
     GatewayState,
     JobProgress,
     Releases,
+    SaveAttempt,
     SaveReleases,
     Send,
 )
@@ -52,10 +53,15 @@ class Disk:
         self.releases = Releases()
         self.released: Weights = {}
         self.enrolled: list[str] = []
+        self.saved_attempt = b""
 
     def commit(self, state: GatewayState, step: Step) -> None:
         self.state, self.steps[step.version.round] = state, step
         self.steps.pop(step.version.round - STEPS_KEPT, None)
+        self.saved_attempt = b""
+
+    def attempt(self) -> bytes:
+        return self.saved_attempt
 
     def step_sizes(self) -> dict[int, int]:
         return {number: len(step.payload) for number, step in self.steps.items()}
@@ -129,6 +135,8 @@ class RehearsedGateway(Party):
                     self.world.note("gateway commits", action.step.version.round, action.devices)
                     self.promise.on_commit(action)
                     self.disk.commit(action.state, action.step)
+                case SaveAttempt(content):
+                    self.disk.saved_attempt = content
                 case Evaluate():
                     self.world.after(0.3, self._attempt, self._evaluated, self.life)
                 case SaveReleases():

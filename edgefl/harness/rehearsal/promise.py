@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from edgefl.harness.rehearsal.toy import LINEAR_STRATEGY, STRATEGY
+from edgefl.harness.rehearsal.toy import FINE_GRAIN, LINEAR, LINEAR_STRATEGY, STRATEGY
 from edgefl.job import Job
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.gateway_state import Commit, GatewayState, Releases
@@ -33,6 +33,8 @@ class Promise:
         self.fates: dict[tuple[str, bytes], str] = {}
         self._mean: Weights = {}
         self._updates: dict[tuple[str, bytes], Update] = {}
+        self._weights_of: dict[bytes, float] = {}
+        self._revealed: dict[bytes, bytes] = {}
         self._trained_from: set[tuple[str, int]] = set()
         self._offers: set[tuple[str, bytes]] = set()
         self._releases: dict[int, Version] = {}
@@ -61,17 +63,26 @@ class Promise:
         require(len(commit.devices) >= minimum, "a round closed without its quorum")
         counted = commit.state.progress.counted
         updates = [self._count(name, counted[name].id, last.round) for name in commit.devices]
+        if self.job.privacy.secure_sum:
+            self._check_sum(updates)
+        else:
+            self._check_mean(updates, last.round)
+        self.versions.append(step.version)
+
+    def _check_mean(self, updates: list[Update], done: int) -> None:
         shares = (
-            self.strategy.up.decode(u.payload)["w"]
-            * (u.rows / math.sqrt(1 + last.round - u.base.round))
+            self.strategy.up.decode(u.payload)["w"] * (u.rows / math.sqrt(1 + done - u.base.round))
             for u in updates
         )
         error = np.abs(sum(shares) / sum(u.rows for u in updates) - self._mean["w"]).max()
-        if self.job.privacy.secure_sum:
-            require(len(updates) >= self.job.privacy.threshold, "a sum was below the threshold")
-            require(error < 1e-6, "a masked sum is not the plain sum")
         require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
-        self.versions.append(step.version)
+
+    def _check_sum(self, updates: list[Update]) -> None:
+        require(len(updates) >= self.job.privacy.threshold, "a sum was below the threshold")
+        ring, weights = LINEAR.RING, [self._weights_of[update.id] for update in updates]
+        total = sum(ring.signed(ring.unpack(update.payload))[0] for update in updates)
+        error = np.abs(total * FINE_GRAIN / sum(weights) - self._mean["w"]).max()
+        require(error < 1e-6, "a masked sum is not the plain sum")
 
     def on_releases(self, releases: Releases) -> None:
         for release in map(read_release, filter(None, (releases.trial, releases.current))):
@@ -90,10 +101,15 @@ class Promise:
         require(version in self.versions, "a device holds a round that was never committed")
         require(weights_sha256(weights) == version.sha256, "a device saved broken weights")
 
-    def on_update_saved(self, device: str, update: Update, plain: Update) -> None:
+    def on_update_saved(self, device: str, update: Update, plain: Update, weight: float) -> None:
         if self.job.privacy.secure_sum:
             require(update.payload != plain.payload, "an update was sent unmasked")
-        self._updates[device, update.id] = plain
+        self._updates[device, update.id], self._weights_of[plain.id] = plain, weight
+
+    def on_revealed(self, attempt: bytes, survivors: bytes) -> None:
+        """With each update in one attempt only, no two sums can then differ by one."""
+        same = self._revealed.setdefault(attempt, survivors) == survivors
+        require(same, "one attempt's masks were taken off two different sums")
 
     def on_offered(self, device: str, trained: Weights) -> None:
         offer = device, weights_sha256(trained)

@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
     def is_repeatable(self) -> bool:
         """Whether faults must leave the final weights as an unbroken run gives them."""
         everyone = self.job.round.quorum == len(self.boards)
-        return everyone and not (self.storm.damages or self.job.privacy.secure_sum)
+        return everyone and not self.storm.damages
 
 
 def draw_schedule(random: Random) -> Schedule:
@@ -82,16 +82,16 @@ def draw_schedule(random: Random) -> Schedule:
 
 
 def under_secure_aggregation(schedule: Schedule, random: Random) -> Schedule:
-    """The same faults, on boards of equal weight, so that the mean is known exactly."""
+    """The same faults, with enough boards for the threshold."""
     job = schedule.job
     # Without its buffer, such a job needs the default quorum.
-    boards = [
-        b._replace(rows=100, stays=b.stays or bool(job.round.buffer)) for b in schedule.boards
-    ]
+    boards = [b._replace(stays=b.stays or bool(job.round.buffer)) for b in schedule.boards]
     threshold = random.randint(2, 4)
     boards += [Board(f"e{index}", 100, 1, 0.0, stays=True) for index in range(threshold)]
     sample = job.round.sample and max(threshold, job.round.sample)
-    settings = replace(job.round, buffer=None, staleness=None, sample=sample)
+    everyone = job.round.quorum == len(schedule.boards)
+    quorum = len(boards) if everyone else job.round.quorum
+    settings = replace(job.round, quorum=quorum, buffer=None, staleness=None, sample=sample)
     privacy = PrivacySettings(secure_sum=True, threshold=threshold)
     job = replace(job, rounds=min(job.rounds, 6), round=settings, privacy=privacy)
     return Schedule(job, boards, schedule.storm)

@@ -24,7 +24,7 @@ def rehearse(seed: int, trace: Trace | None = None) -> RehearsalResult:
     random = Random(seed)
     schedule = draw_schedule(random)
     operated = seed >= FIRST_OPERATED_SEED
-    if seed >= FIRST_SECURE_SEED and not operated:
+    if seed % 2 if operated else seed >= FIRST_SECURE_SEED:
         schedule = under_secure_aggregation(schedule, random)
     if trace:
         trace(f"{schedule.job.rounds} rounds, {schedule.job.round}")

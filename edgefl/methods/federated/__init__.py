@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from edgefl.codecs.payload import value_count
 from edgefl.codecs.shared import SharedCodec
 from edgefl.job import Job
-from edgefl.job.conflicts import takes_budgets
 from edgefl.methods import Method
 from edgefl.rounds.strategy import DeviceHalf, Encoded, Strategy
 from edgefl_models.package import ModelPackage
@@ -35,7 +34,7 @@ class Federated(Method):
         chosen = given.keep_up or given.keep_down or given.centroids
         suited = values >= SMALLEST_MODEL and (package.adapters or package.language)
         # The other aggregators keep every update of a round, and only a sparse one stays small.
-        if chosen or not suited or job.aggregate.rule != "mean" or not takes_budgets(job):
+        if chosen or not suited or job.aggregate.rule != "mean" or given.codec != "kmeans":
             return job
         each = ADAPTER_BITS if package.adapters else LANGUAGE_BITS
         up, down = (round(bits * values / 8000) for bits in each)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefl.codecs.none import NoneCodec
-from edgefl.codecs.row_clusters import cluster_means, cluster_rows
 from edgefl.job import BASELINES, Job
 from edgefl.job.conflicts import ruled_out
 from edgefl.methods import Method
+from edgefl.methods.trustformer.row_clusters import cluster_means, cluster_rows
 from edgefl.rounds.strategy import AveragingGateway, DeviceHalf, Encoded, Strategy
 from edgefl_models.package import ModelPackage
 from edgefl_models.weights import Shapes, Weights, subtract, zeros
@@ -57,7 +57,7 @@ class Trustformer(Method):
 
     only_simulated = (
         'exchange.codec "trustformer" gives each device a different model, so it is for '
-        '`edgefl simulate` only. Deploy "kmeans" or "rows".'
+        "`edgefl simulate` only. Leave exchange.codec out to deploy."
     )
 
     @classmethod

@@ -1,18 +1,19 @@
 """A device's side of one attempt.
 
-Its secrets, and the shares that it holds for others, are never stored. A device that restarts
-can say no more about the attempt, so it can never be made to tell two stories.
+Its caller saves `record` before any reply leaves. So the device survives a restart, and still
+cannot be made to mask twice, or to agree to two lists of survivors.
 """
 
 import secrets
 
-import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
-from numpy.typing import NDArray
+from msgspec import Struct
+from msgspec.structs import replace
 
-from edgefl.privacy.secure_aggregation import masks, ring
+from edgefl.codecs.ring import Numbers
+from edgefl.privacy.secure_aggregation import masks, neighbours
 from edgefl.privacy.secure_aggregation.records import (
     SECRET_BYTES,
     Advert,
@@ -28,140 +29,196 @@ from edgefl.privacy.secure_aggregation.records import (
     Request,
     Reveal,
     Shares,
-    story,
+    TooFew,
+    is_dominated,
+    statement,
+    terms_of,
 )
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity, verify
+from edgefl.wire.messages import Call
 
 # Each key seals one message.
 _NONCE = bytes(12)
+_OUT_OF_TURN = "the request is out of turn, or differs from the one before"
+
+
+class ClientRecord(Struct, frozen=True):
+    """A device's secrets for one attempt, and all that it has been asked and has said in it."""
+
+    attempt: bytes
+    threshold: int
+    channel_secret: bytes
+    masking_secret: bytes
+    seed: bytes
+    ask_shares: AskShares | None = None
+    shares: Shares | None = None
+    ask_update: AskUpdate | None = None
+    call: Call | None = None
+    has_masked: bool = False
+    ask_consent: AskConsent | None = None
+
+    @classmethod
+    def generate(cls, attempt: bytes, threshold: int) -> "ClientRecord":
+        channel, masking, seed = (secrets.token_bytes(SECRET_BYTES) for _ in range(3))
+        return cls(attempt, threshold, channel, masking, seed)
 
 
 class MaskingClient:
-    """A device's side of one attempt at secure aggregation. It answers each phase once."""
+    """A device's side of one attempt at secure aggregation. Each phase has one answer."""
 
-    def __init__(self, attempt: bytes, identity: Identity, threshold: int) -> None:
-        self.attempt = attempt
-        self.terms: AskUpdate | None = None
-        self.has_masked = False
-        self._identity, self._threshold = identity, threshold
-        channel, self._key_secret, self._seed = (secrets.token_bytes(SECRET_BYTES) for _ in "abc")
-        self._channel, self._masking = map(masks.private_key, (channel, self._key_secret))
-        sealing, masking = map(masks.public_bytes, (self._channel, self._masking))
-        self._advert = Advert(attempt, sealing, masking, masks.derive(self._seed, "hash"))
-        self._answered: list[tuple[Request, Reply | None]] = []
+    def __init__(self, record: ClientRecord, identity: Identity) -> None:
+        self.record, self._identity = record, identity
+        self._channel = masks.private_key(record.channel_secret)
+        self._masking = masks.private_key(record.masking_secret)
+        channel, masking = map(masks.public_bytes, (self._channel, self._masking))
+        self._advert = Advert(channel, masking, record.threshold)
+        self._agreed: dict[bytes, bytes] = {}
 
-    def answer(self, request: Request) -> Reply | None:
-        """Phases come in order, and each has one answer. Raises Refused."""
-        for earlier, reply in self._answered:
-            if earlier == request:
-                return reply
+    def answer(self, request: Request, call: Call | None = None) -> Reply | None:
+        """An AskUpdate comes with its `call`, and is answered by `mask`. Raises Refused."""
+        record, attempt = self.record, self.record.attempt
         try:
-            reply = self._answer(request)
+            match request:
+                case AskKeys():
+                    signature = self._identity.sign("advert", self._advert.content(attempt))
+                    return Keys(attempt, self._advert, signature, masks.derive(record.seed, "hash"))
+                case AskShares() if record.ask_shares is None:
+                    self.record = replace(record, ask_shares=request, shares=self._share(request))
+                    return self.record.shares
+                case AskShares() if record.ask_shares == request:
+                    return record.shares
+                case AskUpdate() if record.ask_shares and call and record.ask_update is None:
+                    self._check_terms(request, call)
+                    self.record = replace(record, ask_update=request, call=call)
+                    return None
+                case AskUpdate() if (record.ask_update, record.call) == (request, call):
+                    return None
+                case AskConsent() if record.has_masked and record.ask_consent in (None, request):
+                    self._require_enough(self._survivors(request), self._weights)
+                    self.record = replace(record, ask_consent=request)
+                    agreed = statement(self._advert, self._place, self._terms, request.survivors)
+                    return Consent(attempt, self._identity.sign("consent", agreed))
+                case AskReveal() if record.ask_consent:
+                    return self._reveal(request, record.ask_consent)
         except Dropped as error:
             raise Refused(str(error)) from error
-        self._answered.append((request, reply))
-        return reply
+        raise Refused(_OUT_OF_TURN)
 
-    def _answer(self, request: Request) -> Reply | None:
-        match len(self._answered), request:
-            case 0, AskKeys():
-                return Keys(self.attempt, self._identity.signed("advert", self._advert))
-            case 1, AskShares() as ask_shares:
-                return self._share(ask_shares)
-            case 2, AskUpdate() as ask_update:
-                self._take_shares(ask_update)
-                return None
-            case 3, AskConsent() as ask_consent if self.has_masked:
-                return self._consent(ask_consent)
-            case 4, AskReveal() as ask_reveal:
-                return self._reveal(ask_reveal)
-        raise Refused("the request is out of turn, or differs from the one before")
+    def mask(self, numbers: Numbers) -> Numbers:
+        """Only once, as two vectors under one mask would show their difference."""
+        record, terms = self.record, self.record.ask_update and self._terms
+        if not (record.ask_update and terms) or record.has_masked:
+            raise Refused("the masks are not ready, or have been used")
+        self.record = replace(record, has_masked=True)
+        masked = numbers + masks.mask(record.seed, len(numbers))
+        for place in record.ask_update.sealed:
+            other, lower = self._group.neighbours[place].advert.masking, self._place < place
+            masked += masks.pair_mask(self._masking, other, terms, len(numbers), lower=lower)
+        return masked
+
+    @property
+    def _group(self) -> AskShares:
+        assert self.record.ask_shares
+        return self.record.ask_shares
+
+    @property
+    def _place(self) -> int:
+        return self._group.place
+
+    @property
+    def _weights(self) -> tuple[int, ...]:
+        assert self.record.ask_update
+        return self.record.ask_update.weights
+
+    @property
+    def _terms(self) -> bytes:
+        assert self.record.call
+        return terms_of(self.record.call, self._weights)
+
+    def _survivors(self, request: AskConsent) -> set[int]:
+        return neighbours.from_bitmap(request.survivors, self._group.size)
 
     def _share(self, request: AskShares) -> Shares:
-        self.size, self._place = request.size, request.place
-        group = ring.group_of(self._place, self.size)
-        if self._place >= self.size or sorted(request.group) != group:
+        record, size, own = self.record, request.size, request.place
+        group = neighbours.group_of(own, size)
+        if own >= size or request.neighbours.keys() != set(group) - {own}:
             raise Refused("the neighbours are not those of this device's place")
-        self._require_enough(set(range(self.size)))
-        self._signers = {place: peer.signing for place, peer in request.group.items()}
-        self._adverts = {
-            place: peer.advert.verified(peer.signing, "advert", Advert)
-            for place, peer in request.group.items()
-        }
-        if self._adverts.pop(self._place) != self._advert:
-            raise Refused("this device's keys are not the ones that it made")
-        repeated = len(set(self._signers.values())) < len(group)
-        if repeated or any(each.attempt != self.attempt for each in self._adverts.values()):
-            raise Refused("a neighbour is listed twice, or with old keys")
-        self._agreed = {p: masks.agree(self._channel, a.channel) for p, a in self._adverts.items()}
-        needed = ring.majority(self.size)
-        seeds, keys = (Shamir.split(needed, len(group), s) for s in (self._seed, self._key_secret))
+        self._require_threshold(size, record.threshold)
+        for peer in request.neighbours.values():
+            verify(peer.signing, "advert", peer.advert.content(record.attempt), peer.signature)
+        signers = {peer.signing for peer in request.neighbours.values()}
+        if len(signers | {self._identity.public.signing}) < len(group):
+            raise Refused("a neighbour is listed twice")
+        needed, secret = neighbours.majority(size), (record.seed, record.masking_secret)
+        seeds, keys = (Shamir.split(needed, len(group), each) for each in secret)
         sealed = {
-            place: self._cipher(self._place, place).encrypt(_NONCE, seed + key, None)
+            place: self._cipher(request, own, place).encrypt(_NONCE, seed + key, None)
             for place, (_, seed), (_, key) in zip(group, seeds, keys, strict=True)
-            if place != self._place
+            if place != own
         }
-        return Shares(self.attempt, sealed)
+        return Shares(record.attempt, sealed)
 
-    def _cipher(self, sender: int, recipient: int) -> ChaCha20Poly1305:
-        agreed = self._agreed[recipient if sender == self._place else sender]
-        return ChaCha20Poly1305(masks.derive(agreed, f"{self.size} {sender} {recipient}"))
+    def _cipher(self, group: AskShares, sender: int, recipient: int) -> ChaCha20Poly1305:
+        other = group.neighbours[recipient if sender == group.place else sender].advert.channel
+        if other not in self._agreed:
+            self._agreed[other] = masks.agree(self._channel, other)
+        key = masks.derive(self._agreed[other], f"{group.size} {sender} {recipient}")
+        return ChaCha20Poly1305(key)
 
-    def _take_shares(self, request: AskUpdate) -> None:
-        self._sharers = ring.from_bitmap(request.sharers, self.size)
-        self._require_enough(self._sharers)
-        if request.sealed.keys() != self._sharers & self._adverts.keys():
-            raise Refused("the shares are not from the neighbours named")
+    def _opened_shares(self, request: AskUpdate) -> dict[int, bytes]:
         try:
-            self._held = {
-                place: self._cipher(place, self._place).decrypt(_NONCE, sealed, None)
+            return {
+                place: self._cipher(self._group, place, self._place).decrypt(_NONCE, sealed, None)
                 for place, sealed in request.sealed.items()
             }
         except InvalidTag as error:
             raise Refused("a neighbour's shares do not open") from error
-        self.terms = request
 
-    def mask(self, values: NDArray[np.int32]) -> bytes:
-        """Only once, as two vectors under one mask would show their difference."""
-        if self.terms is None or self.has_masked:
-            raise Refused("the masks are not ready, or have been used")
-        self.has_masked = True
-        vector = values.view(np.uint32) + masks.mask(self._seed, len(values))
-        for place in self._held:
-            other = self._adverts[place].masking
-            vector += masks.pair_mask(self._masking, other, len(values), lower=self._place < place)
-        return masks.write_vector(vector, self.terms.bits)
+    def _check_terms(self, request: AskUpdate, call: Call) -> None:
+        weights = request.weights
+        if len(weights) != self._group.size:
+            raise Refused("the weights are not those of this attempt")
+        sharers = {place for place, weight in enumerate(weights) if weight}
+        self._require_enough(sharers, weights)
+        if call.weight != weights[self._place] / sum(weights):
+            raise Refused("this device's weight is not the one that the others are told")
+        if request.sealed.keys() != sharers & self._group.neighbours.keys():
+            raise Refused("the shares are not from the neighbours named")
+        self._opened_shares(request)
 
-    def _consent(self, request: AskConsent) -> Consent:
-        self._survivors = ring.from_bitmap(request.survivors, self.size)
-        if not self._survivors <= self._sharers:
-            raise Refused("a survivor never took part")
-        self._require_enough(self._survivors)
-        self._lists = [ring.to_bitmap(each, self.size) for each in (self._sharers, self._survivors)]
-        signature = self._identity.sign("consent", self._story(self._advert, self._place))
-        return Consent(self.attempt, signature)
-
-    def _story(self, advert: Advert, place: int) -> bytes:
-        return story(advert, self.size, place, *self._lists)
-
-    def _reveal(self, request: AskReveal) -> Reveal:
-        witnesses = request.consents.keys() & self._adverts.keys()
-        if len(witnesses) + 1 < ring.majority(self.size):
+    def _reveal(self, request: AskReveal, agreed: AskConsent) -> Reveal:
+        group, record, terms = self._group, self.record, self._terms
+        witnesses = request.consents.keys() & group.neighbours.keys()
+        if len(witnesses) + 1 < neighbours.majority(group.size):
             raise Refused("too few neighbours agree on who is in the sum")
         for place in witnesses:
-            told = self._story(self._adverts[place], place)
-            verify(self._signers[place], "consent", told, request.consents[place])
+            peer = group.neighbours[place]
+            same = statement(peer.advert, place, terms, agreed.survivors)
+            verify(peer.signing, "consent", same, request.consents[place])
+        assert record.ask_update
+        survivors = self._survivors(agreed)
         shares = {
-            place: both[:SECRET_BYTES] if place in self._survivors else both[SECRET_BYTES:]
-            for place, both in self._held.items()
+            place: both[:SECRET_BYTES] if place in survivors else both[SECRET_BYTES:]
+            for place, both in self._opened_shares(record.ask_update).items()
         }
-        return Reveal(self.attempt, self._seed, shares)
+        return Reveal(record.attempt, record.seed, shares)
 
-    def _require_enough(self, places: set[int]) -> None:
+    def _require_enough(self, places: set[int], weights: tuple[int, ...]) -> None:
+        """For its neighbours' sake too, as it holds the shares that would unmask them."""
+        group = self._group
         if self._place not in places:
             raise Refused("this device is not among them")
-        if len(places) < self._threshold:
-            raise Refused(f"a sum needs {self._threshold} devices, and {len(places)} are left")
-        if len(places & set(ring.group_of(self._place, self.size))) < ring.majority(self.size):
+        if not all(weights[place] for place in places):
+            raise Refused("a survivor never took part")
+        near = [peer.advert for place, peer in group.neighbours.items() if place in places]
+        self._require_threshold(len(places), max(a.threshold for a in [self._advert, *near]))
+        if len(near) + 1 < neighbours.majority(group.size):
             raise Refused("too few of this device's neighbours are left")
+        if is_dominated([weights[place] for place in places]):
+            raise Refused("one device would nearly make up the sum")
+
+    @staticmethod
+    def _require_threshold(count: int, threshold: int) -> None:
+        if count < threshold:
+            raise TooFew(f"a sum needs {threshold} devices, and {count} are left")

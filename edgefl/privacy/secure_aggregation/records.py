@@ -1,22 +1,30 @@
 """What the gateway asks in each phase of an attempt at a sum, and what a device answers.
 
-A place is a device's number in the attempt's ring. A set of places travels as a bitmap.
+A place is a device's number in the attempt. A set of places travels as a bitmap.
 """
 
+import hashlib
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from edgefl.wire.keys import Key, Signed, unpack
+from edgefl.wire.keys import Key, unpack
+from edgefl.wire.messages import Call
 
+FORMAT = 2
 MAX_PLACES = 100_000
-MAX_WEIGHT = 16
+FULL_WEIGHT = 2**16 - 1
 SECRET_BYTES = 16
+# No sum is opened of which one device has more. Weights begin at a half or less.
+LARGEST_SHARE = 0.75
 
 Attempt = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Secret = Annotated[bytes, Meta(min_length=SECRET_BYTES, max_length=SECRET_BYTES)]
 Place = Annotated[int, Meta(ge=0, lt=MAX_PLACES)]
+Size = Annotated[int, Meta(ge=2, le=MAX_PLACES)]
+Weight = Annotated[int, Meta(ge=0, le=FULL_WEIGHT)]
 Bitmap = Annotated[bytes, Meta(max_length=MAX_PLACES // 8)]
 Signature = Annotated[bytes, Meta(max_length=64)]
 SealedShares = Annotated[bytes, Meta(min_length=48, max_length=48)]
@@ -27,20 +35,28 @@ class Refused(Exception):
     """A request that could unmask a device, or an answer that does not fit."""
 
 
-class Advert(Struct, frozen=True, array_like=True):
-    """A device's public keys for one attempt, and the hash of its own mask's seed."""
+class TooFew(Refused):
+    """A sum of fewer updates than a device's owner, or the job, allows."""
 
-    attempt: Attempt
+
+class Advert(Struct, frozen=True, array_like=True):
+    """A device's public keys for one attempt, and the fewest updates that may hide its own."""
+
     channel: Key
     masking: Key
-    seed_hash: Key
+    threshold: Size
+
+    def content(self, attempt: bytes) -> bytes:
+        """What its device signs."""
+        return msgspec.msgpack.encode([attempt, self])
 
 
 class Neighbour(Struct, frozen=True, array_like=True):
-    """An advert, and the enrolled key that signed it."""
+    """An advert, its signature, and the enrolled key that made it."""
 
     signing: Key
-    advert: Signed
+    advert: Advert
+    signature: Signature
 
 
 class Request(Struct, frozen=True, array_like=True, tag="Request"):
@@ -56,18 +72,16 @@ class AskKeys(Request, frozen=True, tag="AskKeys"):
 class AskShares(Request, frozen=True, tag="AskShares"):
     """A request to share its secrets among its neighbours."""
 
-    size: Annotated[int, Meta(ge=2, le=MAX_PLACES)]
+    size: Size
     place: Place
-    group: dict[Place, Neighbour]
+    neighbours: dict[Place, Neighbour]
 
 
 class AskUpdate(Request, frozen=True, tag="AskUpdate"):
-    """A request for its masked update."""
+    """A request for its masked update. A place that shared no secrets has a weight of 0."""
 
-    sharers: Bitmap
+    weights: Annotated[tuple[Weight, ...], Meta(max_length=MAX_PLACES)]
     sealed: dict[Place, SealedShares]
-    weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)]
-    bits: Annotated[int, Meta(ge=1, le=32)]
 
 
 class AskConsent(Request, frozen=True, tag="AskConsent"):
@@ -89,9 +103,11 @@ class Reply(Struct, frozen=True, array_like=True, tag="Reply"):
 
 
 class Keys(Reply, frozen=True, tag="Keys"):
-    """The answer to AskKeys."""
+    """The answer to AskKeys, with the hash of the seed of the device's own mask."""
 
-    advert: Signed
+    advert: Advert
+    signature: Signature
+    seed_hash: Key
 
 
 class Shares(Reply, frozen=True, tag="Shares"):
@@ -117,34 +133,45 @@ class Reveal(Reply, frozen=True, tag="Reveal"):
 
 
 class Withdrawal(Reply, frozen=True, tag="Withdrawal"):
-    """A device's word that it leaves the attempt, and why."""
+    """A device's word that it leaves the attempt. With a `reason`, it would leave another too."""
 
-    reason: Annotated[str, Meta(max_length=200)]
-
-
-class _Packed(Struct, array_like=True):
-    record: (
-        AskKeys
-        | AskShares
-        | AskUpdate
-        | AskConsent
-        | AskReveal
-        | Keys
-        | Shares
-        | Consent
-        | Reveal
-        | Withdrawal
-    )
+    reason: Annotated[str, Meta(max_length=200)] = ""
 
 
-def pack(record: Request | Reply) -> bytes:
-    return msgspec.msgpack.encode([record])
+class _Requests(Struct, array_like=True):
+    format: Literal[2]
+    records: Annotated[
+        list[AskKeys | AskShares | AskUpdate | AskConsent | AskReveal], Meta(max_length=2)
+    ]
 
 
-def read(content: bytes) -> Request | Reply:
-    return unpack(content, _Packed).record
+class _Replies(Struct, array_like=True):
+    format: Literal[2]
+    records: Annotated[list[Keys | Shares | Consent | Reveal | Withdrawal], Meta(max_length=2)]
 
 
-def story(advert: Advert, size: int, place: int, sharers: bytes, survivors: bytes) -> bytes:
+def pack(records: Sequence[Request | Reply]) -> bytes:
+    """One for this round's attempt, and perhaps one that prepares the next."""
+    return msgspec.msgpack.encode([FORMAT, records])
+
+
+def read_requests(content: bytes) -> Sequence[Request]:
+    return unpack(content, _Requests).records
+
+
+def read_replies(content: bytes) -> Sequence[Reply]:
+    return unpack(content, _Replies).records
+
+
+def terms_of(call: Call, weights: Sequence[int]) -> bytes:
+    """The hash of all that must be the same for every device: model, plan and weights."""
+    return hashlib.sha256(msgspec.msgpack.encode([call.base, call.plan, weights])).digest()
+
+
+def statement(advert: Advert, place: int, terms: bytes, survivors: bytes) -> bytes:
     """What a device signs to consent. Its advert ties that to one set of secrets."""
-    return msgspec.msgpack.encode([advert, size, place, sharers, survivors])
+    return msgspec.msgpack.encode([advert, place, terms, survivors])
+
+
+def is_dominated(weights: Collection[int]) -> bool:
+    return max(weights) > LARGEST_SHARE * sum(weights)

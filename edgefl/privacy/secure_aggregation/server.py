@@ -1,16 +1,15 @@
-"""The gateway's side of one attempt. Its caller says when each phase is over."""
+"""The gateway's side of one attempt. Its caller says when each phase is over, and adds up."""
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
-from numpy.typing import NDArray
+from msgspec import Struct, field
 
-from edgefl.privacy.secure_aggregation import masks, ring
+from edgefl.codecs.ring import Numbers
+from edgefl.privacy.secure_aggregation import masks, neighbours
 from edgefl.privacy.secure_aggregation.records import (
-    Advert,
     AskConsent,
     AskKeys,
     AskReveal,
@@ -25,58 +24,85 @@ from edgefl.privacy.secure_aggregation.records import (
     Request,
     Reveal,
     Shares,
-    story,
+    is_dominated,
+    statement,
+    terms_of,
 )
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import verify
+from edgefl.wire.messages import Call
+
+
+class ServerRecord(Struct):
+    """What the gateway needs to take an attempt up again. Devices repeat all else when asked."""
+
+    attempt: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    phase: Phase = "keys"
+    peers: dict[str, Neighbour] = {}
+    seed_hashes: dict[str, bytes] = {}
+    names: list[str] = []  # by place
+    sealed_for: dict[int, dict[int, bytes]] = {}
+    weights: tuple[int, ...] = ()
+    terms: bytes = b""
+    survivors: bytes = b""
 
 
 class MaskingServer:
     """The gateway's side of one attempt at secure aggregation.
 
-    `answered` holds the devices that have done their part in this phase.
+    `answered` holds the devices that have replied in this phase. Save `record` as the update and
+    the consent phases begin.
     """
 
-    def __init__(self, length: int) -> None:
-        self.attempt = secrets.token_bytes(16)
-        self.phase: Phase = "keys"
+    def __init__(self, record: ServerRecord | None = None) -> None:
+        self.record = record or ServerRecord()
         self.answered: set[str] = set()
-        self.weights: Mapping[str, int] = {}
-        self.size = 0
-        self._total = np.zeros(length, np.uint32)
-        self._peers: dict[str, Neighbour] = {}
-        self._adverts: dict[str, Advert] = {}
-        self._sealed_for: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
+        self._places = {name: place for place, name in enumerate(self.record.names)}
         self._consents: dict[int, bytes] = {}
+        self._seeds: dict[int, bytes] = {}
         self._shares_of: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
+        self._unmasked: set[int] = set()
+
+    @property
+    def attempt(self) -> bytes:
+        return self.record.attempt
+
+    @property
+    def phase(self) -> Phase:
+        return self.record.phase
+
+    @property
+    def size(self) -> int:
+        return len(self.record.names)
 
     def request(self, device: str) -> Request:
+        record, attempt = self.record, self.attempt
         if self.phase == "keys":
-            return AskKeys(self.attempt)
+            return AskKeys(attempt)
         place = self._places[device]
-        group = ring.group_of(place, self.size)
         if self.phase == "shares":
-            peers = {other: self._peers[self._names[other]] for other in group}
-            return AskShares(self.attempt, self.size, place, peers)
+            peers = {other: self._peer(other) for other in self._neighbours(place)}
+            return AskShares(attempt, self.size, place, peers)
         if self.phase == "update":
-            sealed, weight = self._sealed_for[place], self.weights[device]
-            return AskUpdate(self.attempt, self._sharers_bitmap, sealed, weight, self._bits)
+            sealed = record.sealed_for[place]
+            shared = {sender: sealed[sender] for sender in self._sharers_near(place)}
+            return AskUpdate(attempt, record.weights, shared)
         if self.phase == "consent":
-            return AskConsent(self.attempt, self._survivors_bitmap)
-        witnesses = [other for other in group if other != place and other in self._consents]
-        enough = witnesses[: ring.majority(self.size) - 1]
-        return AskReveal(self.attempt, {other: self._consents[other] for other in enough})
+            return AskConsent(attempt, record.survivors)
+        witnesses = [other for other in self._neighbours(place) if other in self._consents]
+        enough = witnesses[: neighbours.majority(self.size) - 1]
+        return AskReveal(attempt, {other: self._consents[other] for other in enough})
 
     def take(self, device: str, signing_key: bytes, reply: Reply) -> None:
         """Ignores a reply from an earlier phase. Raises Refused, and then changes nothing."""
         try:
             match self.phase, reply:
-                case "keys", Keys(advert=signed):
-                    self._take_keys(device, Neighbour(signing_key, signed))
-                case "shares", Shares(sealed=sealed):
+                case "keys", Keys() as keys:
+                    self._take_keys(device, signing_key, keys)
+                case "shares", Shares(sealed=sealed) if device in self._places:
                     self._take_shares(self._places[device], sealed)
                 case "consent", Consent(signature=signature):
-                    self._take_consent(device, signature)
+                    self._take_consent(self._places[device], signature)
                 case "reveal", Reveal(seed=seed, shares=shares):
                     self._take_reveal(self._places[device], seed, shares)
                 case _:
@@ -85,29 +111,32 @@ class MaskingServer:
             raise Refused(str(error)) from error
         self.answered.add(device)
 
-    def add(self, device: str, masked: bytes) -> None:
-        self._total += masks.read_vector(masked, len(self._total), self._bits)
-        self.answered.add(device)
+    def would_be_opened(self, devices: Collection[str]) -> bool:
+        """Whether devices would consent to the sum of these updates."""
+        record = self.record
+        fewest = max((record.peers[name].advert.threshold for name in devices), default=1)
+        return len(devices) >= max(fewest, self.size // 2 + 1) and not is_dominated(
+            [record.weights[self._places[name]] for name in devices]
+        )
 
     def ask_shares(self, devices: Iterable[str]) -> None:
-        # A new order each time, so that a site that goes dark is no gap in the ring.
-        self._names = list(devices)
-        secrets.SystemRandom().shuffle(self._names)
-        self._places = {name: place for place, name in enumerate(self._names)}
-        self.size = len(self._names)
+        # A new order each time, so that a site that goes dark is no gap in the circle.
+        self.record.names = list(devices)
+        secrets.SystemRandom().shuffle(self.record.names)
+        self._places = {name: place for place, name in enumerate(self.record.names)}
         self._enter("shares")
 
-    def ask_updates(self, weights: Mapping[str, int], largest_value: int) -> None:
-        self.weights = weights
-        self._bits = masks.bits_for(largest_value * sum(weights.values()))
-        self._sharers = {self._places[name] for name in self.answered}
-        self._sharers_bitmap = ring.to_bitmap(self._sharers, self.size)
+    def ask_updates(self, call: Call, weights: Mapping[str, int]) -> None:
+        """Of devices that have shared their secrets."""
+        self.record.weights = tuple(weights.get(name, 0) for name in self.record.names)
+        self.record.terms = terms_of(call, self.record.weights)
         self._enter("update")
 
-    def ask_consent(self) -> None:
-        self._survivors = {self._places[name] for name in self.answered}
-        self._survivors_bitmap = ring.to_bitmap(self._survivors, self.size)
-        self._masked_by = set(self._sharers)
+    def ask_consent(self, survivors: Iterable[str]) -> None:
+        self.record.survivors = neighbours.to_bitmap(
+            map(self._places.__getitem__, survivors), self.size
+        )
+        self.record.sealed_for = {}
         self._enter("consent")
 
     def ask_reveal(self) -> None:
@@ -115,61 +144,80 @@ class MaskingServer:
 
     @property
     def can_unmask(self) -> bool:
-        needed = ring.majority(self.size)
-        return all(len(self._shares_of[place]) >= needed for place in self._masked_by)
+        needed = neighbours.majority(self.size)
+        return all(p in self._seeds or len(self._shares_of[p]) >= needed for p in self._masked)
 
-    def unmask(self, max_secrets: int) -> NDArray[np.int32] | None:
-        """Rebuilds a few of the missing devices' secrets, which is slow. None until all are."""
-        for place in sorted(self._masked_by)[:max_secrets]:
-            index = {holder: at + 1 for at, holder in enumerate(ring.group_of(place, self.size))}
-            shares = [(index[holder], share) for holder, share in self._shares_of[place].items()]
-            remove = self._remove_own_mask if place in self._survivors else self._remove_pair_masks
-            remove(place, Shamir.combine(shares[: ring.majority(self.size)]))
-        return None if self._masked_by else masks.signed(self._total, self._bits)
+    def unmask(self, total: Numbers, max_secrets: int) -> bool:
+        """Takes masks off `total`; true once all are. Rebuilding a missing secret is slow."""
+        survivors = neighbours.from_bitmap(self.record.survivors, self.size)
+        missing = [place for place in self._masked if place not in self._seeds]
+        for place in [*self._seeds.keys() - self._unmasked, *missing[:max_secrets]]:
+            if place in survivors:
+                seed = self._seeds.get(place) or self._checked(place, self._rebuilt(place))
+                total -= masks.mask(seed, len(total))
+            else:
+                self._add_pair_masks(total, place, survivors)
+            self._unmasked.add(place)
+        return len(missing) <= max_secrets
+
+    @property
+    def _masked(self) -> list[int]:
+        weights = self.record.weights
+        return [p for p, weight in enumerate(weights) if weight and p not in self._unmasked]
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self.answered = phase, set()
+        self.record.phase, self.answered = phase, set()
 
-    def _take_keys(self, device: str, peer: Neighbour) -> None:
-        advert = peer.advert.verified(peer.signing, "advert", Advert)
-        if advert.attempt != self.attempt:
-            raise Refused("its keys are for another attempt")
-        for key in (advert.channel, advert.masking):
+    def _peer(self, place: int) -> Neighbour:
+        return self.record.peers[self.record.names[place]]
+
+    def _neighbours(self, place: int) -> list[int]:
+        return [other for other in neighbours.group_of(place, self.size) if other != place]
+
+    def _sharers_near(self, place: int) -> list[int]:
+        return [other for other in self._neighbours(place) if self.record.weights[other]]
+
+    def _take_keys(self, device: str, signing_key: bytes, keys: Keys) -> None:
+        verify(signing_key, "advert", keys.advert.content(self.attempt), keys.signature)
+        for key in (keys.advert.channel, keys.advert.masking):
             masks.agree(masks.private_key(self.attempt), key)
-        self._peers[device], self._adverts[device] = peer, advert
+        self.record.peers[device] = Neighbour(signing_key, keys.advert, keys.signature)
+        self.record.seed_hashes[device] = keys.seed_hash
 
     def _take_shares(self, place: int, sealed: dict[int, bytes]) -> None:
-        if sealed.keys() != set(ring.group_of(place, self.size)) - {place}:
+        if sorted(sealed) != self._neighbours(place):
             raise Refused("its shares are not for its neighbours")
         for recipient, shares in sealed.items():
-            self._sealed_for[recipient][place] = shares
+            self.record.sealed_for.setdefault(recipient, {})[place] = shares
 
-    def _take_consent(self, device: str, signature: bytes) -> None:
-        place, sets = self._places[device], (self._sharers_bitmap, self._survivors_bitmap)
-        told = story(self._adverts[device], self.size, place, *sets)
-        verify(self._peers[device].signing, "consent", told, signature)
+    def _take_consent(self, place: int, signature: bytes) -> None:
+        peer, record = self._peer(place), self.record
+        agreed = statement(peer.advert, place, record.terms, record.survivors)
+        verify(peer.signing, "consent", agreed, signature)
         self._consents[place] = signature
 
     def _take_reveal(self, place: int, seed: bytes, shares: dict[int, bytes]) -> None:
-        if shares.keys() != self._sealed_for[place].keys():
+        if sorted(shares) != self._sharers_near(place):
             raise Refused("its shares are not those that it was given")
-        if place in self._masked_by:
-            self._remove_own_mask(place, seed)
+        self._seeds[place] = self._checked(place, seed)
         for owner, share in shares.items():
             self._shares_of[owner][place] = share
 
-    def _remove_own_mask(self, place: int, seed: bytes) -> None:
-        if masks.derive(seed, "hash") != self._adverts[self._names[place]].seed_hash:
+    def _checked(self, place: int, seed: bytes) -> bytes:
+        if masks.derive(seed, "hash") != self.record.seed_hashes[self.record.names[place]]:
             raise Refused("a seed is not the one that was promised")
-        self._total -= masks.mask(seed, len(self._total))
-        self._masked_by.remove(place)
+        return seed
 
-    def _remove_pair_masks(self, place: int, secret: bytes) -> None:
-        """Adds the masks that the missing device would have added."""
-        key = masks.private_key(secret)
-        if masks.public_bytes(key) != self._adverts[self._names[place]].masking:
+    def _rebuilt(self, place: int) -> bytes:
+        index = {holder: at + 1 for at, holder in enumerate(neighbours.group_of(place, self.size))}
+        shares = [(index[holder], share) for holder, share in self._shares_of[place].items()]
+        return Shamir.combine(shares[: neighbours.majority(self.size)])
+
+    def _add_pair_masks(self, total: Numbers, place: int, survivors: set[int]) -> None:
+        """Those that the missing device would have added."""
+        key, terms = masks.private_key(self._rebuilt(place)), self.record.terms
+        if masks.public_bytes(key) != self._peer(place).advert.masking:
             raise Refused("a rebuilt key is not the one that was promised")
-        for other in self._survivors.intersection(ring.group_of(place, self.size)):
-            public = self._adverts[self._names[other]].masking
-            self._total += masks.pair_mask(key, public, len(self._total), lower=place < other)
-        self._masked_by.remove(place)
+        for other in survivors.intersection(self._neighbours(place)):
+            public = self._peer(other).advert.masking
+            total += masks.pair_mask(key, public, terms, len(total), lower=place < other)

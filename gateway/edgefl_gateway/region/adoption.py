@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from edgefl.arguments import dotted
 from edgefl.job import Job
+from edgefl.job.conflicts import can_be_summed, check_room_for_a_sum
 from edgefl.job.file import load_job
 from edgefl.job.plugins import AGGREGATORS, METHODS
 from edgefl.methods import method_of
@@ -55,15 +56,21 @@ def regional_job(offer: Offer, settings: dict[str, int | float]) -> Job:
     for what, used in (
         (f'method "{job.method}"', not METHODS[job.method].passes_regions),
         (f'exchange.codec "{job.exchange.codec}"', not method_of(job).passes_regions),
-        ("privacy.secure_sum", job.privacy.secure_sum),
         ('privacy.unit "device"', job.privacy.protects_devices),
         ("round.buffer", job.round.buffer),
         ("round.new_rows", job.round.new_rows),
     ):
         if used:
             raise EdgeflError(f"The root's job has {what}, which cannot pass through a region.")
+    if can_be_summed(job.exchange.codec) and not job.round.regions:
+        raise EdgeflError(
+            "The root's job sums its members' updates, as those of devices. To lead regions, it "
+            "needs round.regions = true: give that to `edgefl gateway new-job` at the root."
+        )
     defaults = dict.fromkeys(OWN_KEYS) | {"deadline_s": DEADLINE_SHARE * job.round.deadline_s}
-    return replace(job, round=replace(job.round, **(defaults | settings)))
+    own = replace(job, round=replace(job.round, regions=False, **(defaults | settings)))
+    check_room_for_a_sum(own)
+    return own
 
 
 def has_package_of(known: Offer | None, offer: Offer) -> bool:

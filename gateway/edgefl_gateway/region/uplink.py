@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from edgefl.rounds.serving import carried_over_to_take
 from edgefl.transport.link import Connected, Packet
-from edgefl.uplink.disclosure import why_unable
 from edgefl.uplink.download import ArchiveDownload, Download
 from edgefl.uplink.session import Contact, Session
+from edgefl.wire.disclosure import why_unable
 from edgefl.wire.messages import CarriedOver, Message, Notice, Offer, Piece, Status
 from edgefl_gateway.earlier_jobs import SERVED_ARCHIVE
 from edgefl_gateway.region.adoption import has_package_of, regional_job

@@ -8,11 +8,9 @@ import zstandard
 
 from edgefl.codecs import PayloadError
 from edgefl.codecs.budgeted import BudgetedCodec
-from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.payload import Kind, header
-from edgefl.codecs.rows import RowsCodec
 from edgefl_models.weights import shapes_of
 
 SHAPES = {"bias": (16,), "weight": (64, 16)}
@@ -21,9 +19,6 @@ CODECS = {
     "top-k": KMeansCodec(SHAPES, 0.2, 3),
     "dense": KMeansCodec(SHAPES, 0.9, 16),
     "budgeted": BudgetedCodec(SHAPES, 600, 2),
-    "rows": RowsCodec(SHAPES, 0.25, 0),
-    "grid": GridCodec(SHAPES),
-    "rows on a grid": GridCodec(SHAPES, RowsCodec(SHAPES, 0.25, 0)),
     "none": NoneCodec(SHAPES),
 }
 ZSTD_MAGIC = zstandard.FRAME_HEADER
@@ -39,10 +34,6 @@ def good_payload(codec):
 def kmeans_payload(body, count=1, centroids=2):
     counts = struct.pack("<BI", centroids - 1, count)
     return header(Kind.KMEANS, SHAPES) + counts + zstandard.compress(body)
-
-
-def with_plan(plan, means=b""):
-    return header(Kind.ROWS, SHAPES) + struct.pack("<I", len(plan)) + plan + means
 
 
 def with_factors(frame, rest=None):
@@ -66,8 +57,6 @@ def mutated_inside_its_frame(payload, rng):
     unpacker = zstandard.ZstdDecompressor().decompressobj()
     body = unpacker.decompress(payload[start:])
     frame = zstandard.compress(mutated(body, rng))
-    if payload.startswith(header(Kind.ROWS, SHAPES)):
-        return with_plan(header(Kind.ROWS_PLAN, SHAPES) + frame, unpacker.unused_data)
     if payload.startswith(header(Kind.BUDGETED, SHAPES)):
         return with_factors(frame, unpacker.unused_data)
     return payload[:start] + frame
@@ -111,7 +100,7 @@ def test_a_later_format_is_refused_by_its_number(codec):
 
 def test_a_payload_of_another_codec_is_refused():
     with pytest.raises(PayloadError, match="another codec"):
-        CODECS["rows"].decode(good_payload(CODECS["none"]))
+        CODECS["sparse"].decode(good_payload(CODECS["none"]))
 
 
 def test_a_payload_of_as_many_values_in_other_shapes_is_refused():
@@ -120,14 +109,13 @@ def test_a_payload_of_as_many_values_in_other_shapes_is_refused():
 
 
 @pytest.mark.parametrize("declares_its_size", [True, False])
-@pytest.mark.parametrize("name", ["sparse", "budgeted", "rows"])
+@pytest.mark.parametrize("name", ["sparse", "budgeted"])
 def test_a_frame_that_unpacks_to_too_much_is_never_unpacked(name, declares_its_size, peak_bytes):
     packer = zstandard.ZstdCompressor(write_content_size=declares_its_size)
     frame = packer.compress(bytes(20_000_000))
     payload = {
         "sparse": header(Kind.KMEANS, SHAPES) + struct.pack("<BI", 1, 1) + frame,
         "budgeted": with_factors(frame),
-        "rows": with_plan(header(Kind.ROWS_PLAN, SHAPES) + frame),
     }[name]
 
     def decode():
@@ -189,9 +177,3 @@ def test_factors_written_by_hand_from_the_manual_decode():
 def test_factors_that_break_a_rule_are_refused_with_the_cause(change, cause):
     with pytest.raises(PayloadError, match=cause):
         CODECS["budgeted"].decode(factors_by_hand(**change))
-
-
-def test_a_plan_with_more_clusters_than_rows_is_refused():
-    plan = header(Kind.ROWS_PLAN, SHAPES) + zstandard.compress(b"\xff" * 4 * 65)
-    with pytest.raises(PayloadError, match="more clusters than rows"):
-        CODECS["rows"].decode(with_plan(plan))

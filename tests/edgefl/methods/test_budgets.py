@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from edgefl.audit.defences import summed
-from edgefl.codecs.grid import GridCodec
 from edgefl.codecs.kmeans import KMeansCodec
+from edgefl.codecs.shared import SharedCodec
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
 from edgefl_models.settings import TrainSettings
@@ -40,9 +40,9 @@ def test_a_new_job_gets_budgets_where_they_suit(package, settings, budgets):
 
 
 @pytest.mark.parametrize("codec", ["kmeans", "auto"])
-def test_the_audit_sums_a_budgeted_job_on_a_grid_as_secure_aggregation_would(codec):
+def test_the_audit_sums_a_budgeted_job_as_secure_aggregation_would(codec):
     job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
-    assert isinstance(method_of(method_of(job).resolved(model())).strategy(model()).up, GridCodec)
+    assert isinstance(method_of(method_of(job).resolved(model())).strategy(model()).up, SharedCodec)
 
 
 def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():

@@ -1,14 +1,15 @@
 import random
 
+import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.privacy.in_process_sum import PHASES, InProcessSum
-from edgefl.privacy.secure_aggregation import masks, records, ring
+from benchmarks.privacy.in_process_sum import CALL, PHASES, InProcessSum
+from edgefl.privacy.secure_aggregation import neighbours, records
+from edgefl.privacy.secure_aggregation.client import ClientRecord, MaskingClient
 from edgefl.privacy.secure_aggregation.records import Refused
+from edgefl.privacy.secure_aggregation.server import MaskingServer, ServerRecord
 from edgefl.wire.errors import Dropped
 from edgefl.wire.keys import Identity
 
@@ -17,13 +18,13 @@ ONE = "device-0"
 
 def table_at(phase, size=10, threshold=3):
     table = InProcessSum(size, 64, threshold)
-    while table.collector.phase != phase:
+    while table.server.phase != phase:
         table.play()
     return table
 
 
 def place_of(table, name):
-    return table.collector._places[name]
+    return table.server._places[name]
 
 
 @pytest.mark.parametrize("phase", PHASES)
@@ -34,18 +35,12 @@ def test_sum_is_exact_with_three_of_ten_lost_in_any_phase(phase):
     assert total.tolist() == table.plain_sum.tolist()
 
 
-def test_sum_is_exact_on_a_sparse_ring_with_losses_in_every_phase(monkeypatch):
-    monkeypatch.setattr(ring, "MIN_REACH", -5)
+def test_sum_is_exact_on_a_sparse_circle_with_losses_in_every_phase(monkeypatch):
+    monkeypatch.setattr(neighbours, "reach_of", lambda size: 8)
     table = InProcessSum(30, 64)
-    assert len(ring.group_of(0, 30)) == 17
+    assert len(neighbours.group_of(0, 30)) == 17
     total = table.run({phase: [table.present[at]] for at, phase in enumerate(PHASES)})
     assert total.tolist() == table.plain_sum.tolist() and len(table.counted) == 27
-
-
-def test_largest_values_do_not_wrap():
-    table = InProcessSum(4, 3)
-    table.vectors = {name: np.array([127, -127, 2**28], np.int32) for name in table.present}
-    assert table.run({}).tolist() == [508, -508, 2**30]
 
 
 @pytest.mark.parametrize("phase", PHASES[:3])
@@ -55,59 +50,26 @@ def test_there_is_no_sum_below_the_threshold(phase):
     assert short.run({phase: short.present[:3]}) is None
 
 
-def test_masked_zeros_look_random_and_masks_are_used_once():
-    zeros, seen = np.zeros(20_000, np.int32), set()
-    for _ in range(2):
-        table = table_at("update", size=3)
-        device = table.devices[ONE]
-        device.answer(table.collector.request(ONE))
-        masked = device.mask(zeros)
-        assert max(map(masked.count, range(256))) < 2 * len(masked) / 256
-        seen.add(masked)
-        with pytest.raises(Refused, match="have been used"):
-            device.mask(zeros)
-    assert len(seen) == 2
-
-
-def test_device_refuses_keys_that_their_owner_did_not_sign():
-    table = table_at("shares")
-    request, other = table.collector.request(ONE), place_of(table, "device-1")
-    forged = replace(request.group[other], signing=Identity.generate().public.signing)
-    with pytest.raises(Refused, match="signature"):
-        table.devices[ONE].answer(replace(request, group=request.group | {other: forged}))
-
-
 def test_gateway_refuses_keys_that_the_enrolled_device_did_not_sign():
     table = table_at("keys")
-    keys = table.devices[ONE].answer(table.collector.request(ONE))
+    keys = table.devices[ONE].answer(table.server.request(ONE))
     with pytest.raises(Refused, match="signature"):
-        table.collector.take(ONE, table.identities["device-1"].public.signing, keys)
-
-
-def test_device_refuses_to_mask_with_few_neighbours():
-    table = table_at("update")
-    request = table.collector.request(ONE)
-    few = dict(list(request.sealed.items())[:3])
-    sharers = ring.to_bitmap([*few, place_of(table, ONE)], 10)
-    with pytest.raises(Refused, match="too few"):
-        table.devices[ONE].answer(replace(request, sealed=few, sharers=sharers))
-    with pytest.raises(Refused, match="not from the neighbours named"):
-        table.devices[ONE].answer(replace(request, sealed=few))
+        table.server.take(ONE, table.identities["device-1"].public.signing, keys)
 
 
 def test_device_consents_to_one_set_of_survivors_only():
     table = table_at("consent")
-    request, device = table.collector.request(ONE), table.devices[ONE]
+    request, device = table.server.request(ONE), table.devices[ONE]
     assert device.answer(request) == device.answer(request)
-    fewer = ring.to_bitmap(set(range(10)) - {place_of(table, "device-1")}, 10)
+    fewer = neighbours.to_bitmap(set(range(10)) - {place_of(table, "device-1")}, 10)
     with pytest.raises(Refused, match="differs"):
         device.answer(replace(request, survivors=fewer))
 
 
 def test_gateway_that_tells_two_stories_gets_shares_for_at_most_one():
     table = table_at("consent")
-    request = table.collector.request(ONE)
-    without_one = ring.to_bitmap(set(range(10)) - {place_of(table, ONE)}, 10)
+    request = table.server.request(ONE)
+    without_one = neighbours.to_bitmap(set(range(10)) - {place_of(table, ONE)}, 10)
     told = dict.fromkeys(table.present[:4], request)
     told |= {name: replace(request, survivors=without_one) for name in table.present[4:]}
     consents = {place_of(table, n): table.devices[n].answer(told[n]).signature for n in told}
@@ -118,46 +80,145 @@ def test_gateway_that_tells_two_stories_gets_shares_for_at_most_one():
                 table.devices[name].answer(records.AskReveal(request.attempt, shown))
 
 
+def restored(record, kind):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=kind)
+
+
+def restart_devices(table):
+    for name, device in table.devices.items():
+        record = restored(device.record, ClientRecord)
+        table.devices[name] = MaskingClient(record, table.identities[name])
+
+
+def test_sum_is_exact_when_every_party_restarts_between_phases():
+    table = InProcessSum(5, 64)
+    for phase in PHASES[:4]:
+        table.play(lost=[ONE] if phase == "update" else [])
+        restart_devices(table)
+        if table.server.phase in ("update", "consent"):
+            table.server = MaskingServer(restored(table.server.record, ServerRecord))
+    assert table.run({}).tolist() == table.plain_sum.tolist() and len(table.counted) == 4
+
+
+def test_masked_zeros_look_random_and_masks_are_used_once_even_after_a_restart():
+    zeros, seen = np.zeros(20_000, np.uint32), set()
+    for _ in range(2):
+        table = table_at("update", size=3)
+        table.devices[ONE].answer(table.server.request(ONE), table.call_to(ONE))
+        masked = table.devices[ONE].mask(zeros).tobytes()
+        assert max(map(masked.count, range(256))) < 2 * len(masked) / 256
+        seen.add(masked)
+        restart_devices(table)
+        with pytest.raises(Refused, match="have been used"):
+            table.devices[ONE].mask(zeros)
+    assert len(seen) == 2
+
+
+def test_restarted_device_repeats_its_shares_and_agrees_to_no_second_list():
+    table = table_at("shares")
+    request = table.server.request(ONE)
+    shares = table.devices[ONE].answer(request)
+    restart_devices(table)
+    assert table.devices[ONE].answer(request) == shares
+    table.play()
+    table.play()
+    request = table.server.request(ONE)
+    table.devices[ONE].answer(request)
+    restart_devices(table)
+    fewer = neighbours.to_bitmap(set(range(10)) - {place_of(table, "device-1")}, 10)
+    with pytest.raises(Refused, match="differs"):
+        table.devices[ONE].answer(replace(request, survivors=fewer))
+
+
+@pytest.mark.parametrize(
+    "change", [{"plan": b"another"}, {"base": replace(CALL.base, sha256=bytes([1]) * 32)}]
+)
+def test_device_that_is_given_another_model_or_plan_turns_the_sum_to_noise(change):
+    table = table_at("update", size=4)
+    for name, device in table.devices.items():
+        call = replace(table.call_to(name), **(change if name == ONE else {}))
+        device.answer(table.server.request(name), call)
+        table.total += device.mask(table.vectors[name])
+    table.counted = table.present
+    table.server.ask_consent(table.present)
+    for name, device in table.devices.items():  # as if all had given up their own masks
+        table.server._seeds[place_of(table, name)] = device.record.seed
+    assert table.server.unmask(table.total, 4)
+    assert (table.total != table.plain_sum).all()
+
+
+def test_device_refuses_a_weight_that_the_others_are_not_told():
+    table = table_at("update")
+    with pytest.raises(Refused, match="not the one that the others are told"):
+        table.devices[ONE].answer(table.server.request(ONE), replace(CALL, weight=0.9))
+
+
+def test_no_device_helps_to_open_a_sum_that_one_of_them_nearly_makes_up():
+    table = InProcessSum(5, 64)
+    table.weights = dict(zip(table.present, (1000, 1000, 10, 10, 10), strict=True))
+    assert table.run({"update": ["device-1"]}) is None
+    assert len(table.counted) == 4 and table.present == []
+    assert not table.server.would_be_opened(table.counted)
+
+
+def test_neighbours_keep_to_one_devices_higher_floor_when_it_falls_silent():
+    table = InProcessSum(6, 64)
+    careful = ClientRecord.generate(table.server.attempt, threshold=6)
+    table.devices[ONE] = MaskingClient(careful, table.identities[ONE])
+    assert table.run({"update": ["device-1"], "consent": [ONE]}) is None
+    assert len(table.counted) == 5 and table.present == []
+
+
+def test_device_refuses_keys_that_their_owner_did_not_sign():
+    table = table_at("shares")
+    request, other = table.server.request(ONE), place_of(table, "device-1")
+    forged = replace(request.neighbours[other], signing=Identity.generate().public.signing)
+    with pytest.raises(Refused, match="signature"):
+        table.devices[ONE].answer(replace(request, neighbours=request.neighbours | {other: forged}))
+
+
+def test_device_refuses_to_mask_with_few_neighbours():
+    table = table_at("update")
+    request, call = table.server.request(ONE), table.call_to(ONE)
+    few = dict(list(request.sealed.items())[:3])
+    weights = tuple(int(place in (*few, place_of(table, ONE))) for place in range(10))
+    with pytest.raises(Refused, match="too few"):
+        table.devices[ONE].answer(replace(request, sealed=few, weights=weights), call)
+    with pytest.raises(Refused, match="not from the neighbours named"):
+        table.devices[ONE].answer(replace(request, sealed=few), call)
+
+
 def test_a_false_share_gives_no_sum_rather_than_a_wrong_one():
     table = table_at("update")
     table.play(lost=[ONE])
     table.play()
     for name in table.present:
-        reveal = table.devices[name].answer(table.collector.request(name))
+        reveal = table.devices[name].answer(table.server.request(name))
         shares = reveal.shares | {place_of(table, ONE): bytes(16)}
-        table.collector.take(name, b"", replace(reveal, shares=shares))
+        table.server.take(name, b"", replace(reveal, shares=shares))
     with pytest.raises(Refused, match="not the one that was promised"):
-        table.collector.unmask(10)
+        table.server.unmask(table.total, 10)
 
 
-@pytest.mark.parametrize("size", [100, 1000])
-def test_ring_keeps_every_majority_when_a_random_30_percent_are_lost(size):
+@pytest.mark.parametrize(("size", "degree"), [(10, 9), (41, 40), (100, 46), (1000, 98)])
+def test_circle_keeps_every_majority_when_a_random_30_percent_are_lost(size, degree):
     lost = set(random.Random(0).sample(range(size), size * 3 // 10))
-    groups = [set(ring.group_of(place, size)) for place in range(size)]
-    assert len(groups[0]) < 100
-    assert all(len(group - lost) >= ring.majority(size) for group in groups)
+    groups = [set(neighbours.group_of(place, size)) for place in range(size)]
+    assert len(groups[0]) == degree + 1  # every party must find this number
+    assert all(len(group - lost) >= neighbours.majority(size) for group in groups)
     assert all(place in groups[other] for place, group in enumerate(groups) for other in group)
-
-
-@settings(derandomize=True, max_examples=60)
-@given(st.integers(2, 32), st.integers(2, 40))
-def test_vector_comes_back_from_its_bits(bits, length):
-    values = np.random.default_rng(bits).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), length)
-    written = masks.write_vector(values.astype(np.int32).view(np.uint32), bits)
-    assert masks.signed(masks.read_vector(written, length, bits), bits).tolist() == values.tolist()
-    with pytest.raises(Refused, match="wrong length"):
-        masks.read_vector(written[1:], length, bits)
 
 
 @pytest.mark.parametrize("phase", PHASES[1:])
 def test_damaged_request_is_answered_or_refused_and_nothing_else(phase):
     draws = random.Random(0)
-    for _ in range(12):
+    for _ in range(25):
         table = table_at(phase, size=3)
-        content = bytearray(records.pack(table.collector.request(ONE)))
+        content = bytearray(records.pack([table.server.request(ONE)]))
         content[draws.randrange(len(content))] ^= 1 << draws.randrange(8)
         try:
-            reply = table.devices[ONE].answer(records.read(bytes(content)))
+            for request in records.read_requests(bytes(content)):
+                reply = table.devices[ONE].answer(request, table.call_to(ONE))
+                assert reply is None or reply.attempt == table.server.attempt
         except (Refused, Dropped):
             continue
-        assert reply is None or reply.attempt == table.collector.attempt

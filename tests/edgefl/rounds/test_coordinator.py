@@ -10,7 +10,7 @@ from edgefl.harness.rehearsal.toy import CODEC, LINEAR_STRATEGY, SIZE, STRATEGY,
 from edgefl.job import Job
 from edgefl.job.tables import PrivacySettings, RoundSettings
 from edgefl.privacy.secure_aggregation import records
-from edgefl.privacy.secure_aggregation.client import MaskingClient
+from edgefl.privacy.secure_aggregation.client import ClientRecord, MaskingClient
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.gateway_state import Commit, GatewayState, JobProgress, Send
 from edgefl.rounds.rollout import Rollout
@@ -205,11 +205,13 @@ def test_a_nudge_does_not_repeat_a_long_request_until_it_is_known_to_be_lost():
     table = Table("abc", secure_sum=True)
     for name in "abc":
         table.rules.on_hello(name, identity_of(name).public.signing, True, 0)
-        request = records.read(table.notices[name].request)
-        reply = MaskingClient(request.attempt, identity_of(name), 3).answer(request)
-        table.hear(name, Answer(records.pack(reply)))
+        request = records.read_requests(table.notices[name].request)[0]
+        reply = MaskingClient(ClientRecord.generate(request.attempt, 3), identity_of(name)).answer(
+            request
+        )
+        table.hear(name, Answer(records.pack([reply])))
     request = table.notices["a"].request
-    assert isinstance(records.read(request), records.AskShares)
+    assert isinstance(records.read_requests(request)[0], records.AskShares)
     table.wait(5)
     assert table.notices["a"].ask and not table.notices["a"].request
     table.hear("a", Status("idle", rows=10, version=table.first))

@@ -73,7 +73,7 @@ class OperatedDevice(RehearsedDevice):
     def _adopt(self, offer: Offer) -> None:
         known, disk = self.offer or offer, self.disk
         self.offer, self.promise = offer, self._gateway.promises[offer]
-        disk.ending, disk.pending, disk.memory = None, None, {}
+        disk.ending, disk.pending, disk.memory, disk.masks = None, None, {}, b""
         if known.era != offer.era:
             disk.release = LastRelease()
         if (known.number, known.package) != (offer.number, offer.package):
