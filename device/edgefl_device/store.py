@@ -365,7 +365,7 @@ class DeviceStore:
         others = (f"{name}.{count}" for count in itertools.count(2))
         name = next(n for n in itertools.chain([name], others) if not (earlier / n).exists())
         if record := self.database.get(METHOD_STATE, msgspec.Raw):
-            write_file(state / METHOD_RECORD, bytes(record), 0o600)
+            write_file(state / METHOD_RECORD, bytes(record))
         write_file(state / METHOD_PACKAGE, ended.package.hex().encode())
         state.rename(earlier / name)
         sync(earlier)

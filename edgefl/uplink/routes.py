@@ -21,7 +21,7 @@ def save_certificate(store: Home, identity: Identity, certificate: str) -> None:
     key = tls_key(identity).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    write_file(store.folder / TLS_FILE, certificate.encode() + key, 0o600)
+    write_file(store.folder / TLS_FILE, certificate.encode() + key)
 
 
 class Routes:

@@ -113,8 +113,8 @@ def write_mosquitto(setup: Setup, building: Path, home: Path) -> None:
     }
     (building / FOLDER).mkdir()
     for name, text in files.items():
-        write_file(building / FOLDER / name, text.encode(), 0o600)
-    write_file(building / GATEWAY_PEM, authority.for_gateway(GATEWAY_USER).encode(), 0o600)
+        write_file(building / FOLDER / name, text.encode())
+    write_file(building / GATEWAY_PEM, authority.for_gateway(GATEWAY_USER).encode())
 
 
 def _hashed(password: str) -> str:

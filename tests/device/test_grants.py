@@ -3,6 +3,7 @@
 import tarfile
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,10 +14,14 @@ from edgefl import Device, EdgeflError
 from edgefl.job.file import load_job
 from edgefl.methods import Method, method_of
 from edgefl.roles.device import DeviceRole, OwnerChoices
+from edgefl.transport.events import Events
 from edgefl.uplink.membership import job_in
+from edgefl.uplink.session import Contact
+from edgefl.wire.messages import Notice, Trial, Update, Verdict
+from edgefl_device.allowance import Allowance, Limits
 from edgefl_device.consent import Consent
 from edgefl_device.doctor.fleet import check_grants
-from edgefl_device.member import Duties
+from edgefl_device.member import Duties, Member
 from edgefl_device.store import DeviceStore
 
 STORED = min((Path(__file__).parents[1] / "stored").glob("format-*.tar.xz"))
@@ -126,6 +131,23 @@ def test_no_job_lowers_the_owners_floor(stored, monkeypatch, threshold, floor, u
     monkeypatch.setattr(target, lambda *arguments, **_: given.extend(arguments))
     role.participant(stored.state(method_of(job).strategy(role.context.package)))
     assert [each for each in given if isinstance(each, int)] == [used]
+
+
+@pytest.mark.parametrize("revoked", [(), ("updates", "scores")])
+def test_an_update_and_a_score_from_before_a_revocation_stay_here(stored, revoked):
+    stored.save_pending(Update(b"made", stored.standing().version, 9, None, b""), None)
+    stored.save_release(replace(stored.standing().release, trial=Trial(0.5, 9)), None)
+    stored.change_consent(lambda consent: consent.revoking(revoked))
+    sent, job = [], job_in(stored.membership().offer)
+    session = SimpleNamespace(first_serial=1, sent_bytes=0, sent_packets=0, send=sent.append)
+    with closing(Events()) as events:
+        member = Member(
+            job, stored, session, events, Duties(), Allowance(Limits(), stored.database)
+        )
+        member.on_contact(Contact(fresh=True))
+        asked_for = Verdict(b"made", "missing")
+        member.on_message(Notice(1, 99, False, stored.standing().version, None, None, asked_for))
+    assert any(isinstance(each, Update) for each in sent) == bool(sent[0].trial) == (not revoked)
 
 
 def test_a_running_device_trains_only_while_it_is_granted_and_is_not_waited_for(deployment):

@@ -75,6 +75,7 @@ def noise_job(tmp_path):
 
 def test_the_audit_finds_what_a_job_leaks_and_shows_it_in_a_browser(noise_job, tmp_path, browser):
     printed = in_process("audit", noise_job, "--out", tmp_path / "out")
+    assert {file.stat().st_mode & 0o077 for file in (tmp_path / "out").iterdir()} == {0}
     results = json.loads((tmp_path / "out/audit.json").read_text())["results"]
     found = {(result["measure"], result["defence"]): result for result in results}
     measures = "membership", "tokens", "labels"

@@ -6,6 +6,7 @@ import pytest
 from application import Server
 from bad_link import fleet_over_a_bad_link
 from deployment import TINY_JOB, fail, succeed, wait_for, write_rows
+from edgefl import Device
 from edgefl.job.file import load_job
 from edgefl.methods.split.defences import make_defence
 from edgefl.methods.split.model.joined import InProcessSplit
@@ -51,6 +52,11 @@ def test_over_a_bad_link_a_defended_fleet_learns_the_very_bits_of_one_process(tm
         with pytest.raises(EdgeflError, match="privacy ceiling"):
             predictor.predict([{"x": 1, "y": 1}])
         fleet.wait()
+        with closing(DeviceStore(fleet.device_folder("a")).database) as database:
+            set_ceiling(database, float("inf"), None)
+        (owner := Device(fleet.device_folder("a"))).allow("activations", revoke=True)
+        with pytest.raises(EdgeflError, match=f"device allow {owner.folder} activations"):
+            predictor.predict([{"x": 1, "y": 1}])
 
     package, (model,) = fleet.package, fleet.final_models()
     scene = SplitScene(

@@ -12,6 +12,7 @@ from edgefl.job.file import load_job
 from edgefl.methods.pooled_experts import records
 from edgefl.methods.pooled_experts.asking import Unanswered, ask, borrow_backbone
 from edgefl.methods.pooled_experts.collecting import fetch_experts
+from edgefl.methods.pooled_experts.host import Host
 from edgefl.methods.pooled_experts.in_process import InProcessPool
 from edgefl.methods.pooled_experts.model.assembly import assemble_bundle
 from edgefl.methods.pooled_experts.model.layout import BackbonePackage
@@ -165,6 +166,9 @@ def test_a_relay_borrows_the_most_trained_backbone_that_is_present(model):
     weights, turns = borrow(3)
     assert (weights_sha256(weights), turns) == (weights_sha256(table.stores["b"].trained), 4)
     assert borrow(4) is None
+    job = table.hosts["b"]._job
+    table.hosts["b"] = Host(job, table.package, "b", table.stores["b"], True, lends=False)
+    assert borrow(3) is None  # its owner has not granted that
 
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
