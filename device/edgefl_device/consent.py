@@ -67,6 +67,11 @@ def consent_to(begun: Offer | None) -> Consent:
     return Consent()
 
 
+def needs_other_grants(known: Offer, offer: Offer) -> bool:
+    """Whether an update that was made for one may not go out under the other."""
+    return known.job != offer.job and consent_to(known).grants != consent_to(offer).grants
+
+
 def consent_status(consent: Consent) -> dict[str, Any]:
     return {"grants": sorted(consent.grants), "min_sum": consent.min_sum}
 

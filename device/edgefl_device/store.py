@@ -24,7 +24,7 @@ from edgefl.storage.tensors import NOTHING, TensorFiles
 from edgefl.uplink.download import PACKAGE, PACKAGE_PARTIAL
 from edgefl.uplink.membership import Membership
 from edgefl.wire.messages import Ending, Offer, Release, Step, Update, Version
-from edgefl_device.consent import RECORD, Consent, consent_to, stored_consent
+from edgefl_device.consent import RECORD, Consent, consent_to, needs_other_grants, stored_consent
 from edgefl_device.integrity import Digests, damaged_files, digests_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import sync, write_file
@@ -219,7 +219,7 @@ class DeviceStore:
                     self._update(**{place: structs.replace(kept, job=known.job)})
             self.save_membership(structs.replace(membership, offer=offer))
             self._update(ending=None)
-            if other_job or known.era != offer.era:
+            if other_job or known.era != offer.era or needs_other_grants(known, offer):
                 self.database.delete("pending")
                 self.database.delete(MASKS)
                 self._update(memory=NOTHING)

@@ -95,6 +95,15 @@ def test_a_stored_job_gains_nothing_by_changing_its_terms(stored):
     assert (stored.grants(), stored.consent().min_sum) == (set(), 3)
 
 
+def test_a_job_that_turns_masked_cannot_ask_for_the_plain_update_that_it_left(stored):
+    job = job_in(stored.membership().offer)
+    stored.save_pending(Update(b"plain", stored.standing().version, 9, None, b""), None)
+    stored.adopt(offer_of(stored, replace(job, rounds=99)))
+    assert Device(stored.folder).status()["pending"]
+    stored.adopt(offer_of(stored, claiming_masks(job)))
+    assert not Device(stored.folder).status()["pending"]
+
+
 def test_grants_are_given_revoked_and_checked_by_name(stored):
     device, allow = Device(stored.folder), ("device", "allow", stored.folder)
     assert "Grants: model, scores, updates" in in_process(*allow, "model", "scores")
