@@ -58,11 +58,14 @@ class Report:
         recall: For each label, the share of its test examples that the bundle gets right.
         warnings: Every reason to doubt the score.
         other_scores: The task's other metrics, by name.
-        device_scores: Each device's score, where their models differ.
+        device_scores: Each device's score, where their models or their scalings differ.
         rounds: Each round's `round`, `devices`, `seconds`, `up_bytes` and `down_bytes`, with its
             `loss` and `score` where they were measured.
         curve_data: What the rounds were scored on: "validation" or "test".
-        devices: Each device's `name`, `rows`, `labels`, `weights_sha256` and privacy spending.
+        curve_metric: What the rounds' scores measure. Without labels, that is the loss.
+        plots: The numbers behind the report's charts of answers beside the truth.
+        devices: Each device's `name`, `rows`, `labels`, `weights_sha256` and privacy spending,
+            and its `score` if it has one of its own.
             Under an epsilon, `rows` is None and `labels` is empty.
         up_bytes: What a device sends in a round, on average.
         down_bytes: What a device receives in a round, on average.
@@ -97,6 +100,8 @@ class Report:
     device_scores: list[float]
     rounds: list[dict[str, Any]]
     curve_data: str
+    curve_metric: str
+    plots: list[dict[str, Any]]
     devices: list[dict[str, Any]]
     up_bytes: float
     down_bytes: float
@@ -128,7 +133,10 @@ class Report:
         masked = contents["job"].get("privacy", {}).get("secure_sum", False)
         newer = {"baseline_score": None, "recall": {}, "warnings": [], "secure_sum": masked}
         vars(self).update(
-            {"traffic_note": None} | newer | contents | diverged,
+            {"traffic_note": None, "curve_metric": contents["metric"], "plots": []}
+            | newer
+            | contents
+            | diverged,
             bundle=folder / "model",
             page=folder / "report.html",
         )

@@ -50,6 +50,7 @@ class Series(NamedTuple):
     points: Sequence[Point]
     colour: str = "currentColor"
     reference: bool = False
+    joined: bool = True  # or dots alone
 
 
 class Axis(NamedTuple):
@@ -98,8 +99,8 @@ class _Curve(leather.Dots):
 
     def __init__(self, series: Series, index: int) -> None:
         super().__init__("currentColor")
-        self._line = leather.Line("currentColor")
-        dense = len(series.points) > MAX_DOTS
+        self._lines = [leather.Line("currentColor")] * series.joined
+        dense = series.joined and len(series.points) > MAX_DOTS
         kinds = f"curve curve-{index}{' dense' * dense}{' reference' * series.reference}"
         self._attributes = {"class": kinds, "color": series.colour}
 
@@ -108,7 +109,7 @@ class _Curve(leather.Dots):
         dots, group = super().to_svg(*canvas), Element("g", self._attributes)
         for dot, datum in zip(dots, series.data(), strict=True):
             SubElement(dot, "title").text = datum.row.name
-        group.extend([self._line.to_svg(*canvas), dots])
+        group.extend([*(line.to_svg(*canvas) for line in self._lines), dots])
         return group
 
     def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:

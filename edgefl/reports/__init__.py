@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from edgefl.reports.plots import Plots
 from edgefl_models.errors import EdgeflError
 
 REPORT_FORMAT = 1
@@ -28,6 +29,7 @@ class _Device(Struct):
     name: str
     rows: int | None
     labels: dict[str, int]
+    score: float | None = None
 
 
 class _Job(Struct):
@@ -58,6 +60,8 @@ class _Contents(Struct):
     job: _Job
     epsilon: float | None = None
     baseline_score: float | None = None
+    plots: Plots = []
+    curve_metric: str = ""
     recall: dict[str, float] = {}
     warnings: list[str] = []
 

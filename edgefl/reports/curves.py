@@ -34,9 +34,14 @@ def total_bytes(report: Report) -> float:
     return sum(entry["up_bytes"] + entry["down_bytes"] for entry in report["rounds"])
 
 
+def curve_metric(report: Report) -> str:
+    """A gateway that has no labels, or no device's threshold, follows the loss."""
+    return str(report.get("curve_metric", report["metric"]))
+
+
 def curve_name(report: Report) -> str:
     """What the curve measures, such as "Validation accuracy"."""
-    return f"{report['curve_data'].capitalize()} {report['metric']}"
+    return f"{report['curve_data'].capitalize()} {curve_metric(report)}"
 
 
 def curve_section(
@@ -55,5 +60,5 @@ def curve_section(
         x = Axis(naturalsize, "Bytes that one device has sent and received", includes=(0,))
     if log:
         x = Axis(x.write, f"{x.title} (log scale)", log=True)
-    y = Axis(partial(format_score, report["metric"]))
+    y = Axis(partial(format_score, curve_metric(report)))
     return section(title, line_chart(title, series, x, y), key)

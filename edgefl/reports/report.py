@@ -9,8 +9,9 @@ from humanize import naturalsize
 
 from edgefl.charts import Series, colour, format_score
 from edgefl.reports import pages
-from edgefl.reports.curves import Report, curve_name, curve_section, curves
+from edgefl.reports.curves import Report, curve_metric, curve_name, curve_section, curves
 from edgefl.reports.pages import legend, section, stacked_bar, table
+from edgefl.reports.plots import plot_sections
 
 MAX_NAMED_LABELS = 24
 MAX_SEGMENTS = 20_000
@@ -38,6 +39,7 @@ def _contents(report: Report) -> tuple[str, str, list[str]]:
         pages.notes_section(warnings, "Warnings"),
         pages.cards(_figures(report)),
         _curves(report),
+        plot_sections(report),
         _recall(report),
         _devices(report),
         _experts(report),
@@ -116,6 +118,7 @@ def _devices(report: Report) -> str:
     rest = "#98a2b0" if totals else "var(--accent)"
     all_rows = max(1, sum(device["rows"] for device in devices))
     max_rows = max(1, *(device["rows"] for device in devices))
+    scored = any("score" in device for device in devices)
     private = all("epsilon" in device for device in devices)
 
     def row(device: Report) -> list[str]:
@@ -124,10 +127,11 @@ def _devices(report: Report) -> str:
         others = max(0, rows - sum(count for _, count, _ in parts))
         parts.append((f"{others:,} {'other ' * bool(totals)}rows", others, rest))
         cells = [escape(device["name"]), f"{rows:,}", f"{rows / all_rows:.1%}"]
+        cells += [format_score(report["metric"], device.get("score"))] if scored else []
         cells += [f"{device['epsilon']:.3g}"] if private else []
         return [*cells, *[f"{len(counts):,}"] * bool(totals), stacked_bar(parts, rows / max_rows)]
 
-    titles = ["Device", "Rows", "Share", *["Epsilon"] * private]
+    titles = ["Device", "Rows", "Share", *[report["metric"]] * scored, *["Epsilon"] * private]
     titles += ["Labels", "Rows by label"] if totals else [""]
     key = f"<p>{len(totals):,} labels. Point at a part of a bar for its label and count.</p>"
     if len(totals) <= MAX_NAMED_LABELS:
@@ -166,12 +170,14 @@ def _details(report: Report) -> str:
             *(f"{entry[key]:,}" for key in ("round", "devices")),
             f"{entry['seconds']:.1f}",
             *(naturalsize(entry[key]) for key in ("up_bytes", "down_bytes")),
-            format_score(report["metric"], entry["score"]) if "score" in entry else "",
+            format_score(curve_metric(report), entry["score"]) if "score" in entry else "",
         ]
         for entry in report["rounds"]
     ]
     tables = {
-        "Rounds": table(["Round", "Devices", "Seconds", "Up", "Down", report["metric"]], rounds),
+        "Rounds": table(
+            ["Round", "Devices", "Seconds", "Up", "Down", curve_metric(report)], rounds
+        ),
         "Job": table(["Key", "Value"], _settings(report["job"])),
     }
     return "".join(f"<details><summary>{k}</summary>{v}</details>" for k, v in tables.items())

@@ -11,6 +11,7 @@ from edgefl.job import BASELINES, Job
 from edgefl.job.tables import RoundSettings
 from edgefl.rounds.roster import default_quorum
 from edgefl.simulation.byzantine import flip_labels
+from edgefl.simulation.device_files import BY_FILE, hold_out_of_each, own_tests, shares_by_file
 from edgefl.simulation.fleet import Fleet
 from edgefl.simulation.settings import SimulateSettings
 from edgefl_models.data import Share, hold_out, partition, profile_data
@@ -30,6 +31,7 @@ class Prepared(NamedTuple):
     test: Path
     shares: list[Share]
     warnings: list[str]  # of the data's profile
+    own_tests: Mapping[str, Path] = {}  # by device, where the test rows have owners
 
     @property
     def files(self) -> dict[str, Path]:
@@ -93,7 +95,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
         picked = [f"task {data.task}", f"inputs {shown}"]
         picked += [
             f"{key} {getattr(data, key)}"
-            for key in ("target", "window", "group")
+            for key in ("target", "window", "horizon", "group")
             if getattr(data, key)
         ]
         note(f"Picked from {train.name}: {'; '.join(picked)}. The model is {job.model.name}.")
@@ -110,24 +112,27 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if test is None and validation is None:
         (folder / "held-out").mkdir()
         subject = None if folded(profile.subject or "") == owner else profile.subject
-        train, test = hold_out(
-            train, data, folder / "held-out", job.seed, time=profile.time, subject=subject
-        )
+        if settings.partition == BY_FILE:
+            train, test = hold_out_of_each(train, profile, folder / "held-out", job.seed)
+        else:
+            train, test = hold_out(
+                train, data, folder / "held-out", job.seed, time=profile.time, subject=subject
+            )
         note(f"Without a test file, the score is on rows held out from {whole.name}.")
     elif test is None:
         test = validation
         note("Without a test file, the score is on the validation file.")
     assert test
     (folder / "shares").mkdir()
-    shares = partition(
-        train,
-        data,
-        settings.partition,
-        settings.devices,
-        folder / "shares",
-        job.seed,
-        time=profile.time,
-    )
+    if settings.partition == BY_FILE:
+        shares = shares_by_file(train, data, settings.devices, folder / "shares")
+    else:
+        scheme, devices = settings.partition, settings.devices
+        shares = partition(
+            train, data, scheme, devices, folder / "shares", job.seed, time=profile.time
+        )
+    names = [share.name for share in shares]
+    tests = own_tests(train, test, data, settings, names, folder / "tests", note)
     for key in ("min_devices", "quorum", "buffer"):
         if (needed := getattr(job.round, key) or 0) > len(shares):
             raise EdgeflError(
@@ -160,7 +165,7 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if validation is None:
         # The test data is only plotted. It must not decide what is released.
         job = structs.replace(job, release=structs.replace(job.release, margin=1.0))
-    prepared = Prepared(job, train, validation, test, shares, profile.warnings)
+    prepared = Prepared(job, train, validation, test, shares, profile.warnings, tests)
     _prepare_byzantine_devices(prepared, note)
     return prepared
 

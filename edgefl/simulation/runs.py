@@ -23,6 +23,8 @@ from edgefl.transport.connection import Connection
 from edgefl_models.architectures import code_file
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage, load_examples
+from edgefl_models.tasks.base import joined
+from edgefl_models.tasks.normal import DEVICE_SCALING
 from edgefl_models.weights import Weights, weights_sha256
 
 BASELINE_SCORES = 5
@@ -148,6 +150,9 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
     files = {"central": prepared.train} if central else prepared.files
     steps = job.train.steps * (len(shares) if central else 1)
     examples = {name: training_examples(job, package, path) for name, path in files.items()}
+    if central and DEVICE_SCALING in package.spec.features:  # each device's rows keep its scaling
+        parts = [training_examples(job, package, path) for path in prepared.files.values()]
+        examples = {"central": joined(parts)}
     ledgers = {name: ledger_in_memory(job) for name in files}
     scored_on = load_examples(package, prepared.scored_on)
     models = dict.fromkeys(files, package.initial_weights(job.seed))
@@ -166,7 +171,7 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
                 steps=steps,
             )
             losses += [] if loss is None else [loss]
-        records[number] = record = {
+        record: Record = {
             "round": number,
             "devices": len(files),
             "seconds": round(time.monotonic() - started, 3),
@@ -174,10 +179,12 @@ def run_baseline(prepared: Prepared, folder: Path, progress: Progress) -> Run:
             "up_bytes": 0,
             "down_bytes": 0,
         }
+        records[number] = record
         if number % -(-job.rounds // BASELINE_SCORES) == 0 or number == job.rounds:
             limit = MAX_SCORED_EXAMPLES // min(len(models), 4)
-            scores = [trainer.evaluate(m, scored_on, limit=limit).value for m in models.values()]
-            record["score"] = sum(scores) / len(scores)
+            scores = [trainer.evaluate(m, scored_on, limit=limit) for m in models.values()]
+            record["score"] = sum(score.value for score in scores) / len(scores)
+            record["metric"] = scores[0].metric
         progress.on_record(record)
         progress.pass_on(len(shares), up_to=number)
     own = [weights_sha256(model).hex() for model in models.values()]

@@ -1,7 +1,5 @@
 """`simulate`: from a job to a bundle and a report."""
 
-import math
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -25,20 +23,14 @@ from edgefl.simulation.fleet import Record
 from edgefl.simulation.preparation import DEMO_JOB, Prepared, prepare
 from edgefl.simulation.progress import Progress, per_device
 from edgefl.simulation.runs import Run, run_baseline, run_fleet
+from edgefl.simulation.scoring import Scored, mean_score, score_run
 from edgefl.storage.exporting import check_replaceable, new_bundle
 from edgefl.transport.address import parse_address
-from edgefl_models.architectures import code_file
 from edgefl_models.bundle import write_bundle
 from edgefl_models.data import Share
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import write_file
-from edgefl_models.package import load_examples
-from edgefl_models.scores import Score
-from edgefl_models.serving import Predictor
 from edgefl_models.spec import ModelSpec
-from edgefl_models.tasks.metrics import left_out_lines, score_warnings
-
-SERVED_GAP = 0.05  # more than rounding explains
 
 
 def simulation_job(
@@ -98,13 +90,11 @@ def run_simulation(
             run = run_fleet(prepared, broker, scratch / "fleet", progress)
         progress.pass_on(len(prepared.shares), up_to=max(run.records))
         progress.say("Scoring the final model")
-        scores, served = _score(run, prepared, scratch / "bundle", progress)
+        with keeping_torch_state():
+            scored = score_run(run, prepared, scratch / "bundle", progress)
         with new_bundle(out / "model", beside=("report.json", "report.html")) as bundle:
             write_bundle(run.package, run.models[0], bundle, link=False)
-    report: dict[str, Any] = _report(prepared, run, scores) | {
-        "onnx_score": served.value,
-        "baseline_score": served.baseline,
-        "recall": served.recalls,
+    report: dict[str, Any] = _report(prepared, run, scored) | {
         "broker": None if job.method in BASELINES else shown_broker,
         "seconds": round(time.monotonic() - started, 1),
         "bundle_bytes": sum(file.stat().st_size for file in (out / "model").iterdir()),
@@ -146,52 +136,6 @@ def _tell_of_data(prepared: Prepared, progress: Progress) -> None:
         )
 
 
-@keeping_torch_state()
-def _score(
-    run: Run, prepared: Prepared, bundle: Path, progress: Progress
-) -> tuple[list[Score], Score]:
-    """Each model's score in torch, and the mean of their bundles' scores."""
-    from edgefl_models.training.trainer import Trainer
-
-    trainer = Trainer(run.package, code=code_file(prepared.job.model.name))
-    examples = load_examples(run.package, prepared.test)
-    if len(run.models) > 1:
-        progress.note("Each device has its own model. Scores are means; the bundle is the first's.")
-    served = []
-    for model in run.models:
-        bundle.mkdir()
-        write_bundle(run.package, model, bundle)
-        served.append(Predictor(bundle, threads=1).score_file(prepared.test))
-        shutil.rmtree(bundle)
-    evaluate = method_of(run.job).evaluate
-    scores = [evaluate(trainer, model, examples, progress.note) for model in run.models]
-    scores = [score.by(served[0].metric) for score in scores]
-    mean, served_mean = _mean(scores), _mean(served)
-    warnings = score_warnings(served_mean)
-    for line in left_out_lines(served_mean).values():
-        if line not in warnings:
-            progress.note(line)
-    if not math.isclose(mean.value, served_mean.value, rel_tol=SERVED_GAP, abs_tol=SERVED_GAP):
-        warnings.append(
-            f"The bundle scores {served_mean.value:.4f}, and the model as it was trained "
-            f"{mean.value:.4f}. The first is what devices serve."
-        )
-    for warning in warnings:
-        progress.warn(warning)
-    return scores, served_mean
-
-
-def _mean(scores: list[Score]) -> Score:
-    """Of several models, on the same examples."""
-    first = scores[0]
-    return structs.replace(
-        first,
-        value=fmean(score.value for score in scores),
-        others={key: fmean(score.others[key] for score in scores) for key in first.others},
-        recalls={key: fmean(score.recalls[key] for score in scores) for key in first.recalls},
-    )
-
-
 def _holdings(share: Share, job: Job) -> Record:
     """No epsilon covers a count."""
     if job.privacy.epsilon is not None:
@@ -205,17 +149,27 @@ def _spending(run: Run, device: str) -> Record:
     return {} if run.epsilon is None else {"epsilon": run.epsilon}
 
 
-def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]:
+def _report(prepared: Prepared, run: Run, scored: Scored) -> dict[str, Any]:
     job, spec, devices = run.job, run.package.spec, len(prepared.shares)
     records = {number: per_device(record, devices) for number, record in run.records.items()}
     setup = records.pop(0, {"up_bytes": 0, "down_bytes": 0})
-    rounds, mean = [records[number] for number in sorted(records)], _mean(scores)
+    rounds, mean = [records[number] for number in sorted(records)], mean_score(scored.scores)
+    own_scores = {
+        device: score.value
+        for device, score in zip(scored.devices, scored.scores, strict=True)
+        if device and score.metric == mean.metric
+    }
+    curve_metrics = [each["metric"] for each in run.records.values() if each.get("metric")]
     return {
         "format": REPORT_FORMAT,
         "method": job.method,
-        "metric": scores[0].metric,
+        "metric": mean.metric,
         "score": mean.value,
-        "device_scores": [score.value for score in scores] if len(scores) > 1 else [],
+        "device_scores": [*own_scores.values()],
+        "onnx_score": scored.served.value,
+        "baseline_score": scored.served.baseline,
+        "recall": scored.served.recalls,
+        "plots": scored.plots,
         "other_scores": mean.others,
         "trainable_parameters": run.package.trainable_parameters,
         "float32_bytes": 4 * run.package.trainable_parameters,
@@ -227,14 +181,16 @@ def _report(prepared: Prepared, run: Run, scores: list[Score]) -> dict[str, Any]
         "secure_sum": bool(job.privacy.secure_sum) and job.method not in BASELINES,
         "epsilon": run.epsilon,
         "curve_data": "validation" if prepared.validation else "test",
+        "curve_metric": curve_metrics[-1] if curve_metrics else mean.metric,
         "rounds": rounds,
         "mixture": run.mixture,
         "traffic_note": method_of(job).traffic_note,
-        "expert_shares": scores[0].expert_shares,
+        "expert_shares": scored.scores[0].expert_shares,
         "devices": [
             {"name": share.name, "weights_sha256": own}
             | _holdings(share, job)
             | _spending(run, share.name)
+            | ({"score": own_scores[share.name]} if share.name in own_scores else {})
             for share, own in zip(prepared.shares, run.device_hashes, strict=True)
         ],
         "job": msgspec.json.decode(msgspec.json.encode(_as_trained(job, spec))),

@@ -3,7 +3,6 @@
 import csv
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from edgefl_models.data import partitioning
-from edgefl_models.data.guessing import guess_data, input_cells, named_columns, numeric_inputs
+from edgefl_models.data.guessing import (
+    UNLABELLED_TASKS,
+    guess_data,
+    input_cells,
+    named_columns,
+    numeric_inputs,
+)
 from edgefl_models.data.names import folded
 from edgefl_models.data.partitioning import Integers, Units
 from edgefl_models.data.reading import (
@@ -24,7 +29,7 @@ from edgefl_models.data.reading import (
     read_table,
     sources,
 )
-from edgefl_models.data.times import alternates, filled_forward, recordings
+from edgefl_models.data.times import Recordings, alternates, filled_forward, recordings
 from edgefl_models.data.timestamps import EARLIEST_EPOCH
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
@@ -87,9 +92,7 @@ class _Rows:
         classes = self.classes()
         ways = [self.table.text[self.together].codes] if self.together else []
         if self.data.window:
-            window, group = self.data.window, self.data.group
-            gather = bool(ways) and alternates(ways[0], window)
-            series = recordings(self.table, group, window, gather)
+            window, series = self.data.window, self._recordings(self.data.window)
             order = series.rows(np.arange(self.table.rows))
             for count in (20, self.table.rows):
                 ways.append(keys := np.empty(self.table.rows, np.int64))
@@ -97,6 +100,26 @@ class _Rows:
         else:
             ways.append(np.arange(self.table.rows))
         return [partitioning.units_of(keys, classes) for keys in ways]
+
+    def _recordings(self, window: int) -> Recordings:
+        group = self.data.group
+        gather = bool(group and alternates(self.table.text[group].codes, window))
+        return recordings(self.table, group, window, gather)
+
+    def unbroken_parts(self, devices: int) -> Integers | None:
+        """A stretch of time for each device, unless there are groups enough to deal out whole.
+
+        Stretches from several times would read as one series that jumps.
+        """
+        if self.together and len(self.table.text[self.together].values) >= devices:
+            return None
+        rows, span = self.table.rows, (self.data.window or 0) + (self.data.horizon or 0)
+        if rows < devices * span:
+            raise EdgeflError(
+                f"{self.path} has only {rows:,} rows to train on, and each of {devices:,} devices "
+                f"needs {span:,}. Lower simulate.devices or data.window, or add rows."
+            )
+        return self._recordings(self.data.window or 0).places(rows) * devices // rows
 
     def held_out(self, subject: str | None, seed: int) -> Iterator[Integers]:
         """Ways to choose the test rows, from the best: each keeps from training what it can."""
@@ -237,13 +260,19 @@ def _alpha(scheme: str) -> float | None:
     if number and 0 < (alpha := float(scheme.partition(":")[2])) < math.inf:
         return alpha
     raise EdgeflError(
-        f'simulate.partition is "{scheme}". Write "iid", "column:NAME", or "dirichlet:A" '
+        f'simulate.partition is "{scheme}". Write "iid", "file", "column:NAME", or "dirichlet:A" '
         "with A above 0, such as 0.3."
     )
 
 
 def _numbered(devices: int) -> list[str]:
     return [f"device-{number:0{len(str(devices))}}" for number in range(1, devices + 1)]
+
+
+def device_names(titles: Sequence[str]) -> list[str]:
+    """As near to these as a device's name may be, or numbers if that would confuse two."""
+    names = [re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")[:63] for title in titles]
+    return names if all(names) and len(set(names)) == len(names) else _numbered(len(names))
 
 
 def _by_column(rows: _Rows, name: str, devices: int | None, folder: Path) -> list[Share]:
@@ -258,9 +287,8 @@ def _by_column(rows: _Rows, name: str, devices: int | None, folder: Path) -> lis
             f'{rows.path}: column "{name}" has {len(values):,} different values. '
             f"Set simulate.devices to at most {min(len(values), MAX_DEVICES):,}."
         )
-    names = [re.sub("[^a-z0-9]+", "-", f"{name} {v}".lower()).strip("-")[:63] for v in values]
-    if devices < len(values) or not all(names) or max(Counter(names).values()) > 1:
-        names = _numbered(devices)
+    titles = [f"{name} {value}" for value in values]
+    names = _numbered(devices) if devices < len(values) else device_names(titles)
     return rows.shares(column.codes.astype(np.int64) % devices, names, folder)
 
 
@@ -291,6 +319,8 @@ def partition(
         lines = _write_text(path, sizes.tolist(), paths)
         return [Share(*share, {}) for share in zip(names, paths, lines, strict=True)]
     rows = _Rows(path, data, time=time)
+    if data.task in UNLABELLED_TASKS and (owners := rows.unbroken_parts(devices)) is not None:
+        return rows.shares(owners, names, folder)
     for units in rows.units():
         if len(units.sizes) >= devices:
             if alpha:

@@ -74,7 +74,7 @@ class Anomaly(UnlabelledTask):
 
     def examples(self, table: Table) -> Examples:
         """Training takes the normal rows. A score takes every row, as `predict` does."""
-        targets, (usual, skipped) = self._targets(table), self._usual_rows(table)
+        targets, (usual, skipped) = self.targets(table), self._usual_rows(table)
         if table.growing:
             windows = self.modality.windows(table, usual, self.cut)
         else:
@@ -152,13 +152,13 @@ class Anomaly(UnlabelledTask):
         baselines = detection(always[is_usual], always[targets == FAULT]) if has_faults else {}
         return bootstrapped(measure, len(scores), baselines, block=self.span)
 
-    def _targets(self, table: Table) -> NDArray[np.int64]:
+    def targets(self, table: Table) -> NDArray[np.int64]:
         if (column := table.text.get(self.target)) is None:
             return np.full(table.rows, UNKNOWN)
         return np.array(list(map(target_of, column.values)), np.int64)[column.codes]
 
     def _usual_rows(self, table: Table) -> tuple[NDArray[np.bool_], dict[str, int]]:
-        (usable, skipped), faults = self.learnable_rows(table), self._targets(table) == FAULT
+        (usable, skipped), faults = self.learnable_rows(table), self.targets(table) == FAULT
         return usable & ~faults, skipped | {"marked as a fault": int((usable & faults).sum())}
 
     def _parts(

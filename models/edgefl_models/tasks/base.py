@@ -1,7 +1,7 @@
 """What every task provides: the way from a file to batches, and from outputs to answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
@@ -37,6 +37,22 @@ class WeightedExamples(Examples):
     """A data set of which training draws each example in proportion to its odds."""
 
     odds: NDArray[np.float64]
+
+
+def joined(parts: Sequence[Examples]) -> Examples:
+    """One data set of several, whose examples have one shape. A batch is in the parts' order."""
+    firsts = np.cumsum([0, *map(len, parts)])
+
+    def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
+        owners = np.searchsorted(firsts, indexes, side="right") - 1
+        batches = [
+            parts[n].take(indexes[owners == n] - firsts[n], random) for n in np.unique(owners)
+        ]
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+    if odds := [part.odds for part in parts if isinstance(part, WeightedExamples)]:
+        return WeightedExamples(int(firsts[-1]), take, odds=np.concatenate(odds))
+    return Examples(int(firsts[-1]), take)
 
 
 class Task(ABC):

@@ -90,8 +90,11 @@ class Classify(PooledTask):
             parts.append((target, logits.argmax(-1), losses(logits, target)))
         true, given, loss = map(np.concatenate, zip(*parts, strict=True))
 
+        odds = self.spec.features.get(BALANCED)
+        rarest = int(np.argmax(odds)) if odds else None
+
         def measure(rows: Indexes) -> Metrics:
-            return _agreement(true[rows], given[rows]) | {"loss": float(loss[rows].mean())}
+            return _agreement(true[rows], given[rows], rarest) | {"loss": float(loss[rows].mean())}
 
         counts = np.bincount(true)
         baselines = _agreement(true, np.full_like(true, counts.argmax()))
@@ -118,13 +121,15 @@ def _balanced(spec: ModelSpec, column: TextColumn) -> ModelSpec:
     return replace(spec, data=replace(spec.data, metric=metric), features=features)
 
 
-def _agreement(true: Indexes, given: Indexes) -> Metrics:
+def _agreement(true: Indexes, given: Indexes, rarest: int | None = None) -> Metrics:
     """Balanced accuracy is the mean recall. Macro F1 is over the labels that either side has."""
-    size = max(true.max(), given.max()) + 1
+    size = max(true.max(), given.max(), rarest or 0) + 1
     right, wanted = np.bincount(true, true == given, size), np.bincount(true, minlength=size)
     both = wanted + np.bincount(given, minlength=size)
+    rare = {} if rarest is None else {"rare_f1": float(2 * right[rarest] / max(1, both[rarest]))}
     return {
         "accuracy": float(right.sum() / len(true)),
         "balanced_accuracy": float((right[wanted > 0] / wanted[wanted > 0]).mean()),
         "macro_f1": float((2 * right[both > 0] / both[both > 0]).mean()),
+        **rare,
     }
