@@ -4,6 +4,7 @@ Shapes: B rows, L positions, T real tokens in the batch, W width, V vocabulary.
 """
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +16,14 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from edgefl_models.choices import Choices
+from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.modalities.text.vocabulary import write_tokenizer
 from edgefl_models.spec import ModelSpec, Role
 from edgefl_models.tuning import AdamSettings
+
+MAX_PARAMETERS = 500_000_000
+BYTES_PER_PARAMETER = 24  # a gateway, like a trainer, holds about six float32 copies
 
 
 def best_device() -> torch.device:
@@ -72,6 +77,18 @@ def prepare_from_scratch(
         vocabulary = write_tokenizer(folder, texts(), role, modality.tuning.vocabulary)
         spec = replace(spec, vocabulary=vocabulary)
     return replace(spec, train=replace(train, lora_rank=0, lr=train.lr or modality.tuning.lr))
+
+
+def check_size(module: nn.Module, spec: ModelSpec) -> None:
+    """Refuses a model that is too large. One built on torch's meta device has cost no memory."""
+    count, model = sum(each.numel() for each in module.parameters()), spec.model
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if count > (limit := min(MAX_PARAMETERS, memory // BYTES_PER_PARAMETER)):
+        raise EdgeflError(
+            f"With model.width {model.width} and model.layers {model.layers}, the model has "
+            f"{count:,} parameters and needs about {count * BYTES_PER_PARAMETER / 1e9:,.1f} GB. "
+            f"The limit on this machine is {limit:,} parameters. Lower the sizes in [model]."
+        )
 
 
 class Packing:

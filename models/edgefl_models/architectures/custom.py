@@ -6,6 +6,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from edgefl_models.architectures import code_file
-from edgefl_models.architectures.base import Backbone, Runtime, prepare_from_scratch
+from edgefl_models.architectures.base import Backbone, Runtime, check_size, prepare_from_scratch
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import Recipe
@@ -45,14 +46,30 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
         )
     path = code_file(name)
     assert path is not None
-    return replace(
+    spec = replace(
         prepare_from_scratch(folder, spec, role, texts),
         model=replace(spec.model, name=f"{path.name}:{name.rpartition(':')[2]}"),
         code_sha256=hashlib.sha256(_read(path)).hexdigest(),
     )
+    try:
+        with _building(spec, Runtime(code=path)) as build, torch.device("meta"):
+            module = build()
+    except EdgeflError:  # it reads its tensors' values, or has a fault that this will name
+        with _building(spec, Runtime(code=path)) as build:
+            module = build()
+    if isinstance(module, nn.Module):
+        check_size(module, spec)
+    return spec
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
+    with _building(spec, runtime) as build:
+        return CustomModel(build(), spec)
+
+
+@contextmanager
+def _building(spec: ModelSpec, runtime: Runtime) -> Iterator[Callable[[], nn.Module]]:
+    """Runs the user's file, and yields its function with the job's sizes filled in."""
     model, path = spec.model, runtime.code
     file, _, function = model.name.rpartition(":")
     if path is None:
@@ -86,7 +103,7 @@ def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbon
         exec(compile(source, path, "exec"), vars(module))
         if not callable(build := getattr(module, function, None)):
             raise NameError(f"it defines no function {function}")
-        return CustomModel(build(Sizes(model.width, model.layers, model.heads, *shape)), spec)
+        yield partial(build, Sizes(model.width, model.layers, model.heads, *shape))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The built-in Transformer: an encoder, a decoder or both, with the norm before each branch."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from edgefl_models.architectures.base import (
     LayerRange,
     Packing,
     Runtime,
+    check_size,
     prepare_from_scratch,
 )
 from edgefl_models.architectures.layers import (
@@ -27,9 +27,6 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import parameter
 from edgefl_models.spec import ModelSpec, Role
-
-MAX_PARAMETERS = 500_000_000
-BYTES_PER_PARAMETER = 24  # a gateway, like a trainer, holds about six float32 copies
 
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
@@ -56,14 +53,7 @@ def prepare_for(
         )
     spec = prepare_from_scratch(folder, spec, role, texts)
     with torch.device("meta"):  # its tensors have shapes and no values
-        count = sum(each.numel() for each in build(folder, spec, role, Runtime()).parameters())
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if count > (limit := min(MAX_PARAMETERS, memory // BYTES_PER_PARAMETER)):
-        raise EdgeflError(
-            f"With model.width {model.width} and model.layers {model.layers}, the model has "
-            f"{count:,} parameters and needs about {count * BYTES_PER_PARAMETER / 1e9:,.1f} GB. "
-            f"The limit on this machine is {limit:,} parameters. Lower the sizes in [model]."
-        )
+        check_size(build(folder, spec, role, Runtime()), spec)
     return spec
 
 

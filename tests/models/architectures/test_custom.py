@@ -151,3 +151,19 @@ def test_unfit_model_is_refused_at_the_gateway(toy, make_package, tmp_path, body
     code.write_text(f"import torch\nfrom torch import nn\n{body}\n")
     with pytest.raises(EdgeflError, match=cause):
         make_package(toy("rows").train_file, name=f"{code}:build")
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ("nn.Linear(10**6, 10**6)", None),  # 4 TB, were it ever allocated
+        ("nn.Linear(3, int(torch.tensor(500).item()))", 1000),  # which no meta tensor can say
+    ],
+)
+def test_model_that_is_too_large_is_refused(toy, make_package, tmp_path, monkeypatch, body, limit):
+    if limit:
+        monkeypatch.setattr("edgefl_models.architectures.base.MAX_PARAMETERS", limit)
+    code = tmp_path / "model.py"
+    code.write_text(f"import torch\nfrom torch import nn\ndef build(sizes): return {body}")
+    with pytest.raises(EdgeflError, match="parameters and needs about"):
+        make_package(toy("regress").train_file, name=f"{code}:build")
