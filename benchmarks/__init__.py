@@ -16,6 +16,7 @@ BENCHMARKS = {
     "shakespeare": "language:measure_shakespeare",
     "encode": "encoding:measure_encoding",
     "read": "reading:measure_reading",
+    "threads": "threads:measure_threads",
     "boards": "boards:measure_boards",
     "faults": ALL_PARTS,
     "faults-kills": "faults.interruptions:measure_kills",
