@@ -58,6 +58,8 @@ def status(**changes):
         "weights_sha256": "ab" * 32,
         "release": 2,
         "release_round": 8,
+        "carried_over": None,
+        "refusal": "",
         "present": 3,
         "needed": 2,
         "missing": ["porch"],

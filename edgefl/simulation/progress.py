@@ -60,7 +60,7 @@ class Progress:
             self.last_closed = number
             loss = "" if record.get("loss") is None else f"loss {record['loss']:.3f}, "
             self.say(
-                f"round {number}/{self._rounds}: {record['devices']} devices, "
+                f"round {number}/{max(number, self._rounds)}: {record['devices']} devices, "
                 f"{loss}{record['seconds']:.1f} s"
             )
         if score is not None and number > self.last_scored:

@@ -31,6 +31,7 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         book, records, known = store.book(), store.records(), store.devices()
     job, releases, version = assignment.job, book.releases, progress.version
     release = read_release(releases.current) if releases.current else None
+    carried = None if release else releases.carried_over
     history = [record for number, record in records.items() if 0 < number <= version.round]
     devices = [
         {"name": name, **asdict(_view(record, live.devices.get(name, DeviceView()), running))}
@@ -44,10 +45,11 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         "continuous": job.round.new_rows is not None,
         "done": job.ends_with(version.round) and releases.decided >= version.round,
         "round": version.round,
-        "rounds": job.rounds,
+        "rounds": job.rounds if job.round.new_rows else max(job.rounds, version.round),
         "weights_sha256": version.sha256.hex(),
         "release": release.number if release else None,
         "release_round": release.version.round if release else None,
+        "carried_over": carried.release.number if carried else None,
         "refusal": releases.refusal,
         "waiting_for": live.waiting_for if running else "The gateway is not running.",
         "present": live.present if running else 0,

@@ -93,6 +93,10 @@ def _summary(status: Record) -> Iterator[str]:
         )
     if status["release"]:
         yield f"Release {status['release']}, from round {status['release_round']}"
+    elif status["carried_over"]:
+        yield f"Release {status['carried_over']}, from an earlier job"
+    if status["refusal"]:
+        yield f"The latest model was not released: {status['refusal']}"
     yield from fleet_lines(status)
     yield f"Weights: {status['weights_sha256']}"
     if status["dropped"]:

@@ -2,9 +2,8 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
-from selenium.webdriver.common.by import By
 
-from deployment import wait_for
+from dashboard_page import DashboardPage
 from edgefl_gateway.dashboard import serve_dashboard
 from edgefl_models.errors import EdgeflError
 from sample_status import device, invited, new_fleet, record, release, status
@@ -13,12 +12,12 @@ TOKEN = "open-sesame"
 MARKUP = '"><img src=x onerror="document.title=1"></table><script>document.title=1</script>'
 
 
-class Page(ExitStack):
+class Page(DashboardPage, ExitStack):
     """A dashboard, open in the browser. Set `status` to change what the gateway says."""
 
     def __init__(self, browser):
-        super().__init__()
-        self.browser = browser
+        DashboardPage.__init__(self, browser)
+        ExitStack.__init__(self)
 
     def serve(self, listen="0"):
         self.url = self.enter_context(serve_dashboard(listen, self.read_status, TOKEN))
@@ -28,31 +27,10 @@ class Page(ExitStack):
             raise self.status
         return self.status
 
-    def open(self, shown, width=1200, query=""):
+    def open(self, shown, width=1200):
         self.status = shown
         self.serve()
-        screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        self.browser.get(f"{self.url}?token={TOKEN}")
-        if query:
-            self.browser.get(self.url + query)
-        self.wait_for("#link", "Live")
-        # A blocked request, a script's error and a malformed chart are all logged.
-        assert self.browser.get_log("browser") == []
-
-    def all(self, selector):
-        return self.browser.find_elements(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.innerText)"
-        return [" ".join(text.split()) for text in self.browser.execute_script(script, selector)]
-
-    def wait_for(self, selector, words):
-        wait_for(lambda: words in " ".join(self.texts(selector)), timeout_s=30)
-
-    def overflows(self):
-        script = "const e = document.documentElement; return e.scrollWidth > e.clientWidth"
-        return self.browser.execute_script(script)
+        self.visit(self.url, TOKEN, width)
 
 
 @pytest.fixture

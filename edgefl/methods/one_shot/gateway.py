@@ -79,7 +79,6 @@ class OneShotGatewayRole(GatewayRole):
         return {
             "done": status["done"] and settled,
             "missing": [name for name in status["missing"] if name not in valid | left_out],
-            "rounds": max(status["rounds"], status["round"]),
             "mixture": {
                 "gate": gate,
                 "experts": sorted(mixed),

@@ -50,6 +50,8 @@ def _validation(status: Record) -> Series:
 def _figures(status: Record) -> Iterator[tuple[str, str, str]]:
     needed = "the job is done" if status["done"] else f"{status['needed']:,} needed"
     members = sum(device["state"] not in ("revoked", "expired") for device in status["devices"])
+    if idle := sum(each["state"] == "idle" and not each["rows"] for each in status["devices"]):
+        needed += f"; {idle:,} more with no data"
     yield "Devices present", f"{status['present']:,} of {members:,}", needed
 
     scores, value, note = _validation(status), UNKNOWN, "not measured"
@@ -61,6 +63,8 @@ def _figures(status: Record) -> Iterator[tuple[str, str, str]]:
     newest, value, note = {r["state"]: r for r in status["releases"]}, UNKNOWN, "none yet"
     if current := newest.get("current"):
         value, note = f"{current['number']:,}", f"from round {current['round']:,}"
+    elif status["carried_over"]:
+        value, note = f"{status['carried_over']:,}", "from an earlier job"
     if trial := newest.get("trial"):
         note = f"release {trial['number']} is on trial"
     yield "Current release", value, note

@@ -99,7 +99,9 @@ class _Dashboard(Handler):
 
     def _admit(self) -> None:
         """The redirect takes the token out of the address bar."""
-        headers = {"Location": "./", "Set-Cookie": self._cookie().OutputString()}
+        cookie = self._cookie()
+        cookie["secure"] = self.headers.get("X-Forwarded-Proto") == "https"
+        headers = {"Location": "./", "Set-Cookie": cookie.OutputString()}
         self._say(HTTPStatus.SEE_OTHER, "Go to /.", headers)
 
     def _may_read(self) -> bool:

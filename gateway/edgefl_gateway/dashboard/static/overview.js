@@ -4,9 +4,9 @@ import { badge, byId, html, prose, update } from "./elements.js";
 import { count } from "./units.js";
 
 function jobState(status) {
-  if (status.done) return badge("done", "good");
+  if (status.problem) return badge(status.done ? "done" : "held up", "bad");
+  if (status.done) return status.refusal ? badge("done, last model refused", "warn") : badge("done", "good");
   if (!status.running) return badge("not running", "bad");
-  if (status.problem) return badge("held up", "bad");
   return status.paused ? badge("paused", "warn") : badge("running", "busy");
 }
 

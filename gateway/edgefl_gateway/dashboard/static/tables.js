@@ -35,6 +35,10 @@ function urgency(device) {
   return isHot(device) || ["absent", "stopped", "expired"].includes(device.state) ? 1 : 0;
 }
 
+// A device in trouble is never green, whatever it is doing.
+const deviceBadge = (device) =>
+  urgency(device) && ["good", "busy"].includes(TONES[device.state]) ? badge(device.state, "warn") : stateBadge(device);
+
 const isIn = (group, device) =>
   group === ALL || (group === ATTENTION ? urgency(device) > 0 : device.state === group);
 
@@ -72,7 +76,7 @@ export function showDevices({ devices, awaited }, now) {
     .sort((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
   const temperature = (d) =>
     isHot(d) ? html("b", { class: "warn" }, count(d.temperature_c, " °C")) : count(d.temperature_c, " °C");
-  const state = (d) => html("span", {}, stateBadge(d), late.has(d.name) && html("small", {}, " awaited"));
+  const state = (d) => html("span", {}, deviceBadge(d), late.has(d.name) && html("small", {}, " awaited"));
   const columns = [
     ["Device", (d) => d.name, "name"],
     ["State", state, "state"],
