@@ -17,6 +17,10 @@ SMALL = {"model": {"width": 8, "layers": 1, "heads": 2}}
 TEXT = {"task": "classify", "inputs": ["text"], "target": "label", "max_tokens": 64}
 TABLE = {"task": "classify", "inputs": ["dose", "ward"], "target": "label", "categories": ["ward"]}
 NUMBER = {"task": "regress", "inputs": ["dose", "ward"], "target": "age", "categories": ["ward"]}
+SERIES = [
+    {"task": task, "inputs": ["dose", "age"], "window": 8} for task in ("anomaly", "forecast")
+]
+SERIES[1]["horizon"] = 2
 
 
 def patients(path, name, size):
@@ -49,13 +53,13 @@ def rows(tmp_path):
     return patients(tmp_path / "rows.csv", "ingeborg", 500)
 
 
-@pytest.mark.parametrize("data", [TEXT, TABLE, NUMBER], ids=["text", "table", "regress"])
+@pytest.mark.parametrize("data", [TEXT, TABLE, NUMBER, *SERIES], ids=lambda data: data["task"])
 def test_other_validation_rows_give_devices_the_same_files(tmp_path, rows, data):
     other = patients(tmp_path / "other.csv", "bartholomew", 70)
     first, second = (made(tmp_path / file.stem, data, validate=file) for file in (rows, other))
     assert sent_to_devices(first) == sent_to_devices(second)
     labels = ModelPackage(first.folder / "job-1/kit").spec.labels
-    assert labels == (("a", "b") if data["target"] == "label" else ())
+    assert labels == (("a", "b") if data["task"] == "classify" else ())
 
 
 def test_the_sample_does_reach_devices(tmp_path, rows):
