@@ -41,7 +41,7 @@ _READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *PARQUET_SUFFIX
 _READ_IF_TABLES = (".json", ".dat", ".log")
 _TO_CONVERT = (".xlsx", ".xls", ".ods", ".npy", ".npz", ".zip", ".tar", ".bz2", ".xz")
 _NOT_DATA = re.compile(
-    r"\.|~\$|__MACOSX$|(readme|license|licence)(\.txt|\.md)?$|.*\.(old|bak|tmp|lock)$",
+    r"\.|~\$|__MACOSX$|(readme|license|licence)(\.txt)?$|.*\.(md|rst|old|bak|tmp|lock)$",
     re.IGNORECASE,
 )
 

@@ -257,3 +257,11 @@ def test_subject_is_on_one_side_only(save):
 def test_duplicate_rows_are_on_one_side_only(save):
     train, test = held_out(save("text,label", "say {half} times,l{odd}"), "text")
     assert test and not set(train) & set(test)
+
+
+def test_notes_beside_the_data_draw_no_warning(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "x,label\n" + "".join(f"{n % 7},l{n % 2}\n" for n in range(40))
+    )
+    (tmp_path / "SOURCE.md").write_text("From the barn's logger.\n")
+    assert profile_data(tmp_path, DataSettings()).warnings == []
