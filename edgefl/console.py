@@ -7,10 +7,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from io import BufferedIOBase
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 import msgspec
 import typer
@@ -20,6 +21,7 @@ from edgefl_models.errors import EdgeflError
 
 if TYPE_CHECKING:
     from edgefl.wire.invitation import Invitation
+    from edgefl_models.serving import Predictor
 
 MAX_SECRET_BYTES = 4096
 
@@ -38,7 +40,12 @@ Overrides = Annotated[
 ]
 
 
-RowsFile = Annotated[Path, typer.Argument(metavar="FILE", help="The rows to answer.")]
+RowsFile = Annotated[
+    Path, typer.Argument(metavar="FILE", help="The rows to answer, or - for a pipe.")
+]
+Kept = Annotated[
+    list[str] | None, typer.Option("--keep", metavar="COLUMN", help="Copy it into each answer.")
+]
 NewBundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to write.")]
 NewParcel = Annotated[Path, typer.Argument(metavar="FILE", help="The parcel to write.")]
 
@@ -115,13 +122,31 @@ def print_warning(text: str) -> None:
     print(f"Warning: {one_line(text)}", file=sys.stderr)
 
 
+def print_answers(predictor: "Predictor", file: Path, keep: Sequence[str], as_json: bool) -> None:
+    """To a file's rows, or to those of standard input as they come."""
+    from edgefl_models.serving.kept import with_kept
+    from edgefl_models.serving.streams.pipe import answer_pipe
+
+    if keep and not as_json:
+        raise EdgeflError("--keep adds to the answers' JSON. Give --json too.")
+    if str(file) == "-":
+        answers = answer_pipe(
+            predictor, cast(BufferedIOBase, sys.stdin.buffer), print_warning, keep
+        )
+    else:
+        answers = with_kept(predictor.predict_file(file), file, predictor.task, keep)
+    print_predictions(answers, as_json)
+
+
 def print_predictions(predictions: Iterable[Mapping[str, Any]], as_json: bool) -> None:
     """Without JSON, an answer that is withheld is an empty line."""
     for number, answer in enumerate(predictions, 1):
         if as_json:
             print_json(answer)
             continue
-        print("" if answer["prediction"] is None else one_line(str(answer["prediction"])))
+        print(
+            "" if answer["prediction"] is None else one_line(str(answer["prediction"])), flush=True
+        )
         for warning in answer.get("warnings", ()):
             print_warning(f"answer {number}: {warning}")
 

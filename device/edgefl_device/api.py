@@ -44,6 +44,7 @@ RANGES = {
     "max_delta": Range(0, 1),
     "min_sum": Range(2, 100_000, whole=True),
     "rows_mb": Range(0.001, 10**6),
+    "stride": Range(1, 10**9, whole=True),
     "serving_threads": Range(1, 256, whole=True),
 }
 
@@ -237,7 +238,15 @@ class Device:
     def serve(
         self,
         *,
-        http: str = DEFAULT_HTTP,
+        http: str | None = None,
+        mqtt: StrPath | None = None,
+        read: str | Sequence[str] = (),
+        write: str = "",
+        stride: int | None = None,
+        keep: str | Sequence[str] = (),
+        ca: StrPath | None = None,
+        cert: StrPath | None = None,
+        key: StrPath | None = None,
         follow: bool = False,
         rows: StrPath | None = None,
         rows_mb: float | None = None,
@@ -245,10 +254,19 @@ class Device:
         token_file: StrPath | None = None,
         stop: threading.Event | None = None,
     ) -> None:
-        """Answers predictions over local HTTP, and collects labelled rows to train on.
+        """Answers over local HTTP or on MQTT topics, and collects rows to train on.
 
         Args:
             http: HOST:PORT at which to listen. Off loopback, requests need the token in api.token.
+                By default 127.0.0.1:8570, and with `mqtt` none.
+            mqtt: The URL of the application's broker, or a file that holds it with its password.
+            read: The topics of the readings. They may have wildcards.
+            write: The topic of the answers. `{topic}` in it stands for that of the readings.
+            stride: Rows of a series from one answer to the next; by default as from a file.
+            keep: Columns to copy from a reading into its answer.
+            ca: The PEM file of the authority behind that broker.
+            cert: The PEM certificate that it asks for.
+            key: The PEM key of `cert`, unless that file holds it.
             follow: Fetch releases too, in place of `run`. If that fails, it sets `stop`.
             rows: The folder for posted rows; rows/ in the device's folder by default.
             rows_mb: Drop the oldest rows beyond this size. Remembered; 64 at first.
@@ -257,19 +275,29 @@ class Device:
             stop: Set this, from any thread, to have it return.
         """
         from edgefl.http_server import parse_listen
+        from edgefl_device.serving.live_topics import LiveOptions, broker_address
         from edgefl_device.serving.program import ServingOptions, serve
         from edgefl_device.serving.row_folder import ROWS
 
-        check_ranges(RANGES, rows_mb=rows_mb)
+        check_ranges(RANGES, rows_mb=rows_mb, stride=stride)
+        live = None
+        if mqtt:
+            address = broker_address(mqtt, *map(optional_path, (ca, cert, key)))
+            live = LiveOptions(
+                address, (*as_list(read),), write, stride, (*as_list(keep),)
+            ).checked()
+        elif read or write or stride or keep or ca or cert or key:
+            raise EdgeflError("--read, --write, --stride, --keep, --ca and --cert need --mqtt URL.")
         RANGES["serving_threads"].check("threads", threads)
         posted = optional_path(rows) or self.folder / ROWS
         options = ServingOptions(
-            parse_listen(http),
+            None if live and http is None else parse_listen(DEFAULT_HTTP if http is None else http),
             posted,
             _in_bytes(rows_mb),
             threads,
             follow,
             optional_path(token_file),
+            live,
         )
         self._enrol_from(token_file)
         serve(self.folder, options, stop or threading.Event())

@@ -9,6 +9,7 @@ from edgefl.console import (
     AsJson,
     ClientCertificate,
     ClientKey,
+    Kept,
     LogJson,
     NewBundle,
     NewParcel,
@@ -16,8 +17,8 @@ from edgefl.console import (
     UntilDone,
     log_to_stderr,
     one_line,
+    print_answers,
     print_json,
-    print_predictions,
     print_status,
     ranged,
     stop_on_signals,
@@ -159,9 +160,9 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def predict(folder: Folder, file: RowsFile, as_json: AsJson = False) -> None:
+def predict(folder: Folder, file: RowsFile, as_json: AsJson = False, keep: Kept = None) -> None:
     """Answer each row of a file with the release that this device serves."""
-    print_predictions(Device(folder).predictor().predict_file(file), as_json)
+    print_answers(Device(folder).predictor(), file, keep or (), as_json)
 
 
 @app.command()
@@ -182,7 +183,30 @@ def collect(
 @app.command()
 def serve(
     folder: Folder,
-    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen.")] = DEFAULT_HTTP,
+    http: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help=f"Where to listen; {DEFAULT_HTTP} unless --mqtt."),
+    ] = None,
+    mqtt: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The application's broker, or a file with its URL."),
+    ] = None,
+    read: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TOPIC", help="The readings' topic. It may have wildcards."),
+    ] = None,
+    write: Annotated[
+        str, typer.Option(metavar="TOPIC", help="The answers' topic. {topic} is the readings'.")
+    ] = "",
+    stride: Annotated[
+        int | None, ranged(RANGES["stride"], "Rows of a series from one answer to the next.")
+    ] = None,
+    keep: Kept = None,
+    ca: Annotated[
+        Path | None, typer.Option(help="PEM file of the authority behind that broker.")
+    ] = None,
+    cert: ClientCertificate = None,
+    key: ClientKey = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Fetch releases too, in place of `device run`.")
     ] = False,
@@ -197,11 +221,19 @@ def serve(
     token_file: TokenFile = None,
     log_json: LogJson = False,
 ) -> None:
-    """Answer predictions over local HTTP, and collect labelled rows to train on."""
+    """Answer over local HTTP or on MQTT topics, and collect rows to train on."""
     stop = stop_on_signals()
     log_to_stderr(as_json=log_json)
     Device(folder).serve(
         http=http,
+        mqtt=mqtt,
+        read=read or (),
+        write=write,
+        stride=stride,
+        keep=keep or (),
+        ca=ca,
+        cert=cert,
+        key=key,
         follow=follow,
         rows=rows,
         rows_mb=rows_mb,

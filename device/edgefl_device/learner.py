@@ -136,9 +136,10 @@ class Learner:
             examples = self._examples()  # a folder's oldest file may have been dropped just now
         self._role.prepare()
         outcome = TrainingResult(order is not None, len(examples), tuple(examples.skipped.items()))
+        counts = tuple(f"In its data, {why}: {n:,}." for why, n in examples.irregular.items())
         if not examples:
-            return outcome
-        outcome = outcome._replace(warnings=self._warnings)
+            return outcome._replace(warnings=counts)
+        outcome = outcome._replace(warnings=(*self._warnings, *counts))
         if not ledger:  # which tells no exact count
             outcome = outcome._replace(new_rows=new_examples(len(examples), self._new_share))
         try:

@@ -16,12 +16,13 @@ from edgefl.bench import SUITE
 from edgefl.cli import audit, bench, broker, inspection
 from edgefl.console import (
     AsJson,
+    Kept,
     Overrides,
     RowsFile,
     TorchThread,
     one_line,
+    print_answers,
     print_json,
-    print_predictions,
     print_warning,
 )
 from edgefl.tracking import MLflow, TensorBoard, Tracker
@@ -122,13 +123,14 @@ def predict(
     bundle: Bundle,
     file: RowsFile,
     as_json: AsJson = False,
+    keep: Kept = None,
     stride: Stride = None,
     normal: NormalRows = None,
 ) -> None:
     """Answer each row of a file with ONNX Runtime."""
     from edgefl_models.serving import Predictor
 
-    print_predictions(Predictor(bundle, stride=stride, normal=normal).predict_file(file), as_json)
+    print_answers(Predictor(bundle, stride=stride, normal=normal), file, keep or (), as_json)
 
 
 @app.command()

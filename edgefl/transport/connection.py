@@ -3,6 +3,7 @@
 import socket
 import ssl
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -19,6 +20,7 @@ CONNECT_TIMEOUT_S = 15.0
 # Gives up on a link that silently stopped acknowledging.
 UNACKNOWLEDGED_TIMEOUT_MS = 120_000
 MAX_QUEUED_PACKETS = 8192
+MAX_OFFERED_BYTES = 2**18
 
 Stage = Literal["dns", "connection", "tls", "login", "topics"]
 
@@ -61,7 +63,7 @@ class Connection:
     """A subscribed connection to a broker, of no more use once `lost` is set.
 
     Making one may raise BrokerError. `on_packet` runs on the network thread and should only
-    enqueue.
+    enqueue. Without `retained`, it gets no message that the broker kept from before.
     """
 
     def __init__(
@@ -70,6 +72,8 @@ class Connection:
         client_id: str,
         subscriptions: Sequence[str],
         on_packet: Callable[[str, bytes], None],
+        *,
+        retained: bool = True,
     ) -> None:
         self.lost = threading.Event()
         self._address = address
@@ -82,6 +86,8 @@ class Connection:
             "Check the port, and whether it wants mqtts:// or a client certificate.",
         )
         self._last_sent: MQTTMessageInfo | None = None
+        self._offered: deque[tuple[MQTTMessageInfo, int]] = deque()  # each with its size
+        self._offered_bytes = 0
         # paho would resend what is queued on a new connection, and do so for ever if the
         # broker objects. The protocol repairs losses itself.
         client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
@@ -91,7 +97,9 @@ class Connection:
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
         client.on_disconnect = self._on_disconnect
-        client.on_message = lambda _, __, got: on_packet(got.topic, bytes(got.payload))
+        client.on_message = lambda _, __, got: (
+            on_packet(got.topic, bytes(got.payload)) if retained or not got.retain else None
+        )
         if address.username:
             client.username_pw_set(address.username, address.password)
         self._client = client
@@ -99,6 +107,18 @@ class Connection:
 
     def publish(self, topic: str, packet: bytes) -> None:
         self._last_sent = self._client.publish(topic, packet, qos=1)
+
+    def offer(self, topic: str, packet: bytes) -> bool:
+        """Publishes, unless too much awaits the broker's receipt. For one thread only."""
+        while self._offered and self._offered[0][0].is_published():
+            self._offered_bytes -= self._offered.popleft()[1]
+        if self.lost.is_set() or self._offered_bytes > MAX_OFFERED_BYTES:
+            return False
+        if (sent := self._client.publish(topic, packet, qos=1)).rc:
+            return False
+        self._last_sent, self._offered_bytes = sent, self._offered_bytes + len(packet)
+        self._offered.append((sent, len(packet)))
+        return True
 
     def subscribe(self, topic: str) -> None:
         self._client.subscribe(topic, qos=1)

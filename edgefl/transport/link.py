@@ -30,6 +30,7 @@ class Route(NamedTuple):
     address: Address
     subscriptions: Sequence[str]
     lane: str = MAIN
+    retained: bool = True  # whether to take what the broker kept from before
 
 
 class Connected(NamedTuple):
@@ -73,6 +74,11 @@ class Link:
             connection.publish(topic, packet)
         return connection is not None
 
+    def offer(self, topic: str, packet: bytes) -> bool:
+        """For a sender that keeps what the link cannot take now."""
+        connection = self._connection
+        return connection is not None and connection.offer(topic, packet)
+
     def subscribe(self, topic: str) -> None:
         """Now and after each reconnection, for a topic that a broker need not allow every job."""
         if topic not in self._more_topics:
@@ -102,6 +108,7 @@ class Link:
                 self._client_id,
                 route.subscriptions,
                 lambda topic, payload: self._post(Packet(topic, payload)),
+                retained=route.retained,
             )
         except BrokerError as error:
             if self.problem != str(error) and (route.lane == MAIN or not self.problem):

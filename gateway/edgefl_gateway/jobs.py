@@ -192,4 +192,5 @@ def _copy_validation(package: ModelPackage, source: Path, folder: Path) -> str:
     load_examples(package, source)
     if source.is_dir():
         return shutil.copytree(source, folder / "validation").name
-    return shutil.copyfile(source, folder / f"validation{source.suffix}").name
+    ending = "".join(source.suffixes[-3:])  # as in .csv.1.gz
+    return shutil.copyfile(source, folder / f"validation{ending}").name

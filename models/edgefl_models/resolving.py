@@ -74,6 +74,8 @@ def _refuse_ignored_keys(given: DataSettings, task: Task) -> None:
             f"The task {name} learns from its input alone, and would ignore data.target. Remove "
             f"it, or {fix if task.modality.reads_tokens else 'name that column in data.inputs'}."
         )
+    if not given.time and (given.fill is not None or given.day_first is not None):
+        raise EdgeflError("data.fill and data.day_first are about data.time. Name that column.")
     is_table, is_series = (isinstance(task.modality, m) for m in (TableModality, SeriesModality))
     is_middle = given.target_row == "middle"
     is_used = {

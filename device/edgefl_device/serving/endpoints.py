@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from edgefl.http_server import Handler
+from edgefl_device.serving.live import LiveTopics
 from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
 from edgefl_device.serving.row_folder import RowFolder, TooManyRows
 from edgefl_device.serving.switching import Loaded, Switch
@@ -45,6 +46,7 @@ class Endpoints:
     rows: RowFolder
     host: str
     token: str | None = None  # which every request must bear
+    live: LiveTopics | None = None
     slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CONCURRENT))
 
     def predict(self, body: bytes) -> Answer:
@@ -84,6 +86,7 @@ class Endpoints:
             "row_bytes": self.rows.held_bytes,
             "most_row_bytes": self.rows.max_bytes,
             **dropped_rows(self.rows.tally),
+            "stream": self.live and self.live.status(),
         }
 
     def _task(self) -> Task | None:

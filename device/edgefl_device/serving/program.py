@@ -15,6 +15,8 @@ from edgefl.storage.database import Unwritable
 from edgefl.storage.lock import is_disk_trouble, locked
 from edgefl.watchdog import Watchdog
 from edgefl_device.serving.endpoints import API_TOKEN, MAX_CONCURRENT, ApiHandler, Endpoints
+from edgefl_device.serving.live import LiveTopics
+from edgefl_device.serving.live_topics import LiveOptions
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder, prepare_row_folder
 from edgefl_device.serving.switching import Switch
@@ -32,12 +34,13 @@ FOLLOW_AGAIN_AFTER_S = 30.0
 class ServingOptions(NamedTuple):
     """The options of `device serve`."""
 
-    address: ListenAddress
+    address: ListenAddress | None
     rows: Path
     max_row_bytes: int | None
     threads: int
     follow: bool
     token_file: Path | None = None
+    live: LiveOptions | None = None
 
 
 def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
@@ -50,16 +53,20 @@ def serve(folder: Path, options: ServingOptions, stop: threading.Event) -> None:
             if not is_disk_trouble(error):
                 raise
         rows = RowFolder(options.rows, options.max_row_bytes)
-        token = None if is_loopback(options.address.host) else access_token(folder / API_TOKEN)
-        endpoints = Endpoints(
-            switch, JobColumns(folder / PACKAGE), rows, options.address.host, token
-        )
+        columns, live = JobColumns(folder / PACKAGE), None
         switch.follow(read_status(store), time.monotonic())
-        bound = stack.enter_context(serve_http(options.address, partial(ApiHandler, endpoints)))
-        stack.callback(_finish_requests, endpoints)
-        log.info("listening on http://%s", bound)
-        if token:
-            log.info("requests need the token in %s", folder / API_TOKEN)
+        if options.live:
+            live = LiveTopics(options.live, switch, columns, rows)
+        if address := options.address:
+            token = None if is_loopback(address.host) else access_token(folder / API_TOKEN)
+            endpoints = Endpoints(switch, columns, rows, address.host, token, live)
+            bound = stack.enter_context(serve_http(address, partial(ApiHandler, endpoints)))
+            stack.callback(_finish_requests, endpoints)
+            log.info("listening on http://%s", bound)
+            if token:
+                log.info("requests need the token in %s", folder / API_TOKEN)
+        if live:
+            stack.enter_context(live.running())
         if options.follow:
             following = stack.enter_context(ThreadPoolExecutor(1)).submit(
                 _follow, folder, options.token_file, stop

@@ -110,8 +110,13 @@ class RowFolder:
         with self._lock:
             return self._held_bytes()
 
-    def append(self, rows: Sequence[Mapping[str, object]]) -> None:
-        """Returns once the rows are on disk. They all have the same keys, and stay in one file."""
+    def append(
+        self, rows: Sequence[Mapping[str, object]], optional: Collection[object] = ()
+    ) -> None:
+        """Returns once the rows are on disk. They all have the same keys, and stay in one file.
+
+        Earlier rows are still trained on if they lack only `optional` keys.
+        """
         lines = msgspec.json.Encoder().encode_lines(rows)
         if len(lines) > self.max_bytes:
             raise TooManyRows(
@@ -120,11 +125,13 @@ class RowFolder:
             )
         with self._lock:
             self._tidy()
-            if rows[0].keys() != self._columns:
-                self._set_aside_all_but(rows[0].keys())
+            if (needed := rows[0].keys() - optional) != self._columns:
+                self._set_aside_all_but(needed)
             newest = _segments(self.folder)[-1]
             size = newest.stat().st_size
-            if size and size + len(lines) > self.max_bytes // SEGMENTS:
+            is_full = size + len(lines) > self.max_bytes // SEGMENTS
+            # A file's first lines name its columns.
+            if size and (is_full or (optional and _lacks_one_of(rows[0].keys(), newest))):
                 newest, size = _add_segment(self.folder), 0
             self._make_room(len(lines))
             try:

@@ -3,9 +3,12 @@
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edgefl.job import Job
 from edgefl.methods.split.crossing import Crossing
@@ -52,6 +55,12 @@ class SplitPredictor(Predictor):
     def predict_file(self, path: Path | str) -> Iterator[dict[str, object]]:
         with self._turn():
             yield from super().predict_file(path)
+
+    def answer_windows(
+        self, windows: Sequence[NDArray[np.float32]], series: Sequence[str]
+    ) -> list[dict[str, object]]:
+        with self._turn():
+            return super().answer_windows(windows, series)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

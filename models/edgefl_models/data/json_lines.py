@@ -1,7 +1,7 @@
 """JSON Lines: one object a line."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -25,23 +25,27 @@ _decode = json.JSONDecoder(
     object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str
 ).decode
 _folded = lru_cache(maxsize=1024)(folded)
+_ADVICE = "Write one whole JSON object on each line."
 _WORDS = {None: "", True: "true", False: "false"}
+
+
+def parse_json(text: str) -> object:
+    """An object is a tuple of pairs, and a number a text."""
+    try:
+        return _decode(text)
+    except json.JSONDecodeError as error:
+        where = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        raise BadRow("not a JSON object", f"this is not JSON ({where}). {_ADVICE}") from None
+    except RecursionError:
+        raise BadRow("not a JSON object", "this nests too deeply. Flatten the row.") from None
 
 
 def _pairs(line: str) -> Pairs:
     check_intact(line := line.removeprefix("\ufeff"))  # joined files keep theirs
-    advice = "Write one whole JSON object on each line."
     if line.lstrip().startswith("["):
-        raise BadRow("not a JSON object", f"this is a JSON array, not JSON Lines. {advice}")
-    try:
-        value = _decode(line)
-    except json.JSONDecodeError as error:
-        where = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        raise BadRow("not a JSON object", f"this is not JSON ({where}). {advice}") from None
-    except RecursionError:
-        raise BadRow("not a JSON object", "this nests too deeply. Flatten the row.") from None
-    if not isinstance(value, tuple):
-        raise BadRow("not a JSON object", f"this is not a JSON object. {advice}")
+        raise BadRow("not a JSON object", f"this is a JSON array, not JSON Lines. {_ADVICE}")
+    if not isinstance(value := parse_json(line), tuple):
+        raise BadRow("not a JSON object", f"this is not a JSON object. {_ADVICE}")
     return value
 
 
@@ -53,7 +57,7 @@ def _flattened(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield from _flattened(value, f"{prefix}{key}.")
 
 
-def _cell(key: str, value: object) -> str:
+def cell_of(key: str, value: object) -> str:
     if isinstance(value, str):
         check_intact(value)
         return value.replace("\r\n", "\n")
@@ -61,6 +65,18 @@ def _cell(key: str, value: object) -> str:
         return _WORDS[value]
     message = f"{shown(key)} holds a list or an object. Name a key that holds one value."
     raise BadRow("nested value", message)
+
+
+def json_cells(line: str, wanted: Collection[str], spellings: Mapping[str, str]) -> dict[str, str]:
+    """The wanted cells that a line has. `spellings` gives the column of each folded key."""
+    row: dict[str, str] = {}
+    for key, value in _flattened(_pairs(line)):
+        name = key if key in wanted else spellings.get(_folded(key))
+        if name in row:
+            raise BadRow("repeated key", f"the key {shown(key)} appears twice. Remove one.")
+        if name is not None and name in wanted:
+            row[name] = cell_of(key, value)
+    return row
 
 
 class JsonLines:
@@ -105,7 +121,7 @@ class JsonLines:
             for number, line in enumerate(block.split("\n"), first):
                 try:
                     if line.strip():
-                        rows[number] = self._row(line, wanted)
+                        rows[number] = json_cells(line, wanted, self._unique)
                 except BadRow as bad:
                     self._file.reject(number, bad)
             numbers = list(rows)
@@ -114,13 +130,3 @@ class JsonLines:
             for start in range(0, len(numbers), size):
                 part = numbers[start : start + size]
                 yield RowBlock(part, [[rows[n].get(name, "") for n in part] for name in names])
-
-    def _row(self, line: str, wanted: set[str]) -> dict[str, str]:
-        row: dict[str, str] = {}
-        for key, value in _flattened(_pairs(line)):
-            name = key if key in wanted else self._unique.get(_folded(key))
-            if name in row:
-                raise BadRow("repeated key", f"the key {shown(key)} appears twice. Remove one.")
-            if name in wanted:
-                row[name] = _cell(key, value)
-        return row

@@ -1,5 +1,6 @@
 """One account of a data file for a job: what becomes of each column, and what is doubtful."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -30,8 +31,9 @@ from edgefl_models.data.names import folded, listed, meaning
 from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers
 from edgefl_models.data.reading import is_plain_text, read_table
 from edgefl_models.data.survey import Survey
-from edgefl_models.data.table import Table
-from edgefl_models.data.times import alternates, has_time, recordings
+from edgefl_models.data.table import Table, Timing
+from edgefl_models.data.times import REPEATED, alternates, measure_clock, recordings
+from edgefl_models.data.timestamps import has_time
 from edgefl_models.errors import EdgeflError
 from edgefl_models.settings import DataSettings
 
@@ -135,6 +137,7 @@ class _Profiler:
         if self.data.task == "classify":
             self._check_labels(table)
         self._check_cells(table)
+        self._check_dates(table, time)
         if self.data.window:
             self._order_series(table, time)
         source, used = self.columns.source, map(self.columns.spelled, named_columns(self.data))
@@ -177,6 +180,7 @@ class _Profiler:
             missing=data.missing or (),
             time=time,
             strict_time=bool(data.time),
+            day_first=data.day_first,
             unread=named_columns(data),
             growing=growing,
         )
@@ -343,6 +347,16 @@ class _Profiler:
                     f"Subtract a constant, such as {np.nanmedian(exact):.0f}, from it.",
                 )
 
+    def _check_dates(self, table: Table, time: str | None) -> None:
+        if doubt := table.date_doubt:
+            how = "only the other way" if doubt.is_mixed else "both ways, as all its dates can"
+            self.warnings.append(
+                f"{table.place(doubt.row)}: column {shown(str(time))} is read with the "
+                f"{'day before the month' if doubt.day_first else 'month before the day'}, but "
+                f"this date can be read {how}. To settle it, name the column in data.time and "
+                "set data.day_first, or write dates as in 2024-03-01."
+            )
+
     def _order_series(self, table: Table, time: str | None) -> None:
         """Finds the group of rows that alternate, and notes if the file's order will not do."""
         window = self.data.window or 0
@@ -354,7 +368,14 @@ class _Profiler:
         untimed = Table(table.rows, table.text, {}, {}, table.places)
         as_written = recordings(untimed, group, window, gather=False)
         mixed = group is not None and alternates(table.text[group].codes, window)
+        if self.data.time and table.rows:
+            timing = Timing(**measure_clock(table, group, window)).with_fill(self.data.fill)
+            table = dataclasses.replace(table, timing=timing)
         series = recordings(table, group, window, mixed)
+        if counts := ", ".join(f"{why}: {count:,}" for why, count in series.counts.items()):
+            drops = REPEATED in series.counts and table.timing and table.timing.drops_repeats
+            kept = " Only the first row of each time is used." if drops else ""
+            self.warnings.append(f"In column {shown(str(time))}, {counts}.{kept}")
         lengths = np.diff([0, *series.breaks, table.rows])
         if time and not self.data.time and 2 * lengths[lengths >= window].sum() < table.rows:
             plain = recordings(untimed, group, window, mixed)

@@ -23,7 +23,7 @@ from edgefl_models.data.numbers import (
 from edgefl_models.data.parquet import Parquet
 from edgefl_models.data.table import STREAM_KEY, Columns, Places, Table, TextColumnBuilder, Timing
 from edgefl_models.data.times import with_cells_filled
-from edgefl_models.data.timestamps import TimeColumnBuilder, has_time
+from edgefl_models.data.timestamps import TimeColumnBuilder, bad_time, has_time
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
@@ -126,15 +126,13 @@ class _TableBuilder:
                 self.places.extend(file.path, lines, file.skipped_lines)
                 file.skipped_lines.clear()
             for builder, cells in zip(builders, texts, strict=True):
-                builder.extend(cells, strip, asked.missing)
+                builder.extend(cells, strip and builder is not self.streams, asked.missing)
             for stored, column in zip(self.numbers.values(), values, strict=True):
                 stored.frombytes(column.tobytes())
 
     def _bad_times(self, cells: Sequence[str]) -> dict[int, BadRow]:
-        advice = "not a time. Write a number, or a date as in 2024-03-01 14:30:00."
-        name = shown(str(self._columns.time))
         return {
-            row: BadRow("not a time", f"column {name} holds {shown(cell)}, {advice}")
+            row: bad_time(str(self._columns.time), cell)
             for row, cell in enumerate(cells if self._columns.strict_time else ())
             if not has_time(cell) and cell.strip().lower() not in EMPTY_WORDS
         }

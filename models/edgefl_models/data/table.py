@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from edgefl_models.data.lines import place_in
 from edgefl_models.data.timestamps import DateDoubt
 
-# In JSON Lines saved from several streams, the key that says which one a row came from.
+# In JSON Lines saved from several streams, the key that says which one a row came from: the
+# stream's name, a line break, and a mark that changes where the stream broke.
 STREAM_KEY = "edgefl_stream"
 
 
@@ -28,6 +29,10 @@ class Timing(NamedTuple):
     inputs: tuple[str, ...] = ()  # the columns whose cells are filled
     group: str | None = None
     window: int = 0
+
+    def with_fill(self, rows: int | None) -> "Timing":
+        """Where data.fill is set, what is too long to fill is a gap."""
+        return self if rows is None else self._replace(fill=rows, gap_steps=rows + 1.5)
 
     def is_gap(self, elapsed: Any, step: float) -> Any:
         return elapsed > self.gap_steps * step
@@ -145,6 +150,13 @@ class Table:
     def gaps(self) -> list[int]:
         """The rows that do not follow on from the one before: a file ended, or a row was bad."""
         return sorted({row for row in self.places.gaps if 0 < row < self.rows})
+
+    def stream_names(self) -> TextColumn | None:
+        if self.streams is None:
+            return None
+        names = [value.rpartition("\n")[0] for value in self.streams.values]
+        places = {name: place for place, name in enumerate(dict.fromkeys(names))}
+        return TextColumn(np.array([places[name] for name in names])[self.streams.codes], [*places])
 
     def filled(self, names: Iterable[str]) -> NDArray[np.bool_]:
         """Which rows have something in every one of these columns."""

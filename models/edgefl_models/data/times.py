@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data.table import Table, Timing
-from edgefl_models.data.timestamps import has_time as has_time
 
 GAP = "gap in time"
 REPEATED = "repeated time"

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefl_models.data.lines import BadRow, shown
+
 EARLIEST_EPOCH = 5e8  # a smaller number counts something else, such as cycles or uptime
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -55,6 +57,11 @@ def is_time(cell: str) -> bool:
 def has_time(cell: str) -> bool:
     """Whether it is a date or a number, by which rows can be ordered."""
     return not all(map(math.isnan, readings(cell)))
+
+
+def bad_time(name: str, cell: str) -> BadRow:
+    advice = "not a time. Write a number, or a date as in 2024-03-01 14:30:00."
+    return BadRow("not a time", f"column {shown(name)} holds {shown(cell)}, {advice}")
 
 
 def readings(cell: str) -> tuple[float, float]:

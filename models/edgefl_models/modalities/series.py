@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table
-from edgefl_models.data.times import Recordings, recordings
+from edgefl_models.data.times import FILLED_CELL, Recordings, recordings
 from edgefl_models.examples import (
     FAR_OUT,
     TOO_FEW_FOR_A_WINDOW,
@@ -21,6 +21,7 @@ from edgefl_models.examples import (
 )
 from edgefl_models.modalities.base import TARGET_ROWS
 from edgefl_models.modalities.table import TableModality
+from edgefl_models.modalities.timing import timing_of, with_timing
 from edgefl_models.modalities.windows import Cut, Windows, cut_windows
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tuning import Tuning
@@ -68,10 +69,12 @@ class SeriesModality(TableModality):
             optional=tuple(name for name in group if name not in inputs.text),
             time=time,
             strict_time=bool(data.time),
+            day_first=data.day_first,
+            timing=timing_of(self.spec, self.numbers),
         )
 
     def fit(self, sample: Table | None) -> ModelSpec:
-        spec = super().fit(sample)
+        spec = with_timing(super().fit(sample), sample)
         if spec.data.target_row == "middle":
             return spec
         return replace(spec, features=spec.features | {LAST_ROW: True})
@@ -119,6 +122,10 @@ class SeriesModality(TableModality):
 
         skipped = {TOO_FEW_FOR_A_WINDOW: windows.rows_in_short_runs}
         return Examples(len(windows.starts), take, skipped)
+
+    def irregular(self, table: Table) -> dict[str, int]:
+        counts = super().irregular(table) | {FILLED_CELL: table.filled_cells}
+        return counts if table.times is None else counts | dict(self._recordings(table).counts)
 
     def _recordings(self, table: Table) -> Recordings:
         gather = self.spec.features.get("time-order", {}).get("gather", False)

@@ -68,6 +68,11 @@ class Predictor:
             self._normals = self._normals_of(normal)
 
     @property
+    def task(self) -> Task:
+        """What knows the model's columns, and how they become its inputs."""
+        return self._task
+
+    @property
     def opens_paths(self) -> bool:
         """Whether a row names a file to read. Such rows must come from a trusted source."""
         return bool(self._task.input_columns().paths)

@@ -178,6 +178,8 @@ class PooledTask(Task):
         """Whose normal each row has. In a gateway's folder, each file may be another device's."""
         if self.scales_each_series and self.spec.data.group in table.text:
             return table.text[self.spec.data.group]
+        if self.scales_each_series and (streams := table.stream_names()):
+            return streams
         if files_apart and (gaps := table.gaps):
             files = np.searchsorted(gaps, np.arange(table.rows), side="right")
             return TextColumn(files, [f"file {number}" for number in range(len(gaps) + 1)])
