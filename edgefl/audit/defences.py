@@ -10,11 +10,11 @@ DEFAULT_EPSILON = 8.0
 
 
 def sealed(job: Job) -> Job:
-    return replace(job, privacy=PrivacySettings())
+    return replace(job, privacy=PrivacySettings(secure_sum=False))
 
 
 def summed(job: Job) -> Job:
-    given = replace(job.exchange, kb_up=None, kb_down=None)  # budgeted updates cannot be summed
+    given = job.exchange
     return replace(
         job,
         exchange=given if can_be_summed(given.codec) else ExchangeSettings(momentum=given.momentum),
@@ -28,4 +28,6 @@ def private(job: Job) -> Job:
     if given.protects_records:
         return replace(job, privacy=replace(given, secure_sum=False))
     epsilon = given.epsilon or DEFAULT_EPSILON
-    return replace(job, privacy=PrivacySettings(epsilon=epsilon, delta=given.delta))
+    return replace(
+        job, privacy=PrivacySettings(secure_sum=False, epsilon=epsilon, delta=given.delta)
+    )

@@ -49,6 +49,8 @@ class FederatedAudit:
             reason = f"It needs {job.privacy.threshold} devices, and a round has {in_a_round}."
             self._findings.not_measured.append(Gap(None, "secure-sum", reason))
         else:
+            if trainer.package.adapters:  # which have another rank in a sum
+                trainer = self._trainer(summed, "summed-package")
             outcome = self._train("secure-sum", summed, trainer, files)
             self._measure("secure-sum", summed, outcome, control)
         # Under noise, a job may train other weights.

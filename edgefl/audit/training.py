@@ -6,7 +6,7 @@ nothing in what the gateway ends up with.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgefl.codecs import PayloadError
+from edgefl.codecs.linear import LinearCodec
 from edgefl.job import Job
 from edgefl.methods import method_of
 from edgefl.rounds.device_state import Train
@@ -26,7 +27,7 @@ from edgefl.wire.messages import Call, Version
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.training.trainer import Trainer
-from edgefl_models.weights import Weights, weights_sha256
+from edgefl_models.weights import Weights, weights_sha256, zeros
 
 MAX_WATCHED = 10
 
@@ -48,11 +49,20 @@ class AuditedRun(NamedTuple):
     watched: list[Watched]
 
 
+class _Closed(NamedTuple):
+    """A round's outcome. After a sum that could not be used, `mean` is empty."""
+
+    mean: Weights
+    notes: dict[str, float]
+    seen: list[Watched]
+
+
 class LocalFleet:
     """A job's gateway and devices, in this process."""
 
     def __init__(self, job: Job, trainer: Trainer, files: Mapping[str, Path]) -> None:
-        self._job, self._trainer, package = job, trainer, trainer.package
+        self._trainer, package = trainer, trainer.package
+        self._job = job = method_of(job).resolved(package)
         self._strategy = method_of(job).strategy(package)
         loaded = {name: training_examples(job, package, file) for name, file in files.items()}
         self._examples = {name: examples for name, examples in loaded.items() if examples}
@@ -66,38 +76,82 @@ class LocalFleet:
     def run(self, on_round: Callable[[int], None]) -> AuditedRun:
         job, strategy = self._job, self._strategy
         weights = first = strategy.first_weights()
+        collect = self._summed if isinstance(strategy.up, LinearCodec) else self._combined
         memory: Weights = {}
         notes: dict[str, float] = {}
         for done in range(job.rounds):
             call = Call(Version(done, weights_sha256(weights)), strategy.up.plan(weights, done + 1))
             current = PlainRound(Opening(job, strategy, call, notes, self._roster, 0.0))
             try:
-                seen = list(self._collect(current, weights))
-                mean = current.mean()
-                step, memory = strategy.gateway.step(dict(mean), memory, call.plan)
+                mean, notes, seen = collect(current, weights, notes)
+                if mean:
+                    step, memory = strategy.gateway.step(dict(mean), memory, call.plan)
+                    weights = strategy.apply(weights, step)
             except PayloadError as error:
                 raise EdgeflError(f"Training diverged: {error}. Lower train.lr.") from error
             if done == 0:
-                watched = _hidden_in(mean, seen) if job.privacy.secure_sum else seen
-            weights, notes = strategy.apply(weights, step), current.notes()
+                total = mean or zeros(strategy.shapes)
+                watched = _hidden_in(total, seen) if job.privacy.secure_sum else seen
             on_round(done + 1)
-        return AuditedRun(self._trainer, first, weights, watched)
+        return AuditedRun(self._trainer, first, strategy.served(weights, {}), watched)
 
-    def _collect(self, current: PlainRound, weights: Weights) -> Iterator[Watched]:
-        job, strategy, done = self._job, self._strategy, current.number - 1
-        for place, name in enumerate(sorted(current.choose(set(self._examples), 0.0))):
-            examples, batches = recorded(self._examples[name])
-            ledger, seed = self._ledgers[name], derive_seed(job.seed, name, current.number)
-            first = strategy.device.model(weights, self._residuals[name])
-            trained, loss = train_round(
-                job, self._trainer, first, examples, ledger, done=done, seed=seed
-            )
+    def _combined(self, current: PlainRound, weights: Weights, notes: dict[str, float]) -> _Closed:
+        strategy, seen = self._strategy, list[Watched]()
+        for name in self._chosen(current):
+            trained, loss, batches = self._train(name, weights, current.number)
             order = Train(current.call, weights, self._residuals[name])
-            rows = ledger.records if ledger else len(examples)
-            update, self._residuals[name] = order.contribution(strategy, trained, rows, loss)
+            update, self._residuals[name] = order.contribution(
+                strategy, trained, self._rows(name), loss
+            )
             current.hold(name, update)
-            if done == 0 and place < MAX_WATCHED:
-                yield Watched(name, batches, functools.partial(strategy.up.decode, update.payload))
+            if len(seen) < MAX_WATCHED:
+                view = functools.partial(strategy.up.decode, update.payload)
+                seen.append(Watched(name, batches, view))
+        return _Closed(current.mean(), current.notes(), seen)
+
+    def _summed(self, current: PlainRound, weights: Weights, notes: dict[str, float]) -> _Closed:
+        """Only the choice of devices is taken from `current`."""
+        codec, device, seen = self._strategy.up, self._strategy.device, list[Watched]()
+        assert isinstance(codec, LinearCodec)
+        names, cap = self._chosen(current), self._job.aggregate.weight_cap
+        rows = [min(self._rows(name), cap * self._roster.median_rows()) for name in names]
+        shares = [each / sum(rows) for each in rows]
+        plan = codec.plan_sum(weights, current.number, notes, len(names))
+        ring = codec.ring(plan)
+        total = np.zeros(ring.length, np.uint32)
+
+        def alone(payload: bytes, share: float) -> Weights:
+            opened = codec.open_sum(ring.unpack(payload), weights, plan, [share])
+            return opened.mean or zeros(codec.shapes)
+
+        for name, share in zip(names, shares, strict=True):
+            trained, _, batches = self._train(name, weights, current.number)
+            payload, self._residuals[name] = device.project(
+                weights, self._residuals[name], trained, plan, share
+            )
+            total += ring.unpack(payload)
+            if len(seen) < MAX_WATCHED:
+                seen.append(Watched(name, batches, functools.partial(alone, payload, share)))
+        opened = codec.open_sum(total, weights, plan, shares)
+        return _Closed(opened.mean, opened.notes, seen)
+
+    def _chosen(self, current: PlainRound) -> list[str]:
+        return sorted(current.choose(set(self._examples), 0.0))
+
+    def _rows(self, name: str) -> int:
+        ledger = self._ledgers[name]
+        return ledger.records if ledger else len(self._examples[name])
+
+    def _train(
+        self, name: str, weights: Weights, number: int
+    ) -> tuple[Weights, float | None, list[Batch]]:
+        examples, batches = recorded(self._examples[name])
+        ledger, seed = self._ledgers[name], derive_seed(self._job.seed, name, number)
+        first = self._strategy.device.model(weights, self._residuals[name])
+        trained, loss = train_round(
+            self._job, self._trainer, first, examples, ledger, done=number - 1, seed=seed
+        )
+        return trained, loss, batches
 
 
 def _hidden_in(total: Weights, watched: list[Watched]) -> list[Watched]:
