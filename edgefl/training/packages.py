@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from edgefl.codecs import codec_name
 from edgefl.job import Job
+from edgefl.job.tables import SHARED
 from edgefl_models.architectures import ARCHITECTURES, architecture_name, check_model_name
 from edgefl_models.data import guess_data
 from edgefl_models.data.guessing import UNLABELLED_TASKS
@@ -15,6 +17,8 @@ from edgefl_models.package_building import build_package
 from edgefl_models.plugins import Registry, Tables
 from edgefl_models.settings import TrainSettings
 from edgefl_models.tasks import TASKS
+
+RANK_SENT_WHOLE = 4
 
 
 def build_job_package(
@@ -33,7 +37,7 @@ def build_job_package(
         folder,
         data,
         job.model.settings(),
-        _training(job, sample or validation),
+        _with_rank(job, _training(job, sample or validation)),
         sample=sample,
         validation=validation,
         seed=job.seed,
@@ -63,3 +67,13 @@ def _training(job: Job, sample: Path | None) -> TrainSettings:
         return train
     task = data.task or (guess_data(sample, data).task if sample else None) or "classify"
     return replace(train, only="head") if task in ("classify", "regress") else train
+
+
+def _with_rank(job: Job, train: TrainSettings) -> TrainSettings:
+    """Adapters go on at an earlier model's rank. In a sum they travel whole, so theirs is low."""
+    if train.lora_rank is not None or train.only == "head" or not job.model.pretrained:
+        return train
+    earlier = ModelPackage(Path(job.model.start_from)) if job.model.start_from else None
+    if earlier and earlier.adapters:
+        return replace(train, lora_rank=earlier.spec.train.lora_rank)
+    return replace(train, lora_rank=RANK_SENT_WHOLE) if codec_name(job) == SHARED else train

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from edgefl.job.file import load_job
+from edgefl.training.packages import build_job_package
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package_building import build_package
 from edgefl_models.settings import ModelSettings, TrainSettings
@@ -50,3 +52,23 @@ def test_classifier_frames_its_text_alike_after_a_language_model(package_of, cla
     assert (first, last) == (tokens.start, tokens.end)
     for name, tensor in earlier.initial_weights(1).items():
         assert (package.initial_weights(0)[name] == tensor).all()
+
+
+@pytest.mark.parametrize(
+    ("codec", "earlier_rank", "rank"), [("shared", None, 4), ("kmeans", None, 16), ("shared", 3, 3)]
+)
+def test_an_unstated_rank_is_the_earlier_models_or_suits_the_codec(
+    package_of, published, data_of, make_bundle, tmp_path, codec, earlier_rank, rank
+):
+    given = [f"model.name=hf:{published('bert')[1]}", f"exchange.codec={codec}"]
+    given += [
+        "privacy.secure_sum=false",
+        "data.task=classify",
+        "data.inputs=text",
+        "data.target=label",
+    ]
+    if earlier_rank:
+        earlier = package_of("bert", "classify", lora_rank=earlier_rank)
+        given.append(f"model.start_from={make_bundle(earlier, earlier.initial_weights(1))}")
+    package = build_job_package(tmp_path / "new", load_job(None, given), data_of("classify")[1])
+    assert package.spec.train.lora_rank == rank
