@@ -1,10 +1,13 @@
 import shutil
+from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from deployment import Deployment, in_process, write_rows
 from edgefl import Device, EdgeflError, Gateway
 from edgefl.wire.parcels import seal_upload
+from edgefl_gateway.store import GatewayStore
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +109,13 @@ def test_parcels_carry_a_correction_and_rollbacks_that_cross_jobs(tmp_path, monk
         shutil.rmtree(bundle)
     assert deliver() == "Release 4 is in place."
     assert device.predict(fleet.sample) == corrected
+
+    with closing((store := GatewayStore(fleet.gateway)).database):  # as an earlier edgefl left it
+        releases = replace(store.book().releases, carried_over=None)
+        store.database.put("releases", replace(store.book(), releases=releases))
+        (store.job_folder() / "served.zip").unlink()
+    shutil.rmtree(device.status()["bundle"])
+    assert deliver() == "Release 4 is in place." and device.predict(fleet.sample) == corrected
 
     release_from("fourth", 30)
     gateway.revoke("a")
