@@ -24,6 +24,7 @@ from edgefl_models.spec import (
     WEIGHTS_FILE,
     ModelSpec,
 )
+from edgefl_models.tuning import TUNING
 from edgefl_models.weights_file import read_weights
 
 
@@ -58,6 +59,10 @@ def inherit_inputs(earlier: ModelPackage, folder: Path, spec: ModelSpec) -> Mode
         shutil.copyfile(earlier.folder / TOKENIZER_FILE, folder / TOKENIZER_FILE)
     if _same_outputs(old, spec):
         spec = replace(spec, target_scaling=old.target_scaling)
+    features = {key: value for key, value in spec.features.items() if key != TUNING}
+    if TUNING in old.features:  # which gave its weights their shapes
+        features[TUNING] = old.features[TUNING]
+    spec = replace(spec, features=features)
     # The limits of plausible inputs follow the new sample, as the data may have drifted.
     metadata = {key: value for key, value in old.input_metadata.items() if key != LIMITS}
     if LIMITS in spec.input_metadata:

@@ -23,6 +23,7 @@ FEATURES = (
     "no-answer",
     "categories",
     "last-row",
+    "tuning",
     "device-scaling",
     "decision-threshold",
     "time-steps",

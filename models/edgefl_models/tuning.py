@@ -43,7 +43,34 @@ class Tuning:
     expert_feed_forward: int = 2
     row_tokens: int = 4  # a row of numbers becomes this many tokens
     patches: int = 16  # a window becomes at most this many
+    trend_gains: tuple[
+        float, ...
+    ] = ()  # of each column's mean, slope and so on; see TrendEmbedding
+    patch_gain: float = 1.0  # of the readings themselves, beside their trends
 
     def lr_factor(self, progress: float) -> float:
         late = max(0.0, progress - self.decay_from) / (1 - self.decay_from)
         return 1 - (1 - self.final_lr_share) * (1 - math.cos(math.pi * late)) / 2
+
+
+# A spec's feature, which names one of these in place of its modality's own. They fix the shapes of
+# weights, so a change needs a new name.
+TUNING = "tuning"
+NAMED_TUNINGS = {
+    # The few rows of a rare label are soon learned by heart.
+    "rare-rows": Tuning(
+        lr=1e-3, weight_decay=0.2, label_smoothing=0.05, row_tokens=2, feed_forward=2
+    ),
+    "trends": Tuning(
+        lr=1e-3,
+        input_noise=0.2,
+        dropout=0.1,
+        patches=4,
+        trend_gains=(1, 4, 2),
+        patch_gain=0.25,
+        feed_forward=1,
+        expert_feed_forward=1,
+    ),
+    "anomaly": Tuning(input_noise=0.2, patches=8, feed_forward=2, expert_feed_forward=1),
+    "forecast": Tuning(lr=1e-3, input_noise=0.6, patches=4, feed_forward=2, expert_feed_forward=1),
+}

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -40,3 +41,23 @@ class PatchEmbedding(nn.Module):
         if self.missing:
             values = F.pad(values, (0, 0) * (values.ndim - 2) + (0, self.missing))
         return values.reshape(-1, self.tokens, self.patch) @ self.weight + self.positions
+
+
+class TrendEmbedding(PatchEmbedding):
+    """Patches of a window, each with the whole window's trends added.
+
+    A column's trends are its products with the first Legendre polynomials: its mean, its slope
+    and so on. Patches alone would have to find a slow drift under each reading's noise.
+    """
+
+    def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
+        super().__init__(shape, width, tuning)
+        (window, columns), gains = shape, tuning.trend_gains
+        polynomials = np.polynomial.legendre.legvander(np.linspace(-1, 1, window), len(gains) - 1)
+        self.basis, self.gain = (polynomials * gains / window).T.tolist(), tuning.patch_gain
+        std = tuning.input_gain / (len(gains) * columns) ** 0.5
+        self.trends = parameter(len(gains) * columns, width, std=std, quantized=True)
+
+    def forward(self, values: Tensor) -> Tensor:
+        trends = (values.new_tensor(self.basis) @ values).flatten(1)
+        return super().forward(values * self.gain) + (trends @ self.trends)[:, None]

@@ -31,12 +31,6 @@ if TYPE_CHECKING:
 
 LAST_ROW = "last-row"  # a spec's feature. Without it, a window has its middle row's target
 
-_TUNING = Tuning(label_smoothing=0.05, input_noise=0.2, dropout=0.1)
-_TASK_TUNINGS = {
-    "anomaly": Tuning(input_noise=0.2, patches=8, feed_forward=2, expert_feed_forward=1),
-    "forecast": Tuning(lr=1e-3, input_noise=0.2, patches=7, feed_forward=2, expert_feed_forward=1),
-}
-
 
 class SeriesModality(TableModality):
     """A window of data.window consecutive rows of numbers, with one row's target."""
@@ -50,14 +44,15 @@ class SeriesModality(TableModality):
 
     @property
     def tuning(self) -> Tuning:
-        return _TASK_TUNINGS.get(self.spec.task, _TUNING)
+        return self._named_tuning() or Tuning(label_smoothing=0.05, input_noise=0.2, dropout=0.1)
 
     def first_layer(self) -> nn.Module:
         """A forecast shows the model one column at a time."""
-        from edgefl_models.modalities.embeddings import PatchEmbedding
+        from edgefl_models.modalities.embeddings import PatchEmbedding, TrendEmbedding
 
         shape = (self.shape[0], 1) if self.spec.data.horizon else self.shape
-        return PatchEmbedding(shape, self.spec.model.width, self.tuning)
+        embedding = TrendEmbedding if self.tuning.trend_gains else PatchEmbedding
+        return embedding(shape, self.spec.model.width, self.tuning)
 
     def columns(self) -> Columns:
         data = self.spec.data

@@ -16,6 +16,7 @@ from edgefl_models.modalities.categories import (
     listed_categories,
 )
 from edgefl_models.spec import ModelSpec, Scaling
+from edgefl_models.tuning import NAMED_TUNINGS, TUNING, Tuning
 
 
 class TableModality(Modality):
@@ -43,6 +44,13 @@ class TableModality(Modality):
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.channels),)
+
+    @property
+    def tuning(self) -> Tuning:
+        return self._named_tuning() or super().tuning
+
+    def _named_tuning(self) -> Tuning | None:
+        return NAMED_TUNINGS[name] if (name := self.spec.features.get(TUNING)) else None
 
     def columns(self) -> Columns:
         return super().columns()._replace(text=tuple(self.categories), numbers=self.numbers)

@@ -48,7 +48,7 @@ class Anomaly(UnlabelledTask):
     """Anomaly detection, scored by the area under the ROC curve, or without labels by its loss."""
 
     head = "edgefl_models.tasks.heads.series:SurpriseNetwork"
-    default_target = "anomaly"
+    default_target = tuning_name = "anomaly"
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
         super().__init__(spec, folder)

@@ -15,6 +15,7 @@ from edgefl_models.tasks.base import EMPTY_CELL, Answer, WeightedExamples
 from edgefl_models.tasks.logits import log_softmax, losses
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
+from edgefl_models.tuning import TUNING
 
 MAX_LABELS = 20_000
 WINDOWS_AT_ONCE = 64
@@ -118,6 +119,8 @@ def _balanced(spec: ModelSpec, column: TextColumn) -> ModelSpec:
         return spec
     odds = (seen.max() / np.maximum(counts, seen.min())).clip(max=MAX_ODDS) ** BALANCING[metric]
     features = spec.features | {BALANCED: odds.round(3).tolist(), THRESHOLD: True}
+    if spec.modality == "table":
+        features[TUNING] = "rare-rows"
     return replace(spec, data=replace(spec.data, metric=metric), features=features)
 
 

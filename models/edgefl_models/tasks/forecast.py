@@ -16,14 +16,13 @@ from edgefl_models.tasks.base import Answer
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.unlabelled import UnlabelledTask
 
-QUANTILES = (0.1, 0.5, 0.9)  # of the graph's output, in this order
-
 
 class Forecast(UnlabelledTask):
     """Forecasting, scored by the squared error of columns that are scaled to a spread of 1."""
 
     head = "edgefl_models.tasks.heads.series:Forecaster"
     default_target = None
+    tuning_name = "forecast"
 
     @property
     def span(self) -> int:

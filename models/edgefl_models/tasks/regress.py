@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from edgefl_models.data import Columns, Table
 from edgefl_models.examples import Batch, Examples
 from edgefl_models.graphs import Engine
+from edgefl_models.modalities.series import LAST_ROW
 from edgefl_models.modalities.table import column_scaling
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
+from edgefl_models.tuning import TUNING
 
 
 class Regress(PooledTask):
@@ -27,7 +29,8 @@ class Regress(PooledTask):
         spec = super().resolve_values(sample)
         # Written out, as a spec that names no metric is scored by Pearson's correlation.
         data = replace(spec.data, metric=spec.data.metric or next(iter(self.metrics), None))
-        return replace(spec, data=data, target_scaling=scaling)
+        features = spec.features | ({TUNING: "trends"} if LAST_ROW in spec.features else {})
+        return replace(spec, data=data, target_scaling=scaling, features=features)
 
     def columns(self) -> Columns:
         inputs = self.input_columns()

@@ -1,6 +1,7 @@
 """What the tasks share that learn from a series' own rows."""
 
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from edgefl_models.spec import LIMITS, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL
 from edgefl_models.tasks.normal import DEVICE_SCALING
 from edgefl_models.tasks.pooled import PooledTask
+from edgefl_models.tuning import TUNING
 
 
 class UnlabelledTask(PooledTask):
@@ -27,6 +29,7 @@ class UnlabelledTask(PooledTask):
     default_model = (("width", 32),)
     scales_each_series = True
     scoring_batch = 64
+    tuning_name: ClassVar[str]
 
     @property
     def cut(self) -> Cut:
@@ -55,7 +58,7 @@ class UnlabelledTask(PooledTask):
     def resolve_values(self, sample: Table | None) -> ModelSpec:
         """A reading far from the sample's is no reason to withhold these tasks' answers."""
         spec = super().resolve_values(sample)
-        features = dict(spec.features)
+        features = spec.features | {TUNING: self.tuning_name}
         if spec.data.scaling is None:  # a device without rows of its own takes the sample's scaling
             features[DEVICE_SCALING] = {"required": sample is None}
         return replace(spec, input_metadata=spec.input_metadata | {LIMITS: {}}, features=features)

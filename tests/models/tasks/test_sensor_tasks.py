@@ -85,6 +85,14 @@ def test_window_answers_for_the_row_that_the_job_names(tmp_path, write_csv, trai
     assert ("last-row" in package.spec.features) == (lag == 0)
 
 
+def test_last_row_job_can_start_from_a_middle_row_bundle(tmp_path, write_csv, train, make_package):
+    file = write_csv(tmp_path / "log.csv", as_rows(readings(100, 0)))
+    data = {"task": "regress", "target": "hum", "window": 20}
+    earlier, *_, bundle = train(file, DataSettings(**data, target_row="middle"), steps=1)
+    later = make_package(file, DataSettings(**data), start_from=bundle, width=16)
+    assert later.shapes == earlier.shapes and "last-row" in later.spec.features
+
+
 def test_device_far_from_the_fleet_alarms_only_on_its_fault_and_names_the_column(model):
     normal = as_rows(readings(600, 1, level=500, gain=30))
     predictor = Predictor(model("anomaly")[3], normal=normal)

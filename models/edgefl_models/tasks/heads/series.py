@@ -12,7 +12,6 @@ from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import parameter
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.anomaly import recent_rows
-from edgefl_models.tasks.forecast import QUANTILES
 from edgefl_models.tasks.heads.base import Graph, Network, Readout, Tensors
 from edgefl_models.tasks.heads.pooled import FITTED_GAIN, scaled, without_value
 from edgefl_models.tasks.thresholds import SIGNS
@@ -21,6 +20,10 @@ LARGEST_READING = 1e15  # its square is still a float32
 # In scaled units. Without them, a column that never varies would have no bounds on its signs.
 SMALLEST_SIGN_SPREAD = 0.02
 SMALLEST_ROUGHNESS = 0.1
+# For 10, 50 and 90%. An interval holds about two points less of later rows than of its own.
+FITTED_QUANTILES = (0.09, 0.5, 0.91)
+FARTHEST_FUTURE = 20.0  # in a window's spreads, of which a flat one has none
+BOUNDS_SHARE = 0.5
 BACKBONE_SHARE = 0.1  # the linear path learns first, and the backbone corrects it
 
 
@@ -97,7 +100,7 @@ class Forecaster(Network):
         super().__init__(backbone, spec, runtime)
         assert spec.data.horizon
         (self.window, self.columns), self.horizon = modality_of(spec).shape, spec.data.horizon
-        self.head = Readout(backbone, len(QUANTILES) * self.horizon)
+        self.head = Readout(backbone, len(FITTED_QUANTILES) * self.horizon)
         self.linear = parameter(self.horizon, self.window, quantized=True)
 
     def graphs(self) -> dict[str, Graph]:
@@ -105,28 +108,35 @@ class Forecaster(Network):
 
     def forward(self, batch: Tensors) -> Tensor:
         """(B, window, C) -> (B, 3, horizon, C), in the data's units."""
-        values = batch["values"]
+        quantiles, level, spread = self._standardized(batch["values"])
+        return quantiles * spread[:, None] + level[:, None]
+
+    def loss(self, batch: Tensors) -> Tensor:
+        """The pinball loss, whose minimum is at each quantile.
+
+        The median's errors count as the score counts them. The bounds' count alike in every
+        window, or calm windows would be given too narrow an interval.
+        """
+        assert self.spec.input_scaling
+        quantiles, level, spread = self._standardized(batch["values"])
+        true = ((batch["target"] - level) / spread).clamp(-FARTHEST_FUTURE, FARTHEST_FUTURE)
+        errors, levels = true[:, None] - quantiles, true.new_tensor(FITTED_QUANTILES)[:, None, None]
+        lower, middle, upper = torch.maximum(levels * errors, (levels - 1) * errors).unbind(1)
+        weights = spread / spread.new_tensor(self.spec.input_scaling.spread)
+        return (weights * middle).mean() + BOUNDS_SHARE * (lower + upper).mean()
+
+    def _standardized(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The quantiles in each window's own units, and its level and spread, (B, 1, C)."""
         x = _filled(values.clamp(-LARGEST_READING, LARGEST_READING), ~values.isnan())
-        x = x.transpose(1, 2).reshape(-1, self.window)  # (B * C, window)
         level = x.mean(1, keepdim=True)
         spread = ((x - level).square().mean(1, keepdim=True) + 1e-30).sqrt()
-        shape = (x - level) / spread
+        shape = ((x - level) / spread).transpose(1, 2).reshape(-1, self.window)  # (B * C, window)
         features = self.backbone.encode_numbers(shape[..., None])
         below, correction, above = self.head(features).view(-1, 3, self.horizon).unbind(1)
         middle = F.linear(shape, self.linear) + BACKBONE_SHARE * correction
         bounds = middle.detach() - F.softplus(below), middle.detach() + F.softplus(above)
         quantiles = torch.stack([bounds[0], middle, bounds[1]], 1)
-        quantiles = quantiles * spread[..., None] + level[..., None]
-        return quantiles.view(-1, self.columns, 3, self.horizon).permute(0, 2, 3, 1)
-
-    def loss(self, batch: Tensors) -> Tensor:
-        """The pinball loss, whose minimum is at each quantile."""
-        assert self.spec.input_scaling
-        predicted = self(batch)
-        spread = predicted.new_tensor(self.spec.input_scaling.spread)
-        errors = (batch["target"][:, None] - predicted) / spread
-        levels = predicted.new_tensor(QUANTILES)[:, None, None]
-        return torch.maximum(levels * errors, (levels - 1) * errors).mean()
+        return quantiles.view(-1, self.columns, 3, self.horizon).permute(0, 2, 3, 1), level, spread
 
     def largest_row(self) -> Tensors:
         future = np.zeros((1, self.horizon, self.columns), np.float32)

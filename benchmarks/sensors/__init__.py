@@ -1,0 +1,1 @@
+"""Sensor jobs: the fleet beside each device alone, central training and a plain baseline."""
