@@ -20,6 +20,7 @@ from edgefl_models.bundle import write_bundle
 from edgefl_models.package import load_examples
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.serving import Predictor
+from edgefl_models.tasks.anomaly import Anomaly
 from edgefl_models.tasks.metrics import left_out_lines, score_warnings
 from edgefl_models.tasks.normal import DEVICE_SCALING
 from edgefl_models.tasks.pooled import PooledTask
@@ -94,6 +95,11 @@ def score_run(run: Run, prepared: Prepared, bundle: Path, progress: Progress) ->
     if prepared.own_tests:
         served_mean = _with_totals(served_mean, served)
     warnings = score_warnings(served_mean)
+    if isinstance(package.task, Anomaly) and "auc" not in served_mean.baselines:
+        (warnings if prepared.job.data.test else progress.notes).append(
+            f'The scored rows do not mark both faults and normal rows in "{package.task.target}". '
+            "So the score is the loss, which does not tell whether faults are found."
+        )
     for line in left_out_lines(served_mean).values():
         if line not in warnings:
             progress.note(line)

@@ -118,9 +118,10 @@ def _balanced(spec: ModelSpec, column: TextColumn) -> ModelSpec:
     if seen.min() >= RARE_BELOW * seen.mean() and seen.max() < DOMINANT_FROM * seen.sum():
         return spec
     odds = (seen.max() / np.maximum(counts, seen.min())).clip(max=MAX_ODDS) ** BALANCING[metric]
-    features = spec.features | {BALANCED: odds.round(3).tolist(), THRESHOLD: True}
-    if spec.modality == "table":
-        features[TUNING] = "rare-rows"
+    features = spec.features | {BALANCED: odds.round(3).tolist()}
+    if metric == "macro_f1":  # for balanced accuracy, even draws already give the best threshold
+        features[THRESHOLD] = True
+        features |= {TUNING: "rare-rows"} if spec.modality == "table" else {}
     return replace(spec, data=replace(spec.data, metric=metric), features=features)
 
 

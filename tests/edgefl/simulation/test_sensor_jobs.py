@@ -47,6 +47,12 @@ def test_each_file_is_a_device_that_is_scored_on_its_own_rows(job, tmp_path, met
     assert served.score == pytest.approx(report.device_scores[0], abs=1e-3)
 
 
+def test_misspelt_target_draws_a_warning(job, tmp_path):
+    settings = SMALL | {"method": "central", "data.target": "falt", "data.metric": "f1"}
+    report = edgefl.simulate(job, settings=settings, out=tmp_path / "out")
+    assert report.metric == "loss" and 'normal rows in "falt"' in report.warnings[-1]
+
+
 def test_forecast_is_scored_on_the_end_of_each_file_and_drawn(job, tmp_path):
     job["data"] = {"task": "forecast", "train": job["data"]["train"], "window": 24, "horizon": 6}
     prepared = prepare(load_job(job), tmp_path / "data", print)

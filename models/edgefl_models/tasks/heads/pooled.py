@@ -62,7 +62,7 @@ class Classifier(PooledNetwork):
     """A network with a logit for each label.
 
     Where a label is rare, it also learns an offset for each, which moves the decision threshold.
-    The offsets follow the job's metric alone. Being weights, they are fitted on the devices' rows,
+    The offsets follow macro F1 alone. Being weights, they are fitted on the devices' rows,
     summed under masks and released like all others.
     """
 
@@ -85,21 +85,20 @@ class Classifier(PooledNetwork):
     def loss(self, batch: Tensors) -> Tensor:
         logits, target = super().forward(batch), batch["target"]
         loss = F.cross_entropy(logits, target, label_smoothing=self.backbone.label_smoothing)
-        if not self.has_offsets or len(target) == 1:  # one row, as under privacy, shows no metric
+        if not self.has_offsets or len(target) == 1:  # one row, as under privacy, has no F1
             return loss
-        return loss - without_value(self._soft_metric(logits.detach() + self._offsets(), target))
+        return loss - without_value(self._soft_f1(logits.detach() + self._offsets(), target))
 
     def _offsets(self) -> Tensor:
         return FITTED_GAIN * self.head.get_parameter("offsets")
 
-    def _soft_metric(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The job's metric with soft decisions, had the rows been drawn evenly."""
+    def _soft_f1(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Macro F1 with soft decisions, had the rows been drawn evenly."""
         weights = 1 / logits.new_tensor(self.spec.features[BALANCED])[target, None]
         given = (logits / DECISION_SOFTNESS).softmax(-1) * weights
         true = F.one_hot(target, logits.shape[1])
         right, wanted = (given * true).sum(0), (true * weights).sum(0)
-        out_of = (wanted + given.sum(0)) / 2 if self.spec.data.metric == "macro_f1" else wanted
-        return (right[wanted > 0] / out_of[wanted > 0]).mean()
+        return (2 * right[wanted > 0] / (wanted + given.sum(0))[wanted > 0]).mean()
 
 
 class Regressor(PooledNetwork):
