@@ -18,6 +18,7 @@ from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 
 LABELS = ("north", "east", "south")
+UNMASKED = "privacy.secure_sum=false"
 PASSPHRASE = "nine tall herons wade"
 
 TINY_JOB = """
@@ -111,6 +112,7 @@ def patched(name, source):
 
 class Deployment(ExitStack):
     grants = ("updates", "activations", "model")  # what its devices' owners allow
+    defaults = (UNMASKED,)  # most tests make do with one or two devices
 
     def __init__(self, folder, broker_url):
         super().__init__()
@@ -123,7 +125,7 @@ class Deployment(ExitStack):
         by(
             *("gateway", "init", self.gateway, "--job", self.folder / "job.toml"),
             *("--broker", self.broker_url, "--sample", self.sample, *options),
-            *(f"--set={setting}" for setting in settings),
+            *(f"--set={setting}" for setting in (*self.defaults, *settings)),
         )
 
     def start(self, log_name, *arguments):

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from edgefl.job import BASELINES, Job
 from edgefl.job.tables import RoundSettings
+from edgefl.privacy.grants import MIN_SUM
 from edgefl.rounds.roster import default_quorum
 from edgefl.simulation.byzantine import flip_labels
 from edgefl.simulation.device_files import BY_FILE, hold_out_of_each, own_tests, shares_by_file
@@ -139,7 +140,11 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
                 f"round.{key} is {needed}, but the simulation has only {len(shares)} devices."
             )
     staying = len(shares) - round(settings.faults.away * len(shares))
-    threshold = job.privacy.threshold if job.privacy.secure_sum else 1
+    if job.privacy.secure_sum and len(shares) < min(MIN_SUM, job.privacy.threshold):
+        note(f"With fewer than {MIN_SUM} devices, updates are not masked: the gateway reads each.")
+        privacy = structs.replace(job.privacy, secure_sum=False, threshold=MIN_SUM)
+        job = structs.replace(job, privacy=privacy)
+    threshold = job.fewest_summed
     if threshold > len(shares):
         raise EdgeflError(
             f"privacy.threshold is {threshold}, but the simulation has only {len(shares)} devices."

@@ -1,12 +1,11 @@
 """The job's [simulate] table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
 from edgefl.harness.faults import Faults
-from edgefl.job import Job
 from edgefl_models.plugins import PluginSettings
 
 MAX_SIMULATED_DEVICES = 2000
@@ -44,11 +43,3 @@ class SimulateSettings(PluginSettings, frozen=True, kw_only=True):
     training_s: tuple[Seconds, ...] = ()
     faults: Faults = Faults()
     bad: ByzantineDevices = ByzantineDevices()
-
-    def conflicts(self, job: Job) -> Iterator[str]:
-        threshold = job.privacy.threshold
-        if job.privacy.secure_sum and self.devices and self.devices < threshold:
-            yield (
-                f"privacy.threshold asks for a sum of {threshold} devices, but simulate.devices "
-                f"is {self.devices}."
-            )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from edgefl.job import BASELINES, Job
+from edgefl.job.conflicts import check_room_for_a_sum
 from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import why_fleet_is_too_small
 from edgefl.rounds.gateway_state import GatewayState, JobProgress
@@ -63,6 +64,7 @@ def build_job(store: GatewayStore, number: int, source: JobSource) -> Assignment
     if method.only_simulated and not source.simulated:
         raise EdgeflError(method.only_simulated)
     check_budget(job)
+    check_room_for_a_sum(job)
     # Imported late: it needs torch, and bad arguments should fail at once.
     from edgefl.training.packages import build_job_package
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from deployment import Deployment, fail, finish, succeed, wait_for
+from deployment import UNMASKED, Deployment, fail, finish, succeed, wait_for
 from edgefl import Device, Gateway, Predictor
 from edgefl.job.file import load_job
 from edgefl.wire.messages import Offer
@@ -110,7 +110,6 @@ def offer_of(job):
     "settings",
     [
         "method=one-shot",
-        "privacy.secure_sum=true",
         "privacy.unit=device privacy.epsilon=1",
         "round.buffer=2",
         "round.new_rows=5",
@@ -118,12 +117,14 @@ def offer_of(job):
 )
 def test_job_that_cannot_pass_through_a_region_is_refused_by_its_key(settings):
     with pytest.raises(EdgeflError, match=f"has {settings.partition('=')[0]}"):
-        regional_job(offer_of(load_job(None, settings.split())), {})
+        regional_job(offer_of(load_job(None, [UNMASKED, *settings.split()])), {})
 
 
 def test_region_counts_its_own_devices_and_closes_before_its_root():
-    root = load_job(None, ["round.quorum=3", "round.min_devices=3", "round.deadline_s=100"])
+    root = load_job(None, ["round.regions=true", "round.quorum=2", "round.deadline_s=100"])
     own = regional_job(offer_of(root), own_settings(["round.sample=50"])).round
     assert (own.quorum, own.min_devices, own.sample, own.deadline_s) == (None, None, 50, 80)
+    with pytest.raises(EdgeflError, match="needs a sum of 3 devices"):
+        regional_job(offer_of(root), own_settings(["round.quorum=2"]))
     with pytest.raises(EdgeflError, match="takes its job from the root"):
         own_settings(["train.lr=0.1"])

@@ -100,13 +100,15 @@ def test_every_method_and_codec_learns(simulate, setting, models):
     assert [record["round"] for record in report["rounds"]] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    "setting",
-    ["simulate.faults.lost=0.02", pytest.param("exchange.codec=coarse", marks=pytest.mark.slow)],
-)
-def test_secure_aggregation_learns_over_a_lossy_link_and_on_a_coarse_grid(simulate, setting):
-    report = simulate("--set", "privacy.secure_sum=true", "--set", setting)
-    assert report["score"] >= 0.9
+def test_two_devices_are_simulated_unmasked_and_told_so(simulate):
+    report = simulate("--set", "simulate.devices=2", "--set", "round.quorum=2")
+    assert not report["secure_sum"] and report["score"] >= 0.9
+    assert any("not masked" in note for note in report["notes"])
+
+
+def test_updates_are_masked_by_default_and_learn_over_a_lossy_link(simulate):
+    report = simulate("--set", "simulate.faults.lost=0.02")
+    assert report["secure_sum"] and report["score"] >= 0.9
     assert {device["weights_sha256"] for device in report["devices"]} == {report["weights_sha256"]}
     assert [(each["devices"], each["loss"] > 0) for each in report["rounds"]] == [(3, True)] * 3
 

@@ -23,7 +23,7 @@ class MixedFleet(ExitStack):
         self.gateway, self.job = folder / GATEWAY, folder / "job.toml"
         self.installs = dict.fromkeys([GATEWAY, *devices], released)
         self.children = {}
-        self.job.write_text(TINY_JOB)
+        self.job.write_text(f"{TINY_JOB}\n[privacy]\nsecure_sum = false\n")
         self.sample = write_rows(folder / "sample.csv", 60, seed=0)
         for name in devices:
             write_rows(folder / f"{name}.csv", 90, seed=name)

@@ -112,10 +112,32 @@ def test_upgraded_device_goes_on_under_a_released_gateway(begin, released, setti
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings", [BUDGETS, ("privacy.secure_sum=true",)], ids=["budgets", "secure-sum"]
-)
-def test_job_ends_as_an_unbroken_one_and_an_upgraded_gateway_can_make_it_again(begin, settings):
+@pytest.mark.parametrize("setting", ["privacy.secure_sum=true", "exchange.codec=rows"])
+def test_job_of_a_retired_codec_goes_on_from_its_weights_once_its_devices_are_upgraded(
+    make_fleet, rows_file, setting
+):
+    fleet = make_fleet(devices=("old", "new", "new-too"))
+    fleet.init("round.quorum=3", "train.steps=10", setting)
+    fleet.invite()
+    fleet.begin()
+    before = fleet.status()
+    fleet.switch("new", CURRENT)
+    fleet.wait_for(lambda: "Upgrade edgefl on the gateway" in fleet.status("new")["problem"])
+    upgrade(fleet)
+
+    def states():
+        return {each["name"]: each["state"] for each in fleet.status()["devices"]}
+
+    fleet.wait_for(lambda: states()["old"] == "needs-upgrade")
+    assert fleet.status()["weights_sha256"] == before["weights_sha256"]
+    fleet.switch("old", CURRENT)
+    fleet.agreed_weights()
+    assert accuracy(fleet.run("old", "predict", rows_file, "--json"), rows_file) > 0.9
+
+
+@pytest.mark.slow
+def test_job_ends_as_an_unbroken_one_and_an_upgraded_gateway_can_make_it_again(begin):
+    settings = BUDGETS
     fleet, expected = begin(*settings, devices=("old", "new", "new-too"))
     upgrade(fleet)
     assert fleet.agreed_weights() == expected

@@ -1,6 +1,7 @@
 """Federated averaging (FedAvg), compressed both ways with error feedback."""
 
 import dataclasses
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -26,6 +27,13 @@ class Federated(Method):
     """The default method: every round, the gateway combines the devices' updates."""
 
     takes_budgets = passes_regions = True
+
+    @classmethod
+    def adjusted(cls, job: Job, given: Collection[str]) -> Job:
+        """Under secure aggregation, unless the job says otherwise."""
+        if "privacy.secure_sum" in given:
+            return job
+        return replace(job, privacy=replace(job.privacy, secure_sum=True))
 
     def resolved(self, package: ModelPackage) -> Job:
         """With byte budgets where they suit, unless the job says how to compress."""
