@@ -1,5 +1,6 @@
 import pytest
 
+from deployment import UNMASKED
 from edgefl.codecs import codec_name
 from edgefl.job.file import load_job
 from edgefl_models.errors import EdgeflError
@@ -18,7 +19,7 @@ SINGLE = "needs single updates.*set privacy.secure_sum = false"
         (f"{SUM} round.buffer=3", SINGLE),
         (f"{SUM} round.staleness=1", SINGLE),
         (f"{SUM} exchange.keep_up=0.1", SINGLE),
-        ("privacy.secure_sum=false exchange.codec=shared round.buffer=3", "only a sum. Keep one"),
+        ("exchange.codec=shared round.buffer=3", "only a sum. Keep one"),
         ("method=split round.regions=true", "cannot pass through regions"),
         (f"{SUM} {DEVICE}", SINGLE),
         (f"{DEVICE} round.buffer=3", "whole rounds"),
@@ -37,8 +38,12 @@ SINGLE = "needs single updates.*set privacy.secure_sum = false"
 )
 def test_settings_that_cannot_hold_together_are_refused_with_the_reason(settings, reason):
     with pytest.raises(EdgeflError, match=reason):
-        load_job(None, settings.split())
+        load_job(None, [UNMASKED, *settings.split()])
 
 
-def test_secure_aggregation_picks_the_shared_codec_and_takes_budgets():
-    assert codec_name(load_job(None, [SUM, "exchange.kb_up=9"])) == "shared"
+def test_only_a_federated_job_is_masked_by_default_and_it_takes_budgets():
+    job = load_job(None, ["exchange.kb_up=9"])
+    assert job.privacy.secure_sum and codec_name(job) == "shared"
+    assert not load_job(None, ["method=one-shot"]).privacy.secure_sum
+    with pytest.raises(EdgeflError, match=SINGLE):
+        load_job(None, ["aggregate.rule=krum"])

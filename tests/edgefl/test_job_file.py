@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from edgefl.job import Job
 from edgefl.job.file import all_keys, job_text, load_job
+from edgefl.job.tables import PrivacySettings
 from edgefl_models.errors import EdgeflError
 
 
@@ -20,7 +21,7 @@ def load(tmp_path):
 
 
 def test_every_key_has_a_default(load):
-    assert load("") == Job()
+    assert load("") == Job(privacy=PrivacySettings(secure_sum=True))
 
 
 def test_the_manual_names_every_key():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import edgefl
-from deployment import Deployment
+from deployment import UNMASKED, Deployment
 from edgefl.codecs import PayloadError, Trainables, make_exchange
 from edgefl.job.file import job_text, load_job
 from edgefl.job.plugins import check_needs, needs_of
@@ -168,7 +168,9 @@ def test_needs_list_a_devices_plugins_and_otherwise_only_what_the_first_release_
         job = load_job(EXAMPLE / "job.toml", [*ON_DEVICES, *ON_THE_GATEWAY])
     theirs = {"codec:sign", "method:partial", "modality:hex", "update:paced"}
     assert set(needs_of(job, spec.with_modality("hex"))) == plain | theirs
-    assert set(needs_of(method_of(load_job(None)).resolved(gateway.package()), spec)) == plain
+    for settings, more in (([UNMASKED], set()), ([], {"codec:shared", "privacy:secure-sum-2"})):
+        job = method_of(load_job(None, settings)).resolved(gateway.package())
+        assert set(needs_of(job, spec)) == plain | more
 
 
 @pytest.mark.parametrize(
@@ -234,7 +236,7 @@ def test_a_name_that_two_packages_register_is_refused_with_both(installed):
 @pytest.fixture
 def sign(installed):
     with installed("example"):
-        job = load_job(None, ["exchange.codec=sign", "sign.block=8"])
+        job = load_job(None, [UNMASKED, "exchange.codec=sign", "sign.block=8"])
         return make_exchange(job, Trainables({"a": (2, 4), "b": (3,)})).up
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from deployment import LABELS, TINY_JOB, fail, finish, patched, succeed, wait_for
+from deployment import LABELS, TINY_JOB, UNMASKED, fail, finish, patched, succeed, wait_for
 from edgefl.harness.brokers import free_port
 
 
@@ -112,7 +112,10 @@ def test_mistakes_get_errors_that_name_their_cause(deployment, tmp_path):
     [
         (["--broker", "localhost:1883"], "not a broker address"),
         (["--set", "method=local"], "for `edgefl simulate` only"),
-        (["--set", "exchange.codec=trustformer"], "for `edgefl simulate` only"),
+        (
+            [f"--set={UNMASKED}", "--set", "exchange.codec=trustformer"],
+            "for `edgefl simulate` only",
+        ),
         (["--set", "exchange.codec=zip"], "kmeans"),
         (["--set", "data.target=colour"], "colour"),
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import edgefl
-from deployment import LABELS, TINY_JOB, fail, in_process, run, succeed, wait_for
+from deployment import LABELS, TINY_JOB, UNMASKED, fail, in_process, run, succeed, wait_for
 from edgefl.simulation.fleet import EDGEFL
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
@@ -59,7 +59,7 @@ def test_a_subscriber_to_everything_reads_nothing_and_counts_the_reported_bytes(
     heard = []
     listener = Connection(parse_address(broker.url), "", ["#"], lambda *got: heard.append(got))
     # Uncompressed and in several chunks, the weights would be easiest to spot.
-    settings = ["exchange.codec=none", "model.width=64", "train.lr=0.002"]
+    settings = [UNMASKED, "exchange.codec=none", "model.width=64", "train.lr=0.002"]
     report = simulate("--broker", broker.url, *(f"--set={setting}" for setting in settings))
     listener.close()
 
@@ -88,12 +88,12 @@ def test_a_subscriber_to_everything_reads_nothing_and_counts_the_reported_bytes(
     [
         ("method=central", 1),
         ("method=local", 3),
-        pytest.param("exchange.codec=rows", 1, marks=pytest.mark.slow),
+        pytest.param("exchange.codec=kmeans", 1, marks=pytest.mark.slow),
         ("exchange.codec=trustformer", 3),
     ],
 )
 def test_every_method_and_codec_learns(simulate, setting, models):
-    report = simulate("--set", setting, "--set", "train.steps=20")
+    report = simulate("--set", setting, "--set", "train.steps=20", "--set", UNMASKED)
     assert report["score"] > 0.9 and report["onnx_score"] > 0.9
     assert (report["up_bytes"] == 0) == setting.startswith("method")
     assert any("own model" in note for note in report["notes"]) == (models > 1)

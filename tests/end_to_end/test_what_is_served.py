@@ -8,6 +8,7 @@ import pytest
 import edgefl
 from deployment import PASSPHRASE, TINY_JOB, finish, patched, wait_for, write_rows
 
+ALONE = {"round.min_devices": 1, "privacy.secure_sum": False}
 UNMASKED = "round.min_devices=1", "privacy.secure_sum=false"
 ROW = [{"x": 1, "y": 1}]
 
@@ -25,7 +26,7 @@ def test_a_useless_job_is_refused_however_often_it_is_tried_and_nothing_is_lost(
     device = deployment.start_device("pi")
     wait_for(lambda: deployment.status("pi")["release"] == 1 and gateway.status()["done"])
 
-    useless = {"train.lr": 1e-9, "rounds": 1, "round.min_devices": 1}
+    useless = {"train.lr": 1e-9, "rounds": 1, **ALONE}
     for _ in range(2):
         gateway.new_job(tmp_path / "job.toml", validate=validation, settings=useless)
         wait_for(lambda: gateway.status()["done"])
@@ -71,7 +72,7 @@ def test_a_backup_never_replaces_another_fleets(tmp_path, rows_file):
 
 def test_a_fleet_too_small_for_device_level_noise_gets_no_job(tmp_path, rows_file):
     (tmp_path / "job.toml").write_text(TINY_JOB)
-    noised = {"privacy.unit": "device", "privacy.epsilon": 8, "round.min_devices": 4}
+    noised = {"privacy.unit": "device", "privacy.epsilon": 8, **ALONE, "round.min_devices": 4}
     with pytest.raises(edgefl.EdgeflError, match="4 devices is too small"):
         edgefl.Gateway(tmp_path / "gateway").init(
             job=tmp_path / "job.toml",
@@ -95,7 +96,7 @@ def test_a_rollback_crosses_jobs_and_flags_a_device_that_it_has_not_reached(depl
         return edgefl.Device(deployment.device("pi")).predict([{"x": 1, "y": 1}])
 
     first = serves(1)
-    wider = {"model.width": 24, "round.min_devices": 1, "release.margin": 1}
+    wider = {"model.width": 24, **ALONE, "release.margin": 1}
     gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=wider)
     assert serves(2) != first
 
@@ -119,7 +120,7 @@ def test_a_private_job_that_comes_back_trains_no_more(deployment, tmp_path):
     deployment.enrol("pi")
     deployment.start_device("pi")
     wait_for(lambda: gateway.status()["done"])
-    settings = {"round.min_devices": 1, "release.margin": 1}
+    settings = {**ALONE, "release.margin": 1}
     gateway.new_job(tmp_path / "job.toml", sample=deployment.sample, settings=settings)
     wait_for(lambda: gateway.status()["done"])
     with pytest.raises(edgefl.EdgeflError, match="spend its epsilon again"):

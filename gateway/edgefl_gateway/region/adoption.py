@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgefl.arguments import dotted
+from edgefl.codecs import codec_name
 from edgefl.job import Job
 from edgefl.job.conflicts import can_be_summed, check_room_for_a_sum
 from edgefl.job.file import load_job
@@ -62,7 +63,7 @@ def regional_job(offer: Offer, settings: dict[str, int | float]) -> Job:
     ):
         if used:
             raise EdgeflError(f"The root's job has {what}, which cannot pass through a region.")
-    if can_be_summed(job.exchange.codec) and not job.round.regions:
+    if can_be_summed(codec_name(job)) and not job.round.regions:
         raise EdgeflError(
             "The root's job sums its members' updates, as those of devices. To lead regions, it "
             "needs round.regions = true: give that to `edgefl gateway new-job` at the root."

@@ -9,7 +9,7 @@ from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import shapes_of
 
 SHAPES = {"weight": (60, 20), "bias": (20,), "gain": ()}
-every_codec = pytest.mark.parametrize("name", ["kmeans", "rows", "grid", "coarse", "none", "auto"])
+every_codec = pytest.mark.parametrize("name", ["kmeans", "none", "auto"])
 
 
 def normal(shapes=SHAPES):
@@ -77,7 +77,7 @@ def test_none_loses_nothing():
 
 
 def test_an_unknown_codec_is_refused_with_the_choices():
-    with pytest.raises(EdgeflError, match=r'"zip".*coarse, grid, kmeans, none, rows, shared'):
+    with pytest.raises(EdgeflError, match=r'"zip".*kmeans, none, shared'):
         exchange("zip")
 
 

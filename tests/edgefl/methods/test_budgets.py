@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from deployment import UNMASKED
 from edgefl.audit.defences import summed
 from edgefl.codecs.kmeans import KMeansCodec
 from edgefl.codecs.shared import SharedCodec
@@ -35,16 +36,16 @@ def model(rows=8000, adapters=False, language=True):
     ],
 )
 def test_a_new_job_gets_budgets_where_they_suit(package, settings, budgets):
-    job = method_of(load_job(None, settings.split())).resolved(package)
+    job = method_of(load_job(None, [UNMASKED, *settings.split()])).resolved(package)
     assert (job.exchange.kb_up, job.exchange.kb_down) == budgets
 
 
 @pytest.mark.parametrize("codec", ["kmeans", "auto"])
 def test_the_audit_sums_a_budgeted_job_as_secure_aggregation_would(codec):
-    job = summed(load_job(None, [f"exchange.codec={codec}", "exchange.kb_up=5"]))
+    job = summed(load_job(None, [UNMASKED, f"exchange.codec={codec}", "exchange.kb_up=5"]))
     assert isinstance(method_of(method_of(job).resolved(model())).strategy(model()).up, SharedCodec)
 
 
 def test_a_stored_job_without_budgets_keeps_the_payloads_that_its_devices_read():
-    strategy = method_of(load_job(None)).strategy(model())
+    strategy = method_of(load_job(None, [UNMASKED])).strategy(model())
     assert isinstance(strategy.up, KMeansCodec) and isinstance(strategy.down, KMeansCodec)

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from deployment import UNMASKED
 from edgefl.aggregation.running_sum import RunningSum, mean_of
 from edgefl.codecs import PayloadError
 from edgefl.codecs.sparse import decode_sparse, every_value
@@ -29,7 +30,7 @@ def strategy_of(*settings, shapes=SHAPES, adapters=False):
         language=False,
         initial_weights=drawn,
     )
-    return method_of(load_job(None, settings)).strategy(model)
+    return method_of(load_job(None, [UNMASKED, *settings])).strategy(model)
 
 
 def test_the_mean_is_weighted_and_has_the_same_bits_in_any_order():

@@ -214,7 +214,7 @@ def test_a_device_takes_the_steps_of_all_the_rounds_in_one():
         ("aggregate.rule=median", "aggregate.rule cannot"),
         ("round.buffer=3", "upload once, so round.buffer"),
         ("round.new_rows=3", "round.new_rows cannot"),
-        ("exchange.codec=rows", "needs later rounds"),
+        ("exchange.codec=shared", "needs later rounds"),
         ("privacy.epsilon=4 one_shot.gate=centroids", "without noise"),
         ("one_shot.gate=best", "Choose from"),
         ("rounds=1000000", "rounds x train.steps"),

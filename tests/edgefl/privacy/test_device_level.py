@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.privacy.differential import second_opinion
+from deployment import UNMASKED
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
 from edgefl.privacy.fleet_budget import EPSILON, next_noise, why_fleet_is_too_small
@@ -20,7 +21,7 @@ SHAPES = {"w": (SIZE,)}
 
 def job_with(*changes):
     settings = "privacy.unit=device privacy.clip=2 exchange.codec=none round.min_devices=4"
-    return load_job(None, [*settings.split(), "rounds=3", "privacy.epsilon=4", *changes])
+    return load_job(None, [UNMASKED, *settings.split(), "rounds=3", "privacy.epsilon=4", *changes])
 
 
 def round_of(job, values, notes=None, done=0):
