@@ -1,11 +1,13 @@
-"""Training on all cores, as a device does by default, with and without other programs."""
+"""Training with a device's default threads, with and without other programs."""
 
 import importlib
 import os
 import random
+import shutil
 import statistics
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,10 +17,14 @@ from edgefl.bench.workloads import CLINC, INTENTS, PACKAGE, copied, package_for,
 from edgefl.harness.processes import Child
 from edgefl_models.package import ModelPackage, load_examples
 
-MODELS = {"text": INTENTS, "sensors": "data.window=128 data.target=label"}
+MODELS = {
+    "text": INTENTS,
+    "sensors": "data.window=128 data.target=label",
+    "large": f"{INTENTS} model.width=384 model.layers=2",  # which takes all cores
+}
 TRAIN = "train.csv"
 CORES = os.cpu_count() or 1
-STEPS, REPEATS, SECONDS_EACH = 4, 3, 0.5
+STEPS, REPEATS, SECONDS_EACH = 2, 3, 0.3
 MOST_BESIDE_OTHERS = 1.5
 MOST_WHEN_IDLE = 1.05  # no loss, within the noise of two processes
 
@@ -28,18 +34,17 @@ def measure_threads() -> Figures:
     with copied(None, CLINC) as (folder, _):
         for model in MODELS:
             (folder / model).mkdir()
-        (folder / TRAIN).rename(folder / "text" / TRAIN)
+            shutil.copy(folder / TRAIN, folder / model)
         _write_readings(folder / "sensors" / TRAIN)
         for model, settings in MODELS.items():
             package_for(settings, folder / model / TRAIN)
         ours, spinning = (run_apart(f"{__name__}:{f}", folder) for f in ("as_device", "as_torch"))
     models = {
         model: {
-            "busy_over_one_thread": ours[model]["busy all"] / ours[model]["busy one"],
-            "idle_over_spinning": ours[model]["idle all"] / spinning[model]["idle all"],
-            "idle_over_one_thread": ours[model]["idle all"] / ours[model]["idle one"],
-            "spinning_busy_over_one_thread": spinning[model]["busy all"] / ours[model]["busy one"],
-            "step_ms": ours[model],
+            "busy_over_one_thread": ours[model]["busy default"] / ours[model]["busy one"],
+            "idle_over_spinning": ours[model]["idle default"] / spinning[model],
+            "idle_over_one_thread": ours[model]["idle default"] / ours[model]["idle one"],
+            "step_ms": {**ours[model], "idle spinning": spinning[model]},
         }
         for model in MODELS
     }
@@ -61,12 +66,13 @@ def _write_readings(path: Path) -> None:
 def as_device(folder: Path) -> Figures:
     _unset_policy()
     importlib.import_module("edgefl_device")  # which sets its own
-    return _step_times(folder, {"all": CORES, "one": 1})
+    return _step_times(folder, {"default": None, "one": 1})
 
 
 def as_torch(folder: Path) -> Figures:
+    """All cores, and threads that spin. On busy cores one step of that can take seconds."""
     _unset_policy()
-    return _step_times(folder, {"all": CORES})
+    return {model: _in_turns(folder / model, {"all": CORES})["all"] for model in MODELS}
 
 
 def _unset_policy() -> None:
@@ -75,7 +81,7 @@ def _unset_policy() -> None:
         os.environ.pop(name, None)
 
 
-def _step_times(folder: Path, threads: dict[str, int]) -> Figures:
+def _step_times(folder: Path, threads: Mapping[str, int | None]) -> Figures:
     """Idle, and then beside one busy program for each core."""
     times: Figures = {model: {} for model in MODELS}
     with ExitStack() as others:
@@ -89,7 +95,7 @@ def _step_times(folder: Path, threads: dict[str, int]) -> Figures:
     return times
 
 
-def _in_turns(folder: Path, threads: dict[str, int]) -> dict[str, float]:
+def _in_turns(folder: Path, threads: Mapping[str, int | None]) -> dict[str, float]:
     """The median milliseconds of a step with each number of threads."""
     from edgefl_models.training.trainer import Trainer
 

@@ -166,7 +166,8 @@ class Device:
             code: The file of the job's own model, if it has one.
             allow: Grants to add first. Unlike `Device.allow`, it undoes no revocation.
             share_experts: Let peers copy the experts that this device hosts, in this run.
-            threads: Threads for training, all cores by default. It sets torch's own count.
+            threads: Threads for training: by default all cores, or one for a small model. It
+                sets torch's own count.
             memory_limit_mb: Train within this much memory.
             send_mb_per_day: Send at most this much.
             write_mb_per_day: Write at most this much.
@@ -402,7 +403,7 @@ def _training(
 
     check_ranges(RANGES, threads=threads, memory_limit_mb=memory_limit_mb)
     path = _existing(data)
-    options = TrainingOptions(threads or os.cpu_count() or 1, memory_limit_mb, _existing(code))
+    options = TrainingOptions(threads, memory_limit_mb, _existing(code))
     if path is None:
         yield None
         return

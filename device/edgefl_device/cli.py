@@ -44,7 +44,10 @@ Allow = Annotated[
     typer.Option(metavar="WHAT", help=f"Grant this, as `device allow` does. {GRANT_NAMES}"),
 ]
 Code = Annotated[Path | None, typer.Option(help="The job's own model, if it has one.")]
-Threads = Annotated[int | None, _limit("threads", "Threads for training; all cores by default.")]
+Threads = Annotated[
+    int | None,
+    _limit("threads", "Threads for training; by default all cores, or one for a small model."),
+]
 MemoryLimit = Annotated[int | None, _limit("memory_limit_mb", "Train within this much memory.")]
 MaxEpsilon = Annotated[
     float | None,

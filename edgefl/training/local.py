@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class TrainingOptions(NamedTuple):
     """What a device's owner lets training use."""
 
-    threads: int = 1
+    threads: int | None = 1  # None: as many as the model can use
     memory_limit_mb: int | None = None
     code: Path | None = None
 

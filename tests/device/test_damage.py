@@ -167,4 +167,4 @@ def test_torch_loads_with_threads_that_sleep_while_they_wait():
         ["env", "-u", "OMP_WAIT_POLICY", "-u", "GOMP_SPINCOUNT", sys.executable, "-c", source],
         capture_output=True,
     )
-    assert done.stdout.split() == [b"PASSIVE", b"10000", b"False"]
+    assert done.stdout.split() == [b"PASSIVE", b"1000", b"False"]

@@ -21,6 +21,7 @@ from edgefl_models.training.frozen_features import FrozenFeatures
 from edgefl_models.training.local_update import LocalRound, LocalUpdate
 from edgefl_models.training.memory import SPARE_BYTES, fit_memory
 from edgefl_models.training.optimizer import QuantizedAdam, load_weights
+from edgefl_models.training.threads import threads_for
 from edgefl_models.weights import Weights
 
 
@@ -35,22 +36,23 @@ class Trainer:
     """A model loaded for local training and scoring.
 
     No call changes the result of the next, so it may serve several devices in turn.
+    With `threads=None` it takes all cores where a step is large enough to share.
     """
 
     def __init__(
         self,
         package: ModelPackage,
         *,
-        threads: int = 1,
+        threads: int | None = 1,
         memory_limit_mb: int | None = None,
         choices: Choices | None = None,
         code: Path | None = None,
         load: Callable[[Path, ModelSpec, Runtime], Network] = load_network,
     ) -> None:
-        torch.set_num_threads(threads)
-        self.package = package
+        torch.set_num_threads(threads or 1)
+        self.package, self._threads = package, threads
         self.runtime = Runtime(
-            threads=threads,
+            threads=threads or 1,
             device=best_device(),
             choices=choices or Choices(),
             code=code,
@@ -117,6 +119,8 @@ class Trainer:
     def _begin(self, examples: Examples, *, training: bool) -> None:
         if not examples:
             raise EdgeflError("The data has no usable example yet. Add rows to it.")
+        batch = self.package.spec.train.batch
+        self.runtime.threads = self._threads or threads_for(self.network, examples, batch)
         torch.set_num_threads(self.runtime.threads)
         self.network.train(training)
         self.network.backbone.penalty()

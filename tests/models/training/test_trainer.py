@@ -92,3 +92,17 @@ def test_memory_limit_splits_the_batch_once_and_for_all(toy, make_package, tmp_p
     rows, checkpointing = plan(500, resident_mb=300)
     assert 1 < rows < 64 and not checkpointing
     assert plan(500, resident_mb=100) == (rows, checkpointing)
+
+
+@pytest.mark.parametrize("name", ["text", "windows", "regress"])
+def test_only_a_large_step_is_shared_among_the_cores(toy, name, monkeypatch):
+    small = toy(name)
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+
+    def used(threads):
+        Trainer(small.package, threads=threads).begin_round(small.weights, small.examples, 0)
+        return torch.get_num_threads()
+
+    assert (used(2), used(None)) == (2, 1)
+    monkeypatch.setattr("edgefl_models.training.threads.SHARED_FROM_WORK", 10**5)
+    assert (used(None), used(1)) == (3, 1)
