@@ -28,6 +28,8 @@ from edgefl.simulation.progress import Progress
 
 ROWS = 1000
 OVERFITTED = "rounds=8 simulate.devices=4 model.width=64 model.layers=1 train.lr=0.003"
+OF_UPDATES = ("tokens", "labels")
+MAX_AUC_OF_A_SUM = 0.6
 
 MIN_RECOVERY = 0.8
 MAX_FROM_SHUFFLED = 0.05
@@ -35,7 +37,10 @@ MAX_SECONDS = 660
 
 
 def measure_federated(data_dir: Path | None) -> Figures:
-    """Whether the audit finds the leaks of a job that learns a few rows by heart."""
+    """Whether the audit finds the leaks of a job that learns a few rows by heart.
+
+    Under secure aggregation it should find none in the updates.
+    """
     job = reference_job("intents-scratch", data_dir, *OVERFITTED.split())
     with Path(str(job.data.train)).open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
@@ -46,7 +51,10 @@ def measure_federated(data_dir: Path | None) -> Figures:
     assert isinstance(findings, Findings)
     unprotected = [result for result in findings.results if result.defence == "none"]
     found = [result for result in unprotected if result.leaks and result.control <= result.chance]
-    return {"met": len(found) == len(MEASURES), "results": msgspec.to_builtins(findings.results)}
+    summed = [r for r in findings.results if r.defence == "secure-sum" and r.measure in OF_UPDATES]
+    hidden = [result for result in summed if result.auc <= MAX_AUC_OF_A_SUM]
+    met = len(found) == len(MEASURES) and len(hidden) == len(OF_UPDATES)
+    return {"met": met, "results": msgspec.to_builtins(findings.results)}
 
 
 def measure_split(data_dir: Path | None) -> Figures:

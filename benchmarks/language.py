@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.learning import compared
+from benchmarks.learning import UNMASKED, against_target, compared
 from edgefl.bench import Figures
 from edgefl.bench.measuring import logged, scratch_folder
 from edgefl.bench.reference_jobs import figures_of, reference_job, simulated
@@ -19,23 +19,23 @@ DISCOUNT = 0.75
 BERTSCORE_MODEL = "distilbert-base-uncased"
 
 EXCHANGES = {
-    "none": ("exchange.codec=none",),
-    "kmeans": (),
+    "shared": (),
+    "kmeans": (UNMASKED,),
+    "none": (UNMASKED, "exchange.codec=none"),
     "local": ("method=local",),
     "central": ("method=central",),
     **{
-        f"trustformer_{ratio}": ("exchange.codec=trustformer", f"exchange.ratio={ratio}")
+        f"trustformer_{ratio}": (UNMASKED, "exchange.codec=trustformer", f"exchange.ratio={ratio}")
         for ratio in (0.1, 0.5, 0.9)
     },
-    "rows": ("exchange.codec=rows",),
 }
 
 
 def measure_translate(data_dir: Path | None) -> Figures:
-    ours, none, local = (
-        figures_of("translate", data_dir, *EXCHANGES[name]) for name in ("kmeans", "none", "local")
-    )
-    return compared(ours, none) | {"local": local}
+    names = "shared", "kmeans", "none", "local"
+    ours, unmasked, none, local = (figures_of("translate", data_dir, *EXCHANGES[n]) for n in names)
+    others = {"unmasked": unmasked, "local": local}
+    return against_target(ours, 15, 600) | compared(ours, none) | others
 
 
 def measure_trustformer(data_dir: Path | None) -> Figures:
@@ -78,7 +78,7 @@ def measure_shakespeare(data_dir: Path | None) -> Figures:
     job = reference_job("shakespeare-moe", data_dir)
     with simulated(job, "shakespeare-moe") as (ours, bundle):
         bigram = _bigram_loss(job, ModelPackage(bundle))
-    none = figures_of("shakespeare-moe", data_dir, "exchange.codec=none")
+    none = figures_of("shakespeare-moe", data_dir, *EXCHANGES["none"])
     local = figures_of("shakespeare-moe", data_dir, "method=local")
     ratio = ours["score"] / none["score"]
     return {"loss_ratio": ratio, "bigram_loss": bigram, **compared(ours, none), "local": local}

@@ -5,15 +5,13 @@ from pathlib import Path
 from statistics import fmean
 
 from edgefl.bench import Figures
-from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures
+from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures, reference_job
 
-UNCOMPRESSED = ("exchange.codec=none", "train.bits=32")
+UNMASKED = "privacy.secure_sum=false"
+UNCOMPRESSED = (UNMASKED, "exchange.codec=none", "train.bits=32")
 SEEDS = (0, 1, 2)
 # KB up and down.
-CURVES = {
-    "intents-scratch": ((14, 24), (31, 51), (64, 104), (128, 208)),
-    "intents-minilm": ((14, 14),),
-}
+BUDGETS = ((8, 14), (14, 24), (24, 40), (48, 80))
 
 
 def compared(ours: Figures, uncompressed: Figures) -> Figures:
@@ -25,8 +23,14 @@ def compared(ours: Figures, uncompressed: Figures) -> Figures:
     }
 
 
-def _over_seeds(data_dir: Path | None, *changes: str) -> Figures:
-    runs = [figures_of("intents-scratch", data_dir, f"seed={seed}", *changes) for seed in SEEDS]
+def against_target(figures: Figures, least_score: float, most_kb: float) -> Figures:
+    """The limit holds each way."""
+    fits = max(figures["up_bytes"], figures["down_bytes"]) <= 1000 * most_kb
+    return {"met": fits and figures["score"] >= least_score}
+
+
+def _over_seeds(name: str, data_dir: Path | None, *changes: str) -> Figures:
+    runs = [figures_of(name, data_dir, f"seed={seed}", *changes) for seed in SEEDS]
     means = {
         key: fmean(run[key] for run in runs)
         for key, value in runs[0].items()
@@ -45,37 +49,38 @@ def measure_demo() -> Figures:
 
 
 def measure_intents(data_dir: Path | None) -> Figures:
-    both = compared(_over_seeds(data_dir), _over_seeds(data_dir, *UNCOMPRESSED))
-    return both | {"local": figures_of("intents-scratch", data_dir, "method=local")}
+    run = partial(_over_seeds, "intents-scratch", data_dir)
+    ours, local = run(), figures_of("intents-scratch", data_dir, "method=local")
+    others = {"unmasked": run(UNMASKED), "local": local}
+    return against_target(ours, 0.88, 80) | compared(ours, run(*UNCOMPRESSED)) | others
 
 
 def measure_intents_moe(data_dir: Path | None) -> Figures:
     run = partial(figures_of, "intents-scratch", data_dir, "model.name=moe")
-    return compared(run(), run(*UNCOMPRESSED)) | {"local": run("method=local")}
+    others = {"unmasked": run(UNMASKED), "local": run("method=local")}
+    return compared(run(), run(*UNCOMPRESSED)) | others
 
 
 def measure_activity(data_dir: Path | None) -> Figures:
-    figures = figures_of("activity", data_dir)
-    return {"times_fewer_bytes_up": figures["float32_bytes"] / figures["up_bytes"], **figures}
+    run = partial(_over_seeds, "activity", data_dir)
+    ours = run()
+    return against_target(ours, 0.955, 30) | {"default": ours, "unmasked": run(UNMASKED)}
 
 
 def measure_minilm(data_dir: Path | None) -> Figures:
-    return {
-        f"{bits}_bits": figures_of("intents-minilm", data_dir, f"train.bits={bits}")
-        for bits in (8, 4)
-    }
+    run = partial(_over_seeds, "intents-minilm", data_dir)
+    ours, coarser = run(), figures_of("intents-minilm", data_dir, "train.bits=4")
+    others = {"4_bits": coarser, "unmasked": run(UNMASKED)}
+    return against_target(ours, 0.935, 80) | {"default": ours} | others
 
 
 def measure_curve(data_dir: Path | None) -> Figures:
-    """Accuracy against bytes. `intents` and `minilm` measure the defaults."""
+    """Accuracy against bytes without masks, on validation data. Its knee is the default."""
+    validation = reference_job("intents-scratch", data_dir).data.validation
+    run = partial(figures_of, "intents-scratch", data_dir, UNMASKED, f"data.test={validation}")
     return {
-        name: {
-            f"{up}/{down}": figures_of(
-                name, data_dir, f"exchange.kb_up={up}", f"exchange.kb_down={down}"
-            )
-            for up, down in budgets
-        }
-        for name, budgets in CURVES.items()
+        f"{up}/{down}": run(f"exchange.kb_up={up}", f"exchange.kb_down={down}")
+        for up, down in BUDGETS
     }
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from benchmarks.learning import UNMASKED
 from edgefl.bench import Figures
 from edgefl.bench.measuring import logged
 from edgefl.bench.reference_jobs import prepared_data, reference_job
@@ -19,24 +20,29 @@ from edgefl_models.training.trainer import Trainer
 BYZANTINE = ("simulate.bad.scaled=1", "simulate.bad.noise=1")
 RULES = ("mean", "median", "trimmed-mean", "krum")
 MAX_LOSS = 0.03
+LEAST_MASKED_SCORE = 0.78
 
 
 def measure_byzantine(data_dir: Path | None) -> Figures:
-    def scores(change: str, *, honest_only: bool = False) -> Figures:
-        found = _scores(reference_job("intents-scratch", data_dir, *BYZANTINE, change), honest_only)
-        return logged("honest devices" if honest_only else change, found)
+    """Under masks the two clip themselves, after they have spoiled their updates."""
 
-    good = scores("aggregate.rule=mean", honest_only=True)
-    rules = {rule: scores(f"aggregate.rule={rule}") for rule in RULES}
+    def scores(*changes: str, honest_only: bool = False) -> Figures:
+        job = reference_job("intents-scratch", data_dir, *BYZANTINE, *changes)
+        title = "honest devices" if honest_only else " ".join(changes) or "masked"
+        return logged(title, _scores(job, honest_only))
+
+    masked, good = scores(), scores(UNMASKED, honest_only=True)
+    rules = {rule: scores(UNMASKED, f"aggregate.rule={rule}") for rule in RULES}
     best = max(rules, key=lambda rule: rules[rule]["validation_score"])
     difference = rules[best]["score"] - good["score"]
     return {
-        "met": difference >= -MAX_LOSS,
+        "met": difference >= -MAX_LOSS and masked["score"] >= LEAST_MASKED_SCORE,
+        "masked": masked,
         "best_rule": best,
         "score_difference": difference,
         "good_devices": good,
         "rules": rules,
-        "unguarded_mean": scores("aggregate.norm_bound=0"),
+        "unguarded_mean": scores(UNMASKED, "aggregate.norm_bound=0"),
     }
 
 
