@@ -15,6 +15,7 @@ import msgspec
 from benchmarks.site import site_with
 from edgefl.bench import Figures
 from edgefl.bench.measuring import peak_mb, resident_mb
+from edgefl.bench.reference_jobs import UNMASKED
 from edgefl.bench.workloads import CLINC, MINILM_JOB
 from edgefl.harness.brokers import LOOPBACK, free_port
 from edgefl.simulation.fleet import EDGEFL
@@ -119,7 +120,7 @@ def measure_switching(data_dir: Path | None) -> Figures:
             return site.launch(f"{name}-serve", command).process.pid
 
         site.data["trainer"] = sample = site.folder / "train.csv"
-        site.create(JOB, sample, serving=("apart", "alone"))
+        site.create(f"{JOB} {UNMASKED}", sample, serving=("apart", "alone"))
         site.start_all()
         applications = alone, apart = Application(free_port()), Application(free_port())
         both = serving("alone", "--follow", "--http", alone.port)

@@ -10,10 +10,11 @@ import msgspec
 
 from edgefl.bench import Figures
 from edgefl.bench.measuring import scratch_folder
+from edgefl.bench.reference_jobs import UNMASKED
 from edgefl.bench.workloads import SHAKESPEARE, copied
 from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.harness.processes import Child, wait_until
-from edgefl.privacy.grants import GRANTS
+from edgefl.privacy.grants import GRANTS, MIN_SUM
 from edgefl.simulation.fleet import EDGEFL, edgefl
 from edgefl.simulation.preparation import write_digits
 from edgefl_models.data import hold_out, partition
@@ -136,7 +137,8 @@ def digits_site(
     ):
         sample, _ = write_digits(folder)
         site.partition(sample, DataSettings(task="classify", target="digit"), devices)
-        site.create(f"{DIGITS_JOB} round.quorum={devices} {changes}", sample, route, ca)
+        privacy = UNMASKED if devices < MIN_SUM else ""
+        site.create(f"{DIGITS_JOB} round.quorum={devices} {privacy} {changes}", sample, route, ca)
         yield site
 
 

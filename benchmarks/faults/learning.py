@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from edgefl.bench import Figures
-from edgefl.bench.reference_jobs import demo_job, reference_job, reported
+from edgefl.bench.reference_jobs import UNMASKED, demo_job, reference_job, reported
 from edgefl.job import Job
 
 MAX_POINTS_LOST = 2.0
@@ -13,7 +13,7 @@ MAX_POINTS_LOST = 2.0
 SAME_WITHIN_POINTS = 1.0
 
 ABSENCES = "simulate.faults={away=0.3,lost=0.1}", "round.quorum=7", "round.deadline_s=5"
-UNEQUAL = "simulate.devices=10", "simulate.training_s=[1,1,1,1,10]", "train.steps=8"
+UNEQUAL = "simulate.devices=10", "simulate.training_s=[1,1,1,1,10]", "train.steps=8", UNMASKED
 WAITING = (*UNEQUAL, "rounds=16")
 BUFFERED = (*UNEQUAL, "rounds=40", "round.buffer=5")
 

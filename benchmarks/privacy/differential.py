@@ -5,7 +5,7 @@ from statistics import fmean
 
 from edgefl.bench import Figures
 from edgefl.bench.measuring import logged, scratch_folder
-from edgefl.bench.reference_jobs import demo_job, reference_job, reported
+from edgefl.bench.reference_jobs import UNMASKED, demo_job, reference_job, reported
 from edgefl.simulation.preparation import write_digits
 from edgefl_models.errors import EdgeflError
 
@@ -67,5 +67,5 @@ def measure_devices() -> Figures:
 def _large_fleet(privacy: str) -> Figures:
     with scratch_folder() as folder:
         public, _ = write_digits(folder)  # stands for an operator's sample, for the scaling
-        report = reported(demo_job(LARGE_FLEET, privacy, f"simulate.sample={public}"))
+        report = reported(demo_job(LARGE_FLEET, UNMASKED, privacy, f"simulate.sample={public}"))
     return logged(privacy or "no privacy", {key: report[key] for key in _SHOWN})

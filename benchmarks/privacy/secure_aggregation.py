@@ -2,21 +2,23 @@
 
 import math
 import random
-from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
 from benchmarks.faults.schedules import measure_schedules
 from benchmarks.privacy.in_process_sum import PHASES, InProcessSum
 from edgefl.bench import Figures
-from edgefl.bench.reference_jobs import demo_job, figures_of, main_figures
+from edgefl.bench.reference_jobs import UNMASKED, demo_job, main_figures, reported
 from edgefl.harness.rehearsal.play import FIRST_SECURE_SEED
 from edgefl.privacy.secure_aggregation.records import Phase
 
 LOST_SHARE = 0.3
 SIZES = (100, 300)
 VALUES = 30_000
+RUNS = 3
+MAX_TIME_RATIO = 1.3
+MAX_OVERHEAD_BYTES = 25_000
 
 
 def _is_exact(table: InProcessSum, phase: Phase, seed: int) -> bool:
@@ -45,21 +47,44 @@ def measure_dropouts() -> Figures:
     }
 
 
-def measure_learning(data_dir: Path | None) -> Figures:
-    masked, unmasked, none = (
-        figures_of("intents-scratch", data_dir, change)
-        for change in ("privacy.secure_sum=true", "exchange.codec=coarse", "exchange.codec=none")
-    )
-    points = 100 * (none["score"] - masked["score"])
-    time_ratio = masked["seconds"] / unmasked["seconds"]
-    return {
-        "met": points <= 2 and masked["up_bytes"] <= 600_000 and time_ratio <= 1.5,
-        "points_lost": points,
-        "time_ratio": time_ratio,
-        "masked": masked,
-        "unmasked": unmasked,
-        "none": none,
+def measure_time() -> Figures:
+    """The demo, masked and with the same codec unmasked, in turns. Both must give the same bits."""
+    jobs = {"masked": demo_job(), "unmasked": demo_job(UNMASKED, "exchange.codec=shared")}
+    runs = [{name: reported(job) for name, job in jobs.items()} for _ in range(RUNS)]
+    seconds = {name: median(run[name]["seconds"] for run in runs) for name in jobs}
+    rounds_s = {
+        name: median(sum(each["seconds"] for each in run[name]["rounds"][1:]) for run in runs)
+        for name in jobs
     }
+    hashes = {report["weights_sha256"] for run in runs for report in run.values()}
+    time_ratio = seconds["masked"] / seconds["unmasked"]
+    return {
+        "met": time_ratio <= MAX_TIME_RATIO and len(hashes) == 1,
+        "time_ratio": time_ratio,
+        "time_ratio_of_later_rounds": rounds_s["masked"] / rounds_s["unmasked"],
+        "same_bits": len(hashes) == 1,
+        "seconds": seconds,
+    }
+
+
+def measure_overhead() -> Figures:
+    """What masks add to a round of one of 100 devices, both ways, in real fleets of the demo."""
+    fleet = f"rounds=3 train.steps=1 simulate.devices={SIZES[0]} simulate.partition=iid"
+    masked, unmasked = (
+        reported(demo_job(fleet, privacy))["rounds"]
+        for privacy in ("", f"{UNMASKED} exchange.codec=shared")
+    )
+    # The first round has its own keys and the second's, and the last round has none.
+    added = [
+        sum(ours[way] - theirs[way] for way in ("up_bytes", "down_bytes"))
+        for ours, theirs in zip(masked, unmasked, strict=True)
+    ]
+    overhead = max(added[1], fmean(added))
+    return {"met": overhead <= MAX_OVERHEAD_BYTES, "overhead_bytes": overhead, "by_round": added}
+
+
+def measure_masked_schedules() -> Figures:
+    return measure_schedules(first=FIRST_SECURE_SEED)
 
 
 def measure_growth() -> Figures:
@@ -72,7 +97,7 @@ def measure_growth() -> Figures:
 
 
 def _at_size(size: int) -> Figures:
-    settings = f"rounds=1 privacy.secure_sum=true simulate.devices={size} simulate.partition=iid"
+    settings = f"rounds=1 simulate.devices={size} simulate.partition=iid"
     figures = main_figures(demo_job(settings, "train.steps=1"), f"secure aggregation of {size}")
     table = InProcessSum(size, VALUES)
     exact = _is_exact(table, "update", seed=0)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from benchmarks.scale.replayed_fleet import ReplayedFleet
 from edgefl.bench import Figures
 from edgefl.bench.measuring import cpu_seconds, logged, peak_mb
-from edgefl.bench.reference_jobs import JOBS, follow, last_committed
+from edgefl.bench.reference_jobs import JOBS, UNMASKED, follow, last_committed
 from edgefl.bench.workloads import CLINC, copied
 from edgefl.harness.brokers import Broker
 from edgefl.job import Job
@@ -40,7 +40,7 @@ EMULATED = (
 def measure_growth(data_dir: Path | None) -> Figures:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, OPEN_FILES), hard), hard))
-    job = load_job(None, JOBS["intents-scratch"][1].split())
+    job = load_job(None, [*JOBS["intents-scratch"][1].split(), UNMASKED])  # as masks are used once
     with copied(data_dir, CLINC) as (folder, data):
         small, large = (time_fleet(job, folder / "train.csv", size, ROUNDS) for size in SIZES)
     time_ratio = large["round_s"] / small["round_s"]

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from benchmarks.scale.regional_fleet import RegionalFleet
 from edgefl.bench import Figures
 from edgefl.bench.measuring import logged
-from edgefl.bench.reference_jobs import demo_job, main_figures, prepared_data, reference_job
+from edgefl.bench.reference_jobs import (
+    UNMASKED,
+    demo_job,
+    main_figures,
+    prepared_data,
+    reference_job,
+)
 from edgefl.harness.brokers import Broker
 from edgefl.job import Job
 from edgefl.simulation.fleet import edgefl
@@ -21,7 +27,7 @@ MAX_POINTS_LOST = 1.0
 SIZES = (6, 60)
 MAX_TRAFFIC_GROWTH = 1.05
 # The demo's model is sent whole by default. This sparsifies it, as a larger one would be.
-TOP_K = "exchange.keep_up=0.04 exchange.keep_down=0.066"
+TOP_K = f"{UNMASKED} exchange.keep_up=0.04 exchange.keep_down=0.066"
 PATIENCE_S = 3600.0
 
 
@@ -62,7 +68,7 @@ def _under_a_root(job: Job) -> Iterator[tuple[RegionalFleet, Path]]:
     with prepared_data(job) as (prepared, scratch), Broker("mosquitto") as broker:
         data = {share.name: share.path for share in prepared.shares}
         regions = {region: list(data)[i :: len(REGIONS)] for i, region in enumerate(REGIONS)}
-        settings = replace(prepared.job.round, min_devices=None, quorum=len(REGIONS))
+        settings = replace(prepared.job.round, min_devices=None, quorum=len(REGIONS), regions=True)
         job, folder = replace(prepared.job, round=settings), scratch / "fleet"
         with RegionalFleet(folder, job, broker.url, data, regions, sample=prepared.train) as fleet:
             fleet.wait(timeout_s=PATIENCE_S)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from edgefl.bench import Figures
 from edgefl.bench.measuring import cpu_seconds, peak_mb
-from edgefl.bench.reference_jobs import last_committed
+from edgefl.bench.reference_jobs import UNMASKED, last_committed
 from edgefl.bench.workloads import SHAKESPEARE, SMOLLM_JOB, copied
 from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.job.file import load_job
@@ -32,7 +32,7 @@ def measure_device_cost(data_dir: Path | None) -> Figures:
 
 def _cost(folder: Path, settings: str, text: Path) -> Figures:
     """Over whole rounds, so sealing, MQTT and the update count too. No release falls in them."""
-    job = load_job(None, [*settings.split(), "round.min_devices=1"])
+    job = load_job(None, [*settings.split(), "round.min_devices=1", UNMASKED])
     with (
         Broker(preferred_kind()) as broker,
         Fleet(folder, job, broker.url, {"device": text}, sample=text) as fleet,

@@ -17,6 +17,7 @@ from edgefl.simulation.simulator import run_simulation, simulation_job
 from edgefl_models.errors import EdgeflError
 from edgefl_models.spec import WEIGHTS_FILE
 
+UNMASKED = "privacy.secure_sum=false"
 _MINILM = f"model.name={MINILM}"
 _SCRATCH = "model.width=128 model.layers=2 model.heads=4"
 _NON_IID = "train.steps=16 train.batch=32 simulate.devices=10 simulate.partition=dirichlet:0.3"

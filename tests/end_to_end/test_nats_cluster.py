@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.scale.replay import ROWS
 from benchmarks.scale.replayed_fleet import ReplayedFleet
-from deployment import TINY_JOB, wait_for, write_rows
+from deployment import TINY_JOB, UNMASKED, wait_for, write_rows
 from edgefl.harness.nats_cluster import NatsCluster
 from edgefl.job.file import load_job
 from edgefl.methods import method_of
@@ -39,7 +39,7 @@ def with_each_counted_once(job, strategy, payloads):
 @pytest.mark.parametrize("broker_kind", ["nats"], indirect=True)
 def test_job_ends_and_no_update_counts_twice_when_a_node_is_killed_mid_round(tmp_path, broker_kind):
     (tmp_path / "job.toml").write_text(TINY_JOB)
-    job = load_job(tmp_path / "job.toml", ["rounds=20", "simulate.workers=2"])
+    job = load_job(tmp_path / "job.toml", [UNMASKED, "rounds=20", "simulate.workers=2"])
     recordings, draw = [tmp_path / f"update-{n}" for n in range(4)], np.random.default_rng(0)
     sample = write_rows(tmp_path / "sample.csv", 60, seed=0)
     with NatsCluster() as cluster:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from deployment import in_process, passphrase_option, write_rows
+from deployment import UNMASKED, in_process, passphrase_option, write_rows
 from edgefl.cli import app
 from edgefl_models import Predictor
 from edgefl_models.errors import EdgeflError
@@ -91,7 +91,16 @@ def edgefl(*arguments):
 
 def run_small(arguments):
     small = [f"--set={setting}" for setting in SMALL.split()] if arguments[0] == "simulate" else []
-    return edgefl(*arguments, *small)
+    try:
+        return edgefl(*arguments, *small)
+    except AssertionError as error:
+        assert names_the_upgrade_step(error), error
+        return edgefl(*arguments, *small, f"--set={UNMASKED}")
+
+
+def names_the_upgrade_step(error):
+    step = "privacy.secure_sum = false"
+    return step in str(error) and step in CHANGELOG.read_text()
 
 
 def run_python(code):
@@ -109,8 +118,14 @@ def find_command(words):
 
 def check_loads(*arguments):
     """`simulate` checks the whole job before it opens the data, which is not there."""
-    with pytest.raises(EdgeflError, match=r"absent\.csv"):
+    with pytest.raises(EdgeflError) as refusal:
         in_process("simulate", *arguments, "--train", "absent.csv")
+    if retired := re.search(r'exchange.codec is "(rows|grid|coarse)"', str(refusal.value)):
+        assert f"`{retired[1]}`" in CHANGELOG.read_text()
+    elif names_the_upgrade_step(refusal.value) and f"--set={UNMASKED}" not in arguments:
+        check_loads(*arguments, f"--set={UNMASKED}")
+    else:
+        refusal.match(r"absent\.csv")
 
 
 def test_every_command_and_option_still_exists(manual):

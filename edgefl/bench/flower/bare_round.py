@@ -13,7 +13,7 @@ from edgefl.bench.flower.apps.orders import Variant
 from edgefl.bench.flower.flower_side import FLOWER_VERSION, FlowerSide, flower_programs
 from edgefl.bench.flower.sides import EdgeflSide, Side, Workload, with_ratios
 from edgefl.bench.measuring import logged, scratch_folder
-from edgefl.bench.reference_jobs import demo_job, follow, prepared_data
+from edgefl.bench.reference_jobs import UNMASKED, demo_job, follow, prepared_data
 
 MIN_SPEED_RATIO = 3
 MAX_MEMORY_RATIO = 0.25
@@ -21,6 +21,7 @@ ROUNDS = 6
 SUPERLINK_ROUNDS = 3
 
 # Each device has a process to itself. The job outlasts the timing, so no release falls into it.
+# Flower's side has no masks either.
 MODEL = "model.name=transformer model.width=456 model.layers=4 model.heads=4"
 FLEET = f"simulate.devices=10 simulate.workers=10 rounds={ROUNDS + 1}"
 VARIANTS = {"float32": Variant(), "float16": Variant(dtype="float16")}
@@ -44,7 +45,7 @@ def measure_superlink_round() -> Figures:
 
 def _measure(variants: dict[str, Variant], their_rounds: int) -> Figures:
     flower_programs()
-    with prepared_data(demo_job(MODEL, FLEET)) as (prepared, scratch):
+    with prepared_data(demo_job(MODEL, FLEET, UNMASKED)) as (prepared, scratch):
         workload = Workload(prepared, speed=None, trains=False)
         with ExitStack() as stack:
             side = EdgeflSide(workload, scratch / "edgefl", stack)

@@ -101,7 +101,9 @@ class Promise:
         require(version in self.versions, "a device holds a round that was never committed")
         require(weights_sha256(weights) == version.sha256, "a device saved broken weights")
 
-    def on_update_saved(self, device: str, update: Update, plain: Update, weight: float) -> None:
+    def on_update_saved(
+        self, device: str, update: Update, plain: Update, weight: float = 0.0
+    ) -> None:
         if self.job.privacy.secure_sum:
             require(update.payload != plain.payload, "an update was sent unmasked")
         self._updates[device, update.id], self._weights_of[plain.id] = plain, weight
