@@ -6,6 +6,7 @@ from edgefl.job import Job
 from edgefl.job.tables import SHARED
 
 RETIRED_CODECS = ("rows", "grid", "coarse")
+RETIRED_PROTOCOL = "privacy:secure-sum"  # as an earlier gateway names it among a job's needs
 
 
 def migrated(job: Job) -> Job:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from edgefl.job import Job, JobDict
-from edgefl.job.migration import RETIRED_CODECS, migrated
+from edgefl.job.migration import RETIRED_CODECS, RETIRED_PROTOCOL, migrated
 from edgefl.job.plugins import check_needs, chosen_plugins
 from edgefl.wire.invitation import Invitation
 from edgefl.wire.keys import Certificate, Identity, Signed
@@ -46,10 +46,9 @@ def job_in(offer: Offer) -> Job:
     codec = ""
     with suppress(msgspec.DecodeError):
         codec = _as_written(offer.job).exchange.codec
-    if codec in RETIRED_CODECS:
+    if codec in RETIRED_CODECS or RETIRED_PROTOCOL in offer.needs:
         raise EdgeflError(
-            f'the job\'s codec, "{codec}", is gone. Upgrade edgefl on the gateway, which moves the '
-            "job to another"
+            "the job's codec is gone. Upgrade edgefl on the gateway, which moves the job to another"
         )
     check_needs(offer.needs)
     return read_job(offer.job)

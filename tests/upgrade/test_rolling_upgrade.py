@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from deployment import write_rows
+from deployment import wait_for, write_rows
 from edgefl.harness.faults import Faults
 from upgrade.installs import CURRENT, output_of
 from upgrade.mixed_fleet import GATEWAY, ROUNDS, MixedFleet
@@ -122,7 +122,7 @@ def test_job_of_a_retired_codec_goes_on_from_its_weights_once_its_devices_are_up
     fleet.begin()
     before = fleet.status()
     fleet.switch("new", CURRENT)
-    fleet.wait_for(lambda: "Upgrade edgefl on the gateway" in fleet.status("new")["problem"])
+    wait_for(lambda: "Upgrade edgefl on the gateway" in fleet.status("new")["problem"])
     upgrade(fleet)
 
     def states():
