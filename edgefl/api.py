@@ -177,7 +177,7 @@ def simulate(
         train: The data to partition among the devices: a path, a list of dicts, or a data frame
             of pandas or Polars. None and NaN are missing values.
         test: The data to score the model on, in the same forms. By default, held-out rows.
-        out: The folder for model/, report.json and report.html. It replaces an earlier run's.
+        out: The folder for model/, report.json and report.html. Earlier runs move to earlier/N.
         broker: "embedded", "mosquitto" or "nats" to start one, or the URL of yours.
         on_round: A callable or several, such as `TensorBoard` and `MLflow`. Each gets every
             round's record once, in order, as `Report.rounds` will hold it. Scoring runs beside

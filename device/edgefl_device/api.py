@@ -331,7 +331,7 @@ class Device:
         """Exports this device's whole model, where the gateway holds none. Returns its round.
 
         Args:
-            bundle: The folder to write. It replaces only an earlier bundle.
+            bundle: The folder to write. Another model there moves to BUNDLE.earlier/N.
             without: Peers whose experts to route around.
             stop: Set this to give up. It is also set if the gateway does not answer.
         """
