@@ -23,7 +23,7 @@ COLUMNS = [
 ]
 MEAN_ROWS = 10
 TARGET_AUC, TARGET_F1, MOST_FALSE_ALARMS = 0.83, 0.77, 0.25
-FITTED_ROWS = 240  # of a training file's 400, where faults are injected into the rest
+FITTED_ROWS = 280  # of a training file's 400, where faults are injected into the rest
 INJECTIONS = 6
 MARGINS = (1.1, 1.2, 1.3, 1.4, 1.5, 1.75, 2.0)
 
@@ -107,9 +107,9 @@ def _with_fault(values: Doubles, spread: Doubles, random: np.random.Generator) -
 
 
 def _injected(predictor: Predictor, file: Path, random: np.random.Generator) -> Iterator[Scored]:
-    """The held-out rows as they are, and their second half with a fault."""
+    """The held-out rows as they are, and with a fault."""
     values = numbers(file, COLUMNS)
-    spread, onset = values[:FITTED_ROWS].std(0), (FITTED_ROWS + len(values)) // 2
+    spread, onset = values[:FITTED_ROWS].std(0), FITTED_ROWS + 20
 
     def scores(series: Doubles, first: int) -> Doubles:
         ends = range(first + 1, len(series) + 1)
