@@ -46,7 +46,8 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     data = replace(spec.data, max_tokens=min(spec.max_tokens, layout.max_tokens or spec.max_tokens))
     special = replace(_special_tokens(published, role, sample), classifier=bool(head_rows))
-    spec = special.added_to(replace(spec, data=data, train=train, vocabulary=vocabulary))
+    spec = replace(spec, data=data, train=train, vocabulary=vocabulary)
+    spec = special.added_to(replace(spec, features=spec.features | layout.features))
     compare_with_transformers(published, role, TextEncoder(folder, spec), sample)
 
     storage = _storage(train, Runtime())

@@ -7,6 +7,7 @@ from torch.nn import functional
 from edgefl_models.architectures.base import Packing
 from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.norms import PretrainedNorm
 from edgefl_models.architectures.pretrained.positions import FusedRotary, LengthGroup
 
 
@@ -51,12 +52,18 @@ class SelfAttention(_Attention):
     def __init__(self, layout: ModelLayout, storage: Storage) -> None:
         super().__init__(layout, storage)
         outputs = self.inner + 2 * layout.key_heads * layout.head_width
-        self.inputs = BaseMatrix(layout.width, outputs, storage, bias=layout.biases, adapted=True)
+        biased = layout.biases or layout.query_biases
+        self.inputs = BaseMatrix(layout.width, outputs, storage, bias=biased, adapted=True)
+        if layout.head_norms:
+            self.query_norm = PretrainedNorm(layout, storage, layout.head_width)
+            self.key_norm = PretrainedNorm(layout, storage, layout.head_width)
 
     def forward(
         self, x: Tensor, groups: list[LengthGroup], rotation: FusedRotary | None, past: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         x = self.inputs(x)
+        if self.layout.head_norms:
+            x = self._with_normalized_heads(x)
         if rotation is not None:
             x = rotation.traced(x) if self.runtime.exporting else rotation.in_place(x)
         if len(groups) == 1:
@@ -64,6 +71,13 @@ class SelfAttention(_Attention):
             return self.output(mixed), present
         parts = zip(x.split([group.tokens for group in groups]), groups, strict=True)
         return self.output(torch.cat([self._mix(part, group, [])[0] for part, group in parts])), []
+
+    def _with_normalized_heads(self, x: Tensor) -> Tensor:
+        width = self.layout.head_width
+        keys = self.layout.key_heads * width
+        q, k, v = x.split([self.inner, keys, keys], dim=1)
+        q, k = self.query_norm(q.reshape(-1, width)), self.key_norm(k.reshape(-1, width))
+        return torch.cat([q.view(-1, self.inner), k.view(-1, keys), v], dim=1)
 
     def _mix(
         self, x: Tensor, group: LengthGroup, past: list[Tensor]

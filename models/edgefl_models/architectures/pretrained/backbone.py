@@ -11,7 +11,8 @@ from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS, Pre
 from edgefl_models.architectures.pretrained.kernels import scratch
 from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
-from edgefl_models.architectures.pretrained.stack import LayerStack, PretrainedNorm
+from edgefl_models.architectures.pretrained.norms import PretrainedNorm
+from edgefl_models.architectures.pretrained.stack import LayerStack
 from edgefl_models.parameters import parameter
 from edgefl_models.spec import Role
 

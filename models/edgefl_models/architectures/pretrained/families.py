@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from edgefl_models.architectures.pretrained.layout import ModelLayout
 
 
@@ -49,6 +51,13 @@ def bert(config: Any) -> ModelLayout:
     )
 
 
+def roberta(config: Any) -> ModelLayout:
+    """BERT, but that it counts positions from one past the padding token's id."""
+    unused = config.pad_token_id + 1
+    longest = config.max_position_embeddings - unused
+    return replace(bert(config), unused_positions=unused, max_tokens=longest)
+
+
 def gpt2(config: Any) -> ModelLayout:
     _refuse_if(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
     return ModelLayout(
@@ -67,10 +76,15 @@ def gpt2(config: Any) -> ModelLayout:
 def llama(config: Any) -> ModelLayout:
     _refuse_if(config, "attention_bias", "mlp_bias")
     rotary = config.rope_parameters
-    if (scaling := rotary["rope_type"]) != "default":
-        raise Unsupported(f'its rotary positions are scaled by the method "{scaling}"')
+    # Within a sliding window, attention is the usual kind.
+    longest = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    if rotary["rope_type"] == "longrope":  # whose speeds change past this length
+        longest = min(longest, rotary["original_max_position_embeddings"])
     return ModelLayout(
         **_usual(config),
+        **_scaled_rotary(config),
+        query_biases=config.model_type == "qwen2",
+        head_norms=config.model_type == "qwen3",
         decoder_layers=config.num_hidden_layers,
         inner_width=config.intermediate_size,
         activation=config.hidden_act,
@@ -80,10 +94,23 @@ def llama(config: Any) -> ModelLayout:
         biases=False,
         epsilon=config.rms_norm_eps,
         positions="rotary",
-        # Within a sliding window, attention is the usual kind.
-        max_tokens=getattr(config, "sliding_window", None) or config.max_position_embeddings,
+        max_tokens=longest,
         rotary_base=rotary["rope_theta"],
     )
+
+
+def _scaled_rotary(config: Any) -> dict[str, Any]:
+    """Each method of scaling comes down to other speeds and a gain, which transformers gives."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if (method := config.rope_parameters["rope_type"]) == "default":
+        return {}
+    if method not in ("linear", "dynamic", "llama3", "yarn", "longrope"):
+        raise Unsupported(f'its rotary positions are scaled by the method "{method}"')
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise Unsupported("it sets partial_rotary_factor")
+    speeds, gain = ROPE_INIT_FUNCTIONS[method](config)
+    return {"rotary_speeds": tuple(speeds.tolist()), "rotary_gain": float(gain)}
 
 
 def t5(config: Any) -> ModelLayout:
@@ -147,6 +174,15 @@ _BERT = {
     "feed_norm": "output.LayerNorm",
 })  # fmt: skip
 
+_ROBERTA = _BERT | {
+    "unmask.dense": "lm_head.dense",
+    "unmask.norm": "lm_head.layer_norm",
+    "unmask": "lm_head",
+    "output": "lm_head.decoder",
+    "pooler": "classifier.dense",
+    "head": "classifier.out_proj",
+}
+
 _DISTILBERT = {
     "tokens": "embeddings.word_embeddings",
     "encoder.positions": "embeddings.position_embeddings",
@@ -189,6 +225,8 @@ _LLAMA = {
 } | _layers("decoder", "layers", {
     "attention.inputs": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
     "attention.output": "self_attn.o_proj",
+    "attention.query_norm": "self_attn.q_norm",
+    "attention.key_norm": "self_attn.k_norm",
     "attention_norm": "input_layernorm",
     "feed.up": "mlp.gate_proj mlp.up_proj",
     "feed.down": "mlp.down_proj",
@@ -224,9 +262,13 @@ def _t5_names(gated: bool) -> dict[str, str]:
 FAMILIES = {
     "bert": Family(bert, "bert.", _BERT),
     "distilbert": Family(bert, "distilbert.", _DISTILBERT),
+    "roberta": Family(roberta, "roberta.", _ROBERTA),
+    "xlm-roberta": Family(roberta, "roberta.", _ROBERTA),
     "gpt2": Family(gpt2, "transformer.", _GPT2, transposed=True),
     "llama": Family(llama, "model.", _LLAMA),
     "mixtral": Family(llama, "model.", _LLAMA),
+    "qwen2": Family(llama, "model.", _LLAMA),
+    "qwen3": Family(llama, "model.", _LLAMA),
     "t5": Family(t5, "", _t5_names(gated=False)),
 }
 

@@ -25,6 +25,8 @@ class ModelLayout(msgspec.Struct, frozen=True, kw_only=True):
     key_heads: int
     head_width: int
     scaled_attention: bool = True
+    query_biases: bool = False  # and on keys and values, in a model that has no others
+    head_norms: bool = False  # each head's query and key are normalized
 
     inner_width: int
     activation: str
@@ -39,13 +41,26 @@ class ModelLayout(msgspec.Struct, frozen=True, kw_only=True):
     positions: Literal["learned", "rotary", "relative"]
     max_tokens: int | None = None
     segments: int = 0
+    unused_positions: int = 0  # the first rows of the published table, which the package lacks
     rotary_base: float = 0.0
+    rotary_speeds: tuple[float, ...] = ()  # radians a token, where the base does not give them
+    rotary_gain: float = 1.0
     buckets: int = 0
     max_distance: int = 0
 
     tied_output: bool = True
     output_scale: float = 1.0
     predicts_masks: bool = False  # it was published with its masked language model's head
+
+    @property
+    def features(self) -> dict[str, bool]:
+        """For the model's spec: the options that not every release computes."""
+        used = {
+            "query-biases": self.query_biases,
+            "head-norms": self.head_norms,
+            "scaled-rotary": bool(self.rotary_speeds),
+        }
+        return {name: True for name in used if used[name]}
 
     @property
     def language_role(self) -> Role:

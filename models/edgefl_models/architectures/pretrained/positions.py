@@ -50,9 +50,13 @@ class FusedRotary:
     def __init__(self, positions: Tensor, layout: ModelLayout) -> None:
         self.half, self.heads = layout.head_width // 2, layout.heads + layout.key_heads
         self.values = layout.key_heads
-        speeds = [layout.rotary_base ** (-index / self.half) for index in range(self.half)]
+        speeds = layout.rotary_speeds or [
+            layout.rotary_base ** (-index / self.half) for index in range(self.half)
+        ]
         angles = positions.float()[:, None, None] * torch.tensor(speeds, device=positions.device)
         self.cosines, self.sines = angles.cos(), angles.sin()  # (T, 1, half)
+        if (gain := layout.rotary_gain) != 1:
+            self.cosines, self.sines = gain * self.cosines, gain * self.sines
 
     def traced(self, x: Tensor) -> Tensor:
         heads = x.view(-1, self.heads + self.values, 2 * self.half)

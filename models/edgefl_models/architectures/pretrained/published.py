@@ -189,6 +189,7 @@ class PublishedModel:
         parts = []
         for source in self.family.sources(module):
             key, part = self._read(source, kind)
+            part = part[self.layout.unused_positions :] if module.endswith(".positions") else part
             parts.append(part.t() if self.family.transposed and ".layers." in module else part)
         fits = all(part.shape[1:] == shape[1:] for part in parts)
         if not fits or sum(map(len, parts)) != shape[0]:

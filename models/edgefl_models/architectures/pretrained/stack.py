@@ -1,17 +1,14 @@
 """An encoder's or a decoder's layers, from embedded tokens to hidden states."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from edgefl_models.architectures.base import WHOLE, LayerRange, Packing
 from edgefl_models.architectures.pretrained.attention import CrossAttention, SelfAttention
 from edgefl_models.architectures.pretrained.feed_forward import PretrainedMLP, PretrainedMoE
-from edgefl_models.architectures.pretrained.kernels import scratch
 from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.norms import PretrainedNorm
 from edgefl_models.architectures.pretrained.positions import (
     FusedRotary,
     LengthGroup,
@@ -165,45 +162,3 @@ class LayerStack(nn.Module):
         buckets = torch.tensor(distance_buckets(self.layout, self.causal), device=keys.device)
         offsets = (keys - queries.unsqueeze(1)).clamp(-reach, reach) + reach
         return bias + self.distances.look_up(buckets[offsets]).permute(2, 0, 1).unsqueeze(0)
-
-
-class PretrainedNorm(nn.Module):
-    """LayerNorm in a model with biases, and otherwise RMSNorm."""
-
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
-        super().__init__()
-        self.layout = layout
-        self.lean = storage.frozen and storage.bits < 32 and not storage.runtime.exporting
-        storage.add(self, "weight", layout.width)
-        if layout.biases:
-            storage.add(self, "bias", layout.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        width, epsilon = self.layout.width, self.layout.epsilon
-        if self.layout.biases:
-            return functional.layer_norm(x, (width,), self.weight, self.bias, epsilon)
-        if self.lean:
-            return _FrozenRootMeanSquare.apply(x, self.weight, epsilon)
-        return x / (x.pow(2).mean(-1, keepdim=True) + epsilon).sqrt() * self.weight
-
-
-class _FrozenRootMeanSquare(torch.autograd.Function):
-    """On a CPU, torch's own takes three times the passes and keeps twice the bytes."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_()
-        inverse = squares.div_(len(weight)).add_(epsilon).rsqrt_()
-        unit = x * inverse
-        ctx.save_for_backward(unit.bfloat16(), inverse, weight)
-        return unit.mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        unit, inverse, weight = ctx.saved_tensors
-        unit, dunit = scratch("scaled", dy, len(weight)).copy_(unit), dy * weight
-        along = (dunit * unit).mean(1, keepdim=True)
-        return dunit.addcmul_(unit, along, value=-1).mul_(inverse), None, None

@@ -28,7 +28,31 @@ T5 = {
     "relative_attention_num_buckets": 8,
     "relative_attention_max_distance": 6,
 }
+ROBERTA = {**USUAL, "intermediate_size": 64, "pad_token_id": 0, "type_vocab_size": 1}
+SHORT = {"original_max_position_embeddings": 16}
+SCALED_ROTARY = {
+    "linear": {},
+    "dynamic": {},
+    "llama3": {**SHORT, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": SHORT,
+    "longrope": {**SHORT, "short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [9.0] * 4},
+}
 MODELS = {
+    **{
+        f"{method}-rotary": (
+            "LlamaForCausalLM",
+            {
+                **LLAMA,
+                "max_position_embeddings": 64,
+                "rope_parameters": {"rope_type": method, "rope_theta": 50.0, "factor": 4.0, **more},
+            },
+        )
+        for method, more in SCALED_ROTARY.items()
+    },
+    "roberta": ("RobertaForMaskedLM", ROBERTA),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", ROBERTA),
+    "qwen2": ("Qwen2ForCausalLM", {**LLAMA, "tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", {**LLAMA, "head_dim": 16}),
     "bert": ("BertForMaskedLM", {**USUAL, "intermediate_size": 64}),
     "bare-bert": ("BertModel", {**USUAL, "intermediate_size": 40}),
     "distilbert": ("DistilBertForMaskedLM", {**USUAL, "hidden_dim": 64}),
@@ -44,6 +68,10 @@ MODELS = {
 
 
 def save_tokenizer(folder, name):
+    if name == "qwen2":  # for which transformers takes no other kind
+        pieces = {piece: i for i, piece in enumerate([*SPECIAL.values(), *"wĠĊ0123456789"])}
+        transformers.Qwen2Tokenizer(pieces, [], **SPECIAL).save_pretrained(folder)
+        return
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     if "bert" in name:

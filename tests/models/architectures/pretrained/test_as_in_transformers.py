@@ -192,7 +192,7 @@ def save_classifier(folder, labels):
     return model.eval()
 
 
-@pytest.mark.parametrize("name", ["bert", "distilbert", "gpt2"])
+@pytest.mark.parametrize("name", ["bert", "distilbert", "roberta", "gpt2"])
 def test_a_classifier_with_the_labels_of_the_job_keeps_its_head(
     name, copy_of, data_of, make_package, make_bundle
 ):

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from edgefl_models.architectures.base import WHOLE
 from edgefl_models.package import load_examples
 from edgefl_models.training.dp_sgd import clipped_sum
 from edgefl_models.training.trainer import Trainer
@@ -10,7 +11,12 @@ from edgefl_models.training.trainer import Trainer
 ROLES = {
     "bert": "masked-encoder",
     "distilbert": "masked-encoder",
+    "roberta": "masked-encoder",
+    "xlm-roberta": "masked-encoder",
     "gpt2": "decoder",
+    "qwen2": "decoder",
+    "qwen3": "decoder",
+    **{f"{how}-rotary": "decoder" for how in ("linear", "dynamic", "llama3", "yarn", "longrope")},
     "llama": "decoder",
     "mixtral": "decoder",
     "t5": "encoder-decoder",
@@ -55,6 +61,30 @@ def test_each_family_gives_the_logits_of_transformers(name, published, backbone,
     assert_close(ours, their_logits(published(name)[0], *batch), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "yarn-rotary"])
+def test_the_gradient_is_that_of_transformers(name, published, backbone, batch):
+    (ids, mask), ours, theirs = batch, backbone(name, "decoder", bits=32), published(name)[0]
+    x = ours.embed(ids).requires_grad_()
+    pair = ours.run_layers(WHOLE, x, mask)[0], theirs.model(inputs_embeds=x).last_hidden_state
+    slopes = [torch.autograd.grad(hidden[mask].sin().sum(), x)[0] for hidden in pair]
+    assert error(*slopes) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("qwen2", {"query-biases"}),
+        ("qwen3", {"head-norms"}),
+        ("llama3-rotary", {"scaled-rotary"}),
+        ("llama", set()),
+    ],
+)
+def test_a_model_that_older_devices_would_compute_wrongly_says_so(
+    name, features, published, prepare
+):
+    assert prepare(published(name)[1])[1].features.keys() == features
+
+
 def test_a_pair_gets_the_hidden_states_of_transformers(published, backbone, batch):
     ids, mask = batch
     segments = (torch.arange(10) > 2).long().expand(3, -1)
@@ -64,7 +94,7 @@ def test_a_pair_gets_the_hidden_states_of_transformers(published, backbone, batc
 
 
 @pytest.mark.parametrize(("bits", "allowed"), [(8, 0.07), (4, 0.35)])
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5", "gated-t5"])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "qwen3", "t5", "gated-t5"])
 def test_integers_stay_near_floats_both_ways(name, bits, allowed, backbone, batch):
     exact, held = (randomize_adapters(backbone(name, ROLES[name], bits=b)) for b in (32, bits))
     assert 0 < error(our_logits(held, *batch), our_logits(exact, *batch)) < allowed
