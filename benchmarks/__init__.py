@@ -23,6 +23,7 @@ BENCHMARKS = {
     "encode": "encoding:measure_encoding",
     "read": "reading:measure_reading",
     "threads": "threads:measure_threads",
+    "stream": "streams:measure_stream",
     "boards": "boards:measure_boards",
     "faults": ALL_PARTS,
     "faults-kills": "faults.interruptions:measure_kills",

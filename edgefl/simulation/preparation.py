@@ -160,6 +160,8 @@ def prepare(job: Job, folder: Path, note: Callable[[str], None]) -> Prepared:
     if settings.faults.away and job.round.deadline_s == RoundSettings().deadline_s:
         note(f"As devices are away, round.deadline_s is {AWAY_DEADLINE_S:g}.")
         job = structs.replace(job, round=structs.replace(job.round, deadline_s=AWAY_DEADLINE_S))
+    if data.time and not data.window:  # it has chosen the test rows, and means nothing to a fleet
+        data = structs.replace(data, time=None, day_first=None)
     job = structs.replace(
         job,
         data=structs.replace(job.data, **structs.asdict(data)),

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from edgefl_models.architectures import architecture, code_file
 from edgefl_models.architectures.base import Runtime
+from edgefl_models.errors import EdgeflError
 from edgefl_models.export.checking import write_checked_graphs
 from edgefl_models.export.tracing import write_graphs
 from edgefl_models.inheritance import inherit_inputs, inherit_weights
@@ -55,6 +56,11 @@ def build_package(
     spec = ModelSpec(data=data, model=model, train=train, input_kind="text", tables=tables or {})
     known = sample or validation
     task, profile = resolve_task(spec, folder, known, quiet=quiet)
+    if data.time and not task.spec.data.window:
+        raise EdgeflError(
+            "data.time orders the rows of windows, and this job has none. Set data.window, or "
+            "remove data.time."
+        )
     table = None if known is None else task.read(known)
     public = table if sample else None
     if table is None or sample:

@@ -16,6 +16,7 @@ from edgefl_models.data.timestamps import DateDoubt
 # In JSON Lines saved from several streams, the key that says which one a row came from: the
 # stream's name, a line break, and a mark that changes where the stream broke.
 STREAM_KEY = "edgefl_stream"
+PACE_STEPS = 3
 
 
 class Timing(NamedTuple):
@@ -25,7 +26,7 @@ class Timing(NamedTuple):
     gap_steps: float = 10.0  # a step this many times as long ends a window
     is_coarse: bool = False  # whether rows come faster than the clock ticks
     drops_repeats: bool = False  # whether only the first row of each time counts
-    fill: int = 0  # the most missing rows, or empty cells of a column, to fill in a row
+    fill: int | None = None  # the most missing rows, or empty cells of a column, to fill in a row
     inputs: tuple[str, ...] = ()  # the columns whose cells are filled
     group: str | None = None
     window: int = 0
@@ -34,12 +35,14 @@ class Timing(NamedTuple):
         """Where data.fill is set, what is too long to fill is a gap."""
         return self if rows is None else self._replace(fill=rows, gap_steps=rows + 1.5)
 
-    def is_gap(self, elapsed: Any, step: float) -> Any:
-        return elapsed > self.gap_steps * step
+    def is_gap(self, elapsed: Any, step: float, pace: Any) -> Any:
+        """`pace` is the shortest of the last PACE_STEPS. A series may be slower than the sample."""
+        adapts = self.step and self.fill is None
+        return elapsed > self.gap_steps * (np.maximum(step, pace) if adapts else step)
 
     def missing_rows(self, elapsed: Any, step: float) -> Any:
         """How many to fill in, between two rows that no gap parts."""
-        return np.clip(np.rint(elapsed / step) - 1, 0, self.fill)
+        return np.clip(np.rint(elapsed / step) - 1, 0, self.fill or 0)
 
 
 class Columns(NamedTuple):

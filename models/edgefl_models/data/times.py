@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from edgefl_models.data.table import Table, Timing
+from edgefl_models.data.table import PACE_STEPS, Table, Timing
 
 GAP = "gap in time"
 REPEATED = "repeated time"
@@ -78,7 +79,8 @@ def recordings(table: Table, group: str | None, window: int, gather: bool) -> Re
             rows, times = rows[is_new], times[is_new]
         counts[REPEATED] += 0 if timing.is_coarse else int((~is_new).sum())
         steps = np.diff(times)
-        ends = (steps < 0) | timing.is_gap(steps, step)
+        pace = sliding_window_view(np.append(np.zeros(PACE_STEPS), steps), PACE_STEPS).min(1)[:-1]
+        ends = (steps < 0) | timing.is_gap(steps, step, pace)
         counts[GAP] += int(ends.sum())
         sizes = np.ones(len(rows), np.intp)
         if timing.fill and step:

@@ -101,3 +101,15 @@ def test_words_that_never_come_again_are_refused_unless_named(tmp_path):
     with pytest.raises(EdgeflError, match=r'"serial" holds words that seldom.*data\.categories'):
         profile_data(path, DataSettings(**job))
     assert profile_data(path, DataSettings(**job, categories=("serial",))).rows == 300
+
+
+def test_no_category_of_the_validation_file_enters_the_package(tmp_path):
+    path = save(tmp_path / "data.csv", ["centrifuge", "compressor"])
+    (folder := tmp_path / "package").mkdir()
+    model = ModelSettings(width=8, layers=1, heads=1)
+    package = build_package(
+        folder, DataSettings(), model, TrainSettings(), sample=None, validation=path, seed=0
+    )
+    assert package.spec.data.categories == ("machine",)
+    assert not any(b"centrifuge" in file.read_bytes() for file in folder.iterdir())
+    assert load_examples(package, path).irregular == {}

@@ -73,6 +73,19 @@ def test_devices_that_take_turns_get_windows_of_their_own(tmp_path, clock):
     assert windows.tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
+def test_named_time_gives_every_reader_the_samples_step_and_counts_what_is_irregular(tmp_path):
+    rows = [(10 * n, n % 5, f"l{n // 20}") for n in range(40)]
+    package = build(tmp_path, save(tmp_path / "a.csv", "time,x,label", rows), **SERIES, time="time")
+    times = [0, 10, 10, 30, 20, 80, 90, 100, 110]
+    assert asked(package, zip(times, range(99), strict=False)).tolist() == [
+        [0, 1, 4, 3],
+        [5, 6, 7, 8],
+    ]
+    path = save(tmp_path / "own.csv", "time,x,label", [(time, 1, "l0") for time in times])
+    counts = {"gap in time": 1, "repeated time": 1, "time out of order": 1}
+    assert load_examples(package, path, growing=True).irregular == counts
+
+
 def test_missing_code_and_wild_target_are_left_out_of_scaling_and_training(tmp_path):
     rows = [(n % 7, n % 11 + 0.5) for n in range(300)] + [(3, 1e21), (-9999, 2.5)]
     package = build(tmp_path, path := save(tmp_path / "a.csv", "x,score", rows))
@@ -87,6 +100,9 @@ def test_missing_code_and_wild_target_are_left_out_of_scaling_and_training(tmp_p
     ("data", "cause"),
     [
         ({"inputs": ("temp", "current"), "labels": ("a", "b")}, "text or numbers"),
+        ({"task": "regress", "modality": "table", "time": "at"}, "Set data.window, or remove"),
+        ({"task": "regress", "window": 4, "fill": 2}, "data.fill .* about data.time"),
+        ({"task": "regress", "categories": ("mode",)}, "Add it to data.inputs"),
         ({"task": "causal-lm", "target": "response"}, "ignore data.target"),
         ({"task": "seq2seq", "missing": ("-",)}, "ignore data.missing"),
         ({"task": "regress", "labels": ("a", "b")}, "ignore data.labels"),

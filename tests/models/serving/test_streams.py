@@ -1,5 +1,6 @@
 """Rows that arrive one by one get the answers that a file of them gets."""
 
+import contextlib
 import functools
 import io
 import json
@@ -95,6 +96,13 @@ def test_late_row_takes_its_place_in_later_windows(bundle, tmp_path):
     assert [row.answer for row in taken[12:]] == predictor.predict(rows)[-4:]
 
 
+def test_series_slower_than_the_sample_gets_windows_after_three_steps(bundle):
+    predictor, rows = Predictor(bundle("forecast"), threads=1), readings(200)[::10]
+    answers = [row.answer for row in live(streaming(predictor), rows) if row.answer]
+    assert [answer["row"] for answer in answers] == [*range(10, 20)]
+    assert answers == [answer for answer in predictor.predict(rows) if answer["prediction"]]
+
+
 def test_clock_that_restarts_begins_a_new_window(bundle):
     predictor, rows = Predictor(bundle("forecast"), threads=1), readings(20)
     answers = [
@@ -168,6 +176,26 @@ def test_payload_that_is_no_row_is_named(payload, cause):
     with pytest.raises(BadRow) as raised:
         read(payload)
     assert raised.value.cause == cause
+
+
+@pytest.mark.parametrize("job", ["anomaly", "life"])
+def test_no_payload_costs_more_than_its_own_rows(bundle, job):
+    draw, stream = random.Random(0), streaming(Predictor(bundle(job), threads=1))
+    reader, answers = PayloadReader(stream.columns, ()), 0
+    odd = ['"\\ud800"', '"\\u0000"', "1e308", "-1e308", "3e38", "NaN", "null", "[]", "{}", "true"]
+    odd += ['"²"', '"31.02.2024"', '"1_0"', '"9999-12-31 24:00"', "0", '""', "1" * 5000]
+    for row in readings(600):
+        cells = {
+            k: draw.choice(odd) if draw.random() < 0.1 else json.dumps(v) for k, v in row.items()
+        }
+        whole = "{" + ",".join(f'"{key}":{cell}' for key, cell in cells.items()) + "}"
+        payloads = [("p", whole), ("p", whole[: draw.randrange(60)])]
+        for topic, payload in [*payloads, *((f"q/{key}", cell) for key, cell in cells.items())]:
+            with contextlib.suppress(BadRow):
+                rows = [Row(*each) for each in reader.rows(topic, payload.encode(), 0)]
+                stream.take(rows)
+                answers += sum(bool(each.answer) for each in rows)
+    assert answers > 30
 
 
 def test_bare_numbers_on_a_topic_each_make_a_row_also_after_one_is_lost():

@@ -61,7 +61,7 @@ class PayloadReader:
             return self._bare(topic, text, now)
         value = parse_json(text)
         if isinstance(value, str):
-            return self._bare(topic, value, now)
+            return self._bare(topic, cell_of("value", value), now)
         objects = value if isinstance(value, list) else [value]
         if not all(isinstance(each, tuple) for each in objects):
             raise BadRow("not a JSON object", "it is a list of values without names.")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data.lines import BadRow
-from edgefl_models.data.table import Timing
+from edgefl_models.data.table import PACE_STEPS, Timing
 from edgefl_models.data.times import OUT_OF_ORDER, REPEATED
 
 MAX_SERIES = 2000
@@ -36,6 +36,7 @@ class Series:
         self._latest: Moment | None = None
         self._arrived: float | None = None
         self._steps: deque[float] = deque(maxlen=REMEMBERED_STEPS)
+        self._pace = deque([0.0], maxlen=PACE_STEPS)
         self._empty_for: NDArray[np.intp] | int = 0  # by channel
 
     def restart(self) -> None:
@@ -77,13 +78,14 @@ class Series:
                 raise BadRow(REPEATED, "its time is that of the row before.")
             if elapsed < 0 and timing and -elapsed <= context * step < math.inf:
                 self._insert_late(values, self._times[-1] + elapsed, rules, context)
-            if elapsed < 0 or elapsed == math.inf or rules.is_gap(elapsed, step):
+            if elapsed < 0 or elapsed == math.inf or rules.is_gap(elapsed, step, min(self._pace)):
                 self.restart()
             elif rules.fill:
                 for _ in range(int(rules.missing_rows(elapsed, step))):
                     self._append(self.window[-1], 0.0, context)
             if 0 < elapsed < math.inf:
                 self._steps.append(elapsed)
+        self._pace.append(elapsed or 0.0)
         self._latest = moment or self._latest
         self._append(self._filled(values, rules) if rules.fill else values, elapsed or 0.0, context)
 
@@ -98,7 +100,7 @@ class Series:
 
     def _filled(self, values: Floats, rules: Timing) -> Floats:
         self._empty_for = (self._empty_for + 1) * np.isnan(values)
-        reaches = np.isnan(values) & (self._empty_for <= rules.fill)
+        reaches = np.isnan(values) & (self._empty_for <= (rules.fill or 0))
         reaches[len(rules.inputs) :] = False  # categories
         return np.where(reaches, self.window[-1], values) if self.count else values
 
