@@ -67,11 +67,11 @@ def test_page_follows_a_fleet_through_stops_restarts_a_rollback_and_a_new_job(op
     assert page.figure("Validation").endswith(f"{score} at round 2")
     assert score in page.texts("#releases tbody")[0] and not page.overflows()
     page.wait_for("#round", "done")
-    last_round = page.figure("Last round")
 
     shed.stop()
     page.wait_for("#trouble", "Needs attention: shed")
     assert page.all("#trouble")[0].rect["y"] < 150
+    last_round = page.figure("Last round")
     page.gateway.kill()
     page.wait_for("#link", "Not live")
     page.start_gateway()
