@@ -55,7 +55,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
             # A restarted gateway counts on those that it had, but has yet to hear from them.
             member.state if seen.last_seen or not member.present else "unknown",
             member.rows,
-            status.version.round if status.version else None,
+            _round_held(rules, name),
             member.serves,
             int(seen.last_seen) or None,
             seen.runtime,
@@ -75,6 +75,14 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
         dict(router.endpoint.dropped),
         router.link.problem,
     )
+
+
+def _round_held(rules: Coordinator, device: str) -> int | None:
+    """A device sends no status for each round, but its update names the one that it trained on."""
+    if (version := rules.roster.members[device].status.version) is None:
+        return None
+    counted = rules.state.progress.counted.get(device)
+    return max(version.round, counted.base if counted else 0)
 
 
 def _release_problem(rules: Coordinator, member: RosterEntry) -> str:
