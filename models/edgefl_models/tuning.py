@@ -1,7 +1,7 @@
 """How models that start from scratch are initialized and trained, unless the job says otherwise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Tuning:
     dropout: float = 0.0
     token_dropout: float = 0.0  # of an encoder's whole tokens
     input_noise: float = 0.0  # added to scaled numbers
+    offset_noise: float = 0.0  # added to each column of a window as a whole
     label_smoothing: float = 0.0
     balance: float = 0.01  # weight of a mixture's balancing loss
 
@@ -53,6 +54,16 @@ class Tuning:
         return 1 - (1 - self.final_lr_share) * (1 - math.cos(math.pi * late)) / 2
 
 
+_TRENDS = Tuning(
+    lr=1e-3,
+    input_noise=0.2,
+    dropout=0.1,
+    patches=4,
+    trend_gains=(1, 4, 2),
+    patch_gain=0.25,
+    feed_forward=1,
+    expert_feed_forward=1,
+)
 # A spec's feature, which names one of these in place of its modality's own. They fix the shapes of
 # weights, so a change needs a new name.
 TUNING = "tuning"
@@ -61,16 +72,17 @@ NAMED_TUNINGS = {
     "rare-rows": Tuning(
         lr=1e-3, weight_decay=0.2, label_smoothing=0.05, row_tokens=2, feed_forward=2
     ),
-    "trends": Tuning(
+    "trends": _TRENDS,
+    # Without the offsets, the model knows each training machine by its many sensors' levels.
+    "remaining-life": replace(_TRENDS, offset_noise=0.35, patch_gain=0.05),
+    "anomaly": Tuning(input_noise=0.2, patches=8, feed_forward=2, expert_feed_forward=1),
+    "forecast": Tuning(
         lr=1e-3,
-        input_noise=0.2,
-        dropout=0.1,
+        decay_from=0.1,
+        final_lr_share=0.01,
+        input_noise=0.6,
         patches=4,
-        trend_gains=(1, 4, 2),
-        patch_gain=0.25,
-        feed_forward=1,
+        feed_forward=2,
         expert_feed_forward=1,
     ),
-    "anomaly": Tuning(input_noise=0.2, patches=8, feed_forward=2, expert_feed_forward=1),
-    "forecast": Tuning(lr=1e-3, input_noise=0.6, patches=4, feed_forward=2, expert_feed_forward=1),
 }

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from edgefl.codecs.payload import value_count
 from edgefl.codecs.shared import SharedCodec
 from edgefl.job import Job
+from edgefl.job.tables import SHARED
 from edgefl.methods import Method
 from edgefl.rounds.strategy import DeviceHalf, Encoded, Strategy
 from edgefl_models.package import ModelPackage
@@ -16,6 +17,8 @@ from edgefl_models.weights import Weights, add, scale
 # A new job's bits for each trainable value, up and down.
 ADAPTER_BITS = 0.83, 0.83
 LANGUAGE_BITS = 1.27, 3.0
+FORECAST_BITS = 5, 5  # its linear path passes every error of rounding on to the answer
+SMALLEST_KB = 8
 SMALLEST_MODEL = 150_000  # trainable values; a smaller one has little to save
 TIGHT_BITS_A_VALUE = 0.5
 # Shares of the residual, chosen on validation data.
@@ -40,12 +43,11 @@ class Federated(Method):
         job, values = super().resolved(package), value_count(package.shapes)
         given = job.exchange
         chosen = given.keep_up or given.keep_down or given.centroids
-        suited = values >= SMALLEST_MODEL and (package.adapters or package.language)
+        each = _default_bits(package, values, given.codec)
         # The other aggregators keep every update of a round, and only a sparse one stays small.
-        if chosen or not suited or job.aggregate.rule != "mean" or given.codec != "kmeans":
+        if chosen or not each or job.aggregate.rule != "mean":
             return job
-        each = ADAPTER_BITS if package.adapters else LANGUAGE_BITS
-        up, down = (round(bits * values / 8000) for bits in each)
+        up, down = (max(SMALLEST_KB, round(bits * values / 8000)) for bits in each)
         budgets = replace(given, kb_up=given.kb_up or up, kb_down=given.kb_down or down)
         return replace(job, exchange=budgets)
 
@@ -56,6 +58,14 @@ class Federated(Method):
         if projects or (tight and not package.adapters):
             return dataclasses.replace(usual, device=DeviceAhead(usual.up))
         return usual
+
+
+def _default_bits(package: ModelPackage, values: int, codec: str) -> tuple[float, float] | None:
+    if package.spec.task == "forecast" and codec in ("kmeans", SHARED):
+        return FORECAST_BITS
+    if values < SMALLEST_MODEL or codec != "kmeans":
+        return None
+    return ADAPTER_BITS if package.adapters else LANGUAGE_BITS if package.language else None
 
 
 class DeviceAhead(DeviceHalf):

@@ -202,6 +202,9 @@ class Transformer(Backbone):
 
     def _encode_numbers(self, part: LayerRange, x: Tensor) -> Tensor:
         if part.enters:
+            if self.training and self.tuning.offset_noise:  # x is (B, window, columns)
+                noise = torch.randn(x[:, :1].shape, generator=self.runtime.generator)
+                x = x + self.tuning.offset_noise * noise.to(x.device)
             if self.training and self.tuning.input_noise:
                 noise = torch.randn(x.shape, generator=self.runtime.generator)
                 x = x + self.tuning.input_noise * noise.to(x.device)

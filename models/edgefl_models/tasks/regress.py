@@ -18,6 +18,8 @@ from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
 from edgefl_models.tuning import TUNING
 
+MANY_SENSORS = 8
+
 
 class Regress(PooledTask):
     """Regression, scored by its error."""
@@ -29,8 +31,19 @@ class Regress(PooledTask):
         spec = super().resolve_values(sample)
         # Written out, as a spec that names no metric is scored by Pearson's correlation.
         data = replace(spec.data, metric=spec.data.metric or next(iter(self.metrics), None))
-        features = spec.features | ({TUNING: "trends"} if LAST_ROW in spec.features else {})
+        features = dict(spec.features)
+        if LAST_ROW in features:
+            is_life = sample and len(spec.inputs) >= MANY_SENSORS and self._runs_down(sample)
+            features[TUNING] = "remaining-life" if is_life else "trends"
         return replace(spec, data=data, target_scaling=scaling, features=features)
+
+    def _runs_down(self, sample: Table) -> bool:
+        """Whether the target often falls from one row to the next, and hardly ever rises."""
+        target = sample.numbers[self.target]
+        if group := sample.text.get(self.spec.data.group or ""):
+            target = target[np.argsort(group.codes, kind="stable")]
+        falls, rises = (int((sign * np.diff(target) > 0).sum()) for sign in (-1, 1))
+        return falls > max(sample.rows / 4, 10 * rises)
 
     def columns(self) -> Columns:
         inputs = self.input_columns()

@@ -11,9 +11,9 @@ from edgefl.methods import method_of
 from edgefl_models.settings import TrainSettings
 
 
-def model(rows=8000, adapters=False, language=True):
+def model(rows=8000, adapters=False, language=True, task="classify"):
     return SimpleNamespace(
-        spec=SimpleNamespace(train=TrainSettings()),
+        spec=SimpleNamespace(train=TrainSettings(), task=task),
         shapes={"weight": (rows, 100)},
         adapters=adapters,
         language=language,
@@ -32,6 +32,8 @@ def model(rows=8000, adapters=False, language=True):
         (model(), "exchange.codec=none", (None, None)),
         (model(), "privacy.secure_sum=true", (None, None)),
         (model(), "aggregate.rule=median", (None, None)),
+        (model(rows=800, language=False, task="forecast"), "", (50, 50)),
+        (model(rows=800, language=False, task="forecast"), "privacy.secure_sum=true", (50, 50)),
         (model(), "method=split", (None, None)),
     ],
 )

@@ -85,6 +85,20 @@ def test_window_answers_for_the_row_that_the_job_names(tmp_path, write_csv, trai
     assert ("last-row" in package.spec.features) == (lag == 0)
 
 
+@pytest.mark.parametrize(("target", "tuning"), [("left", "remaining-life"), ("load", "trends")])
+def test_only_a_life_that_runs_down_is_learned_with_offsets(
+    tmp_path, write_csv, train, target, tuning
+):
+    sensors = {f"s{n}": column for n, column in enumerate(np.hstack([readings(90, 0)] * 3).T)}
+    rows = [
+        {"run": n // 30, "left": 30 - n % 30, "load": n % 3} | {k: v[n] for k, v in sensors.items()}
+        for n in range(90)
+    ]
+    data = DataSettings(task="regress", inputs=(*sensors,), target=target, window=8, group="run")
+    package, *_ = train(write_csv(tmp_path / "runs.csv", rows), data, steps=1)
+    assert package.spec.features["tuning"] == tuning
+
+
 def test_last_row_job_can_start_from_a_middle_row_bundle(tmp_path, write_csv, train, make_package):
     file = write_csv(tmp_path / "log.csv", as_rows(readings(100, 0)))
     data = {"task": "regress", "target": "hum", "window": 20}
