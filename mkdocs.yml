@@ -55,6 +55,7 @@ nav:
   - index.md
   - Tutorial:
       - tutorial.md
+      - sensor-tutorial.md
   - How-to guides:
       - python.md
       - pretrained.md
@@ -64,6 +65,7 @@ nav:
       - monitoring.md
       - scale.md
       - serving.md
+      - streams.md
       - testing.md
       - write-a-plugin.md
       - from-flower.md
@@ -73,6 +75,7 @@ nav:
       - job-file.md
       - data.md
       - models.md
+      - sensors.md
       - api.md
       - seams.md
       - device-api.md

@@ -121,6 +121,22 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_sensor_tutorial_runs_and_finds_the_worn_bearing(tmp_path):
+    page = ROOT / "docs/sensor-tutorial.md"
+    script = "".join(blocks(page, "sh")).replace("18830", str(first_of_two_free_ports()))
+    output = output_of(["bash", "-e", "-o", "pipefail", "-c", script], tmp_path)
+
+    inspected, shown = blocks(page, "text")
+    assert output.startswith(inspected)
+    first, as_shown = (json.loads(re.findall(r"^\{.*", each, re.M)[0]) for each in (output, shown))
+    assert first.keys() == as_shown.keys() and first["columns"][0] == "vibration"
+    ((sound, worn),) = re.findall(r"Alarms: (\d+) of 200 sound rows, (\d+) of", output)
+    assert int(sound) < 30 and int(worn) > 80
+    saved = "".join(file.read_text() for file in tmp_path.glob("pump-1/rows/rows-*"))
+    assert saved.count("\n") == 300 - int(sound) - int(worn)
+
+
+@pytest.mark.slow
 def test_the_python_examples_run_in_order(tmp_path):
     checks = """
 assert min(run.score for run in (report, fedprox, fedadam)) > 0.5

@@ -5,12 +5,13 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
+from paho.mqtt.client import topic_matches_sub
 from paho.mqtt.publish import single
 
 from application import Server
 from deployment import LABELS, wait_for
 from edgefl import Device
-from edgefl.harness.brokers import Broker, installed, preferred_kind
+from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
 from edgefl_device.serving.live import LiveTopics
@@ -48,7 +49,8 @@ class Application(ExitStack):
 
     def connect(self):
         def hear(topic, payload):
-            self.heard.append((topic, json.loads(payload)))
+            if topic_matches_sub(self._topic, topic):  # amqtt sends others' retained messages too
+                self.heard.append((topic, json.loads(payload)))
 
         self._link = self.enter_context(closing(Connection(self._address, "", [self._topic], hear)))
 
@@ -123,15 +125,19 @@ def test_windows_outlast_a_broker_restart_and_a_new_release(broker, releases, tm
     assert scores == old[:20] + new[20:] and old[20:] != new[20:]
 
 
-@pytest.mark.skipif(not installed("mosquitto"), reason="amqtt does not mark retained messages")
-def test_retained_reading_is_not_taken_for_a_new_one(broker, releases, tmp_path, caplog):
-    single("plant/p1", '{"flow": 1, "amps": 1}', 1, True, "127.0.0.1", broker.port)
-    with (
-        Serving(broker, releases[0], tmp_path, caplog, write="alarms") as serving,
-        Application(broker.url, "alarms") as application,
-    ):
-        application.send("plant/p2", *readings(1))
-        application.answers(1)
+@pytest.mark.parametrize("kind", sorted({"embedded", preferred_kind()}))
+def test_reading_that_is_retained_counts_only_when_it_is_new(kind, releases, tmp_path, caplog):
+    def retain(topic):
+        single(topic, '{"flow": 1, "amps": 1}', 1, True, "127.0.0.1", broker.port)
+
+    with Broker(kind) as broker:
+        retain("plant/old")
+        with (
+            Serving(broker, releases[0], tmp_path, caplog, write="alarms") as serving,
+            Application(broker.url, "alarms") as application,
+        ):
+            retain("plant/new")
+            assert application.answers(1)[0]["topic"] == "plant/new"
     assert serving.live.status()["messages"] == 1
 
 

@@ -15,6 +15,7 @@ from edgefl_models import Predictor
 from edgefl_models.data import Columns
 from edgefl_models.data.lines import BadRow
 from edgefl_models.errors import EdgeflError
+from edgefl_models.serving.kept import with_kept
 from edgefl_models.serving.streams.payloads import PayloadReader
 from edgefl_models.serving.streams.pipe import answer_pipe
 from edgefl_models.serving.streams.stream import Row, Stream
@@ -218,6 +219,14 @@ def test_pipe_answers_as_the_file_does(bundle, tmp_path, job, kind):
         "jsonl": "\n".join(map(json.dumps, rows)).encode(),
     }
     assert piped(predictor, content[kind]) == (list(predictor.predict_file(path)), [])
+
+
+@pytest.mark.parametrize(("job", "rows"), [("life", [7, 15]), ("rows", range(16))])
+def test_kept_column_is_that_of_the_answered_row(bundle, tmp_path, job, rows):
+    predictor, path = Predictor(bundle(job), threads=1), save(tmp_path / "a.csv", readings(16))
+    answers = list(with_kept(predictor.predict_file(path), path, predictor.task, ["life"]))
+    assert [answer["life"] for answer in answers] == [str(16 - row) for row in rows]
+    assert piped(predictor, path.read_bytes(), keep=["life"]) == (answers, [])
 
 
 def test_bad_line_in_a_pipe_costs_only_itself_and_fails_at_the_end(bundle):
