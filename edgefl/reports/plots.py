@@ -38,7 +38,9 @@ class Alarms(_Plot, tag="alarms"):
         faults = (row for row, is_fault in zip(self.rows, self.faults, strict=False) if is_fault)
         series = [
             Series("Score", scores, colour(0)),
-            Series("Threshold", _points(self.rows[:1] + self.rows[-1:], [1, 1]), _ALARM, True),
+            Series(
+                "Threshold, dashed", _points(self.rows[:1] + self.rows[-1:], [1, 1]), _ALARM, True
+            ),
             Series("Alarm", [point for point in scores if point.y > 1], _ALARM, joined=False),
             Series("Marked fault", [Point(x, LOWEST_SCORE) for x in faults], _TRUTH, joined=False),
         ]

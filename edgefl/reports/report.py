@@ -15,6 +15,12 @@ from edgefl.reports.plots import plot_sections
 
 MAX_NAMED_LABELS = 24
 MAX_SEGMENTS = 20_000
+# Shares without which the task's own score would mislead.
+_SHOWN_BESIDE = {
+    "recall": ("Faults found", "of the rows that are marked"),
+    "false_alarm_rate": ("False alarms", "of the normal rows"),
+    "coverage": ("Interval holds", "of the true values; 80% is right"),
+}
 
 
 def render_report(report: Report) -> str:
@@ -63,7 +69,12 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
     served = f"{format_score(metric, report.get('onnx_score'))} on ONNX Runtime"
     yield f"Test {metric}", format_score(metric, report["score"]), served
     if (baseline := report.get("baseline_score")) is not None:
-        yield "Baseline", format_score(metric, baseline), "with one answer for every input"
+        repeats = report["job"].get("data", {}).get("task") == "forecast"
+        how = "with the last value repeated" if repeats else "with one answer for every input"
+        yield "Baseline", format_score(metric, baseline), how
+    for name, (title, note) in _SHOWN_BESIDE.items():
+        if (share := report.get("other_scores", {}).get(name)) is not None:
+            yield title, f"{share:.1%}", note
     for verb, key in (("sends", "up_bytes"), ("receives", "down_bytes")):
         if count := report[key]:
             yield f"A device {verb}", naturalsize(count), _beside_traffic(report, count)

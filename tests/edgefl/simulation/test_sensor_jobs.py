@@ -41,7 +41,7 @@ def test_each_file_is_a_device_that_is_scored_on_its_own_rows(job, tmp_path, met
     assert (report.metric, report.curve_metric) == ("auc", "loss")
     assert min(device["score"] for device in report.devices) > 0.97
     assert report.other_scores["false_alarm_rate"] < 0.05 < 0.9 < report.other_scores["f1"]
-    assert "Anomaly score: pump-b" in report.page.read_text()
+    assert all(each in report.page.read_text() for each in ("score: pump-b", "False alarms"))
     test, normal = (tmp_path / part / "Pump <A>.csv" for part in ("test", "train"))
     served = edgefl.evaluate(report.bundle, test, normal=normal)
     assert served.score == pytest.approx(report.device_scores[0], abs=1e-3)
