@@ -12,7 +12,7 @@ SIGNS = ("level", "mean error", "last error", "roughness")
 SHRINKAGE = 0.4  # of the signs' correlations, as few windows overstate them
 DRIFT = 2.0  # a sign that moved between the halves of the normal rows may move on
 QUANTILE = 0.99
-MARGIN = 1.4  # the threshold, as a multiple of that quantile of the normal rows' distances
+MARGIN = 1.3  # the threshold, as a multiple of that quantile of the normal rows' distances
 SMALLEST_SPREAD = 0.05  # of a sign, as a share of the fleet's
 _NORMAL_QUANTILE = 2.326  # QUANTILE, of the standard normal distribution
 
