@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
+from edgefl_models.data.media import MODALITY_OF_SUFFIX
+
 TRAINED_ON = "trained on"  # the device's record of the marks
 TAIL_BYTES = 4096
 
@@ -34,7 +36,11 @@ def mark_files(files: Iterable[Path], earlier: Sequence[Mark]) -> tuple[tuple[Ma
             candidates = filter(None, (by_name.get(name), by_inode.get(inode)))
             known = next((m for m in candidates if _tail(file, m.size) == m.tail), None)
             file.seek(known.size if known else 0)
-            added = sum(block.count(b"\n") for block in iter(partial(file.read, 2**20), b""))
+            if path.suffix.lower() in MODALITY_OF_SUFFIX:  # one example, as a line is
+                added = int(known is None)
+                file.seek(0, os.SEEK_END)
+            else:
+                added = sum(block.count(b"\n") for block in iter(partial(file.read, 2**20), b""))
             size, lines = file.tell(), added + (known.lines if known else 0)
             marks.append(Mark(name, inode, size, lines, _tail(file, size)))
             new_lines += added

@@ -32,6 +32,7 @@ from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bou
 from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.bundle import write_bundle
+from edgefl_models.data.media import copy_with_files
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
 from edgefl_models.package import ModelPackage, load_examples
@@ -192,6 +193,8 @@ def extend(store: GatewayStore, more: int) -> int:
 
 def _copy_validation(package: ModelPackage, source: Path, folder: Path) -> str:
     load_examples(package, source)
+    if paths := package.task.columns().paths:
+        return copy_with_files(package.task.read(source), paths, folder / "validation").name
     if source.is_dir():
         return shutil.copytree(source, folder / "validation").name
     ending = "".join(source.suffixes[-3:])  # as in .csv.1.gz

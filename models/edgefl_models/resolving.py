@@ -7,6 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl_models.data import Profile, profile_data
+from edgefl_models.data.guessing import with_media_modality
+from edgefl_models.data.media import MEDIA
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.table import TableModality
@@ -86,6 +88,8 @@ def _refuse_ignored_keys(given: DataSettings, task: Task) -> None:
         "scaling": given.scaling == "fleet" or (is_table and isinstance(task, PooledTask)),
         "categories": is_table,
         "max_tokens": task.modality.reads_tokens,
+        "pixels": task.spec.modality == "image",
+        "seconds": task.spec.modality == "audio",
     }
     for key, used in is_used.items():
         if getattr(given, key) and not used:
@@ -106,9 +110,11 @@ def _check_inputs_are_known(spec: ModelSpec) -> None:
 
 
 def _resolve_data(data: DataSettings) -> DataSettings:
-    data = replace(data, task=data.task or "classify")
+    data = with_media_modality(replace(data, task=data.task or "classify"))
     task = TASKS[str(data.task)]
-    inputs = data.inputs or task.default_inputs
+    inputs = data.inputs or (
+        (str(data.modality),) if data.modality in MEDIA else task.default_inputs
+    )
     target = task.default_target and (data.target or task.default_target)
     if target in inputs or len(set(inputs)) < len(inputs):
         raise EdgeflError("data.inputs and data.target name a column twice. Name each once.")

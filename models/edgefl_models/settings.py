@@ -20,6 +20,8 @@ class DataSettings(Struct, frozen=True, kw_only=True):
     horizon: Annotated[int, Meta(ge=1, le=2048)] | None = None
     scaling: Literal["fleet", "device"] | None = None
     max_tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
+    pixels: Annotated[int, Meta(ge=8, le=1024)] | None = None
+    seconds: Annotated[float, Meta(ge=0.1, le=30)] | None = None
     modality: str | None = None
     time: str | None = None
     missing: tuple[str, ...] | None = None

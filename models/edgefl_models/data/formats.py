@@ -21,12 +21,13 @@ from edgefl_models.data.lines import (
     check_intact,
     suffix_of,
 )
+from edgefl_models.data.media import MODALITY_OF_SUFFIX, MediaFiles, media_among
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import is_number
 from edgefl_models.data.parquet import DamagedParquet, Parquet, require_pyarrow
 from edgefl_models.errors import EdgeflError
 
-Format = Literal["delimited", "json-lines", "parquet", "plain"]
+Format = Literal["delimited", "json-lines", "parquet", "plain", "media"]
 
 _FORMATS: dict[str, Format] = {
     ".csv": "delimited",
@@ -35,6 +36,7 @@ _FORMATS: dict[str, Format] = {
     ".ndjson": "json-lines",
     ".json": "json-lines",
     **dict.fromkeys(PARQUET_SUFFIXES, "parquet"),
+    **dict.fromkeys(MODALITY_OF_SUFFIX, "media"),
 }
 _READ_IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", *PARQUET_SUFFIXES)
 # In a folder, these may as well hold settings or messages.
@@ -112,7 +114,8 @@ def passed_over(path: Path, wanted: Collection[str]) -> list[Path]:
     """A folder's files that are not read, though they are neither hidden nor empty."""
     if not path.is_dir():
         return []
-    read = data_files(path, wanted)
+    if path in (read := data_files(path, wanted)):
+        read = dict.fromkeys(media_among(_visible(path)), "media")
     return [file for file in _visible(path) if file not in read and file.stat().st_size]
 
 
@@ -125,8 +128,21 @@ def _has_columns(path: Path, wanted: Collection[str]) -> bool:
     return source is not None and set(map(folded, wanted)) <= set(map(folded, source.names))
 
 
+def _holds_media(visible: list[Path], wanted: Collection[str]) -> bool:
+    """Whether its pictures or recordings are the data. Beside a table, they are not."""
+    if not (media := media_among(visible)) or set(wanted) == {"text"}:
+        return False
+    texts = [file for file in visible if suffix_of(file) in (*_READ_IN_FOLDERS, *_READ_IF_TABLES)]
+    if any(suffix_of(file) not in (".txt", *_READ_IF_TABLES) for file in texts):
+        return False
+    if wanted:
+        return len(texts) <= len(media) and not any(_has_columns(f, wanted) for f in texts)
+    return not texts or (len(texts) <= len(media) and len({file.parent for file in media}) > 1)
+
+
 def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
-    visible = _visible(folder)
+    if _holds_media(visible := _visible(folder), wanted):
+        return {folder: "media"}
     sure = {file for file in visible if suffix_of(file) in _READ_IN_FOLDERS}
     files = [
         file
@@ -140,7 +156,8 @@ def _files_in(folder: Path, wanted: Collection[str]) -> dict[Path, Format]:
     ]
     if not files:
         raise EdgeflError(
-            f"{folder} holds no data files. Their names end in {', '.join(_READ_IN_FOLDERS)}."
+            f"{folder} holds no data files. Their names end in "
+            f"{', '.join([*_READ_IN_FOLDERS, *MODALITY_OF_SUFFIX])}."
         )
     files = [file for file in files if file.stat().st_size] or files
     tables = {file: kind for file in files if (kind := _format_of(file, wanted)) != "plain"}
@@ -155,6 +172,9 @@ def open_source(file: DataFile, kind: Format, wanted: Collection[str] = ()) -> S
     """None for a file with nothing in it yet."""
     if kind == "plain":
         return PlainText(file, wanted) if file.head(1) else None
+    if kind == "media":
+        files = media_among(_visible(file.path)) if file.path.is_dir() else [file.path]
+        return MediaFiles(file, files, wanted) if files else None
     source: Source | None
     if kind == "parquet":
         source = _open_parquet(file)

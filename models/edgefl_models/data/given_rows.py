@@ -7,6 +7,7 @@ import numpy as np
 
 from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
+from edgefl_models.data.media import inline
 from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, TRUTH_VALUES, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
 from edgefl_models.data.times import with_cells_filled
@@ -39,6 +40,8 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
             if not isinstance(row, Mapping) or name not in row:
                 raise EdgeflError(f'Row {number} has no "{name}". Give each row as a dict with it.')
         found = [row[name] for row in rows]
+        if name in columns.paths:
+            found = [inline(cell) if isinstance(cell, bytes) else cell for cell in found]
         if columns.missing:
             return [None if str(cell).strip() in columns.missing else cell for cell in found]
         return found

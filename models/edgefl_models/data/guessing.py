@@ -1,5 +1,6 @@
 """Choosing a task, inputs and a target from a file's names and cells."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from edgefl_models.data import survey
 from edgefl_models.data.formats import refuse_table_as_text
+from edgefl_models.data.media import modality_of_files
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import EMPTY_WORDS, value_of
 from edgefl_models.data.reading import is_plain_text, kind_of, read_table
@@ -217,6 +219,33 @@ def _with_categories(columns: Survey, data: DataSettings) -> DataSettings:
     return replace(data, categories=(*found, *strays) or data.categories)
 
 
+def with_media_modality(data: DataSettings) -> DataSettings:
+    """As data.pixels or data.seconds implies."""
+    implied = "image" if data.pixels else "audio" if data.seconds else None
+    return replace(data, modality=data.modality or implied)
+
+
+def _with_media_input(columns: Survey, data: DataSettings) -> DataSettings:
+    """A column of pictures' or recordings' paths is the input, unless it only says whence a row
+    of numbers or a text came.
+    """
+    data = with_media_modality(data)
+    if data.modality or data.window or data.task in TEXT_TASKS or len(data.inputs or ()) > 1:
+        return data
+    for name in data.inputs or columns.unused():
+        cells = columns.cells[columns.spelled(name)]
+        if not (modality := modality_of_files([cell[-300:] for cell in cells])):
+            continue
+        others = [] if data.inputs else [n for n in columns.free() if n != name]
+        others = [n for n in others if folded(n) not in _TARGETS]
+        is_there = os.path.isfile(columns.path.parent / cells[0])  # noqa: PTH113 - never raises
+        has_numbers = sum(map(columns.is_numeric, others)) > (0 if data.target else 1)
+        if not any(map(columns.is_prose, others)) and (is_there or not has_numbers):
+            columns.taken.add(columns.spelled(name))
+            return replace(data, modality=modality, inputs=(name,))
+    return data
+
+
 def _with_encoded_input(columns: Survey, data: DataSettings) -> DataSettings:
     """Cells that a plugin parses could pass for labels, but they differ from row to row."""
     modality = named_modality(data)
@@ -303,6 +332,7 @@ def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
     if not any(columns.cells.values()):
         read_table(path, text=named)
         raise EdgeflError(f"{path} has a header but no rows. Add some.")
+    data = _with_media_input(columns, data)
     if data.task in UNLABELLED_TASKS:
         return _unlabelled(columns, data)
     data = _with_encoded_input(columns, data)

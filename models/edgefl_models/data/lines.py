@@ -55,6 +55,8 @@ def suffix_of(path: Path) -> str:
 
 
 def place_in(path: Path, line: int) -> str:
+    if path.is_dir():  # of pictures or recordings
+        return f"{path}, file {line}"
     return f"{path}, {'row' if suffix_of(path) in PARQUET_SUFFIXES else 'line'} {line}"
 
 

@@ -229,7 +229,8 @@ class _Profiler:
                 raise self._error(
                     name,
                     f"holds the paths of files, such as {shown(cells[0])}, and the model would "
-                    "learn their names. Set data.modality to a plugin that reads such files.",
+                    "learn their names. For JPEG, PNG, WebP, WAV, FLAC or Ogg, make it the only "
+                    "one in data.inputs. For others, set data.modality to a plugin's name.",
                 )
             is_word = name not in (data.categories or ()) and not columns.is_prose(name)
             if is_word and any(map(columns.is_numeric, self.inputs)):

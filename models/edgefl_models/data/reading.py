@@ -12,6 +12,7 @@ import numpy as np
 from edgefl_models.data.formats import PlainText, data_files, open_source, passed_over
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import HALF_WRITTEN, BadRow, DataFile, RowBlock, Source, shown
+from edgefl_models.data.media import INLINE, MediaFiles
 from edgefl_models.data.names import ColumnNames, listed
 from edgefl_models.data.numbers import (
     EMPTY_WORDS,
@@ -78,7 +79,10 @@ def named_batches(
     for lines, columns in source.batches([header.position(name) for name in present]):
         cells = dict(zip(present, columns, strict=True))
         for name in cells.keys() & paths:
-            cells[name] = [cell and str(folder / cell) for cell in map(str.strip, cells[name])]
+            cells[name] = [
+                str(folder / cell) if cell and not cell.startswith(INLINE) else cell
+                for cell in map(str.strip, cells[name])
+            ]
         yield RowBlock(lines, [cells.get(name) or [""] * len(lines) for name in names])
 
 
@@ -162,7 +166,7 @@ def read_table(
     header. `tidy` takes blank lines and outer spaces from plain text, as from any table.
     `exact_json` leaves them on JSON strings, as they are part of a prompt.
     """
-    required = [name for name in dict.fromkeys([*text, *numbers, *unread]) if name not in optional]
+    required = [name for name in dict.fromkeys([*unread, *text, *numbers]) if name not in optional]
     names = tuple(text), tuple(numbers), tuple(optional), tuple(paths)
     builder = _TableBuilder(Columns(*names, tuple(missing), time, strict_time, day_first))
     present = set(required)
@@ -175,6 +179,8 @@ def read_table(
                     f"{file.path} has no header with the columns {listed(required)}. Add one."
                 )
             source.keeps_blank_lines = not tidy
+        if isinstance(source, MediaFiles) and paths:
+            source.take_names([*text, *numbers])
         if source:
             header = ColumnNames(file.path, source.names)
             present.update(name for name in optional if name in header)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -61,3 +62,43 @@ class TrendEmbedding(PatchEmbedding):
     def forward(self, values: Tensor) -> Tensor:
         trends = (values.new_tensor(self.basis) @ values).flatten(1)
         return super().forward(values * self.gain) + (trends @ self.trends)[:, None]
+
+
+class OverlappingEmbedding(PatchEmbedding):
+    """Patches along the first axis, each with half of both its neighbours."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
+        super().__init__(shape, width, tuning)
+        std = tuning.input_gain / (2 * self.patch) ** 0.5
+        self.weight = parameter(2 * self.patch, width, std=std, quantized=True)
+
+    def forward(self, values: Tensor) -> Tensor:
+        readings = self.patch // values.shape[-1]
+        margins = readings // 2, self.missing + readings - readings // 2
+        parts = F.pad(values, (0, 0, *margins)).reshape(-1, self.tokens + 1, self.patch)
+        return torch.cat([parts[:, :-1], parts[:, 1:]], 2) @ self.weight + self.positions
+
+
+class TileEmbedding(nn.Module):
+    """An embedding of a square picture, as a token for each square patch."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
+        super().__init__()
+        pixels, _, channels = shape
+        self.side = max(2, math.ceil(pixels / math.isqrt(tuning.patches)))
+        self.across = math.ceil(pixels / self.side)
+        self.tokens, self.missing = self.across**2, self.across * self.side - pixels
+        std = tuning.input_gain / (self.side**2 * channels) ** 0.5
+        self.weight = parameter(self.side**2 * channels, width, std=std, quantized=True)
+        self.positions = parameter(self.tokens, width, std=tuning.position_std, quantized=True)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.missing:
+            values = F.pad(values, (0, 0, 0, self.missing, 0, self.missing))
+        return tiles(values, self.across, self.side) @ self.weight + self.positions
+
+
+def tiles(pictures: Tensor, across: int, side: int) -> Tensor:
+    """(B, pixels, pixels, 3) -> (B, across * across, side * side * 3), row by row."""
+    grid = pictures.reshape(-1, across, side, across, side * 3).transpose(2, 3)
+    return grid.reshape(-1, across * across, side * side * 3)

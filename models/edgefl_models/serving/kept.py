@@ -7,7 +7,16 @@ from edgefl_models.data import read_table
 from edgefl_models.errors import EdgeflError
 from edgefl_models.tasks.base import Answer, Task
 
-ANSWER_KEYS = ("prediction", "confidence", "anomaly_score", "columns", "warnings", "row", "topic")
+ANSWER_KEYS: tuple[str, ...] = (
+    "prediction",
+    "confidence",
+    "anomaly_score",
+    "columns",
+    "warnings",
+    "row",
+    "topic",
+)
+ANSWER_KEYS += ("start_s", "end_s")
 
 
 def check_kept(keep: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities import MODALITIES
 from edgefl_models.modalities.base import TARGET_ROWS
+from edgefl_models.modalities.media import MediaModality
 from edgefl_models.modalities.series import SeriesModality
 from edgefl_models.modalities.table import TableModality
 from edgefl_models.modalities.windows import Cut
@@ -98,6 +99,11 @@ class PooledTask(Task):
         raise EdgeflError(f"The task {self.spec.task} answers only files and lists of rows.")
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
+        if isinstance(self.modality, MediaModality):
+            return (
+                self.answer(engine, batch) | ({"row": row, **place} if place else {})
+                for row, batch, place in self.modality.questions(table)
+            )
         return (self.answer(engine, batch) for batch in self.questions(table).batches(1))
 
     def answers(self, engine: Engine, table: Table) -> Iterator[Answer]:

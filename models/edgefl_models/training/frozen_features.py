@@ -1,4 +1,4 @@
-"""Remembers what a frozen pretrained model made of each text, for a head that trains alone."""
+"""Remembers what a frozen pretrained model made of each input, for a head that trains alone."""
 
 import hashlib
 
@@ -24,7 +24,7 @@ class FrozenFeatures:
         """For a batch of one. Any other kind of model gets its row back as it is."""
         if self._network is None:
             return row
-        inputs = torch.cat([row[name].long() for name in self._network.input_names()])
+        inputs = torch.cat([row[name].double() for name in self._network.input_names()])
         key = hashlib.blake2b(inputs.cpu().numpy().tobytes(), digest_size=16).digest()
         if (values := self._known.get(key)) is None:
             values = self._network.features(row).cpu().numpy().tobytes()

@@ -1,0 +1,178 @@
+"""What pictures and sound share: files that are decoded as they are needed."""
+
+import importlib
+import io
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from edgefl_models.data import Table
+from edgefl_models.data.media import INLINE, content_of
+from edgefl_models.errors import EdgeflError
+from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.modalities.base import TARGET_ROWS, Modality
+from edgefl_models.spec import ModelSpec, Scaling
+
+DAMAGED_FILE = "damaged or missing file"
+CACHE_BYTES = 16 * 2**20  # of decoded examples, which a round draws many times
+
+Floats = NDArray[np.float32]
+
+
+class UnreadableMedia(EdgeflError):
+    """The error that a row's file, or its bytes, cannot be decoded."""
+
+
+class MediaModality(Modality):
+    """A modality whose one input is a file, named by its path or given as its bytes.
+
+    A file makes one example, or one for each of its parts. The methods that decode raise
+    ValueError or OSError for a bad file.
+    """
+
+    cells = "path"
+    decoders: ClassVar[tuple[str, ...]]  # the modules of the extra that has the modality's name
+    noun: ClassVar[str]
+    scaling: ClassVar[tuple[float, float]]  # the centre and spread of a model from scratch
+
+    def __init__(self, spec: ModelSpec, folder: Path | None = None) -> None:
+        super().__init__(spec, folder)
+        self._parts_by_stamp: dict[int, int] = {}  # of the files that were last found whole
+
+    @abstractmethod
+    def decode(self, file: BinaryIO, part: int) -> Floats:
+        """One example."""
+
+    @abstractmethod
+    def augmented(self, values: Floats, random: np.random.Generator) -> Floats:
+        """A new array, as the same thing might have come out at another time."""
+
+    def count_parts(self, file: BinaryIO) -> int:
+        """Reads all of the file, so that damage anywhere shows."""
+        self.decode(file, 0)
+        return 1
+
+    def decode_all(self, file: BinaryIO) -> Iterator[tuple[Floats, dict[str, object]]]:
+        """Each example, and what its answer says of its place in the file."""
+        yield self.decode(file, 0), {}
+
+    def load(self) -> None:
+        for module in self.decoders:
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                extra = self.spec.modality
+                raise EdgeflError(
+                    f'Reading {self.noun} needs the "{extra}" extra. '
+                    f"Run: pip install 'edgefl[{extra}]'"
+                ) from error
+
+    def fit(self, sample: Table | None) -> ModelSpec:
+        """Takes nothing from the sample, but names a file of it that cannot be read."""
+        if len(self.spec.inputs) != 1:
+            raise EdgeflError(
+                f'data.modality is "{self.spec.modality}". Name one column in data.inputs.'
+            )
+        if sample is not None:
+            self.examples(sample, sample.filled(self.spec.inputs))
+        centre, spread = ((each,) * self.shape[-1] for each in self.scaling)
+        return replace(self.spec, input_scaling=Scaling(centre, spread))
+
+    def examples(self, table: Table, usable: NDArray[np.bool_]) -> Examples:
+        self.load()
+        counts, whole = np.zeros(table.rows, np.intp), {}
+        for row in np.flatnonzero(usable).tolist():
+            try:
+                with self._reading(table, row) as cell:
+                    stamp = _stamp(cell)
+                    whole[stamp] = self._parts_by_stamp.get(stamp) or self._count_parts(cell)
+                counts[row] = whole[stamp]
+            except UnreadableMedia:
+                if not table.growing:
+                    raise
+        self._parts_by_stamp = whole
+        rows = np.repeat(np.arange(table.rows), counts)
+        parts = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+
+        def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
+            values = [self._example(table, rows[at], parts[at]) for at in indexes]
+            values = [self.augmented(each, random) for each in values] if random else values
+            return {"values": np.stack(values), TARGET_ROWS: rows[indexes]}
+
+        return Examples(len(rows), take, {DAMAGED_FILE: int((usable & (counts == 0)).sum())})
+
+    def batch(self, table: Table, rows: Indexes) -> Batch:
+        return {"values": np.stack([self._example(table, row, 0) for row in rows])}
+
+    def questions(self, table: Table) -> Iterator[tuple[int, Batch, dict[str, object]]]:
+        """Each example's row, its batch of one, and its place in its file. Decodes each once."""
+        for row in range(table.rows):
+            with self._reading(table, row) as cell, _opened(cell) as file:
+                for values, place in self.decode_all(file):
+                    yield row, {"values": values[None]}, place
+
+    def record(self, examples: Examples, index: int, random: np.random.Generator) -> Batch:
+        """Not augmented: noise regularizes enough, and a frozen encoder's features are reused."""
+        return examples.take(np.array([index]), None)
+
+    def _count_parts(self, cell: str) -> int:
+        with _opened(cell) as file:
+            return self.count_parts(file)
+
+    def _example(self, table: Table, row: int, part: int) -> Floats:
+        try:
+            with self._reading(table, row) as cell:
+                decode = self._decode if cell.startswith(INLINE) else self._decode_cached
+                return decode(cell, int(part), _stamp(cell))
+        except UnreadableMedia:
+            if not table.growing:
+                raise
+        # It has changed or gone since the rows were read. The next reading leaves it out.
+        return np.zeros(self.shape, np.float32)
+
+    def _decode(self, cell: str, part: int, _: int) -> Floats:
+        with _opened(cell) as file:
+            return self.decode(file, part)
+
+    @cached_property
+    def _decode_cached(self) -> Callable[..., Floats]:
+        return lru_cache(CACHE_BYTES // (4 * int(np.prod(self.shape))))(self._decode)
+
+    @contextmanager
+    def _reading(self, table: Table, row: int) -> Iterator[str]:
+        (name,) = self.spec.inputs
+        cell = table.text[name][row]
+        try:
+            yield cell
+        except (ValueError, OSError) as error:
+            subject = cell if cell and not cell.startswith(INLINE) else f'"{name}"'
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            raise UnreadableMedia(
+                f"{table.place(row)}: {subject:.1000} cannot be read as {self.noun}: {cause:.200}. "
+                "Replace it or remove it."
+            ) from error
+
+
+def _stamp(cell: str) -> int:
+    """Changes whenever the file does."""
+    if not cell or cell.startswith(INLINE):
+        return hash(cell)
+    found = Path(cell).stat()
+    return hash((cell, found.st_size, found.st_mtime_ns))
+
+
+def _opened(cell: str) -> Any:
+    if not cell:
+        raise ValueError("the cell is empty")
+    if cell.startswith(INLINE):
+        return io.BytesIO(content_of(cell))
+    if (path := Path(cell)).exists() and not path.is_file():  # opening a pipe would wait forever
+        raise ValueError("it is not a file")
+    return path.open("rb")
