@@ -85,7 +85,7 @@ class MediaFiles:
         if len(labels) > 1 and labels <= _SPLITS:
             raise EdgeflError(
                 f"{file.path} holds the parts of a data set, not a folder for each label. "
-                f"Name one of them, as in {files[0].parents[-len(file.path.parts) - 2]}."
+                f"Name one of them, as in {file.path / self._label(files[-1])}."
             )
 
     def take_names(self, names: Sequence[str]) -> None:

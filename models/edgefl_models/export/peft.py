@@ -29,6 +29,8 @@ def export_adapters(package: ModelPackage, weights: Weights, folder: Path) -> No
             f'This job trained "{name}" without adapters, so there are none to export. '
             "They need an hf: model and a train.lora_rank above 0."
         )
+    if not package.modality.reads_tokens:
+        raise EdgeflError(f'Only a text model\'s adapters can be exported, not those of "{name}".')
     layout = read_layout(package.folder)
     family = family_of(layout)
     prefix = "" if role == "encoder" else family.prefix

@@ -50,7 +50,7 @@ class AudioModality(MediaModality):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        frames = round((self.spec.data.seconds or SECONDS) * RATE / HOP)
+        frames = 2 * round((self.spec.data.seconds or SECONDS) * RATE / HOP / 2)  # as Whisper needs
         return frames, self.spec.input_metadata.get(BANDS, SCRATCH_BANDS)
 
     @property

@@ -62,6 +62,11 @@ class Placement:
                 'method "split" cuts one stack of layers: a built-in or pretrained encoder or '
                 f'decoder. "{spec.model.name}" for {spec.task} is none.'
             )
+        if spec.model.pretrained and not package.modality.reads_tokens:
+            raise EdgeflError(
+                'method "split" cuts no pretrained encoder of pictures or sound. '
+                'Use method "federated", or a built-in model.'
+            )
         self.causal = role == "decoder"
         self.depth, self.width = spec.model.layers, spec.model.width
         self._norm_first, self._tied = False, role != "encoder"

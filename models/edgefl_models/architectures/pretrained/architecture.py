@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
+from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
@@ -17,6 +18,10 @@ from edgefl_models.architectures.pretrained.comparison import compare_with_trans
 from edgefl_models.architectures.pretrained.conversion import calibration_ids, convert
 from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout, write_layout
 from edgefl_models.architectures.pretrained.matrices import Storage
+from edgefl_models.architectures.pretrained.media.backbone import MediaBackbone
+from edgefl_models.architectures.pretrained.media.conversion import convert_encoder
+from edgefl_models.architectures.pretrained.media.families import MEDIA_FAMILIES
+from edgefl_models.architectures.pretrained.media.published import PublishedEncoder
 from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
@@ -35,9 +40,13 @@ HEAD_LR = 1e-2  # at either default; a job's own train.lr scales it along
 
 def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[str]]) -> ModelSpec:
     name = spec.model.name
-    if not modality_of(spec).reads_tokens:
-        raise EdgeflError(f'{name} reads only text. Use model.name = "transformer".')
+    if not (modality_of(spec).reads_tokens or spec.modality in MEDIA_FAMILIES):
+        raise EdgeflError(
+            f'{name} reads only text, pictures or sound. Use model.name = "transformer".'
+        )
     train = _decide_training(spec, role)
+    if spec.modality in MEDIA_FAMILIES:
+        return _prepare_encoder(folder, replace(spec, train=train))
     published = PublishedModel(name, role)
     layout = published.layout
     _check_role(spec, layout, role)
@@ -55,6 +64,25 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     base = convert(published, role, storage, ids, classifier=special.classifier)
     head = published.head() if head_rows else {}
     first = {f"head.{kind}": tensor[head_rows] for kind, tensor in head.items()}
+    _write_model(folder, layout, storage, base, first)
+    return spec
+
+
+def _prepare_encoder(folder: Path, spec: ModelSpec) -> ModelSpec:
+    """Of pictures or sound."""
+    published = PublishedEncoder(spec)
+    storage = _storage(spec.train, Runtime())
+    _write_model(folder, published.layout, storage, convert_encoder(published, storage), {})
+    return published.spec
+
+
+def _write_model(
+    folder: Path,
+    layout: ModelLayout,
+    storage: Storage,
+    base: dict[str, Tensor],
+    first: dict[str, Tensor],
+) -> None:
     if not storage.frozen:
         base, first = {}, first | {f"backbone.{key}": tensor for key, tensor in base.items()}
     for path, tensors in ((folder / BASE_FILE, base), (folder / INITIAL_FILE, first)):
@@ -62,12 +90,15 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
             save_file(tensors, path)
             path.chmod(0o644)  # safetensors leaves it to its owner, who may not be who serves
     write_layout(folder, layout)
-    return spec
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
     storage, classifier = _storage(spec.train, runtime), SpecialTokens.of(spec).classifier
-    backbone = PretrainedBackbone(read_layout(folder), role, storage, classifier=classifier)
+    backbone: Backbone
+    if spec.modality in MEDIA_FAMILIES:
+        backbone = MediaBackbone(read_layout(folder), storage, modality_of(spec).shape)
+    else:
+        backbone = PretrainedBackbone(read_layout(folder), role, storage, classifier=classifier)
     if storage.frozen:
         backbone.load_state_dict(load_file(folder / BASE_FILE), strict=False, assign=True)
     # A published head has learned already, and a new one's rate would undo that.

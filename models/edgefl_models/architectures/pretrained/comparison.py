@@ -43,16 +43,16 @@ def compare_with_transformers(
     # First, as it names a tensor that is missing or misshapen.
     ours = streamed_backbone(published, role, layout, classifier=encoder.special.classifier)
     hidden = ours.encode(ids, mask)
-    theirs = _in_float32(published.in_transformers(layout))
+    theirs = in_float32(published.in_transformers(layout))
     if role == "masked-encoder" and layout.predicts_masks:
-        _compare_outputs(published, ours.logits(hidden), theirs(ids, mask.long()).logits)
+        compare_outputs(published, ours.logits(hidden), theirs(ids, mask.long()).logits)
     elif encoder.special.classifier:
         head = published.head()
         logits = nn.functional.linear(ours.pool(hidden, mask), head["weight"], head["bias"])
-        _compare_outputs(published, logits, theirs(ids, attention_mask=mask.long()).logits)
+        compare_outputs(published, logits, theirs(ids, attention_mask=mask.long()).logits)
     elif role in ("encoder", "masked-encoder"):
         stack = theirs.get_encoder() if theirs.config.is_encoder_decoder else theirs.base_model
-        _compare_outputs(published, hidden, stack(ids, attention_mask=mask.long())[0])
+        compare_outputs(published, hidden, stack(ids, attention_mask=mask.long())[0])
     else:
         whole, logits = _generate(theirs, ids, new, encoder)
         seen, steps = whole[:, :-1], len(logits)
@@ -61,7 +61,7 @@ def compare_with_transformers(
             seen = torch.cat([torch.tensor([[encoder.vocabulary.start]]), seen[:, 1:]], 1)
         # Equal logits at each step of their generation make it this model's too.
         hidden, _ = ours.decode(seen, None, None, memory, mask if memory else None)
-        _compare_outputs(published, ours.logits(hidden[0, -steps:]), logits)
+        compare_outputs(published, ours.logits(hidden[0, -steps:]), logits)
         _compare_written(published, encoder, [] if memory else given[:room], whole[0, -steps:])
     theirs.to("meta")  # it lies in reference cycles, and would keep its files in memory
 
@@ -80,7 +80,7 @@ def _compare_tokens(published: PublishedModel, role: Role, encoder: TextEncoder,
         raise _mismatch(published, f"the text {text[:40]!r} gets other tokens")
 
 
-def _compare_outputs(published: PublishedModel, ours: Tensor, theirs: Tensor) -> None:
+def compare_outputs(published: PublishedModel, ours: Tensor, theirs: Tensor) -> None:
     spread = (theirs - theirs.mean()).norm().clamp(min=0.1)
     if not (error := float((ours - theirs).norm() / spread)) <= _TOLERANCE:
         raise _mismatch(published, f"its outputs differ by {error:.1%}, before quantizing")
@@ -117,7 +117,7 @@ class _Float32(nn.Module):
         return weight.float()
 
 
-def _in_float32(model: nn.Module) -> Any:
+def in_float32(model: nn.Module) -> Any:
     """Widens each weight only while it is used, so that the rest stay in their files."""
     for module in list(model.modules()):
         for name, weight in list(module.named_parameters(recurse=False)):

@@ -1,10 +1,12 @@
 """Turns a published model into the package's tensors, with one float matrix in memory at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from tokenizers import Tokenizer
-from torch import Tensor
+from torch import Tensor, nn
 
 from edgefl_models.architectures.base import Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
@@ -30,6 +32,12 @@ def convert(
     quantizing = storage.frozen and storage.bits < 32
     peaks = _input_peaks(published, role, ids) if quantizing else {}
     backbone = PretrainedBackbone(published.layout, role, storage, classifier=classifier)
+    return stored_tensors(published, backbone, peaks)
+
+
+def stored_tensors(
+    published: PublishedModel, backbone: nn.Module, peaks: dict[str, Tensor]
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, module in backbone.named_modules():
         if isinstance(module, BaseMatrix):
@@ -59,8 +67,13 @@ def calibration_ids(tokenizer: Tokenizer, vocabulary: Vocabulary, role: Role, li
 def streamed_backbone(
     published: PublishedModel, role: Role, layout: ModelLayout, *, classifier: bool = False
 ) -> PretrainedBackbone:
-    """A float32 backbone that reads each matrix as it is used, and then drops it."""
     backbone = PretrainedBackbone(layout, role, Storage(Runtime()), classifier=classifier)
+    stream_into(published, backbone)
+    return backbone
+
+
+def stream_into(published: PublishedModel, backbone: nn.Module) -> None:
+    """Makes a float32 backbone read each matrix as it is used, and then drop it."""
 
     def fetch(name: str, matrix: BaseMatrix, *_: object) -> None:
         matrix.weight = published.tensor(name, "weight", matrix.shape)
@@ -76,14 +89,12 @@ def streamed_backbone(
         if passing:
             module.register_forward_pre_hook(partial(fetch, name))
             module.register_forward_hook(drop)
-    return backbone
 
 
-@torch.no_grad()
-def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str, Tensor]:
-    """The largest size of each input of each matrix, in a float32 pass."""
-    backbone = streamed_backbone(published, role, published.layout)
-    peaks = {}
+@contextmanager
+def measuring_peaks(backbone: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """The largest size of each input of each matrix, in the pass that is made within."""
+    peaks: dict[str, Tensor] = {}
 
     def measure(name: str, _: BaseMatrix, inputs: tuple[Tensor]) -> None:
         peaks[name] = inputs[0].abs().amax(0)
@@ -91,11 +102,17 @@ def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str
     for name, module in backbone.named_modules():
         if isinstance(module, BaseMatrix):
             module.register_forward_pre_hook(partial(measure, name))
+    with torch.no_grad():
+        yield peaks
 
+
+def _input_peaks(published: PublishedModel, role: Role, ids: Tensor) -> dict[str, Tensor]:
+    backbone = streamed_backbone(published, role, published.layout)
     mask = torch.ones_like(ids, dtype=torch.bool)
-    hidden = backbone.encode(ids, mask)
-    if role == "encoder-decoder":
-        hidden, _ = backbone.decode(ids, mask, None, backbone.remember(hidden, mask), mask)
-    if role != "encoder":
-        backbone.logits(hidden[:, ::4])
+    with measuring_peaks(backbone) as peaks:
+        hidden = backbone.encode(ids, mask)
+        if role == "encoder-decoder":
+            hidden, _ = backbone.decode(ids, mask, None, backbone.remember(hidden, mask), mask)
+        if role != "encoder":
+            backbone.logits(hidden[:, ::4])
     return peaks

@@ -1,7 +1,7 @@
 """The supported families of models: their configurations, and the names in their files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -147,7 +147,7 @@ class Family(NamedTuple):
         return [name.replace("#", "{}").format(*re.findall(r"\d+", module)) for name in sources]
 
 
-def _layers(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
+def layer_names(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
     return {
         f"{ours}.layers.#.{module}": " ".join(f"{theirs}.#.{name}" for name in sources.split())
         for module, sources in names.items()
@@ -165,7 +165,7 @@ _BERT = {
     "output": "cls.predictions.decoder",
     "pooler": "pooler.dense",
     "head": "classifier",
-} | _layers("encoder", "encoder.layer", {
+} | layer_names("encoder", "encoder.layer", {
     "attention.inputs": "attention.self.query attention.self.key attention.self.value",
     "attention.output": "attention.output.dense",
     "attention_norm": "attention.output.LayerNorm",
@@ -193,7 +193,7 @@ _DISTILBERT = {
     "output": "vocab_projector",
     "pooler": "pre_classifier",
     "head": "classifier",
-} | _layers("encoder", "transformer.layer", {
+} | layer_names("encoder", "transformer.layer", {
     "attention.inputs": "attention.q_lin attention.k_lin attention.v_lin",
     "attention.output": "attention.out_lin",
     "attention_norm": "sa_layer_norm",
@@ -208,7 +208,7 @@ _GPT2 = {
     "decoder.norm": "ln_f",
     "head": "score",
     "output": "lm_head",
-} | _layers("decoder", "h", {
+} | layer_names("decoder", "h", {
     "attention.inputs": "attn.c_attn",
     "attention.output": "attn.c_proj",
     "attention_norm": "ln_1",
@@ -222,7 +222,7 @@ _LLAMA = {
     "decoder.norm": "norm",
     "head": "score",
     "output": "lm_head",
-} | _layers("decoder", "layers", {
+} | layer_names("decoder", "layers", {
     "attention.inputs": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
     "attention.output": "self_attn.o_proj",
     "attention.query_norm": "self_attn.q_norm",
@@ -244,7 +244,7 @@ def _t5_names(gated: bool) -> dict[str, str]:
         feed = f"{last}.DenseReluDense"
         names[f"{stack}.distances"] = f"{stack}.block.0.{own}.relative_attention_bias"
         names[f"{stack}.norm"] = f"{stack}.final_layer_norm"
-        names |= _layers(stack, f"{stack}.block", {
+        names |= layer_names(stack, f"{stack}.block", {
             "attention.inputs": f"{own}.q {own}.k {own}.v",
             "attention.output": f"{own}.o",
             "attention_norm": "layer.0.layer_norm",
@@ -273,6 +273,6 @@ FAMILIES = {
 }
 
 
-def family_of(layout: ModelLayout) -> Family:
-    family = FAMILIES[layout.family]
+def family_of(layout: ModelLayout, families: Mapping[str, Family] = FAMILIES) -> Family:
+    family = families[layout.family]
     return family._replace(names=_t5_names(layout.gated)) if layout.family == "t5" else family

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from edgefl_models.architectures.pretrained.families import FAMILIES, Unsupported, family_of
+from edgefl_models.architectures.pretrained.families import FAMILIES, Family, Unsupported, family_of
 from edgefl_models.architectures.pretrained.feed_forward import ACTIVATIONS
 from edgefl_models.architectures.pretrained.layout import ModelLayout
 from edgefl_models.errors import EdgeflError
@@ -38,7 +38,8 @@ _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of the first BERTs' norms
 class PublishedModel:
     """A pretrained model's checkpoint, read one tensor at a time."""
 
-    def __init__(self, name: str, role: Role) -> None:
+    def __init__(self, name: str, role: Role, families: Mapping[str, Family] = FAMILIES) -> None:
+        self._families = families
         self.name, self._source, self._role = name, name.removeprefix(PRETRAINED_PREFIX), role
         self._types: set[str] = set()  # of the matrices in its files
         if self._source.startswith(("/", ".")) and not Path(self._source).is_dir():
@@ -53,10 +54,10 @@ class PublishedModel:
         self._transformers = transformers
         try:
             self.config = self._read_config()
-            layout = FAMILIES[self.config.model_type].layout(self.config)
+            layout = families[self.config.model_type].layout(self.config)
             if layout.activation not in ACTIVATIONS:
                 raise Unsupported(f'its activation is "{layout.activation}"')
-            self.family = family_of(layout)
+            self.family = family_of(layout, families)
             self._files = self._list_tensors()
             self._has_adapter = self._find_adapter()
         except Unsupported as reason:
@@ -94,8 +95,8 @@ class PublishedModel:
     def _read_config(self) -> Any:
         if (found := self._read_json("config.json")) is None:
             raise EdgeflError(f"{self.name} has no config.json. Check model.name.")
-        if (kind := found.get("model_type")) not in list(FAMILIES):
-            raise Unsupported(f"its type is {json.dumps(kind)}, not one of {', '.join(FAMILIES)}")
+        if (kind := found.get("model_type")) not in (known := list(self._families)):
+            raise Unsupported(f"its type is {json.dumps(kind)}, not one of {', '.join(known)}")
         if "quantization_config" in found:
             raise Unsupported("it is already quantized, and its float weights are needed")
         if "auto_map" in found:

@@ -1,0 +1,1 @@
+"""Pretrained encoders of pictures and sound: ViT, DINOv2 and Whisper."""

@@ -1,0 +1,121 @@
+"""An encoder of pictures or of sound: a stem that makes tokens, and the usual layers."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edgefl_models.architectures.base import Backbone, Packing
+from edgefl_models.architectures.pretrained.layout import ModelLayout
+from edgefl_models.architectures.pretrained.matrices import BaseMatrix, Storage
+from edgefl_models.architectures.pretrained.norms import PretrainedNorm
+from edgefl_models.architectures.pretrained.positions import LengthGroup
+from edgefl_models.architectures.pretrained.stack import Layer
+from edgefl_models.modalities.embeddings import tiles
+from edgefl_models.tuning import Tuning
+
+KERNEL = 3  # of both of Whisper's convolutions
+
+
+class PictureStem(nn.Module):
+    """A token for each patch, after a class token, which the first position's row holds."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        assert layout.max_tokens
+        self.tokens, self.across = layout.max_tokens, math.isqrt(layout.max_tokens - 1)
+        self.side, self.width = shape[0] // self.across, layout.width
+        self.patches = BaseMatrix(3 * self.side**2, self.width, storage, bias=True, min_bits=8)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        x = self.patches(tiles(pictures, self.across, self.side).flatten(0, 1))
+        return functional.pad(x.view(-1, self.tokens - 1, self.width), (0, 0, 1, 0))
+
+
+class SoundStem(nn.Module):
+    """Two convolutions over time, as products with neighbouring frames. The second halves it."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        (self.frames, bands), width = shape, layout.width
+        self.first = BaseMatrix(KERNEL * bands, width, storage, bias=True, min_bits=8)
+        self.second = BaseMatrix(KERNEL * width, width, storage, bias=True, min_bits=8)
+
+    def forward(self, spectrograms: Tensor) -> Tensor:
+        return self._convolved(self.second, self._convolved(self.first, spectrograms, 1), 2)
+
+    def _convolved(self, matrix: BaseMatrix, x: Tensor, stride: int) -> Tensor:
+        padded = functional.pad(x, (0, 0, 1, 1))
+        near = torch.cat([padded[:, at : at + self.frames : stride] for at in range(KERNEL)], 2)
+        y = functional.gelu(matrix(near.flatten(0, 1)))
+        return y.view(-1, self.frames // stride, matrix.shape[0])
+
+
+class _Scale(nn.Module):
+    weight: Tensor
+
+    def __init__(self, width: int, storage: Storage) -> None:
+        super().__init__()
+        storage.add(self, "weight", width)
+
+
+class ScaledLayer(Layer):
+    """DINOv2's layer, which scales each branch by channel (LayerScale).
+
+    The second scale is folded into the feed-forward layer. The first applies to an adapter too.
+    """
+
+    def __init__(self, layout: ModelLayout, storage: Storage, crossing: bool) -> None:
+        super().__init__(layout, storage, crossing)
+        self.attention_scale = _Scale(layout.width, storage)
+
+    def forward(
+        self, x: Tensor, groups: list[LengthGroup], *_: object, **__: object
+    ) -> tuple[Tensor, list[Tensor]]:
+        attended, present = self.attention(self.attention_norm(x), groups, None, [])
+        x = attended.mul_(self.attention_scale.weight).add_(x)
+        return self.feed(self.feed_norm(x)).add_(x), present
+
+
+class _Encoder(nn.Module):
+    def __init__(self, layout: ModelLayout, storage: Storage) -> None:
+        super().__init__()
+        assert layout.max_tokens
+        self.tokens, self.runtime = layout.max_tokens, storage.runtime
+        self.positions = BaseMatrix(layout.width, self.tokens, storage, table=True, min_bits=32)
+        kind = ScaledLayer if layout.family == "dinov2" else Layer
+        self.layers = nn.ModuleList(
+            kind(layout, storage, False) for _ in range(layout.encoder_layers)
+        )
+        self.norm = PretrainedNorm(layout, storage)
+
+    def forward(self, embedded: Tensor) -> Tensor:
+        # Sizes that the graph need not work out: only the number of rows is open.
+        packing = Packing(-1, self.tokens, None)
+        groups = [LengthGroup(packing, torch.zeros(1, 1, device=embedded.device), None)]
+        x = packing.pack(embedded + self.positions.weight)
+        for layer in self.layers:
+            x, _ = self.runtime.layer(layer, x, groups, None, [], [])
+        return packing.unpack(self.norm(x))
+
+
+class MediaBackbone(Backbone):
+    """A pretrained encoder for inputs of one shape. The layout's `max_tokens` is its length."""
+
+    def __init__(self, layout: ModelLayout, storage: Storage, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.layout, self.width, self.reads_sound = layout, layout.width, len(shape) == 2
+        self.stem = (SoundStem if self.reads_sound else PictureStem)(layout, storage, shape)
+        self.encoder = _Encoder(layout, storage)
+
+    def lr_factor(self, progress: float) -> float:
+        return Tuning().lr_factor(progress)
+
+    def states(self, values: Tensor) -> Tensor:
+        """Standardized (B, *shape) -> (B, L, W)."""
+        return self.encoder(self.stem(values))
+
+    def encode_numbers(self, values: Tensor) -> Tensor:
+        states = self.states(values)
+        return states.mean(1) if self.reads_sound else states[:, 0]
