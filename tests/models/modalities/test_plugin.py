@@ -157,7 +157,7 @@ def test_machine_without_the_plugin_names_what_it_lacks(spectra, make_bundle):
         ({"modality": "spectrum", "window": 4}, "Remove data.window"),
         ({"modality": "series"}, "Set data.window"),
         ({"modality": "text", "inputs": ("a", "b", "c")}, "one or two columns"),
-        ({"modality": "smell"}, "Choose from: picture, series, spectrum"),
+        ({"modality": "smell"}, "Choose from: audio, image, picture, series, spectrum"),
     ],
 )
 def test_job_that_does_not_suit_its_modality_is_refused(make_package, settings, cause):
