@@ -11,10 +11,19 @@ import msgspec
 
 from edgefl.http_server import Handler
 from edgefl_device.serving.live import LiveTopics
-from edgefl_device.serving.posted_rows import JobColumns, learnable, read_rows
+from edgefl_device.serving.posted_rows import (
+    JobColumns,
+    Row,
+    learnable,
+    read_rows,
+    row_of_file,
+    with_contents,
+    without_paths,
+)
 from edgefl_device.serving.row_folder import RowFolder, TooManyRows
 from edgefl_device.serving.switching import Loaded, Switch
 from edgefl_device.status import dropped_rows
+from edgefl_models.data.media import MAX_SENT_BYTES, MEDIA
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.tasks.base import Task
 
@@ -24,7 +33,7 @@ API_TOKEN = "api.token"
 MAX_BODY_BYTES = 2**20
 # Others wait their turn, as each running request holds its own activations.
 MAX_CONCURRENT = 4
-NO_PATHS = "This model's rows name files, and a path in a request is never opened."
+FILE_TYPES = ("image/", "audio/", "application/ogg", "application/octet-stream")
 
 Answer = dict[str, Any]
 
@@ -49,22 +58,21 @@ class Endpoints:
     live: LiveTopics | None = None
     slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CONCURRENT))
 
-    def predict(self, body: bytes) -> Answer:
-        rows, loaded = read_rows(body), self._loaded()
-        if loaded.predictor.opens_paths:
-            raise HttpError(400, NO_PATHS)
+    def predict(self, body: bytes, query: str | None = None) -> Answer:
+        """With a `query`, even an empty one, the body is a picture or a recording."""
+        posted, loaded = read_rows(body) if query is None else [], self._loaded()
+        rows = _rows(posted, body, query, loaded.predictor.task)
         answers = loaded.predictor.predict(rows) if rows else []
         return {"release": loaded.release, "predictions": answers}
 
-    def save_rows(self, body: bytes) -> Answer:
-        rows, task = read_rows(body), self._task()
+    def save_rows(self, body: bytes, query: str | None = None) -> Answer:
+        posted, task = read_rows(body) if query is None else [], self._task()
         if task is None:
             raise HttpError(503, "The job has not arrived yet. Keep `edgefl device run` going.")
-        if task.input_columns().paths:
-            raise HttpError(400, NO_PATHS)
+        rows = _rows(posted, body, query, task)
         try:
             if rows:
-                self.rows.append(learnable(rows, task))
+                self.rows.append([with_contents(row, task) for row in learnable(rows, task)])
         except TooManyRows as error:
             raise HttpError(413, str(error)) from error
         except OSError as error:
@@ -89,6 +97,11 @@ class Endpoints:
             "stream": self.live and self.live.status(),
         }
 
+    def takes_files(self) -> bool:
+        """Whether the job, or an earlier one whose release is served, reads pictures or sound."""
+        tasks = self._task(), (loaded := self.switch.loaded) and loaded.predictor.task
+        return any(task and task.spec.modality in MEDIA for task in tasks)
+
     def _task(self) -> Task | None:
         return self.columns.task(self.switch.status["bundle"])
 
@@ -97,6 +110,10 @@ class Endpoints:
             return loaded
         waiting = "There is no release yet. Keep `edgefl device run` going until there is."
         raise HttpError(503, self.switch.problem or waiting)
+
+
+def _rows(posted: list[Row], body: bytes, query: str | None, task: Task) -> list[Row]:
+    return without_paths(posted, task) if query is None else [row_of_file(body, query, task)]
 
 
 GETS = {"/healthz": Endpoints.health, "/status": Endpoints.status}
@@ -134,13 +151,18 @@ class ApiHandler(Handler):
     def _route(self, slot: ExitStack) -> Answer:
         self._refuse_web_pages()
         self._refuse_strangers()
-        path, endpoints = self.path.partition("?")[0], self._endpoints
+        (path, _, query), endpoints = self.path.partition("?"), self._endpoints
         if path in GETS and self.command in ("GET", "HEAD"):
             return GETS[path](endpoints)
         if path in POSTS and self.command == "POST":
-            body = self._body()
+            takes_files, kind = endpoints.takes_files(), self.headers.get_content_type()
+            is_file = takes_files and kind.startswith(FILE_TYPES)
+            if not is_file and kind != "application/json":
+                other = ", or the file's own type" if takes_files else ""
+                raise HttpError(415, f"Send the header Content-Type: application/json{other}.")
+            body = self._body(MAX_SENT_BYTES if takes_files else MAX_BODY_BYTES)
             slot.enter_context(endpoints.slots)
-            return POSTS[path](endpoints, body)
+            return POSTS[path](endpoints, body, query if is_file else None)
         if path in GETS or path in POSTS:
             method = "GET" if path in GETS else "POST"
             raise HttpError(405, f"{path} takes {method}.", Allow=method)
@@ -165,12 +187,10 @@ class ApiHandler(Handler):
             )
             raise HttpError(401, words, **{"WWW-Authenticate": "Bearer"})
 
-    def _body(self) -> bytes:
-        if self.headers.get_content_type() != "application/json":
-            raise HttpError(415, "Send the header Content-Type: application/json.")
+    def _body(self, limit: int) -> bytes:
         length = self.headers.get("Content-Length", "").strip()
         if "Transfer-Encoding" in self.headers or not (length.isascii() and length.isdigit()):
             raise HttpError(411, "Send the body in one piece, with a Content-Length header.")
-        if len(length) > 20 or int(length) > MAX_BODY_BYTES:
-            raise HttpError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send it in parts.")
+        if len(length) > 20 or int(length) > limit:
+            raise HttpError(413, f"The body is over {limit:,} bytes. Send it in parts.")
         return self.read_body(int(length))

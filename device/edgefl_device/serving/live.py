@@ -19,7 +19,8 @@ from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder
 from edgefl_device.serving.switching import Switch
 from edgefl_models.data.lines import BadRow, shown
-from edgefl_models.serving.streams.payloads import MAX_PAYLOAD_BYTES, OWN_ANSWER, PayloadReader
+from edgefl_models.data.media import MAX_SENT_BYTES, MEDIA
+from edgefl_models.serving.streams.payloads import OWN_ANSWER, PayloadReader
 from edgefl_models.serving.streams.stream import Row, Stream
 from edgefl_models.tasks.base import Task
 
@@ -73,7 +74,7 @@ class LiveTopics:
         self._woken, self._closing = threading.Event(), threading.Event()
         self._reader, self._reads = PayloadReader(self._stream.columns, ()), object()
         self._task: Task | None = None  # the job's, for which rows are saved
-        self._looked_at = -math.inf
+        self._looked_at, self._max_bytes = -math.inf, MAX_SENT_BYTES  # until the job is known
         self._counts = Counter[str](messages=0, rows=0, answers=0, alarms=0)
         self._left_out, self._logged = Counter[str](), dict[str, float]()
         route = Route(options.address, options.read, retained=False)
@@ -107,7 +108,7 @@ class LiveTopics:
         if isinstance(event, Connected):
             log.info("reading %s", ", ".join(self._options.read))
         elif not (self._closing.is_set() or self._options.is_written(event.topic)):
-            payload = event.payload[: MAX_PAYLOAD_BYTES + 1]  # enough to refuse it
+            payload = event.payload[: self._max_bytes + 1]  # enough to refuse it
             if not self._inbox.add((event.topic, payload, time.monotonic())):
                 self._note(event.topic, TOO_FAST)
         self._woken.set()
@@ -153,9 +154,9 @@ class LiveTopics:
             self._counts["rows"] += row.is_read
             if problem := row.problem or unanswered:
                 self._note(row.source, problem)
-            if row.answer:
-                self._counts["alarms"] += row.is_alarm
-                answer = msgspec.json.encode(row.answer | {"topic": row.source})
+            self._counts["alarms"] += bool(row.answer) and row.is_alarm
+            for each in row.answers:
+                answer = msgspec.json.encode(each | {"topic": row.source})
                 if not self._outbox.add((self._options.topic_for(row.source), answer, 0)):
                     self._note(row.source, UNSENT)
             if self._task:
@@ -169,13 +170,14 @@ class LiveTopics:
             self._looked_at = time.monotonic()
         if not (task := loaded.predictor.task if loaded else self._task):
             return NO_JOB
-        if task.input_columns().paths:
+        if task.input_columns().paths and task.spec.modality not in MEDIA:
             return NO_PATHS
         self._stream.use(task, loaded.predictor if loaded else None)
         columns, saved = self._stream.columns, (self._task or task).columns()
         others = (*saved.text, *saved.numbers, *filter(None, [saved.time]), *self._options.keep)
         if self._reads != (columns, others):
             self._reader, self._reads = PayloadReader(columns, others), (columns, others)
+            self._max_bytes = self._reader.max_bytes
         return None if loaded else NO_RELEASE
 
     def _send(self) -> None:

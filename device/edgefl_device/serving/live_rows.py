@@ -6,9 +6,11 @@ import time
 
 import numpy as np
 
+from edgefl_device.serving.posted_rows import with_contents
 from edgefl_device.serving.row_folder import SEGMENTS, RowFolder, TooManyRows
 from edgefl_models.data import Columns
 from edgefl_models.data.lines import BadRow
+from edgefl_models.data.media import MEDIA
 from edgefl_models.data.table import STREAM_KEY
 from edgefl_models.serving.streams.stream import Row, parse_cells
 from edgefl_models.tasks.base import Task
@@ -38,13 +40,15 @@ class RowSaver:
         columns, data = self._columns, task.spec.data
         needs_target = data.target and data.target not in columns.optional
         has_inputs = any(row.cells.get(name) for name in task.spec.inputs)
-        if not row.run or not has_inputs or columns.paths:
+        if not row.run or not has_inputs:
+            return
+        if columns.paths and (row.problem or task.spec.modality not in MEDIA):
             return
         if needs_target and not row.cells.get(str(data.target)):
             return
         try:
-            saved = parse_cells(row, columns)
-        except BadRow:
+            saved = with_contents(parse_cells(row, columns), task)
+        except (BadRow, ValueError):
             return
         for name in columns.numbers:  # in as few digits as give the same float32
             saved[name] = float(str(np.float32(saved[name])))  # type: ignore[arg-type]
@@ -53,7 +57,7 @@ class RowSaver:
             saved |= {columns.time: row.cells.get(columns.time)} if columns.time else {}
             saved[STREAM_KEY] = row.run
         self._rows.append(saved)
-        self._bytes += sum(len(name) + len(str(cell)) + 6 for name, cell in saved.items())
+        self._bytes += sum(len(name) + _size(cell) + 6 for name, cell in saved.items())
         self._since = min(self._since, time.monotonic())
         if self._bytes > min(MAX_UNSAVED_BYTES, self._folder.max_bytes // SEGMENTS):
             self.flush()
@@ -73,3 +77,7 @@ class RowSaver:
             if self._problem != type(error).__name__:
                 log.warning("rows are not being saved in %s: %s", self._folder.folder, error)
             self._problem = type(error).__name__
+
+
+def _size(cell: object) -> int:
+    return len(cell if isinstance(cell, bytes) else str(cell))

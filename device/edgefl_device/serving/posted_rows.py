@@ -4,17 +4,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 import numpy as np
 
 from edgefl_models.data.given_rows import flattened, table_of
+from edgefl_models.data.media import MEDIA, as_inline, content_of, inline
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.base import Task
 
 MAX_ROWS = 10_000
+NO_PATHS = "This model's rows name files, and a path in a request is never opened."
 
 Row = dict[str, object]
 
@@ -40,6 +43,31 @@ def read_rows(body: bytes) -> list[Row]:
     if len(posted) > MAX_ROWS:
         raise EdgeflError(f"The body has over {MAX_ROWS:,} rows. Send them in parts.")
     return [_flat(row, number) for number, row in enumerate(posted, 1)]
+
+
+def row_of_file(content: bytes, query: str, task: Task) -> Row:
+    """For a body that is one picture or recording. The query gives its other columns."""
+    if task.spec.modality not in MEDIA:
+        raise EdgeflError(f"This job reads no pictures or sound. {_SHAPE}")
+    return dict(parse_qsl(query)) | {task.spec.inputs[0]: inline(content)}
+
+
+def without_paths(rows: list[Row], task: Task) -> list[Row]:
+    """Makes each cell that could name a file one that holds a file, or refuses."""
+    if not (paths := task.input_columns().paths):
+        return rows
+    if task.spec.modality not in MEDIA:
+        raise EdgeflError(NO_PATHS)
+    return [
+        row
+        | {name: as_inline(str(row[name]).strip()) for name in paths if row.get(name) is not None}
+        for row in rows
+    ]
+
+
+def with_contents(row: Row, task: Task) -> Row:
+    """With each file as its bytes, for the folder of rows. Raises ValueError."""
+    return row | {name: content_of(str(row[name])) for name in task.input_columns().paths}
 
 
 def _flat(row: object, number: int) -> Row:

@@ -1,18 +1,22 @@
 """The bounded folder of rows that `device serve` fills and `device run` trains on.
 
-It holds numbered JSON Lines files, so any tool can read it.
+It holds numbered JSON Lines files, so any tool can read it. Their pictures or recordings lie in
+a folder beside each.
 """
 
 import logging
 import os
 import re
+import shutil
 import threading
+import uuid
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from edgefl_models.data.media import suffix_of_content
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_file, sync, write_file
 
@@ -22,6 +26,7 @@ ROWS = "rows"
 SEGMENTS = 16
 # Training reads no file with this ending.
 SET_ASIDE = ".old"
+FILES = ".files"
 DEFAULT_MAX_BYTES = 64 * 10**6
 TALLY, TRAINED = ".tally", ".trained"
 
@@ -64,15 +69,41 @@ def _trained_bytes(segment: Path) -> int:
     return segment.stat().st_size if segment.stem < newest else size * (segment.stem == newest)
 
 
+def _segment_name(number: int) -> str:
+    return f"rows-{number:09}.jsonl"
+
+
 def _segments(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("rows-*") if _SEGMENT.fullmatch(path.name))
+
+
+def _size(segment: Path) -> int:
+    files = segment.with_suffix(FILES).glob("*")
+    return sum(path.stat().st_size for path in (segment, *files))
+
+
+def _split_off_files(
+    rows: Sequence[Mapping[str, object]], segment: Path
+) -> tuple[bytes, dict[Path, bytes]]:
+    """The rows' lines, with a path in place of each cell of bytes, and those bytes by path."""
+    files: dict[Path, bytes] = {}
+
+    def cell_for(cell: object) -> object:
+        if not isinstance(cell, bytes):
+            return cell
+        name = f"{segment.stem}{FILES}/{uuid.uuid4().hex}{suffix_of_content(cell)}"
+        files[segment.parent / name] = cell
+        return name
+
+    named = [{name: cell_for(cell) for name, cell in row.items()} for row in rows]
+    return msgspec.json.Encoder().encode_lines(named), files
 
 
 def _add_segment(folder: Path) -> Path:
     last = max((int(path.stem.removeprefix("rows-")) for path in _segments(folder)), default=0)
     if not last:  # the numbers start again
         (folder / TRAINED).unlink(missing_ok=True)
-    path = folder / f"rows-{last + 1:09}.jsonl"
+    path = folder / _segment_name(last + 1)
     path.touch(0o600)
     sync(folder)
     return path
@@ -117,10 +148,10 @@ class RowFolder:
 
         Earlier rows are still trained on if they lack only `optional` keys.
         """
-        lines = msgspec.json.Encoder().encode_lines(rows)
-        if len(lines) > self.max_bytes:
+        lines, files = _split_off_files(rows, self.folder / _segment_name(0))
+        if (added := len(lines) + sum(map(len, files.values()))) > self.max_bytes:
             raise TooManyRows(
-                f"These rows take {len(lines):,} bytes, and {self.folder} may hold "
+                f"These rows take {added:,} bytes, and {self.folder} may hold "
                 f"{self.max_bytes:,}. Send fewer at once, or raise --rows-mb."
             )
         with self._lock:
@@ -129,17 +160,25 @@ class RowFolder:
                 self._set_aside_all_but(needed)
             newest = _segments(self.folder)[-1]
             size = newest.stat().st_size
-            is_full = size + len(lines) > self.max_bytes // SEGMENTS
+            is_full = _size(newest) + added > self.max_bytes // SEGMENTS
             # A file's first lines name its columns.
             if size and (is_full or (optional and _lacks_one_of(rows[0].keys(), newest))):
                 newest, size = _add_segment(self.folder), 0
-            self._make_room(len(lines))
+            self._make_room(added)
+            if files:  # now that their folder is known
+                lines, files = _split_off_files(rows, newest)
+                newest.with_suffix(FILES).mkdir(0o700, exist_ok=True)
+                sync(self.folder)
             try:
+                for path, content in files.items():
+                    write_file(path, content, 0o600)
                 with newest.open("ab") as file:
                     file.write(lines)
                 sync(newest)
             except OSError:
                 os.truncate(newest, size)
+                for path in files:
+                    path.unlink(missing_ok=True)
                 raise
 
     def _tidy(self) -> None:
@@ -151,13 +190,13 @@ class RowFolder:
             self._is_tidy = True
 
     def _held_bytes(self) -> int:
-        return sum(path.stat().st_size for path in _segments(self.folder))
+        return sum(map(_size, _segments(self.folder)))
 
     def _make_room(self, needed: int) -> None:
         excess = self._held_bytes() + needed - self.max_bytes
         for oldest in _segments(self.folder)[:-1]:
             if excess > 0:
-                excess -= oldest.stat().st_size
+                excess -= _size(oldest)
                 self._drop(oldest)
         if self.tally != self._saved:
             write_file(self.folder / TALLY, msgspec.json.encode(self.tally), 0o600)
@@ -166,6 +205,7 @@ class RowFolder:
     def _drop(self, segment: Path) -> None:
         lines = segment.read_bytes()
         untrained = lines.count(b"\n", _trained_bytes(segment))
+        shutil.rmtree(segment.with_suffix(FILES), ignore_errors=True)
         segment.unlink()
         self.tally.dropped += lines.count(b"\n")
         self.tally.dropped_untrained += untrained

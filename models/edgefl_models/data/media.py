@@ -1,9 +1,9 @@
 """Pictures and recordings as data: folders of them, and cells that hold a path or the bytes."""
 
 import base64
-import binascii
 import csv
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -21,8 +21,16 @@ MODALITY_OF_SUFFIX = {
 MEDIA = frozenset(MODALITY_OF_SUFFIX.values())
 LABEL = "label"
 INLINE = "data:"  # a cell that starts so is a data URL, and no path
-NO_PATHS = "a path in a request is never opened"
+MAX_SENT_BYTES = 16 * 2**20  # of a request or a message that holds files
 
+_SIGNATURES = {
+    ".jpg": rb"\xff\xd8\xff",
+    ".png": rb"\x89PNG",
+    ".webp": rb"RIFF....WEBP",
+    ".wav": rb"(RIFF|RIFX|RF64)....WAVE",
+    ".flac": rb"fLaC[\x00\x80]",
+    ".ogg": rb"OggS\x00",
+}
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 
 
@@ -44,13 +52,22 @@ def inline(content: bytes) -> str:
     return f"{INLINE};base64,{base64.b64encode(content).decode()}"
 
 
+def as_inline(cell: str) -> str:
+    """A cell that another program sent. It is a data URL or base64, whatever it looks like."""
+    return cell if not cell or cell.startswith(INLINE) else f"{INLINE};base64,{cell}"
+
+
+def suffix_of_content(content: bytes) -> str:
+    """Empty unless it starts as a picture or a recording does."""
+    return next((s for s, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), "")
+
+
 def content_of(cell: str) -> bytes:
-    """The bytes of a data URL, or of bare base64. Raises ValueError."""
-    encoded = cell.partition(";base64,")[2] if cell.startswith(INLINE) else cell
+    """The bytes of a data URL. Raises ValueError."""
     try:
-        return base64.b64decode("".join(encoded.split()), validate=True)
-    except (binascii.Error, ValueError):
-        raise ValueError("it is not base64") from None
+        return base64.b64decode("".join(cell.partition(";base64,")[2].split()), validate=True)
+    except ValueError:
+        raise ValueError("it is not base64, and a path in a request is never opened") from None
 
 
 def copy_with_files(table: Table, paths: Collection[str], folder: Path) -> Path:

@@ -10,7 +10,7 @@ import pytest
 
 from edgefl.methods.split.model.cut import Cut
 from edgefl.methods.split.model.joined import InProcessSplit
-from edgefl_device.serving.endpoints import Endpoints, HttpError
+from edgefl_device.serving.endpoints import Endpoints
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder
 from edgefl_device.serving.switching import Switch
@@ -181,5 +181,5 @@ def test_a_path_in_a_request_is_never_opened(files, make_package, make_bundle, t
     rows = RowFolder(tmp_path / "rows", 10_000)
     endpoints = Endpoints(switch, JobColumns(package.folder), rows, "localhost")
     for post in (endpoints.predict, endpoints.save_rows):
-        with pytest.raises(HttpError, match="never opened"):
+        with pytest.raises(EdgeflError, match="never opened"):
             post(json.dumps(row).encode())

@@ -11,6 +11,7 @@ from typing import Any
 from edgefl_models.data import Columns
 from edgefl_models.data.json_lines import MAX_DEPTH, cell_of, parse_json
 from edgefl_models.data.lines import BadRow, check_intact, shown
+from edgefl_models.data.media import MAX_SENT_BYTES, as_inline, inline, suffix_of_content
 from edgefl_models.data.names import folded, listed
 from edgefl_models.data.numbers import parse_numbers
 from edgefl_models.serving.streams.series import MAX_SERIES, Cells
@@ -37,7 +38,7 @@ class _Parts:
 
 
 class PayloadReader:
-    """The reader of JSON objects, lists of them, and bare values.
+    """The reader of JSON objects, lists of them, bare values, and pictures or recordings.
 
     A column is found by its whole name, as in `ENERGY.Power`, or by an end that only it has.
     """
@@ -49,11 +50,20 @@ class PayloadReader:
         self._inputs = [name for name in names if name not in columns.optional]
         self._names = {folded(name): name for name in (*others, columns.time, *names) if name}
         self._parts: OrderedDict[str, _Parts] = OrderedDict()
+        self.max_bytes = MAX_SENT_BYTES if columns.paths else MAX_PAYLOAD_BYTES
 
     def rows(self, topic: str, payload: bytes, now: float) -> list[tuple[str, Cells]]:
-        """Each with the topic of its series. Raises BadRow."""
-        if len(payload) > MAX_PAYLOAD_BYTES:
-            raise BadRow("payload too large", f"it has over {MAX_PAYLOAD_BYTES:,} bytes.")
+        """Each with the topic of its series. No cell is left a path. Raises BadRow."""
+        if len(payload) > self.max_bytes:
+            raise BadRow("payload too large", f"it has over {self.max_bytes:,} bytes.")
+        if (paths := self._columns.paths) and suffix_of_content(payload):
+            return [(topic, {paths[0]: inline(payload)})]
+        rows = self._rows(topic, payload, now)
+        for _, cells in rows if paths else ():
+            cells |= {name: as_inline(cells[name].strip()) for name in paths}
+        return rows
+
+    def _rows(self, topic: str, payload: bytes, now: float) -> list[tuple[str, Cells]]:
         check_intact(text := payload.decode("utf-8-sig", "surrogateescape").strip(" \t\r\n\0"))
         if not text:
             raise BadRow(NO_READING, "it is empty.")

@@ -99,7 +99,7 @@ def answer_pipe(
                     row.answer |= {"row": row.number} if predictor.context > 1 else {}
             if row.answer:
                 answered = True
-                yield row.answer
+                yield from row.answers
     if bad_lines:
         raise EdgeflError(f"{NAME} had {bad_lines:,} line(s) that cannot be read, as listed above.")
     if not answered:

@@ -44,6 +44,7 @@ class Row:
     decimal_mark: str = "."
 
     answer: Answer | None = None
+    earlier: Sequence[Answer] = ()  # those to a long recording's windows before its last
     problem: BadRow | None = None  # why it has no answer though one was due, or was left out
     is_alarm: bool = False
     # The name under which to save it, which changes where its series breaks. Empty: do not save.
@@ -53,6 +54,10 @@ class Row:
     _state: Series | None = field(default=None, repr=False)
     _begins_run: bool = field(default=False, repr=False)
     _window: Floats | None = field(default=None, repr=False)
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [*self.earlier, self.answer] if self.answer else []
 
     @property
     def is_read(self) -> bool:
@@ -154,16 +159,17 @@ class Stream:
         modality, predictor = self._task.modality, self._predictor
         try:
             if predictor and not isinstance(modality, TableModality):
-                (row.answer,) = predictor.predict([cells])
+                *row.earlier, row.answer = predictor.predict([cells])
             elif predictor and row._window is not None:
                 (row.answer,) = predictor.answer_windows([row._window], [row.series])
         except EdgeflError as error:
             row.problem = BadRow(NOT_ANSWERED, str(error))
         if row.answer is not None:
             row._state.alarmed = row.answer["prediction"] is True
-            if isinstance(modality, SeriesModality):
-                row.answer["row"] = row.number
-            row.answer |= {name: row.cells.get(name, "") for name in self._keep}
+        for answer in row.answers:
+            if isinstance(modality, SeriesModality) or "row" in answer:
+                answer["row"] = row.number
+            answer |= {name: row.cells.get(name, "") for name in self._keep}
         row.is_alarm = row._state.alarmed  # which holds until the next answer
 
     def _name_run(self, row: Row) -> None:
