@@ -9,8 +9,10 @@ from edgefl.codecs import codec_name
 from edgefl.job import Job
 from edgefl.job.tables import SHARED
 from edgefl_models.architectures import ARCHITECTURES, architecture_name, check_model_name
+from edgefl_models.architectures.batch_norm import BATCH_NORM
 from edgefl_models.data import guess_data
 from edgefl_models.data.guessing import UNLABELLED_TASKS
+from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import MODALITIES
 from edgefl_models.package import ModelPackage
 from edgefl_models.package_building import build_package
@@ -33,7 +35,7 @@ def build_job_package(
     data = job.data.settings()
     if job.privacy.protects_records and data.task in UNLABELLED_TASKS:
         data = replace(data, scaling="fleet")  # one record would move a device's own scaling
-    return build_package(
+    package = build_package(
         folder,
         data,
         job.model.settings(),
@@ -45,6 +47,13 @@ def build_job_package(
         tables=_model_tables(job),
         start_from=Path(job.model.start_from) if job.model.start_from else None,
     )
+    if job.privacy.epsilon is not None and package.spec.features.get(BATCH_NORM) == "shared":
+        raise EdgeflError(
+            f"{job.model.name} has batch normalization, whose statistics mix a batch's rows, "
+            "so privacy.epsilon cannot apply. Use GroupNorm or LayerNorm, or "
+            "freeze its statistics: call .eval() on those layers before returning the model."
+        )
+    return package
 
 
 def _model_tables(job: Job) -> Tables:
@@ -66,7 +75,7 @@ def _training(job: Job, sample: Path | None) -> TrainSettings:
     if job.privacy.epsilon is None or not job.model.pretrained or not left_open:
         return train
     task = data.task or (guess_data(sample, data).task if sample else None) or "classify"
-    return replace(train, only="head") if task in ("classify", "regress") else train
+    return replace(train, only="head") if task in ("classify", "regress", "multi-label") else train
 
 
 def _with_rank(job: Job, train: TrainSettings) -> TrainSettings:

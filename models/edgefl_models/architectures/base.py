@@ -141,6 +141,9 @@ class Backbone(nn.Module):
         """Scales the learning rate once `progress`, from 0 to 1, of the job's rounds are done."""
         return 1.0
 
+    def begin_round(self, progress: float) -> None:
+        """Called before a round's steps, with the share of the job's rounds that are done."""
+
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
         """(B, L) each -> (B, L, W). `segments` is 1 on the second text of a pair."""
         return self.run_layers(WHOLE, ids, mask, segments)[0]

@@ -13,15 +13,19 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
-from edgefl_models.architectures import code_file
+from edgefl_models.architectures import batch_norm, code_file
 from edgefl_models.architectures.base import Backbone, Runtime, check_size, prepare_from_scratch
+from edgefl_models.architectures.batch_norm import BATCH_NORM, RunningStatistics
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
 from edgefl_models.parameters import Recipe
 from edgefl_models.spec import ModelSpec, Role
 
 SHORTEST_QUANTIZED_ROW = 16  # a scale for fewer values saves little
+FLAT_KERNELS = "flat-kernels"  # a spec's feature
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Sizes(NamedTuple):
@@ -41,7 +45,7 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     name = spec.model.name
     if role != "encoder" or spec.train.lora_rank:
         raise EdgeflError(
-            f'"{name}" is a custom model. It can do classify, regress and span-qa, and takes no '
+            f'"{name}" is a custom model. It cannot predict tokens, and takes no '
             "train.lora_rank. Change the job, or use a built-in or pretrained model."
         )
     path = code_file(name)
@@ -57,9 +61,17 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     except EdgeflError:  # it reads its tensors' values, or has a fault that this will name
         with _building(spec, Runtime(code=path)) as build:
             module = build()
-    if isinstance(module, nn.Module):
-        check_size(module, spec)
-    return spec
+    if not isinstance(module, nn.Module):
+        return spec
+    check_size(module, spec)
+    features = dict(spec.features)
+    if layers := batch_norm.layers_of(module):
+        features[BATCH_NORM] = "frozen" if all(map(batch_norm.is_frozen, layers)) else "shared"
+    # Any other model may have to start from one whose kernels were not flat.
+    is_new = layers or spec.modality in ("image", "audio")
+    if is_new and any(isinstance(each, _CONVOLUTIONS) for each in module.modules()):
+        features[FLAT_KERNELS] = True
+    return replace(spec, features=features)
 
 
 def load(folder: Path, spec: ModelSpec, role: Role, runtime: Runtime) -> Backbone:
@@ -128,8 +140,9 @@ class CustomModel(Backbone):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"it returns {type(module).__name__}, not a torch.nn.Module")
-        if any(getattr(each, "track_running_stats", False) for each in module.modules()):
-            raise TypeError("running statistics are not shared: use GroupNorm or LayerNorm")
+        self.statistics = [*map(RunningStatistics, batch_norm.layers_of(module))]
+        if FLAT_KERNELS in spec.features:
+            _flatten_kernels(module)
         self.module, self.tuning = module, modality_of(spec).tuning
         self.label_smoothing, self.head_std = self.tuning.label_smoothing, self.tuning.head_std
         for name, tensor in module.named_parameters():
@@ -142,6 +155,10 @@ class CustomModel(Backbone):
     def lr_factor(self, progress: float) -> float:
         return self.tuning.lr_factor(progress)
 
+    def begin_round(self, progress: float) -> None:
+        for each in self.statistics:
+            each.is_held = progress >= batch_norm.HELD_FROM
+
     def encode(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
         return self.module(ids, mask)
 
@@ -152,7 +169,7 @@ class CustomModel(Backbone):
     def _measure_width(self, spec: ModelSpec) -> int:
         modality = modality_of(spec)
         inputs = [*map(torch.from_numpy, modality.largest_batch(3).values())]
-        output = self.module(*inputs)
+        output = self.module.eval()(*inputs)
         leading = [3, modality.max_tokens] if modality.reads_tokens else [3]
         if not isinstance(output, Tensor):
             raise TypeError(f"its output is a {type(output).__name__}, not a tensor")
@@ -161,6 +178,28 @@ class CustomModel(Backbone):
         if (shape := list(output.shape))[:-1] != leading:
             raise ValueError(f"its output has the shape {shape}, not {[*leading, 'features']}")
         return shape[-1]
+
+
+class _Kernel(nn.Module):
+    """A convolution's weight, from a matrix with a row for each output channel."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, matrix: Tensor) -> Tensor:
+        return matrix.reshape(self.shape)
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight.flatten(1)
+
+
+def _flatten_kernels(module: nn.Module) -> None:
+    """Quantizing and the codecs work on a tensor's last axis, which in a kernel is too short."""
+    layers = [each for each in module.modules() if isinstance(each, _CONVOLUTIONS)]
+    for layer, shape in [(each, each.weight.shape) for each in layers]:
+        if isinstance(layer.weight, nn.Parameter) and layer.weight.requires_grad:
+            register_parametrization(layer, "weight", _Kernel(shape), unsafe=True)
 
 
 def _read(path: Path) -> bytes:

@@ -65,13 +65,14 @@ def _check_stateless(package: ModelPackage, network: Network, first: Weights) ->
         if not np.allclose(together[0], twice[0], rtol=1e-3, atol=1e-4, equal_nan=True):
             raise ValueError(
                 "its answer for a row depends on the batch's other rows, and rows are served one "
-                "by one. In place of batch statistics, use GroupNorm or LayerNorm"
+                "by one. Use torch's BatchNorm with track_running_stats, GroupNorm or LayerNorm"
             )
         network.train().run(file, inputs)
+        load_weights(network, package.spec, noisy)  # among which are BatchNorm's statistics
         if not np.array_equal(together, network.eval().run(file, inputs)[0], equal_nan=True):
             raise ValueError(
-                "training changes more than its parameters, and running statistics are not "
-                "shared. Use GroupNorm or LayerNorm, or make them trainable parameters"
+                "training changes more than its parameters, and only the running statistics of "
+                "torch's BatchNorm are shared. Use that, GroupNorm or LayerNorm"
             )
 
 

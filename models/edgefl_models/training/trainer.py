@@ -77,6 +77,7 @@ class Trainer:
         settings, local_update = self.package.spec.train, local_update or LocalUpdate()
         assert settings.lr is not None
         lr, steps = settings.lr * self.network.backbone.lr_factor(progress), steps or settings.steps
+        self.network.backbone.begin_round(progress)
         local, total = self.begin_round(weights, examples, seed), 0.0
         with torch.random.fork_rng(devices=[]):
             # A user's own model draws from torch's global generator.

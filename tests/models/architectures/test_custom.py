@@ -125,7 +125,6 @@ def test_device_trains_with_the_frozen_values_that_are_served(
             "built twice",
         ),
         ("def build(sizes): return 3", "not a torch.nn.Module"),
-        ("def build(sizes): return nn.BatchNorm1d(3)", "running statistics"),
         (
             "def build(sizes): return nn.BatchNorm1d(3, track_running_stats=False)",
             "depends on the batch's other rows",

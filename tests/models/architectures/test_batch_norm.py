@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+import edgefl
+from edgefl.job.file import load_job
+from edgefl.training.packages import build_job_package
+from edgefl_models import Predictor
+from edgefl_models.architectures.batch_norm import GAIN, HELD_FROM
+from edgefl_models.errors import EdgeflError
+from edgefl_models.package import load_examples
+from edgefl_models.training.trainer import Trainer
+from edgefl_models.weights import weights_sha256
+
+MODELS = """
+from torch import nn
+
+class shared(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv1d(sizes.columns, 16, 3), nn.BatchNorm1d(16)
+        self.last = nn.BatchNorm1d(16, momentum=None)
+
+    def forward(self, values):
+        return self.last(self.norm(self.convolution(values.transpose(1, 2))).relu().mean(2))
+
+def frozen(sizes):
+    model = shared(sizes)
+    model.norm.running_mean.fill_(0.1)
+    model.norm.eval()
+    model.last.requires_grad_(False)
+    return model
+"""
+MEAN, LOG_VARIANCE = (f"backbone.module.norm.shared_{name}" for name in ("mean", "log_variance"))
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("code") / "model.py").write_text(MODELS)
+    return path
+
+
+@pytest.fixture(scope="module")
+def build(toy, make_package, code):
+    def run(function):
+        sensors = toy("windows")
+        data = replace(sensors.package.spec.data, max_tokens=None)
+        package = make_package(sensors.train_file, data, name=f"{code}:{function}")
+        return package, Trainer(package, code=code), load_examples(package, sensors.train_file)
+
+    return run
+
+
+@pytest.mark.parametrize("function", ["shared", "frozen"])
+def test_it_learns_and_is_served_as_it_was_trained(function, build, toy, make_bundle):
+    (package, trainer, examples), test = build(function), toy("windows").test_file
+    first, again = (
+        trainer.train(package.initial_weights(0), examples, seed=0, progress=0, steps=60).weights
+        for _ in range(2)
+    )
+    assert weights_sha256(first) == weights_sha256(again)
+    assert package.spec.features["batch-norm"] == function and (MEAN in first) == (
+        function == "shared"
+    )
+    served = Predictor(make_bundle(package, first)).score_file(test)
+    on_device = Trainer(package, code=trainer.runtime.code).evaluate(
+        first, load_examples(package, test)
+    )
+    assert served.value > 0.9 and served.others == pytest.approx(on_device.others, rel=1e-3)
+
+
+def test_the_statistics_are_those_of_the_rows_until_they_are_held(build):
+    package, trainer, examples = build("shared")
+    first = package.initial_weights(0)
+    early = trainer.train(first, examples, seed=0, progress=0, steps=80).weights
+    seen = []
+    with trainer.network.backbone.module.convolution.register_forward_hook(
+        lambda *a: seen.append(a[2])
+    ):
+        trainer.evaluate(early, examples)
+    variance, mean = torch.var_mean(torch.cat(seen), (0, 2))
+    assert np.exp(GAIN * early[LOG_VARIANCE]) == pytest.approx(variance.numpy(), rel=0.3)
+    assert GAIN * early[MEAN] == pytest.approx(mean.numpy(), abs=0.15)
+
+    late = trainer.train(early, examples, seed=0, progress=HELD_FROM, steps=3).weights
+    assert {n for n in late if np.array_equal(late[n], early[n])} == {
+        n for n in late if "shared_" in n
+    }
+
+
+def test_a_batch_of_one_row_trains(build):
+    package, trainer, examples = build("shared")
+    trainer.micro_batch = 1
+    assert trainer.train(package.initial_weights(0), examples, seed=0, progress=0, steps=1).loss > 0
+
+
+def settings(toy, code, function):
+    data = {"inputs": ["x", "y"], "target": "label", "window": 10, "group": "run"}
+    return {
+        "data": data | {"train": str(toy("windows").train_file)},
+        "model": {"name": f"{code}:{function}"},
+    }
+
+
+@pytest.mark.parametrize("unit", ["record", "device"])
+def test_differential_privacy_takes_only_frozen_statistics(unit, toy, code, tmp_path):
+    def package(function):
+        privacy = {"epsilon": 8.0, "unit": unit, "secure_sum": False}
+        job = load_job(settings(toy, code, function) | {"privacy": privacy}, [])
+        return build_job_package(tmp_path / function, job, toy("windows").train_file)
+
+    with pytest.raises(EdgeflError, match=r"Use GroupNorm or LayerNorm, or freeze"):
+        package("shared")
+    assert package("frozen").spec.features["batch-norm"] == "frozen"
+
+
+@pytest.mark.slow
+def test_a_masked_fleet_learns_where_each_device_has_one_label(toy, code, tmp_path):
+    job = settings(toy, code, "shared") | {"rounds": 12}
+    job["simulate"] = {"devices": 4, "partition": "dirichlet:0.01"}
+    report = edgefl.simulate(job, test=toy("windows").test_file, out=tmp_path)
+    assert report.secure_sum and report.onnx_score > 0.9
