@@ -75,6 +75,7 @@ nav:
       - job-file.md
       - data.md
       - models.md
+      - text.md
       - sensors.md
       - api.md
       - seams.md

@@ -17,6 +17,8 @@ BENCHMARKS = {
     "sensors-pumps": "sensors.pumps:measure_pumps",
     "sensors-forecast": "sensors.forecast:measure_forecast",
     "injected-faults": "sensors.pumps:measure_injected",
+    "slots": "commands:measure_slots",
+    "chat": "commands:measure_chat",
     "translate": "language:measure_translate",
     "trustformer": "language:measure_trustformer",
     "shakespeare": "language:measure_shakespeare",

@@ -46,6 +46,11 @@ RowsFile = Annotated[
 Kept = Annotated[
     list[str] | None, typer.Option("--keep", metavar="COLUMN", help="Copy it into each answer.")
 ]
+MaxNewTokens = Annotated[int | None, typer.Option(help="The most tokens of a written answer.")]
+Temperature = Annotated[
+    float | None, typer.Option(help="Above 0, a written answer's tokens are drawn at random.")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes those draws repeatable.")]
 NewBundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to write.")]
 NewParcel = Annotated[Path, typer.Argument(metavar="FILE", help="The parcel to write.")]
 

@@ -11,9 +11,12 @@ from edgefl.console import (
     ClientKey,
     Kept,
     LogJson,
+    MaxNewTokens,
     NewBundle,
     NewParcel,
     RowsFile,
+    Seed,
+    Temperature,
     UntilDone,
     log_to_stderr,
     one_line,
@@ -163,9 +166,21 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def predict(folder: Folder, file: RowsFile, as_json: AsJson = False, keep: Kept = None) -> None:
+def predict(
+    folder: Folder,
+    file: RowsFile,
+    as_json: AsJson = False,
+    keep: Kept = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+) -> None:
     """Answer each row of a file with the release that this device serves."""
-    print_answers(Device(folder).predictor(), file, keep or (), as_json)
+    predictor = Device(folder).predictor()
+    predictor = predictor.generating(
+        max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+    )
+    print_answers(predictor, file, keep or (), as_json)
 
 
 @app.command()

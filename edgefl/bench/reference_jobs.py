@@ -59,11 +59,16 @@ JOBS = {
         "rounds=6 data.task=span-qa data.inputs=['question','context'] data.target=answer "
         f"data.max_tokens=192 {_MINILM} train.steps=8 train.batch=8 simulate.devices=4",
     ),
+    "slots": (
+        "snips_slots",
+        "rounds=15 data.task=tag data.inputs=tokens data.target=tags data.max_tokens=48 "
+        f"{_MINILM} simulate.devices=10 simulate.partition=iid",
+    ),
 }
 _FILES = {
-    "train": ("train.csv", "input.txt"),
-    "validation": ("val.csv",),
-    "test": ("test.csv",),
+    "train": ("train.csv", "train.jsonl", "input.txt"),
+    "validation": ("val.csv", "val.jsonl"),
+    "test": ("test.csv", "test.jsonl"),
 }
 _SHOWN = (
     *("metric", "score", "onnx_score", "other_scores", "trainable_parameters", "float32_bytes"),

@@ -17,8 +17,11 @@ from edgefl.cli import audit, bench, broker, inspection
 from edgefl.console import (
     AsJson,
     Kept,
+    MaxNewTokens,
     Overrides,
     RowsFile,
+    Seed,
+    Temperature,
     TorchThread,
     one_line,
     print_answers,
@@ -126,11 +129,18 @@ def predict(
     keep: Kept = None,
     stride: Stride = None,
     normal: NormalRows = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
 ) -> None:
     """Answer each row of a file with ONNX Runtime."""
     from edgefl_models.serving import Predictor
 
-    print_answers(Predictor(bundle, stride=stride, normal=normal), file, keep or (), as_json)
+    predictor = Predictor(bundle, stride=stride, normal=normal)
+    predictor = predictor.generating(
+        max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+    )
+    print_answers(predictor, file, keep or (), as_json)
 
 
 @app.command()

@@ -16,6 +16,7 @@ from edgefl_models.settings import DataSettings
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks import TASKS
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.chat import Chat
 from edgefl_models.tasks.pooled import PooledTask
 from edgefl_models.tasks.unlabelled import UnlabelledTask
 
@@ -70,8 +71,8 @@ def with_reading(spec: ModelSpec, profile: Profile | None) -> ModelSpec:
 
 def _refuse_ignored_keys(given: DataSettings, task: Task) -> None:
     name = task.spec.task
-    if given.target and not task.default_target:
-        fix = 'set data.task = "seq2seq" to learn the target from the input'
+    if given.target and not (task.default_target or isinstance(task, Chat)):
+        fix = 'set data.task to "chat" or "seq2seq" to learn the target from the input'
         raise EdgeflError(
             f"The task {name} learns from its input alone, and would ignore data.target. Remove "
             f"it, or {fix if task.modality.reads_tokens else 'name that column in data.inputs'}."
@@ -115,7 +116,8 @@ def _resolve_data(data: DataSettings) -> DataSettings:
     inputs = data.inputs or (
         (str(data.modality),) if data.modality in MEDIA else task.default_inputs
     )
-    target = task.default_target and (data.target or task.default_target)
+    target = data.target or task.default_target
+    target = target if task.default_target or issubclass(task, Chat) else None
     if target in inputs or len(set(inputs)) < len(inputs):
         raise EdgeflError("data.inputs and data.target name a column twice. Name each once.")
     if strays := [name for name in data.categories or () if name not in inputs]:

@@ -15,6 +15,7 @@ from edgefl_device.serving.posted_rows import (
     JobColumns,
     Row,
     learnable,
+    read_generation,
     read_rows,
     row_of_file,
     with_contents,
@@ -26,6 +27,7 @@ from edgefl_device.status import dropped_rows
 from edgefl_models.data.media import MAX_SENT_BYTES, MEDIA
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.generation import WritingTask
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,10 @@ class Endpoints:
         """With a `query`, even an empty one, the body is a picture or a recording."""
         posted, loaded = read_rows(body) if query is None else [], self._loaded()
         rows = _rows(posted, body, query, loaded.predictor.task)
-        answers = loaded.predictor.predict(rows) if rows else []
+        predictor = loaded.predictor
+        if isinstance(predictor.task, WritingTask):  # to any other, "temperature" may be a reading
+            predictor = predictor.generating(**read_generation(body, predictor.task))
+        answers = predictor.predict(rows) if rows else []
         return {"release": loaded.release, "predictions": answers}
 
     def save_rows(self, body: bytes, query: str | None = None) -> Answer:

@@ -176,7 +176,8 @@ class LiveTopics:
         columns, saved = self._stream.columns, (self._task or task).columns()
         others = (*saved.text, *saved.numbers, *filter(None, [saved.time]), *self._options.keep)
         if self._reads != (columns, others):
-            self._reader, self._reads = PayloadReader(columns, others), (columns, others)
+            self._reader = PayloadReader(columns, others, saved.lists)
+            self._reads = columns, others
             self._max_bytes = self._reader.max_bytes
         return None if loaded else NO_RELEASE
 

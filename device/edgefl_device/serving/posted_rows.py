@@ -10,11 +10,13 @@ import msgspec
 import numpy as np
 
 from edgefl_models.data.given_rows import flattened, table_of
+from edgefl_models.data.lists import list_cell
 from edgefl_models.data.media import MEDIA, as_inline, content_of, inline
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.generation import Generation
 
 MAX_ROWS = 10_000
 NO_PATHS = "This model's rows name files, and a path in a request is never opened."
@@ -24,6 +26,7 @@ Row = dict[str, object]
 _SHAPE = 'Send a list of objects, as in [{"text": "hello"}].'
 _HINTS = {
     "unknown label": "Use one of the labels that GET /status lists.",
+    "not one tag for each word": "Give as many tags as words.",
     "empty cell": "Give a value for each input and the target.",
 }
 # Later requests may complete a window.
@@ -70,15 +73,18 @@ def with_contents(row: Row, task: Task) -> Row:
     return row | {name: content_of(str(row[name])) for name in task.input_columns().paths}
 
 
+def read_generation(body: bytes, task: Task) -> dict[str, Any]:
+    """How to write, from the keys beside "rows" or beside one row's own. The body is JSON."""
+    posted = msgspec.json.decode(body)
+    names = [name for name in Generation._fields if name not in task.spec.inputs]
+    return {name: posted.get(name) for name in names} if isinstance(posted, dict) else {}
+
+
 def _flat(row: object, number: int) -> Row:
     if not isinstance(row, dict):
         raise EdgeflError(f"Row {number} is not an object. {_SHAPE}")
     flat: Row = {}
     for name, cell in flattened(row).items():
-        if isinstance(cell, list):
-            raise EdgeflError(
-                f'Row {number}: "{name:.40}" holds a list. Give each value a key of its own.'
-            )
         if not isinstance(cell, dict):
             flat[name] = str(cell).lower() if isinstance(cell, bool) else cell  # as files spell it
     return flat
@@ -129,7 +135,7 @@ def _left_out(rows: Sequence[Mapping[str, object]], task: Task) -> list[str]:
 
 
 def _text(cell: object, name: str, number: int) -> str:
-    text = "" if cell is None else str(cell)
+    text = list_cell(cell) if isinstance(cell, list) else "" if cell is None else str(cell)
     if "\0" in text:
         raise EdgeflError(f'Row {number}: "{name}" holds a zero byte. Remove it.')
     return text

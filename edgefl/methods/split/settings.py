@@ -12,6 +12,7 @@ from edgefl.methods.split.model.cut import Cut, Shape, Tune
 from edgefl.wire.tensors import Bits
 from edgefl_models.architectures import code_file
 from edgefl_models.data.guessing import UNLABELLED_TASKS
+from edgefl_models.data.list_tasks import LIST_TASKS
 from edgefl_models.plugins import PluginSettings
 
 METHOD = 'method "split"'
@@ -82,6 +83,8 @@ def conflicts_of(job: Job) -> Iterator[str]:
         yield f'{METHOD} cuts one stack of layers, and "seq2seq" has two. Choose another method.'
     if task in UNLABELLED_TASKS or job.data.scaling == "device":
         yield f"{METHOD} cannot do anomaly, forecast or device scaling. Choose another method."
+    if task in LIST_TASKS:
+        yield f"{METHOD} cannot do {task}. Choose another method."
     if task == "causal-lm" and split.shape == "head-tail" and split.defence != NONE:
         yield (
             'With split.shape "head-tail" the gateway gets the labels, which for "causal-lm" are '

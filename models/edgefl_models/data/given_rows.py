@@ -7,6 +7,7 @@ import numpy as np
 
 from edgefl_models.data.json_lines import MAX_DEPTH
 from edgefl_models.data.lines import is_damaged
+from edgefl_models.data.lists import list_cell
 from edgefl_models.data.media import inline
 from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, TRUTH_VALUES, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
@@ -40,6 +41,8 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
             if not isinstance(row, Mapping) or name not in row:
                 raise EdgeflError(f'Row {number} has no "{name}". Give each row as a dict with it.')
         found = [row[name] for row in rows]
+        if name in columns.lists:
+            found = [list_cell(cell) if _is_list(cell) else cell for cell in found]
         if name in columns.paths:
             found = [inline(cell) if isinstance(cell, bytes) else cell for cell in found]
         if columns.missing:
@@ -65,6 +68,10 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
         times = clock.finish()
     table = Table(len(rows), text, numbers, {}, _Numbered(), times=times, timing=columns.timing)
     return with_cells_filled(table)
+
+
+def _is_list(cell: object) -> bool:
+    return isinstance(cell, list | tuple | np.ndarray)
 
 
 def _text_column(cells: list[object], name: str, strip: bool) -> TextColumn:

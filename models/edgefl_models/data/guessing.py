@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from edgefl_models.data import survey
 from edgefl_models.data.formats import refuse_table_as_text
+from edgefl_models.data.list_tasks import list_columns, with_list_task
 from edgefl_models.data.media import modality_of_files
 from edgefl_models.data.names import folded
 from edgefl_models.data.numbers import EMPTY_WORDS, value_of
@@ -28,7 +29,7 @@ UNLABELLED_TASKS = ("anomaly", "forecast")
 
 _MAX_CLASSES = 20  # more whole numbers than this are amounts, unless something says otherwise
 _LANGUAGE_MODELS = ("masked-lm", "causal-lm")
-TEXT_TASKS = ("seq2seq", "span-qa", *_LANGUAGE_MODELS)
+TEXT_TASKS = ("seq2seq", "span-qa", "tag", "chat", *_LANGUAGE_MODELS)
 _TARGETS = ("label", "target", "class", "category", "intent", "activity", "y", "output", "score")
 _TEXTS = (
     ("text", "text_pair"),
@@ -328,10 +329,13 @@ def guess_data(path: Path | str, data: DataSettings) -> DataSettings:
 
 
 def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
-    path, named = columns.path, named_columns(data)
+    path, data = columns.path, with_list_task(columns, data)
     if not any(columns.cells.values()):
-        read_table(path, text=named)
+        read_table(path, text=named_columns(data), lists=list_columns(data))
         raise EdgeflError(f"{path} has a header but no rows. Add some.")
+    columns.taken.update(map(columns.spelled, named_columns(data)))
+    if data.task in ("tag", "chat"):
+        return data
     data = _with_media_input(columns, data)
     if data.task in UNLABELLED_TASKS:
         return _unlabelled(columns, data)
@@ -350,7 +354,8 @@ def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
             _refuse_series_as_rows(columns, target)
     task = data.task or ("classify" if data.labels else None)
     task = task or (_task(columns, target) if target else "causal-lm")
-    inputs = data.inputs or _inputs(columns, task, replace(data, task=task, target=target))
+    like = "classify" if task == "multi-label" else task
+    inputs = data.inputs or _inputs(columns, like, replace(data, task=task, target=target))
     if not inputs:
         raise columns.cannot_choose("inputs")
     guessed = replace(data, task=task, inputs=inputs, target=target)

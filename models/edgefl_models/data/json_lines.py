@@ -13,6 +13,7 @@ from edgefl_models.data.lines import (
     check_intact,
     shown,
 )
+from edgefl_models.data.lists import list_cell
 from edgefl_models.data.names import folded
 
 KEY_LINES = 1000
@@ -57,7 +58,9 @@ def _flattened(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield from _flattened(value, f"{prefix}{key}.")
 
 
-def cell_of(key: str, value: object) -> str:
+def cell_of(key: str, value: object, *, takes_list: bool = False) -> str:
+    if takes_list and isinstance(value, list):
+        value = list_cell(_with_dicts(value))
     if isinstance(value, str):
         check_intact(value)
         return value.replace("\r\n", "\n")
@@ -67,7 +70,17 @@ def cell_of(key: str, value: object) -> str:
     raise BadRow("nested value", message)
 
 
-def json_cells(line: str, wanted: Collection[str], spellings: Mapping[str, str]) -> dict[str, str]:
+def _with_dicts(value: object, depth: int = MAX_DEPTH) -> object:
+    if isinstance(value, list | tuple) and not depth:
+        raise BadRow("nested value", "this nests too deeply. Flatten the row.")
+    if isinstance(value, tuple):
+        return {key: _with_dicts(inner, depth - 1) for key, inner in value}
+    return [_with_dicts(item, depth - 1) for item in value] if isinstance(value, list) else value
+
+
+def json_cells(
+    line: str, wanted: Collection[str], spellings: Mapping[str, str], lists: Collection[str] = ()
+) -> dict[str, str]:
     """The wanted cells that a line has. `spellings` gives the column of each folded key."""
     row: dict[str, str] = {}
     for key, value in _flattened(_pairs(line)):
@@ -75,7 +88,7 @@ def json_cells(line: str, wanted: Collection[str], spellings: Mapping[str, str])
         if name in row:
             raise BadRow("repeated key", f"the key {shown(key)} appears twice. Remove one.")
         if name is not None and name in wanted:
-            row[name] = cell_of(key, value)
+            row[name] = cell_of(key, value, takes_list=name in lists)
     return row
 
 
@@ -87,6 +100,7 @@ class JsonLines:
     def __init__(self, file: DataFile) -> None:
         self._file = file
         self.lists: set[str] = set()
+        self.keeps_lists: Collection[str] = ()  # the columns whose lists are read, as their text
         self.objects: set[str] = set()
         self.nested: set[str] = set()  # the keys that stand inside an object
         spellings: dict[str, list[str]] = {}
@@ -121,7 +135,7 @@ class JsonLines:
             for number, line in enumerate(block.split("\n"), first):
                 try:
                     if line.strip():
-                        rows[number] = json_cells(line, wanted, self._unique)
+                        rows[number] = json_cells(line, wanted, self._unique, self.keeps_lists)
                 except BadRow as bad:
                     self._file.reject(number, bad)
             numbers = list(rows)

@@ -1,7 +1,7 @@
 """Parquet files, read through pyarrow into the same cells as a CSV file gives."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import takewhile
@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from edgefl_models.data.lines import BLOCK_CHARACTERS, DataFile, RowBlock, shown
+from edgefl_models.data.lists import list_cell
 from edgefl_models.errors import EdgeflError
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -41,6 +42,7 @@ class Parquet:
         with self._reading():
             fields = _flattened(read_schema(file.path).empty_table()).schema
         self.lists = {field.name for field in fields if pa.types.is_nested(field.type)}
+        self.keeps_lists: Collection[str] = ()  # the columns whose lists are read, as their text
         self.names = [
             field.name
             for field in fields
@@ -75,6 +77,8 @@ class Parquet:
         import pyarrow as pa
 
         kind = column.type
+        if name in self.lists and name in self.keeps_lists:
+            return ["" if items is None else list_cell(items) for items in column.to_pylist()]
         try:
             if pa.types.is_timestamp(kind):  # in UTC, which needs no table of zones
                 column = column.cast(pa.timestamp(kind.unit))

@@ -27,6 +27,7 @@ from edgefl_models.data.guessing import (
 )
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import shown
+from edgefl_models.data.list_tasks import LIST_TASKS, list_columns
 from edgefl_models.data.names import folded, listed, meaning
 from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers
 from edgefl_models.data.reading import is_plain_text, read_table
@@ -182,6 +183,7 @@ class _Profiler:
             strict_time=bool(data.time),
             day_first=data.day_first,
             unread=named_columns(data),
+            lists=list_columns(data),
             growing=growing,
         )
 
@@ -219,7 +221,7 @@ class _Profiler:
 
     def _check_inputs(self) -> None:
         columns, data = self.columns, self.data
-        if data.modality or data.task not in ("classify", "regress"):
+        if data.modality or data.task not in ("classify", "regress", "multi-label"):
             return
         texts = [n for n in self.inputs if columns.cells[columns.spelled(n)]]
         texts = [name for name in texts if not columns.is_numeric(name)]
@@ -313,20 +315,29 @@ class _Profiler:
         if len(joined) > 1:
             raise self._error(
                 target,
-                f"holds several labels in a cell, as in {shown(joined[0])}, and a job learns one. "
-                "Keep one, or list the combinations in data.labels.",
+                f"holds several labels in a cell, as in {shown(joined[0])}, and classify learns "
+                'one. Set data.task = "multi-label", or list the combinations in data.labels.',
             )
 
     def _check_cells(self, table: Table) -> None:
         used = [n for n in named_columns(self.data) if n in (*self.inputs, self.data.target)]
         empty = {name: table.rows - int(table.filled([name]).sum()) for name in used}
-        if self.data.task in ("classify", "regress", "seq2seq", *UNLABELLED_TASKS) and (
-            lost := table.rows - int(table.filled(used).sum())
-        ):
+        if self.data.task in (
+            "classify",
+            "regress",
+            "seq2seq",
+            *LIST_TASKS,
+            *UNLABELLED_TASKS,
+        ) and (lost := table.rows - int(table.filled(used).sum())):
             worst = [f"{shown(name)}: {n:,}" for name, n in Counter(empty).most_common(5) if n]
             self.warnings.append(
                 f"{lost:,} of {table.rows:,} rows are left out for an empty cell "
                 f"({', '.join(worst)})."
+                + (
+                    " For a row without labels, write []."
+                    if self.data.task == "multi-label"
+                    else ""
+                )
             )
         for name, values in table.numbers.items():
             if (far := far_out(values)).any():

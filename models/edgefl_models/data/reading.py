@@ -13,7 +13,7 @@ from edgefl_models.data.formats import PlainText, data_files, open_source, passe
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import HALF_WRITTEN, BadRow, DataFile, RowBlock, Source, shown
 from edgefl_models.data.media import INLINE, MediaFiles
-from edgefl_models.data.names import ColumnNames, listed
+from edgefl_models.data.names import ColumnNames, folded, listed
 from edgefl_models.data.numbers import (
     EMPTY_WORDS,
     TRUTH_VALUES,
@@ -71,11 +71,13 @@ def named_batches(
     names: Sequence[str],
     optional: Collection[str],
     paths: Collection[str],
+    lists: Collection[str] = (),
 ) -> Iterator[RowBlock]:
     """A column for each name. An optional one that the file lacks is empty. Paths get absolute."""
     folder = file.path.absolute().parent
     header = ColumnNames(file.path, source.names)
     present = [name for name in names if name in header or name not in optional]
+    _keep_lists(source, [source.names[header.position(n)] for n in lists if n in header])
     for lines, columns in source.batches([header.position(name) for name in present]):
         cells = dict(zip(present, columns, strict=True))
         for name in cells.keys() & paths:
@@ -84,6 +86,11 @@ def named_batches(
                 for cell in map(str.strip, cells[name])
             ]
         yield RowBlock(lines, [cells.get(name) or [""] * len(lines) for name in names])
+
+
+def _keep_lists(source: Source, names: Collection[str]) -> None:
+    if isinstance(source, JsonLines | Parquet):
+        source.keeps_lists = names
 
 
 class _TableBuilder:
@@ -107,7 +114,8 @@ class _TableBuilder:
         if self.streams:
             names, builders = [STREAM_KEY, *names], [self.streams, *builders]
             optional.append(STREAM_KEY)
-        for lines, columns in named_batches(file, source, names + clock, optional, asked.paths):
+        blocks = named_batches(file, source, names + clock, optional, asked.paths, asked.lists)
+        for lines, columns in blocks:
             texts, digits = columns[: len(builders)], columns[len(builders) : len(names)]
             mark = mark or decimal_mark(digits, source.delimiter)
             failures = self._bad_times(times := columns[-1] if clock else ())
@@ -154,12 +162,13 @@ def read_table(
     strict_time: bool = False,
     day_first: bool | None = None,
     timing: Timing | None = None,
+    lists: Collection[str] = (),
     growing: bool = False,
     unread: Collection[str] = (),
     tidy: bool = False,
     exact_json: bool = False,
 ) -> Table:
-    """Reads the named columns. The arguments up to `timing` are those of Columns.
+    """Reads the named columns. The arguments up to `lists` are those of Columns.
 
     `growing` is for a device's live file: bad rows and an unfinished last line are counted in
     `skipped`. Otherwise the first bad row is an error. `unread` columns only help to find the
@@ -168,7 +177,8 @@ def read_table(
     """
     required = [name for name in dict.fromkeys([*unread, *text, *numbers]) if name not in optional]
     names = tuple(text), tuple(numbers), tuple(optional), tuple(paths)
-    builder = _TableBuilder(Columns(*names, tuple(missing), time, strict_time, day_first))
+    asked = Columns(*names, tuple(missing), time, strict_time, day_first, lists=tuple(lists))
+    builder = _TableBuilder(asked)
     present = set(required)
     skipped: Counter[str] = Counter()
     first_error = None
@@ -222,18 +232,21 @@ def read_table(
     return with_cells_filled(table)
 
 
-def usable_names(source: Source) -> list[str]:
+def usable_names(source: Source, lists: Collection[str] = ()) -> list[str]:
     nested = source.lists | source.objects if isinstance(source, JsonLines) else set()
     nested |= source.lists if isinstance(source, Parquet) else set()
-    unusable = {*nested, "", STREAM_KEY}
+    unusable = {*nested, "", STREAM_KEY} - {*lists}
     return [name for name in dict.fromkeys(source.names) if name not in unusable]
 
 
-def first_rows(path: Path, wanted: Collection[str] = ()) -> dict[str, list[str]]:
+def first_rows(
+    path: Path, wanted: Collection[str] = (), lists: Collection[str] = ()
+) -> dict[str, list[str]]:
     """The cells that are not empty in the first rows of each named column."""
     file, source = next(sources(path, wanted))
     file.skips_bad_rows = True
-    sample: dict[str, list[str]] = {name: [] for name in usable_names(source)}
+    _keep_lists(source, lists := [n for n in source.names if folded(n) in map(folded, lists)])
+    sample: dict[str, list[str]] = {name: [] for name in usable_names(source, lists)}
     rows = 0
     positions = {name: position for position, name in enumerate(source.names)}
     for lines, columns in source.batches([positions[name] for name in sample]):
@@ -252,13 +265,13 @@ def kind_of(cells: Sequence[str]) -> Literal["number", "text"]:
 
 
 def column_kinds(
-    path: Path | str, wanted: Collection[str] = ()
+    path: Path | str, wanted: Collection[str] = (), lists: Collection[str] = ()
 ) -> dict[str, Literal["number", "text"]]:
     """The header's names in order. Those in `wanted` help find it, and keep their spelling."""
     path = Path(path)
     if is_plain_text(path, wanted):
         return {"text": "text"}
-    sample = first_rows(path, wanted)
+    sample = first_rows(path, wanted, lists)
     names = list(sample)
     header = ColumnNames(path, names)
     asked = {names[header.position(name)]: name for name in wanted if name in header}

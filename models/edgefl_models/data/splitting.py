@@ -20,6 +20,7 @@ from edgefl_models.data.guessing import (
     named_columns,
     numeric_inputs,
 )
+from edgefl_models.data.list_tasks import list_columns
 from edgefl_models.data.names import folded
 from edgefl_models.data.partitioning import Integers, Units
 from edgefl_models.data.reading import (
@@ -58,7 +59,8 @@ class _Rows:
         self.data = data = guess_data(path, data)
         inputs = data.inputs or ()
         self.used = named_columns(data) + ([by] if by else [])
-        self.kinds = column_kinds(path, self.used)
+        self.lists = list_columns(data)
+        self.kinds = column_kinds(path, self.used, self.lists)
         cells = input_cells(data, self.kinds)
         numbers = numeric_inputs(data) if cells == "number" else []
         self.paths = inputs if cells == "path" else ()  # a copy lies elsewhere than its original
@@ -155,7 +157,7 @@ class _Rows:
             self.table.numbers[n] for n in inputs if n in self.table.numbers
         ]
         if not columns:
-            texts = read_table(self.path, text=inputs, unread=self.used).text
+            texts = read_table(self.path, text=inputs, unread=self.used, lists=self.lists).text
             columns = [column.codes[: self.table.rows] for column in texts.values()]
         _, first, of_row = np.unique(
             np.stack(columns, 1), axis=0, return_index=True, return_inverse=True
@@ -170,7 +172,7 @@ class _Rows:
         begun: set[Path] = set()
         start = 0
         for number, (file, source) in enumerate(sources(self.path, self.used), 1):
-            for lines, columns in named_batches(file, source, names, names, self.paths):
+            for lines, columns in named_batches(file, source, names, names, self.paths, self.lists):
                 span = slice(start, start := start + len(lines))
                 cells = dict(zip(names, columns, strict=True))
                 for name, values in self.table.numbers.items():

@@ -1,6 +1,7 @@
 """What each column of a file holds, and why some can be no input."""
 
 import re
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from statistics import mean
@@ -45,22 +46,41 @@ class Survey:
     def __init__(self, path: Path, named: list[str]) -> None:
         self.path = path
         self._named = named
-        self.cells = first_rows(path, named)
-        self.names = list(self.cells)
         self.source = source = next(sources(path, named))[1]
         self.lists = sorted(source.lists) if isinstance(source, JsonLines | Parquet) else []
-        self._header = ColumnNames(path, self.names)
+        self._admitted = self._among_lists(named)
+        self._take_cells(first_rows(path, named, self._admitted))
         self._read: dict[str, TextColumn] = {}
         self._reasons: dict[str, str | None] = {}
-        for name in named:
-            self.refuse_lists(name)
         self.taken = {self.spelled(name) for name in named}
+
+    def _take_cells(self, cells: dict[str, list[str]]) -> None:
+        self.cells, self.names = cells, list(cells)
+        self._header = ColumnNames(self.path, self.names)
+
+    def _among_lists(self, names: Collection[str]) -> set[str]:
+        return {name for name in self.lists if folded(name) in map(folded, names)}
+
+    def admit_lists(self, names: Collection[str]) -> None:
+        """Those of these columns that hold lists become columns of their texts."""
+        if new := self._among_lists(names) - self._admitted:
+            self._admitted |= new
+            self._take_cells(first_rows(self.path, self._named, self._admitted))
+
+    def keep_lists(self, names: Collection[str]) -> None:
+        """Of the columns that hold lists, the job reads these. It may name no other."""
+        kept = self._among_lists(names)
+        self._take_cells({n: c for n, c in self.cells.items() if n not in self._admitted - kept})
+        self._admitted, self.lists = kept, [name for name in self.lists if name not in kept]
+        for name in self._named:
+            self.refuse_lists(name)
 
     def refuse_lists(self, name: str) -> None:
         if folded(name) in map(folded, self.lists):
             raise EdgeflError(
-                f'{self.path}: column "{name}" holds lists, and a job takes one value a row, such '
-                "as one label. Write one, or name other columns in data.inputs and data.target."
+                f'{self.path}: column "{name}" holds lists, and this job takes one value a row. '
+                'Set data.task to "multi-label", "tag" or "chat", or name other columns in '
+                "data.inputs and data.target."
             )
 
     def load(self, *names: str) -> None:
@@ -69,7 +89,7 @@ class Survey:
             # Only the job's columns find the header, as they did for the first rows.
             optional = set(new) - set(map(self.spelled, self._named))
             self._read |= read_table(
-                self.path, text=new, optional=optional, unread=self._named
+                self.path, text=new, optional=optional, unread=self._named, lists=self._admitted
             ).text
 
     def read(self, name: str) -> TextColumn:

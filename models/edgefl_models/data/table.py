@@ -57,6 +57,7 @@ class Columns(NamedTuple):
     strict_time: bool = False  # whether a time that cannot be read makes a bad row
     day_first: bool | None = None  # in 01/02/2024; None leaves it to the file
     timing: Timing | None = None
+    lists: tuple[str, ...] = ()  # of `text`, the ones in which a list is read, as its JSON
 
 
 class TextColumn(Sequence[str]):

@@ -1,5 +1,6 @@
 """Answers from a bundle with ONNX Runtime. Nothing here imports torch."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -21,6 +22,7 @@ from edgefl_models.serving.own_normal import OwnNormal
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.spec import BASE_FILE, SIDE_FILE
 from edgefl_models.tasks.base import Answer, Task
+from edgefl_models.tasks.generation import Generation, WritingTask
 from edgefl_models.tasks.normal import DEVICE_SCALING, Normals
 from edgefl_models.tasks.pooled import PooledTask
 
@@ -88,6 +90,28 @@ class Predictor:
         return not isinstance(task, PooledTask) or task.using(
             stride=stride or self._stride
         ).cut.ends_at(count)
+
+    def generating(
+        self,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> "Predictor":
+        """The same loaded model, writing at most so many tokens, at this temperature.
+
+        At 0, the default, each token is the likeliest. Above, `seed` makes the draws repeatable.
+        """
+        if (max_new_tokens, temperature, seed) == (None, None, None):
+            return self
+        if not isinstance(task := self._task, WritingTask):
+            raise EdgeflError(
+                f"The task {task.spec.task} writes no text, so a length, a temperature or a seed "
+                "cannot apply. Remove it."
+            )
+        other = copy.copy(self)
+        other._task = task.generating(Generation(max_new_tokens, temperature, seed))
+        return other
 
     def predict(self, rows: Rows) -> list[Answer]:
         """One answer for each row, or for each window of sensor readings."""

@@ -11,15 +11,15 @@ from edgefl_models.graphs import Engine
 from edgefl_models.modalities.text.encoding import CHARACTERS_PER_TOKEN, padded
 from edgefl_models.scores import Score
 from edgefl_models.spec import GRAPH_FILE
-from edgefl_models.tasks.base import Answer, Task
-from edgefl_models.tasks.generation import empty_past, generate
+from edgefl_models.tasks.base import Answer
+from edgefl_models.tasks.generation import WritingTask, empty_past, generate
 from edgefl_models.tasks.logits import LOGITS_AT_ONCE, cross_entropy, language_score
 
 LINES_AT_ONCE = 256
 MAX_NEW_TOKENS = 32
 
 
-class CausalLanguage(Task):
+class CausalLanguage(WritingTask):
     """Causal language modelling, scored by its loss."""
 
     role = "decoder"
@@ -49,14 +49,16 @@ class CausalLanguage(Task):
         return Examples(len(range(0, len(stream) - 1, size)), take)
 
     def predict(self, engine: Engine, table: Table) -> Iterator[Answer]:
-        limit = min(MAX_NEW_TOKENS, self.spec.max_tokens // 2)
+        size, how = self.spec.max_tokens, self.generation
+        length = how.max_new_tokens or min(MAX_NEW_TOKENS, size // 2)
         encoder, lead = self.encoder, self.encoder.special.start
-        room = max(1, self.spec.max_tokens - limit - len(lead))
+        room = max(1, size - min(length, size // 2) - len(lead))
         for text in table.text[self.spec.inputs[0]]:
             text = text[-room * CHARACTERS_PER_TOKEN :] or ("" if lead else "\n")
             prompt = [*lead, *encoder.pieces(text).ids[-room:]]
             inputs = {"ids": padded([prompt], self.spec.tokens.pad)}
-            (ids,) = generate(engine, GRAPH_FILE, inputs, limit=limit, ends=encoder.ends)
+            limit = min(length, max(1, size - len(prompt)))
+            (ids,) = generate(engine, GRAPH_FILE, inputs, how, limit=limit, ends=encoder.ends)
             yield {"prediction": encoder.continuation(prompt, ids)}
 
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:

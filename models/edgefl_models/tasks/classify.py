@@ -6,18 +6,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgefl_models.data import Columns, Table, TextColumn
-from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, WeightedExamples
+from edgefl_models.tasks.labels import with_labels
 from edgefl_models.tasks.logits import log_softmax, losses
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
 from edgefl_models.tuning import TUNING
 
-MAX_LABELS = 20_000
 WINDOWS_AT_ONCE = 64
 BALANCED = "balanced-classes"  # a spec's feature: how much more often each label is drawn
 THRESHOLD = "decision-threshold"  # a feature too: the head learns an offset for each label
@@ -40,19 +39,7 @@ class Classify(PooledTask):
         return self._with_labels(super().resolve_values(None), validation)
 
     def _with_labels(self, spec: ModelSpec, sample: Table | None) -> ModelSpec:
-        labels = self.spec.labels
-        if not labels and sample is None:
-            raise EdgeflError(
-                "The job has no labels. List them in data.labels, or give a file with --sample."
-            )
-        if not labels and sample is not None:
-            labels = tuple(sorted(filter(str.strip, sample.text[self.target].values)))
-        if not 2 <= len(labels) <= MAX_LABELS or len(set(labels)) < len(labels):
-            raise EdgeflError(
-                f'Column "{self.target}" has {len(labels)} label(s). Classifying takes 2 to '
-                f"{MAX_LABELS:,}, each named once. Check data.target and data.labels."
-            )
-        spec = replace(spec, data=replace(spec.data, labels=labels))
+        spec = with_labels(spec, sample.text[self.target].values if sample else None)
         if sample is None or not self.metrics:  # a subclass may score in its own way
             return spec
         return _balanced(spec, sample.text[self.target])

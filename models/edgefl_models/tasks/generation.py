@@ -1,11 +1,52 @@
-"""Greedy generation, a token a step, with the earlier keys and values kept in a cache."""
+"""Generation, a token a step, with the earlier keys and values kept in a cache."""
 
+import copy
 from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
 
 import numpy as np
 
+from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch
 from edgefl_models.graphs import Engine
+from edgefl_models.tasks.base import Task
+
+MAX_TEMPERATURE = 10
+
+
+class Generation(NamedTuple):
+    """How a text is written. Without a temperature above 0, each token is the likeliest."""
+
+    max_new_tokens: int | None = None  # None is the task's own limit
+    temperature: float | None = None
+    seed: int | None = None  # None draws afresh each time
+
+
+GREEDY = Generation()
+
+
+class WritingTask(Task):
+    """A task whose answer is a text that the model writes."""
+
+    generation = GREEDY
+
+    def generating(self, generation: Generation) -> "WritingTask":
+        """The same task, writing in this way."""
+        limits = {
+            "max_new_tokens": (Integral, 1, self.spec.max_tokens),
+            "temperature": (Real, 0, MAX_TEMPERATURE),
+            "seed": (Integral, 0, 2**63 - 1),
+        }
+        for name, value in generation._asdict().items():
+            kind, low, high = limits[name]
+            is_number = isinstance(value, kind) and not isinstance(value, bool)
+            if value is not None and not (is_number and low <= value <= high):
+                what = "a whole number" if kind is Integral else "a number"
+                raise EdgeflError(f"{name} is {value!r:.40}. Give {what} from {low} to {high:,}.")
+        task = copy.copy(self)
+        task.generation = generation
+        return task
 
 
 def empty_past(engine: Engine, rows: int) -> Batch:
@@ -15,15 +56,25 @@ def empty_past(engine: Engine, rows: int) -> Batch:
 
 
 def generate(
-    engine: Engine, graph: str, inputs: Batch, *, limit: int, ends: Sequence[int]
+    engine: Engine,
+    graph: str,
+    inputs: Batch,
+    how: Generation = GREEDY,
+    *,
+    limit: int,
+    ends: Sequence[int],
 ) -> list[list[int]]:
     """Continues `inputs["ids"]`, which has no padding. The other inputs go into every step."""
     written: list[list[int]] = [[] for _ in inputs["ids"]]
     writing = np.arange(len(written))
     inputs = {**inputs, **empty_past(engine, len(written))}
+    random = np.random.default_rng(how.seed)
     for _ in range(limit):
         logits, *present = engine.run(graph, inputs)
-        tokens = logits[:, -1].argmax(-1)
+        logits = logits[:, -1]
+        if how.temperature:  # the Gumbel-max trick: a draw from the softmax
+            logits = logits + how.temperature * random.gumbel(size=logits.shape)
+        tokens = logits.argmax(-1)
         inputs["ids"] = tokens[:, None]
         inputs.update({f"past_{place}": tensor for place, tensor in enumerate(present)})
         if not (going := ~np.isin(tokens, ends)).all():

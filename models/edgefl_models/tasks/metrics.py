@@ -18,6 +18,9 @@ TASK_METRICS = {
     "causal-lm": ("loss", "perplexity"),
     "seq2seq": ("bleu", "chrf"),
     "span-qa": ("f1", "exact_match"),
+    "tag": ("f1", "precision", "recall", "exact_match", "accuracy", "loss"),
+    "multi-label": ("f1", "macro_f1", "exact_match", "loss"),
+    "chat": ("loss", "perplexity", "accuracy", "exact_match"),
 }
 NOTABLE_SHARE = 0.02  # of the scored examples
 RESAMPLES = 200

@@ -11,8 +11,8 @@ from edgefl_models.graphs import Engine
 from edgefl_models.modalities.text.encoding import padded
 from edgefl_models.scores import Score
 from edgefl_models.spec import DECODER_FILE, GRAPH_FILE
-from edgefl_models.tasks.base import EMPTY_CELL, Answer, Task
-from edgefl_models.tasks.generation import generate
+from edgefl_models.tasks.base import EMPTY_CELL, Answer
+from edgefl_models.tasks.generation import WritingTask, generate
 
 # Scripts without spaces between their words: Chinese; and kana, Thai, Lao, Tibetan, Burmese, Khmer.
 _CHINESE = re.compile("[\u3400-\u9fff]")
@@ -20,7 +20,7 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 _LONGEST_NGRAM = 4
 
 
-class SequenceToSequence(Task):
+class SequenceToSequence(WritingTask):
     """Sequence-to-sequence generation, scored by BLEU."""
 
     role = "encoder-decoder"
@@ -74,8 +74,9 @@ class SequenceToSequence(Task):
         memory = engine.run(GRAPH_FILE, {"ids": sources["ids"], "mask": mask})
         inputs = {f"memory_{place}": tensor for place, tensor in enumerate(memory)}
         inputs |= {"memory_mask": mask, "ids": np.full((len(mask), 1), tokens.start, np.int64)}
-        limit, ends = self.spec.max_tokens, self.encoder.ends
-        rows = generate(engine, DECODER_FILE, inputs, limit=limit, ends=ends)
+        how, ends = self.generation, self.encoder.ends
+        limit = how.max_new_tokens or self.spec.max_tokens
+        rows = generate(engine, DECODER_FILE, inputs, how, limit=limit, ends=ends)
         return [self.encoder.decode(ids).strip() for ids in rows]
 
 

@@ -8,14 +8,18 @@ from collections import Counter
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from edgefl_models.architectures.pretrained.layout import read_layout
 from edgefl_models.data import Table
+from edgefl_models.data.lists import words_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities.text.encoding import CHARACTERS_PER_TOKEN, TextEncoder
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tasks.base import Task
+from edgefl_models.tasks.chat import Chat
+from edgefl_models.tasks.tag import Tag
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,8 @@ UNKNOWN_SHARE = 0.2  # of a column's tokens
 UNWRITABLE_SHARE = 0.05  # of the texts to write
 CUT_SHARE = 0.1  # of the rows; a limit that the job sets is meant to cut a few
 
+Texts = dict[str, list[str]]  # by column
+
 
 def fit_to_texts(task: Task, sample: Table | None, *, limit_given: bool) -> ModelSpec:
     """Runs once the package has its tokenizer. The task's default limit is only ever raised."""
@@ -34,21 +40,21 @@ def fit_to_texts(task: Task, sample: Table | None, *, limit_given: bool) -> Mode
         return spec
     rows = np.random.default_rng(0).permutation(sample.rows)[:ROWS].tolist()
     characters = max(LONGEST, spec.max_tokens) * CHARACTERS_PER_TOKEN
-    names = (*spec.inputs, task.target) if task.role == "encoder-decoder" else spec.inputs
-    columns = {name: [sample.text[name][row][:characters] for row in rows] for name in names}
+    read, written = (
+        {name: [text[:characters] for text in texts] for name, texts in columns.items()}
+        for columns in _texts(task, sample, rows)
+    )
     if spec.model.pretrained:  # a vocabulary from scratch has every byte
-        for name, texts in columns.items():
-            written = task.role == "decoder" or name not in spec.inputs
-            _check_known(task, name, texts, written=written)
-    if task.running_text or task.spec.task == "span-qa":  # which cut nothing off
+        for columns in (read, written):
+            for name, texts in columns.items():
+                _check_known(task, name, texts, written=columns is written)
+    if task.running_text or spec.task in ("span-qa", "tag"):  # which cut nothing off
         return spec
 
-    encoder = task.encoder
-    counts = [[len(encoder.pieces(text)) for text in texts] for texts in columns.values()]
-    inputs = len(spec.inputs)
-    lengths = np.sum(counts[:inputs], axis=0) + spec.max_tokens - encoder.room(inputs)
-    if counts[inputs:]:
-        lengths = np.maximum(lengths, np.array(counts[inputs]) + 1)  # with its end token
+    if isinstance(task, Chat):
+        lengths = np.array([0, *map(task.length, task.conversations(sample, rows))])
+    else:
+        lengths = _lengths(task, read, written)
     limit, longest = spec.max_tokens, int(lengths.max())
     assert task.modality.folder is not None
     most = (spec.model.pretrained and read_layout(task.modality.folder).max_tokens) or math.inf
@@ -63,6 +69,31 @@ def fit_to_texts(task: Task, sample: Table | None, *, limit_given: bool) -> Mode
             "Raise data.max_tokens." if limit < most else "The model reads no more.",
         )
     return replace(spec, data=replace(spec.data, max_tokens=limit))
+
+
+def _texts(task: Task, sample: Table, rows: list[int]) -> tuple[Texts, Texts]:
+    """Those that the model reads, and those that it must write."""
+    first = task.spec.inputs[0]
+    if isinstance(task, Chat):
+        turns = [each.turns for each in task.conversations(sample, rows)]
+        asked, said = ([text for each in turns for text in each[side::2]] for side in (0, 1))
+        return {first: asked}, {task.spec.data.target or first: said}
+    inputs = {name: [sample.text[name][row] for row in rows] for name in task.spec.inputs}
+    if isinstance(task, Tag):
+        return {first: [" ".join(words_of(cell)) for cell in inputs[first]]}, {}
+    if task.role == "encoder-decoder":
+        return inputs, {task.target: [sample.text[task.target][row] for row in rows]}
+    return ({}, inputs) if task.role == "decoder" else (inputs, {})
+
+
+def _lengths(task: Task, read: Texts, written: Texts) -> NDArray[np.int64]:
+    encoder = task.encoder
+    counts = [[len(encoder.pieces(t)) for t in texts] for texts in (read | written).values()]
+    inputs = len(task.spec.inputs)
+    lengths = np.sum(counts[:inputs], axis=0) + task.spec.max_tokens - encoder.room(inputs)
+    if counts[inputs:]:
+        lengths = np.maximum(lengths, np.array(counts[inputs]) + 1)  # with its end token
+    return lengths
 
 
 def _check_known(task: Task, name: str, texts: list[str], *, written: bool) -> None:

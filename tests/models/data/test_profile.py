@@ -158,7 +158,7 @@ def test_nines_among_their_like_are_values(save):
         ("weight,a,label", "{b} kg,{a},{label}", "a.csv", '"weight" holds amounts with a unit'),
         ("machine,a,fault", "{kind},{a},{odd}", "a.csv", "Set data.target"),
         ("path,label", "img/{label}/{n}.tiff,{label}", "a.csv", "paths of files"),
-        ("", '{{"text": "a b {n}", "label": ["{label}"]}}', "a.jsonl", '"label" holds lists'),
+        ("", '{{"text": ["a b {n}"], "label": "{label}"}}', "a.jsonl", '"text" holds lists'),
         ("Series;Time;Value", "s{odd};{half};{a}", "a.csv", "a row for each series and time"),
         ("Name;Time;Level", "s{odd};{half};{a}", "a.csv", "a row for each series and time"),
         ("a,b,result", "{a},{b},{code}", "a.csv", "codes or amounts"),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from edgefl_models.architectures.base import Backbone, Runtime
 from edgefl_models.architectures.pretrained.backbone import PretrainedBackbone
+from edgefl_models.architectures.pretrained.chat_template import chat_format
 from edgefl_models.architectures.pretrained.comparison import compare_with_transformers
 from edgefl_models.architectures.pretrained.conversion import calibration_ids, convert
 from edgefl_models.architectures.pretrained.layout import ModelLayout, read_layout, write_layout
@@ -25,6 +26,7 @@ from edgefl_models.architectures.pretrained.media.published import PublishedEnco
 from edgefl_models.architectures.pretrained.published import PublishedModel
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities import modality_of
+from edgefl_models.modalities.text.chat_format import CHAT_FORMAT
 from edgefl_models.modalities.text.encoding import TextEncoder
 from edgefl_models.modalities.text.special_tokens import SpecialTokens
 from edgefl_models.settings import TrainSettings
@@ -58,6 +60,8 @@ def prepare(folder: Path, spec: ModelSpec, role: Role, texts: Callable[[], list[
     spec = replace(spec, data=data, train=train, vocabulary=vocabulary)
     spec = special.added_to(replace(spec, features=spec.features | layout.features))
     compare_with_transformers(published, role, TextEncoder(folder, spec), sample)
+    if CHAT_FORMAT in spec.features:
+        spec = chat_format(published, TextEncoder(folder, spec)).added_to(spec)
 
     storage = _storage(train, Runtime())
     ids = calibration_ids(tokenizer, vocabulary, role, layout.max_tokens or 512)
@@ -145,7 +149,7 @@ def _check_role(spec: ModelSpec, layout: ModelLayout, role: Role) -> None:
 
 def _head_rows(published: PublishedModel, spec: ModelSpec) -> list[int]:
     """Where each of the job's labels is in the published head. Empty unless they are the same."""
-    if not (theirs := published.labels) or not spec.labels:
+    if not (theirs := published.labels) or not spec.labels or spec.task == "tag":
         return []
     ours = [label.casefold() for label in spec.labels]
     named = [label.casefold() for label in theirs]

@@ -9,6 +9,7 @@ import numpy as np
 from edgefl_models.data import Table
 from edgefl_models.examples import Batch, Indexes
 from edgefl_models.modalities.base import Modality
+from edgefl_models.modalities.text.chat_format import CHAT_FORMAT, ChatEncoder, ChatFormat
 from edgefl_models.modalities.text.encoding import TextEncoder
 from edgefl_models.spec import ModelSpec
 from edgefl_models.tuning import AdamSettings, Tuning
@@ -30,6 +31,10 @@ class TextModality(Modality):
         assert self.folder is not None
         return TextEncoder(self.folder, self.spec)
 
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder, ChatFormat.of(self.spec))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.max_tokens,)
@@ -50,7 +55,7 @@ class TextModality(Modality):
         language = Tuning(adam=adam, lr=1e-3, embedding_lr_scale=6.0, head_lr_scale=10.0)
         if self.spec.task == "seq2seq":
             return replace(language, vocabulary=4096, label_smoothing=0.1)
-        if self.spec.task in ("causal-lm", "masked-lm"):
+        if self.spec.task in ("causal-lm", "masked-lm", "chat"):
             return replace(language, vocabulary=2048)
         return Tuning(
             lr=1.5e-3,
@@ -66,6 +71,8 @@ class TextModality(Modality):
 
     def load(self) -> None:
         self.encoder.room(len(self.spec.inputs))  # which refuses a data.max_tokens that is too low
+        if CHAT_FORMAT in self.spec.features:
+            self.chats.check_room(self.spec.max_tokens)
 
     def batch(self, table: Table, rows: Indexes) -> Batch:
         columns = (table.text[name] for name in self.spec.inputs)

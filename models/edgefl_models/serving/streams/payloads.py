@@ -43,12 +43,13 @@ class PayloadReader:
     A column is found by its whole name, as in `ENERGY.Power`, or by an end that only it has.
     """
 
-    def __init__(self, columns: Columns, others: Sequence[str]) -> None:
+    def __init__(self, columns: Columns, others: Sequence[str], lists: Sequence[str] = ()) -> None:
         """`others` are read where they are given. Unless the job fills, each input must be."""
         names = (*columns.text, *columns.numbers)
         self._columns, self._fills = columns, bool(columns.timing and columns.timing.fill)
         self._inputs = [name for name in names if name not in columns.optional]
         self._names = {folded(name): name for name in (*others, columns.time, *names) if name}
+        self._lists = set(map(folded, (*columns.lists, *lists)))
         self._parts: OrderedDict[str, _Parts] = OrderedDict()
         self.max_bytes = MAX_SENT_BYTES if columns.paths else MAX_PAYLOAD_BYTES
 
@@ -78,13 +79,16 @@ class PayloadReader:
         return [row for each in objects for row in self._object(topic, each, now)]
 
     def _object(self, topic: str, pairs: object, now: float) -> list[tuple[str, Cells]]:
-        leaves = list(islice(_leaves(pairs), MAX_KEYS + 1))
+        leaves = list(islice(_leaves(pairs, self._lists), MAX_KEYS + 1))
         if len(leaves) > MAX_KEYS:
             raise BadRow("payload too large", f"it has over {MAX_KEYS:,} values.")
         values = dict(leaves)
         if "topic" in values and any(key.partition(".")[0] == "prediction" for key in values):
             raise BadRow(OWN_ANSWER, "it is an answer, not a reading.")
-        cells = {name: cell_of(key, values[key]) for name, key in self._keys(values).items()}
+        cells = {
+            name: cell_of(key, values[key], takes_list=True)
+            for name, key in self._keys(values).items()
+        }
         lacking = [name for name in self._inputs if name not in cells]
         if len(lacking) == len(self._inputs) and "value" in values:
             return self._bare(topic, cell_of("value", values["value"]), now, cells)
@@ -141,11 +145,17 @@ class PayloadReader:
         return [(series, cells)]
 
 
-def _leaves(value: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Tasmota lists a value for each channel, so a list's items count from 0: `Power.0`."""
+def _leaves(
+    value: Any, lists: set[str], prefix: str = "", depth: int = 0
+) -> Iterator[tuple[str, object]]:
+    """Tasmota lists a value for each channel, so a list's items count from 0: `Power.0`.
+
+    Only a column of `lists` keeps its list.
+    """
     for key, inner in enumerate(value) if isinstance(value, list) else value:
         name = f"{prefix}{key}"[:MAX_KEY_CHARACTERS]
-        if not isinstance(inner, tuple | list):
+        is_whole = lists and isinstance(inner, list) and _folded(name) in lists
+        if is_whole or not isinstance(inner, tuple | list):
             yield name, inner
         elif depth < MAX_DEPTH:
-            yield from _leaves(inner, f"{name}.", depth + 1)
+            yield from _leaves(inner, lists, f"{name}.", depth + 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
 
+from edgefl_models.data import Columns
 from edgefl_models.data.delimited import Delimited
 from edgefl_models.data.header import SAMPLE_LINES, find_header
 from edgefl_models.data.json_lines import json_cells
@@ -79,7 +80,7 @@ def answer_pipe(
     needed = [name for name in (*columns.text, *columns.numbers) if name not in columns.optional]
     others = [*columns.optional, *filter(None, [columns.time]), *keep]
     numbers, bad_lines, answered, mark = count(), 0, False, None
-    for delimiter, lines in _lines(pipe, needed, others, keep, bool(columns.numbers)):
+    for delimiter, lines in _lines(pipe, needed, others, keep, columns):
         given = [cells for _, cells in lines if isinstance(cells, dict)]
         digits = [[cells.get(name, "") for cells in given] for name in columns.numbers]
         mark = mark or decimal_mark(digits, delimiter)
@@ -108,17 +109,19 @@ def answer_pipe(
 
 
 def _lines(
-    pipe: _Pipe, needed: list[str], others: list[str], keep: Sequence[str], numeric: bool
+    pipe: _Pipe, needed: list[str], others: list[str], keep: Sequence[str], columns: Columns
 ) -> Iterator[tuple[str, list[Line]]]:
     """The lines that have come, each time with the delimiter. The first ones show the format."""
-    names = list(dict.fromkeys([*needed, *others]))
+    names, numeric = list(dict.fromkeys([*needed, *others])), bool(columns.numbers)
     spellings = {folded(name): name for name in names}
     while pipe.look_further():
         first = next(filter(None, map(str.strip, pipe.first_lines)), "")
         if not first and len(pipe.first_lines) < SAMPLE_LINES:
             continue
         if first.startswith("{"):
-            yield from _each_line(pipe, lambda line: _json_row(line, spellings, needed))
+            yield from _each_line(
+                pipe, lambda line: _json_row(line, spellings, needed, columns.lists)
+            )
             return
         header = find_header(pipe.head(SAMPLE_LINES), needed)
         if header and header.has(needed) and (numeric or len(header.names) > 1 or header.line == 1):
@@ -158,8 +161,10 @@ def _each_line(pipe: _Pipe, read: Callable[[str], Cells]) -> Iterator[tuple[str,
         yield "", lines
 
 
-def _json_row(line: str, spellings: dict[str, str], needed: list[str]) -> Cells:
-    cells = json_cells(line, spellings.values(), spellings)
+def _json_row(
+    line: str, spellings: dict[str, str], needed: list[str], lists: Sequence[str]
+) -> Cells:
+    cells = json_cells(line, spellings.values(), spellings, lists)
     if cells.keys().isdisjoint(needed):
         raise BadRow("no reading", f"this has none of {listed(needed)}.")
     return cells

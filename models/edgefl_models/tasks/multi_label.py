@@ -1,0 +1,101 @@
+"""Choosing any number of the job's labels."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefl_models.data import Columns, Table
+from edgefl_models.data.lists import labels_of
+from edgefl_models.examples import Batch, Examples, Indexes
+from edgefl_models.graphs import Engine
+from edgefl_models.scores import Metrics, Score
+from edgefl_models.spec import GRAPH_FILE, ModelSpec
+from edgefl_models.tasks.base import EMPTY_CELL, Answer
+from edgefl_models.tasks.labels import label_places, with_labels
+from edgefl_models.tasks.metrics import bootstrapped
+from edgefl_models.tasks.pooled import PooledTask
+
+
+class MultiLabel(PooledTask):
+    """Multi-label classification, scored by the F1 of all its decisions together."""
+
+    head = "edgefl_models.tasks.heads.tags:MultiLabeller"
+    default_target = "labels"
+
+    def resolve_values(self, sample: Table | None) -> ModelSpec:
+        return with_labels(super().resolve_values(sample), self._found(sample) if sample else None)
+
+    def resolve_without_sample(self, validation: Table) -> ModelSpec:
+        return with_labels(super().resolve_values(None), self._found(validation))
+
+    def _found(self, sample: Table) -> Iterable[str]:
+        return (label for cell in sample.text[self.target].values for label in labels_of(cell))
+
+    def columns(self) -> Columns:
+        inputs = self.input_columns()
+        text = tuple(dict.fromkeys([*inputs.text, self.target]))
+        return inputs._replace(text=text, optional=(), lists=(self.target,))
+
+    def examples(self, table: Table) -> Examples:
+        column, places = table.text[self.target], label_places(self.spec)
+        sets = [
+            [places.get(label, -1) for label in ([cell] if cell in places else labels_of(cell))]
+            for cell in column.values
+        ]
+        whole = table.filled([*self.spec.inputs, self.target])
+        usable = whole & np.array([-1 not in each for each in sets], bool)[column.codes]
+        skipped = {
+            EMPTY_CELL: table.rows - int(whole.sum()),
+            "unknown label": int(whole.sum() - usable.sum()),
+        }
+
+        def targets(rows: Indexes) -> NDArray[np.int64]:
+            marks = np.zeros((len(rows), len(self.spec.labels)), np.int64)
+            for place, code in enumerate(column.codes[rows].tolist()):
+                marks[place, sets[code]] = 1
+            return marks
+
+        return self.select(table, usable, targets, skipped)
+
+    def answer(self, engine: Engine, batch: Batch) -> Answer:
+        """Its confidence is the chance that every label's yes or no is right."""
+        logits = engine.run(GRAPH_FILE, batch)[0][0]
+        chosen = [self.spec.labels[place] for place in np.flatnonzero(logits > 0)]
+        confidence = np.exp(-np.logaddexp(0, -np.abs(logits)).sum())
+        return {"prediction": chosen, "confidence": float(confidence)}
+
+    def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
+        rows, by_label = [], np.zeros((3, len(self.spec.labels)))
+        sets: Counter[bytes] = Counter()
+        for batch in batches:
+            logits, true = engine.run(GRAPH_FILE, batch)[0], batch["target"] > 0
+            given = logits > 0
+            marks = np.array([given & true, given, true])
+            loss = np.logaddexp(0, np.where(true, -logits, logits)).sum(1)
+            rows.append(np.array([*marks.sum(2), (given == true).all(1), loss], np.float64).T)
+            by_label += marks.sum(1)
+            sets.update(np.flatnonzero(row).tobytes() for row in true)
+        table = np.concatenate(rows)
+
+        def measure(chosen: Indexes) -> Metrics:
+            right, given, true, exact, loss = table[chosen].mean(0).tolist()
+            f1 = 2 * right / (given + true) if given + true else 1.0
+            return {"f1": f1, "exact_match": exact, "loss": loss}
+
+        right, chosen, wanted = by_label
+        # The best answer that ignores the input is some number of the commonest labels.
+        hits, answered = np.sort(wanted)[::-1].cumsum(), len(table) * np.arange(1, len(wanted) + 1)
+        baselines = {
+            "f1": float((2 * hits / (answered + wanted.sum())).max()),
+            "exact_match": max(sets.values()) / len(table),
+        }
+        score, met = bootstrapped(measure, len(table), baselines), chosen + wanted > 0
+        each_f1 = 2 * right[met] / (chosen + wanted)[met]
+        score.others["macro_f1"] = float(each_f1.mean()) if met.any() else 1.0
+        score.recalls = {
+            self.spec.labels[each]: float(right[each] / wanted[each])
+            for each in np.flatnonzero(wanted)
+        }
+        return score
