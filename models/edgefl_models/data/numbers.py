@@ -13,6 +13,7 @@ from edgefl_models.data.lines import BadRow, shown
 LARGEST = float(np.finfo(np.float32).max)
 FAR_SPREADS = 1e6
 EMPTY_WORDS = frozenset(("", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-"))
+MISSING_CODE = re.compile(r"-99+(\.9+)?|999+(\.9+)?|-?32767|-32768|65535|-127")
 TRUTH_VALUES = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?!\2)([.,]\d+)?")

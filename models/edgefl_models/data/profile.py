@@ -29,7 +29,13 @@ from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import shown
 from edgefl_models.data.list_tasks import LIST_TASKS, list_columns
 from edgefl_models.data.names import folded, listed, meaning
-from edgefl_models.data.numbers import EMPTY_WORDS, far_out, is_number, missing_numbers
+from edgefl_models.data.numbers import (
+    EMPTY_WORDS,
+    MISSING_CODE,
+    far_out,
+    is_number,
+    missing_numbers,
+)
 from edgefl_models.data.reading import is_plain_text, read_table
 from edgefl_models.data.survey import Survey
 from edgefl_models.data.table import Table, Timing
@@ -41,7 +47,6 @@ from edgefl_models.settings import DataSettings
 Use = Literal["input", "category", "target", "group", "time", "left out"]
 
 # What loggers write for a reading that they lack.
-_MISSING_CODE = re.compile(r"-99+(\.9+)?|999+(\.9+)?|-?32767|-32768|65535|-127")
 _MEDIA_PATH = re.compile(
     r"(\S+|.*[/\\].*)\.(jpe?g|png|bmp|gif|tiff?|webp|wav|flac|mp3|ogg|mp4|npy)"
 )
@@ -163,8 +168,9 @@ class _Profiler:
         table = self._read(self.data.time, growing=True)
         if self.data.missing != () and (codes := self._missing_codes(table)):
             self.warnings.append(
-                f"Read as numbers, though they look like codes for a missing value: "
-                f"{listed(codes)}. Empty those cells, or start a job with them in data.missing."
+                f"These look like codes for a missing value: {listed(codes)}. An input outside "
+                "the range of the job's sample is then read as empty. For any other, empty those "
+                "cells, or start a job with them in data.missing."
             )
         self._check_cells(table)
         if self.cells != "path":
@@ -267,7 +273,7 @@ class _Profiler:
         for values in table.numbers.values():
             distinct = np.unique(values[np.isfinite(values)])
             edges = {v: str(v).removesuffix(".0") for v in (*distinct[:2], *distinct[-2:])}
-            codes = {value: text for value, text in edges.items() if _MISSING_CODE.fullmatch(text)}
+            codes = {value: text for value, text in edges.items() if MISSING_CODE.fullmatch(text)}
             rest = distinct[~np.isin(distinct, list(codes))]
             for value, text in codes.items():
                 verdicts[text] = verdicts.get(text, False) or _stands_apart(value, rest)

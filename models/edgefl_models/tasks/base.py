@@ -132,7 +132,10 @@ class Task(ABC):
         return self.input_columns()
 
     def read(self, path: Path, *, growing: bool = False) -> Table:
-        return read_table(path, **self.columns()._asdict(), growing=growing)
+        table = read_table(path, **self.columns()._asdict(), growing=growing)
+        if growing and self.input_check:
+            self.input_check.empty_missing_codes(table)
+        return table
 
     def texts(self, sample: Table) -> list[str]:
         """What a vocabulary is trained on."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data import Table
-from edgefl_models.data.numbers import far_out
+from edgefl_models.data.numbers import MISSING_CODE, far_out
 
 FEWEST_VALUES = 30  # fewer say too little about what is usual
 TAIL_VALUES = 10
@@ -86,6 +86,14 @@ class InputCheck:
     def count_far(self, batch: NDArray[Any]) -> int:
         """How many of a batch's examples have a number outside its column's range."""
         return int(self._far_numbers(batch[..., self._places]).reshape(len(batch), -1).any(1).sum())
+
+    def empty_missing_codes(self, table: Table) -> None:
+        """A device's logger may have a code that the job's sample never showed."""
+        for name in self._limits.keys() & table.numbers.keys():
+            values, (lowest, highest) = table.numbers[name], self._limits[name]
+            far = np.unique(values[(values < lowest) | (values > highest)])
+            if codes := [v for v in far if MISSING_CODE.fullmatch(str(v).removesuffix(".0"))]:
+                table.numbers[name] = np.where(np.isin(values, codes), np.float32("nan"), values)
 
     def numbers(self, values: NDArray[Any]) -> Doubt:
         """Of one row, or of one window."""

@@ -88,3 +88,11 @@ def test_bundle_without_limits_withholds_only_the_answer_to_a_short_recording(to
     short, odd = Predictor(bundle).predict(rows[:4] + [row | {"x": 99} for row in rows[23:33]])
     assert short["prediction"] is None
     assert odd["prediction"] and "warnings" not in odd
+
+
+def test_device_trains_on_no_code_for_a_missing_value_that_the_sample_lacked(toy, tmp_path):
+    task = toy("rows").package.task
+    rows = "".join(f"{a},0.01,0,007\n" for a in (1001, -9999, -999.9, -9998, 999))
+    (path := tmp_path / "own.csv").write_text(f"a,b,c,{task.target}\n{rows}")
+    read = task.read(path, growing=True).numbers["a"]
+    np.testing.assert_array_equal(read, [1001, np.nan, np.nan, -9998, 999])
