@@ -17,9 +17,11 @@ from edgefl_models.weights import Weights, add, scale
 # A new job's bits for each trainable value, up and down.
 ADAPTER_BITS = 0.83, 0.83
 LANGUAGE_BITS = 1.27, 3.0
+WHOLE_MODEL_BITS = 0.175, 0.29  # the knee of accuracy against bytes, on validation data
 FORECAST_BITS = 5, 5  # its linear path passes every error of rounding on to the answer
 SMALLEST_KB = 8
 SMALLEST_MODEL = 150_000  # trainable values; a smaller one has little to save
+SMALLEST_WHOLE_MODEL = 900_000  # a smaller one needs more bits for each value
 TIGHT_BITS_A_VALUE = 0.5
 # Shares of the residual, chosen on validation data.
 AHEAD = 0.5
@@ -65,7 +67,9 @@ def _default_bits(package: ModelPackage, values: int, codec: str) -> tuple[float
         return FORECAST_BITS
     if values < SMALLEST_MODEL or codec != "kmeans":
         return None
-    return ADAPTER_BITS if package.adapters else LANGUAGE_BITS if package.language else None
+    if package.adapters or package.language:
+        return ADAPTER_BITS if package.adapters else LANGUAGE_BITS
+    return WHOLE_MODEL_BITS if values >= SMALLEST_WHOLE_MODEL else None
 
 
 class DeviceAhead(DeviceHalf):

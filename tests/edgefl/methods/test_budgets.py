@@ -28,6 +28,7 @@ def model(rows=8000, adapters=False, language=True, task="classify"):
         (model(adapters=True), "", (83, 83)),
         (model(rows=100), "", (None, None)),
         (model(language=False), "", (None, None)),
+        (model(rows=11_000, language=False), "", (24, 40)),
         (model(), "exchange.keep_up=0.1", (None, None)),
         (model(), "exchange.codec=none", (None, None)),
         (model(), "privacy.secure_sum=true", (None, None)),
