@@ -130,6 +130,8 @@ class Learner:
         self._source.training_thread.submit(task)
 
     def _work(self, order: Train | None, ledger: Ledger | None) -> TrainingResult:
+        if order:
+            order.check(self._role.strategy)
         try:
             examples = self._examples()
         except (FileNotFoundError, EdgeflError):

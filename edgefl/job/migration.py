@@ -18,6 +18,7 @@ def migrated(job: Job) -> Job:
         or job.aggregate.rule != "mean"
         or job.aggregate.norm_bound
         or job.round.buffer
+        or job.round.staleness
         or job.privacy.protects_devices
     )
     if needs_single_updates:

@@ -204,14 +204,14 @@ class RegionalCoordinator(Coordinator):
         return [SkipTo(self.state)]
 
     def _on_release(self, order: Install, now: float) -> Actions:
-        assert order.model is not None
+        assert order.shared is not None
         release = read_release(order.release)
         if order.on_trial and release.version == self.version:
             self._trying = release.number
             return self.rollout.try_out(release, now)
         self._trying, self._serves = 0, release.number
         self.uplink.on_installed(LastRelease(release.number), (), now)
-        actions = [*self.rollout.take(release, order.model), self._save()]
+        actions = [*self.rollout.take(release, order.shared), self._save()]
         self._notify_those_who_lag()
         return actions
 

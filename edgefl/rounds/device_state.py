@@ -10,9 +10,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from edgefl.codecs import LinearCodec, PayloadError
 from edgefl.rounds.strategy import Strategy
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Call, Ending, Message, Step, Trial, Update, Version
+from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import Weights
 
 
@@ -110,6 +112,20 @@ class Train(NamedTuple):
     memory: Weights
     fresh_draws: bool = False
 
+    def check(self, strategy: Strategy) -> None:
+        """Raises EdgeflError if no update could answer the call, before any is paid for."""
+        codec = strategy.up
+        try:
+            if bool(self.call.weight) != isinstance(codec, LinearCodec):
+                raise PayloadError("only one of them is for a sum")
+            if isinstance(codec, LinearCodec):
+                codec.ring(self.call.plan)
+        except PayloadError as error:
+            raise EdgeflError(
+                f"The gateway's call does not fit the job's codec: {error}. Run the same edgefl "
+                "on both."
+            ) from error
+
     def contribution(
         self, strategy: Strategy, trained: Weights, rows: int, loss: float | None
     ) -> Contribution:
@@ -133,12 +149,14 @@ def name_of(call: Call) -> bytes:
 class Install(NamedTuple):
     """An order to build and check a bundle. The program answers with `on_installed`.
 
-    Without a model, the bundle is one that the device has kept.
+    Without a model, the bundle is one that the device has kept. `shared` is the weights that the
+    model is from, as the release's hash covers them.
     """
 
     release: Signed
     model: Weights | None
     on_trial: bool = False
+    shared: Weights | None = None
 
 
 class RefuseRelease(NamedTuple):

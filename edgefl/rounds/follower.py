@@ -101,10 +101,11 @@ class Follower:
         if weights_sha256(weights) != version.sha256:
             self.diverged = True
             return []
-        return [self._hand_over(self._strategy.served(weights, self._state.memory))]
+        return [self._hand_over(weights)]
 
-    def _hand_over(self, model: Weights | None) -> Install:
+    def _hand_over(self, shared: Weights | None) -> Install:
         assert self._wanted
         (release, signed, on_trial), self._wanted = self._wanted, None
         self._handed_over = release.number
-        return Install(signed, model, on_trial)
+        model = None if shared is None else self._strategy.served(shared, self._state.memory)
+        return Install(signed, model, on_trial, shared)

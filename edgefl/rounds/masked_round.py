@@ -4,6 +4,7 @@ The keys and shares of the next round's attempt ride on this one's last two phas
 takes three trips while the members stay the same, and five when they change.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
@@ -14,17 +15,29 @@ from edgefl.codecs.ring import Ring
 from edgefl.privacy.secure_aggregation import losses, records
 from edgefl.privacy.secure_aggregation.records import Refused, Reply, Withdrawal
 from edgefl.privacy.secure_aggregation.server import MaskingServer, ServerRecord
-from edgefl.rounds.open_round import MIN_PATIENCE_S
+from edgefl.rounds.open_round import MIN_PATIENCE_S, Opening
 from edgefl.rounds.summed_round import SavedAttempt, SummedRound
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Call
+from edgefl_models.weights import Weights
 
 MIN_GIVE_UP_S = 300.0
 SECRETS_AT_A_TIME = 4
+ASKED_FOR = {
+    "keys": "keys for the masks",
+    "shares": "shares of the masks",
+    "consent": "consent to the sum",
+    "reveal": "the shares that open the sum",
+}
 
 
 class MaskedRound(SummedRound):
     """A round under secure aggregation."""
+
+    def __init__(self, opening: Opening, shared: Weights, saved: bytes, prepared: object) -> None:
+        # Of devices that have refused an attempt as too small, with the time of their last hello.
+        self._floors: dict[str, tuple[int, float]] = {}
+        super().__init__(opening, shared, saved, prepared)
 
     def _begin_attempt(self, now: float) -> None:
         super()._begin_attempt(now)
@@ -50,16 +63,20 @@ class MaskedRound(SummedRound):
         return self._server.phase in ("consent", "reveal")
 
     @property
-    def _answered(self) -> set[str]:
-        return set(self.held) if self._server.phase == "update" else self._server.answered
+    def _answered(self) -> Collection[str]:
+        return self.held if self._server.phase == "update" else self._server.answered
 
     @property
     def awaited(self) -> set[str]:
-        return self.chosen - self._answered
+        return self.chosen.difference(self._answered)
+
+    @property
+    def waits_for(self) -> str:
+        asked = ASKED_FOR.get(self._server.phase)
+        return f"{asked} from {{}}" if asked and self.awaited else super().waits_for
 
     def awaits(self, device: str) -> bool:
-        answered = self.held if self._server.phase == "update" else self._server.answered
-        return device in self.chosen and device not in answered
+        return device in self.chosen and device not in self._answered
 
     def call_to(self, device: str) -> Call | None:
         return super().call_to(device) if self._server.phase == "update" else None
@@ -74,7 +91,7 @@ class MaskedRound(SummedRound):
         if not self.awaits(device) or (nudging and long and self._roster.members[device].present):
             return b""
         requests, upcoming = [self._server.request(device)], self._next
-        if upcoming and (upcoming.phase == "keys" or device in upcoming.record.names):
+        if upcoming and (upcoming.phase == "keys" or upcoming.has_place(device)):
             requests.append(upcoming.request(device))
         return records.pack(requests)
 
@@ -89,24 +106,34 @@ class MaskedRound(SummedRound):
             raise PayloadError(str(error)) from error
 
     def _on_reply(self, device: str, reply: Reply) -> None:
-        key = self._roster.members[device].signing_key
+        member, server = self._roster.members[device], self._server
+        key = member.signing_key
         if self._next and reply.attempt == self._next.attempt:
             with suppress(Refused):  # the next round then asks afresh
                 self._next.take(device, key, reply)
-        elif reply.attempt == self._server.attempt and isinstance(reply, Withdrawal):
+        elif reply.attempt != server.attempt:
+            return
+        elif server.phase == "shares" and server.floor_of(device) > server.size:
+            self._floors[device] = server.floor_of(device), member.greeted_at
+            self._withdrawn.add(device)
+        elif isinstance(reply, Withdrawal):
             if reply.reason and not self._is_opening:
                 raise Refused(f"it withdraws, as {reply.reason}")
             self._withdrawn.add(device)
-        elif reply.attempt == self._server.attempt:
-            self._server.take(device, key, reply)
+        else:
+            server.take(device, key, reply)
 
     def _gather(self, available: set[str], now: float) -> set[str]:
         if self._server.phase == "shares":
             return self._gather_shares(available, now)
-        called, server = self._choose(available, now), self._server
+        called, server = self._choose(self._within_floors(available, now), now), self._server
         prepared, self._prepared = self._prepared, None
-        same = isinstance(prepared, MaskingServer) and prepared.answered == self.chosen
-        if isinstance(prepared, MaskingServer) and same and self._can_go_on(self.chosen, now):
+        if (
+            isinstance(prepared, MaskingServer)
+            and prepared.answered == self.chosen
+            and prepared.are_enough(self.chosen)
+            and self._can_go_on(self.chosen, now)
+        ):
             self._server = prepared
             return self._fix_members(self.chosen, now)
         if not self._can_go_on(done := self.chosen & server.answered, now):
@@ -114,6 +141,15 @@ class MaskedRound(SummedRound):
         server.ask_shares(done)
         self.chosen, self._phase_at = done, now
         return set(done)
+
+    def _within_floors(self, available: set[str], now: float) -> set[str]:
+        """Without those who would refuse again. They are back as soon as enough others are."""
+        members, kept = self._roster.members, available - self._excused(now)
+        for name, (floor, greeted_at) in sorted(self._floors.items(), key=lambda n: -n[1][0]):
+            size = min(len(kept), self._job.round.sample or len(kept))
+            if floor > size and members[name].greeted_at == greeted_at:
+                kept.discard(name)
+        return kept
 
     def _can_go_on(self, done: set[str], now: float) -> bool:
         overdue = now >= self._phase_at + self._patience_s
@@ -124,9 +160,13 @@ class MaskedRound(SummedRound):
         """No update has been made yet, so starting again costs little."""
         server, overdue = self._server, now >= self._phase_at + self._patience_s
         self.chosen &= (available - self._gone(now)) | server.answered
-        if overdue:
-            self.chosen &= server.answered
-        if len(self.chosen) < max(self.quorum, server.size // 2 + 1):
+        silent = self.awaited if overdue else set()
+        self.chosen -= silent
+        floors_fail = not self.awaited and not server.are_enough(self.chosen)
+        if floors_fail and len(self.chosen) >= self.quorum:  # or the next fails alike
+            for device in silent:
+                self.excuse(device, now)
+        if floors_fail or len(self.chosen) < max(self.quorum, server.size // 2 + 1):
             self._begin_attempt(now)
             return self._gather(available, now)
         return set() if self.awaited else self._fix_members(self.chosen, now)

@@ -52,7 +52,7 @@ class OpenRound(ABC):
         self._strategy = strategy
         self._max_rows = job.aggregate.weight_cap * opening.roster.median_rows()
         self._losses: list[float] = []
-        self._excused_until: dict[str, float] = {}
+        self._excusals: dict[str, tuple[float, float]] = {}  # its end, and the last hello before
         self._chosen_from: tuple[set[str], set[str]] | None = None
 
     @property
@@ -63,6 +63,11 @@ class OpenRound(ABC):
     @property
     def awaited(self) -> set[str]:
         return self.chosen - self.held.keys()
+
+    @property
+    def waits_for(self) -> str:
+        """In words, once it has enough devices. `{}` stands for the names of the `awaited`."""
+        return "updates from {}"
 
     @property
     def loss(self) -> float | None:
@@ -116,14 +121,21 @@ class OpenRound(ABC):
         return newcomers
 
     def _excused(self, now: float) -> set[str]:
-        return {name for name, end in self._excused_until.items() if now < end}
+        """One that has greeted since has started afresh, perhaps mended."""
+        members = self._roster.members
+        return {
+            name
+            for name, (end, greeted_at) in self._excusals.items()
+            if now < end and members[name].greeted_at == greeted_at
+        }
 
     def _lot(self, device: str) -> int:
         return derive_seed(self._job.seed, self.number, device)
 
     def excuse(self, device: str, now: float) -> None:
         """Stops waiting for a device whose update was refused; it would send the same again."""
-        self._excused_until[device] = now + self._job.round.deadline_s
+        greeted_at = self._roster.members[device].greeted_at
+        self._excusals[device] = now + self._job.round.deadline_s, greeted_at
 
     def hold(self, device: str, update: Update) -> None:
         """Counts an update in, or raises PayloadError and changes nothing."""

@@ -70,6 +70,13 @@ class RosterEntry:
         starting = self.status.activity == "joining" or (self.status.starting and self.present)
         return starting and not self.absent
 
+    @property
+    def is_unable(self) -> bool:
+        """It runs, and says that it cannot train now."""
+        status = self.status
+        no_rows = status.activity == "idle" and not (status.rows or status.starting)
+        return (no_rows or status.activity == "paused") and not self.absent
+
     def take(self, status: Status) -> None:
         self.status = status
         self.count_rows(status.rows)

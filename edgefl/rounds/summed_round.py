@@ -1,7 +1,7 @@
 """A round of which the gateway uses only the sum: who is in it, what each weighs, when it ends."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 import numpy as np
@@ -53,6 +53,7 @@ class SummedRound(OpenRound):
         self._codec, self._shared = self._strategy.up, shared
         self._notes, self._prepared = opening.notes, prepared
         self._patience_s = max(self._job.round.deadline_s, MIN_PATIENCE_S)
+        self._last_available: set[str] | None = None
         self._begin_attempt(opening.now)
         if saved:
             attempt = msgspec.msgpack.decode(saved, type=SavedAttempt)
@@ -63,6 +64,16 @@ class SummedRound(OpenRound):
     @property
     def ring(self) -> Ring:
         return self._codec.ring(self.call.plan)
+
+    @property
+    def _answered(self) -> Collection[str]:
+        return self.held
+
+    @property
+    def waits_for(self) -> str:
+        if not self._weights:
+            return "devices that are still starting"
+        return super().waits_for if self.awaited else "members of the round's sum to come back"
 
     def call_to(self, device: str) -> Call | None:
         return self._call_for(device) if device in self._weights and self.awaits(device) else None
@@ -78,6 +89,9 @@ class SummedRound(OpenRound):
 
     def choose(self, available: set[str], now: float) -> set[str]:
         """Also moves on to the next phase or attempt. Returns those who have a new request."""
+        if available is self._last_available and len(self._answered) < len(self.chosen):
+            return set()  # asked after every message, so passes over the fleet wait for a tick
+        self._last_available = available
         if self._weights:
             called = self._collect(available - self._excused(now), now)
             if not self._is_lost(available - self._excused(now), now):
@@ -140,7 +154,9 @@ class SummedRound(OpenRound):
         """Giving up drops the updates made, so it needs another attempt that could do better."""
         if self._is_enough(self.chosen) or len(available) < self.quorum:
             return False
-        may_return = (self._weights.keys() & self._roster.members.keys()) - self._gone(now)
+        members = self._roster.members
+        expected = {n for n in self._weights if n in members and not members[n].is_unable}
+        may_return = (expected | self.held.keys()) - self._gone(now)
         return now >= self._phase_at + self._patience_s or not self._is_enough(may_return)
 
     def _gone(self, now: float) -> set[str]:

@@ -44,6 +44,7 @@ class LiveFleet(Struct, frozen=True):
     waiting_for: str = "The gateway is starting."
     dropped: dict[str, int] = {}
     problem: str = ""
+    broker_connected: bool = True
 
 
 def live_view(rules: Coordinator, router: Router) -> LiveFleet:
@@ -74,6 +75,7 @@ def live_view(rules: Coordinator, router: Router) -> LiveFleet:
         _waiting_for(rules),
         dict(router.endpoint.dropped),
         router.link.problem,
+        not router.link.problem,
     )
 
 
@@ -117,7 +119,12 @@ def _waiting_for(rules: Coordinator) -> str:
     if rules.waiting_for:
         return rules.waiting_for
     if rules.round and len(rules.round.chosen) >= rules.needed:
-        return f"Waiting for updates from {_named(rules.round.awaited)}."
+        return f"Waiting for {rules.round.waits_for.format(_named(rules.round.awaited))}."
+    if rules.round and len(rules.ready) >= rules.needed:
+        return (
+            f"Waiting for devices: {len(rules.ready)} present, of which "
+            f"{len(rules.round.chosen)} are in this round, and {rules.needed} needed."
+        )
     which = "devices with new rows" if rules.waits_for_rows else "devices"
     state = "present" if rules.ready == rules.roster.available() else "ready"
     return f"Waiting for {which}: {len(rules.ready)} {state}, {rules.needed} needed."

@@ -2,7 +2,9 @@ import pytest
 
 from deployment import UNMASKED
 from edgefl.codecs import codec_name
+from edgefl.job import Job
 from edgefl.job.file import load_job
+from edgefl.job.migration import migrated
 from edgefl_models.errors import EdgeflError
 
 SUM, DEVICE = "privacy.secure_sum=true", "privacy.epsilon=4 privacy.unit=device"
@@ -47,3 +49,10 @@ def test_only_a_federated_job_is_masked_by_default_and_it_takes_budgets():
     assert not load_job(None, ["method=one-shot"]).privacy.secure_sum
     with pytest.raises(EdgeflError, match=SINGLE):
         load_job(None, ["aggregate.rule=krum"])
+
+
+def test_a_stored_job_of_a_retired_codec_keeps_its_late_updates():
+    table = {"exchange": {"codec": "grid"}}
+    assert migrated(Job.from_table(table)).exchange.codec == "shared"
+    late = migrated(Job.from_table(table | {"round": {"staleness": 2}}))
+    assert late.exchange.codec == "kmeans"

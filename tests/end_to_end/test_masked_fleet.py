@@ -104,3 +104,21 @@ def test_each_region_opens_its_own_sum_and_the_root_takes_their_means(fleet):
     assert regions[0].status("a")["weights_sha256"] == fleet.status()["weights_sha256"]
     answers = succeed("device", "predict", regions[1].device("a"), fleet.sample)
     assert all(answers.count(label) >= 18 for label in ("north", "east", "south"))
+
+
+@pytest.mark.slow
+def test_a_regions_device_sends_no_single_update_until_its_owner_allows_it(fleet):
+    fleet.init("privacy.secure_sum=false", "round.min_devices=1")
+    fleet.start_gateway()
+    (fleet.folder / "north").mkdir()
+    region = fleet.enter_context(MaskedDeployment(fleet.folder / "north", fleet.broker_url))
+    init = "gateway", "init", region.gateway, "--broker", fleet.broker_url, "--root", "-"
+    succeed(*init, input=fleet.invite("north"))
+    region.start_gateway()
+    region.enrol("a")
+    region.start_device("a")
+    wait_for(lambda: "allow DIR updates" in region.status()["devices"][0]["problem"])
+    assert fleet.status()["round"] == 0 and region.status("a")["missing_grants"] == ["updates"]
+    in_process("device", "allow", region.device("a"), "updates")
+    wait_for(lambda: fleet.status()["done"])
+    assert devices_by_round(fleet) == [1] * 3

@@ -111,12 +111,20 @@ class MaskingServer:
             raise Refused(str(error)) from error
         self.answered.add(device)
 
+    def has_place(self, device: str) -> bool:
+        return device in self._places
+
+    def floor_of(self, device: str) -> int:
+        return self.record.peers[device].advert.threshold
+
+    def are_enough(self, devices: Collection[str]) -> bool:
+        """Whether they are most of the attempt, and as many as each one's floor."""
+        return len(devices) >= max([self.size // 2 + 1, *map(self.floor_of, devices)])
+
     def would_be_opened(self, devices: Collection[str]) -> bool:
         """Whether devices would consent to the sum of these updates."""
-        record = self.record
-        fewest = max((record.peers[name].advert.threshold for name in devices), default=1)
-        return len(devices) >= max(fewest, self.size // 2 + 1) and not is_dominated(
-            [record.weights[self._places[name]] for name in devices]
+        return self.are_enough(devices) and not is_dominated(
+            [self.record.weights[self._places[name]] for name in devices]
         )
 
     def ask_shares(self, devices: Iterable[str]) -> None:

@@ -14,16 +14,22 @@ from edgefl.harness.rehearsal.toy import identity_of
 from edgefl.job import Job
 from edgefl.job.tables import AggregateSettings, ExchangeSettings, PrivacySettings, RoundSettings
 from edgefl.privacy.secure_aggregation import records
+from edgefl.regions.coordinator import RegionalCoordinator
+from edgefl.regions.rollout import RegionalRollout
+from edgefl.regions.state import UplinkState
 from edgefl.rounds import device_state as device
 from edgefl.rounds import gateway_state as gateway
 from edgefl.rounds.coordinator import Coordinator
 from edgefl.rounds.joining import participant_in
+from edgefl.rounds.masked_round import MaskedRound
 from edgefl.rounds.rollout import Rollout
 from edgefl.rounds.strategy import DeviceHalf, OptimizingGateway, Strategy
 from edgefl.rounds.summed_round import whole_weights
 from edgefl.seeds import derive_seed
 from edgefl.wire.messages import Answer, Notice, Update, Version
 from edgefl.wire.topics import EVERYONE
+from edgefl_gateway.live_view import _waiting_for
+from edgefl_models.errors import EdgeflError
 from edgefl_models.weights import weights_sha256, zeros
 
 SHAPES = {"w": (40, 30), "b": (30,)}
@@ -238,7 +244,7 @@ def test_a_device_keeps_no_secret_of_a_round_that_is_committed():
 def test_a_round_waits_for_devices_that_are_still_reading_their_data(masked):
     fleet = Fleet(FIVE, masked, min_devices=3).start("a", "b", "c").start("dd", "ee", ready=False)
     fleet.run(seconds=60)
-    assert fleet.commits == []
+    assert fleet.commits == [] and "still starting" in _waiting_for(fleet.rules)
     for name in ("dd", "ee"):
         fleet.devices[name].starting = False
         fleet.on_device(name, fleet.devices[name].on_capacity(10, "", None, fleet.now))
@@ -272,6 +278,93 @@ def test_a_device_with_a_higher_floor_stays_out_and_names_the_command():
     assert {commit.devices for commit in fleet.commits} == {("a", "b", "dd", "ee")}
     assert "needs 6 devices" in fleet.devices["c"].problem
     assert "--min-sum" in fleet.devices["c"].problem
+
+
+def test_floors_that_fail_one_after_another_do_not_stop_the_others():
+    fleet = Fleet(FIVE, floors={"dd": 6, "ee": 5}).start()
+    fleet.finish()
+    assert {commit.devices for commit in fleet.commits} == {("a", "b", "c")}
+    assert [name for name in FIVE if fleet.devices[name].problem] == ["dd", "ee"]
+
+
+def test_devices_whose_floor_was_not_met_begin_as_soon_as_it_is():
+    fleet = Fleet(FIVE, floors=dict.fromkeys(FIVE, 5), min_devices=3).start("a", "b", "c", "dd")
+    fleet.run(seconds=30)
+    assert fleet.commits == [] and "needs 5 devices" in fleet.devices["a"].problem
+    fleet.start("ee").finish()
+
+
+def test_a_floor_that_its_owner_lowers_counts_at_once():
+    fleet = Fleet({"a": 9, "b": 9, "c": 9}, floors={"c": 4}).start().run(seconds=30)
+    assert fleet.commits == []
+    assert "3 present, of which 2 are in this round" in _waiting_for(fleet.rules)
+    fleet.floors = {}
+    fleet.start("c").finish()
+
+
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("capacity", [(0, "It diverged.", None), (10, "", device.Pause("Hot."))])
+def test_no_deadline_passes_for_a_member_that_says_it_cannot_train(masked, capacity):
+    fleet = Fleet(dict.fromkeys(FIVE, 10), masked, rounds=1, sample=3, quorum=3).start()
+    fleet.run(lambda: fleet.rules.round and any(map(fleet.rules.round.call_to, FIVE)), seconds=10)
+    unable = min(fleet.rules.round.chosen)
+    fleet.on_device(unable, fleet.devices[unable].on_capacity(*capacity, fleet.now))
+    fleet.finish()
+    assert unable not in fleet.commits[0].devices
+
+
+def test_passes_over_the_fleet_do_not_grow_with_its_messages(monkeypatch):
+    passes, collect = Counter(), MaskedRound._collect
+    for size in (4, 12):
+
+        def counted(*arguments, size=size):
+            passes[size] += 1
+            return collect(*arguments)
+
+        monkeypatch.setattr(MaskedRound, "_collect", counted)
+        Fleet({f"pi-{number}": 10 for number in range(size)}, rounds=1).start().finish()
+    assert passes[4] == passes[12] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("AskKeys", "keys for the masks"), ("AskUpdate", "updates"), ("AskConsent", "consent to")],
+)
+def test_the_status_names_what_a_phase_waits_for(kind, words):
+    fleet = Fleet(FIVE).start()
+    fleet.run(lambda: fleet.asked(getattr(records, kind)), seconds=10)
+    fleet.kill("b")
+    said = _waiting_for(fleet.run(seconds=1).rules)
+    assert said.startswith(f"Waiting for {words}") and said.endswith(" from b.")
+
+
+def test_a_call_that_no_update_could_answer_is_refused_before_training():
+    fleet = Fleet(FIVE, rounds=1).start()
+    fleet.finish()
+    call, summed = fleet.calls["a"], fleet.strategy
+    device.Train(call, {}, {}).check(summed)
+    for spoilt, strategy in [
+        (replace(call, plan=call.plan[:-1]), summed),
+        (replace(call, weight=0.0), summed),
+        (call, dataclasses.replace(summed, up=summed.down)),
+    ]:
+        with pytest.raises(EdgeflError, match="does not fit the job's codec"):
+            device.Train(spoilt, {}, {}).check(strategy)
+
+
+def test_a_region_keeps_its_release_as_the_hash_covers_it():
+    root = Fleet(FIVE, rounds=1)
+    shared = zeros(SHAPES) | {"basis/gains/w": np.ones(40, np.float32)}
+    version = Version(1, weights_sha256(shared))
+    state = gateway.GatewayState(gateway.JobProgress(version), shared, {})
+    rollout = RegionalRollout(root.job, gateway.Releases(), unsigned, 0.0)
+    region = RegionalCoordinator(
+        root.job, root.strategy, state, rollout, root, 0.0, Random(0), standing=UplinkState()
+    )
+    notice = Notice(1, 0, False, version, unsigned(1, version, ()), None, None)
+    actions = region.on_root_message(notice, 0.0)
+    (kept,) = (each.weights for each in actions if isinstance(each, gateway.SaveReleases))
+    assert weights_sha256(kept) == version.sha256
 
 
 def test_sums_that_no_updates_can_give_change_nothing_and_become_a_problem():
