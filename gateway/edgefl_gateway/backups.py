@@ -8,6 +8,7 @@ import zlib
 from contextlib import closing, suppress
 from pathlib import Path
 
+from humanize import naturalsize
 from msgspec.structs import replace
 
 from edgefl.storage.database import Damaged
@@ -25,6 +26,7 @@ from edgefl_models.files import new_file, new_folder
 
 ATTEMPTS = 50
 STAGING = ".backup-"
+IN_MEMORY = Path("/dev/shm")
 
 
 def back_up(store: GatewayStore, path: Path, passphrase: str) -> int:
@@ -41,7 +43,7 @@ def back_up(store: GatewayStore, path: Path, passphrase: str) -> int:
         new_file(path) as file,
         backup_file.encrypting(file, fleet, passphrase) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
-        tempfile.TemporaryDirectory(prefix=STAGING, dir=_staging_place(store, path)) as staging,
+        tempfile.TemporaryDirectory(prefix=STAGING, dir=_staging_place(store)) as staging,
     ):
         folder, done = _freeze(store, Path(staging))
         for entry in sorted(folder.rglob("*")):
@@ -73,8 +75,8 @@ def restore(
     return done, budget
 
 
-def _staging_place(store: GatewayStore, backup: Path) -> Path:
-    """The copy that is checked holds the keys, so it leaves the gateway's disk only if it must."""
+def _staging_place(store: GatewayStore) -> Path:
+    """The copy that is checked holds the keys, so it never lies on the disk that is taken away."""
     for left_by_a_crash in store.folder.glob(f"{STAGING}*"):
         shutil.rmtree(left_by_a_crash, ignore_errors=True)
     held = 0
@@ -82,8 +84,13 @@ def _staging_place(store: GatewayStore, backup: Path) -> Path:
         for file in store.folder.glob(part):
             with suppress(FileNotFoundError):
                 held += file.stat().st_size
-    has_room = os.access(store.folder, os.W_OK) and shutil.disk_usage(store.folder).free > 2 * held
-    return store.folder if has_room else backup.absolute().parent
+    for place in (store.folder, IN_MEMORY, Path(os.environ.get("TMPDIR") or "/tmp")):
+        if os.access(place, os.W_OK) and shutil.disk_usage(place).free > 2 * held:
+            return place
+    raise EdgeflError(
+        f"{store.folder}: no room for the copy that is checked, which is not encrypted. Free "
+        f"{naturalsize(2 * held)} there, or set TMPDIR to a folder on a disk that you trust."
+    )
 
 
 def _unpack(path: Path, passphrase: str | None, folder: Path) -> None:

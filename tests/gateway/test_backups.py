@@ -91,18 +91,28 @@ def test_only_its_passphrase_restores_a_backup(gateway, tmp_path):
     assert len(roots) == 1 and copy.status()["weights_sha256"] == gateway.status()["weights_sha256"]
 
 
-@pytest.mark.parametrize("full", [False, True])
-def test_keys_in_the_clear_leave_the_gateways_disk_only_if_it_is_full(
+@pytest.mark.parametrize("full", [0, 1, 2, 3])
+def test_keys_in_the_clear_never_lie_beside_the_backup(
     gateway, tmp_path, monkeypatch, quick_key, full
 ):
-    (stick := tmp_path / "stick").mkdir()
-    freeze, places = backups._freeze, []
-    monkeypatch.setattr(backups, "_freeze", lambda *a: places.append(a[1]) or freeze(*a))
-    if full:
-        usage = shutil.disk_usage(tmp_path)._replace(free=0)
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    gateway.backup(stick / "file", passphrase=PASSPHRASE)
-    assert places[0].parent == (stick if full else gateway.folder) and not places[0].exists()
+    stick, memory, temporary = (tmp_path / name for name in ("stick", "memory", "temporary"))
+    for folder in (stick, memory, temporary):
+        folder.mkdir()
+    monkeypatch.setattr(backups, "IN_MEMORY", memory)
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    freeze, used, places = backups._freeze, [], [gateway.folder, memory, temporary]
+    monkeypatch.setattr(backups, "_freeze", lambda *a: used.append(a[1]) or freeze(*a))
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda at: usage._replace(free=0) if at in places[:full] else usage
+    )
+    if full == len(places):
+        with pytest.raises(EdgeflError, match=r"no room.*TMPDIR"):
+            gateway.backup(stick / "file", passphrase=PASSPHRASE)
+        assert not used and not any(stick.iterdir())
+    else:
+        gateway.backup(stick / "file", passphrase=PASSPHRASE)
+        assert used[0].parent == places[full] and not used[0].exists()
 
 
 def test_the_command_asks_at_a_terminal_and_else_names_its_option(gateway, tmp_path):
