@@ -50,6 +50,8 @@ def status(**changes):
         "running": True,
         "paused": False,
         "continuous": False,
+        "secure_sum": True,
+        "fewest_summed": 3,
         "done": False,
         "round": 12,
         "rounds": 30,
@@ -66,6 +68,7 @@ def status(**changes):
         "awaited": ["shed"],
         "dropped": {"replayed": 4},
         "problem": "",
+        "broker_connected": True,
         "history": [record(number) for number in range(1, 13)],
         "releases": [
             release(1, 4, "previous", 0.8),

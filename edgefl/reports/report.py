@@ -86,6 +86,10 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
         )
     parameters = f"{report['trainable_parameters']:,} trainable parameters"
     yield "Bundle", naturalsize(report["bundle_bytes"]), parameters
+    if report.get("secure_sum"):
+        yield "Secure aggregation", "On", "the gateway reads only sums of updates"
+    elif "secure_sum" in report and report["up_bytes"]:
+        yield "Secure aggregation", "Off", "nothing that a device sends is masked"
     if report.get("epsilon") is not None:
         privacy = report["job"].get("privacy")
         terms = " for each {unit}, at delta {delta:g}".format(**privacy) if privacy else ""

@@ -52,7 +52,16 @@ def _state(status: Record) -> str:
     return "paused, not running" if status["paused"] else "not running"
 
 
+def _masking(status: Record) -> str:
+    if not status["secure_sum"]:
+        return "Secure aggregation: off"
+    if (fewest := status["fewest_summed"]) > 1:
+        return f"Secure aggregation: on, in sums of {fewest:,} updates or more"
+    return "Secure aggregation: on, in each region"
+
+
 def _privacy(status: Record) -> Iterator[str]:
+    yield _masking(status)
     if not (privacy := status.get("privacy")):
         return
     spent = "at most" if status["epsilon"] is None else f"{status['epsilon']:.3g} spent of"
@@ -62,7 +71,7 @@ def _privacy(status: Record) -> Iterator[str]:
 
 
 def fleet_lines(status: Record) -> Iterator[str]:
-    """What devices say that they serve, how the method stands, and the privacy budget."""
+    """What devices say that they serve, how the method stands, and the job's privacy."""
     served = Counter(device["release"] for device in status["devices"] if device["release"])
     if served:
         counts = (f"release {number} on {served[number]:,}" for number in sorted(served)[::-1])

@@ -167,6 +167,7 @@ def test_page_says_what_devices_serve_and_what_privacy_is_spent(page):
     page.open(status(devices=devices, privacy=privacy, epsilon=2.5, waiting_for=waiting))
     assert page.texts("#served p") == [
         "Served by devices: release 2 on 2, release 1 on 1",
+        "Secure aggregation: on, in sums of 3 updates or more",
         "Privacy for each device: epsilon 2.5 spent of 8, delta 1e-05",
     ]
     assert page.texts("#figures dt + dd")[0] == "3 of 3"

@@ -98,7 +98,8 @@ def test_empty_token_is_refused(serve):
     ("outcome", "code", "words"),
     [
         (status(), 200, b"ok\n"),
-        (status(problem="Cannot reach mqtt://secret"), 503, b"The broker is unreachable.\n"),
+        (status(problem="secret", broker_connected=False), 503, b"The broker is unreachable.\n"),
+        (status(problem="The sums were unusable"), 503, b"The gateway has a problem.\n"),
         (EdgeflError("/secret/gateway.db is damaged"), 503, b"The status cannot be read.\n"),
         (OSError("secret"), 503, b"The status cannot be read.\n"),
     ],

@@ -22,6 +22,12 @@ def test_terminal_tells_the_round_the_releases_and_each_device():
     assert "Two live copies" in next(line for line in lines if line.startswith("kitchen"))
 
 
+def test_status_says_whether_updates_are_masked():
+    assert "Secure aggregation: on, in sums of 3 updates or more" in squeezed(status())
+    assert "Secure aggregation: on, in each region" in squeezed(status(fewest_summed=1))
+    assert "Secure aggregation: off" in squeezed(status(secure_sum=False, fewest_summed=1))
+
+
 def test_method_adds_its_own_lines():
     assert {"One.", "Two."} <= set(status_lines(status(method_summary=["One.", "Two."])))
 

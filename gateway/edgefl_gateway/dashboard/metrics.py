@@ -64,7 +64,7 @@ def _by_state(name: str, states: Iterable[str], records: Iterable[Record]) -> Me
 
 def _fleet(status: Record) -> Iterator[Metric]:
     yield _gauges("fleet_info", "The fleet's name", "fleet", {status["fleet"]: 1})
-    yield _gauge("broker_connected", "1 while the broker is reached", not status["problem"])
+    yield _gauge("broker_connected", "1 while the broker is reached", status["broker_connected"])
     status = {**status, "release": status["release"] or status["carried_over"]}
     for name, (key, words) in _FLEET.items():
         yield _gauge(name, words, status[key])

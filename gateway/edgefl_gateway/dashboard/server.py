@@ -114,7 +114,10 @@ class _Dashboard(Handler):
     def _health(self) -> None:
         """Anyone may ask, so the words are fixed: an error's own would name hosts and files."""
         try:
-            cause = "The broker is unreachable." if self._site.status.get()["problem"] else ""
+            status = self._site.status.get()
+            cause = "The gateway has a problem." if status["problem"] else ""
+            if cause and not status["broker_connected"]:
+                cause = "The broker is unreachable."
         except EdgeflError:
             cause = "The status cannot be read."
         self._say(HTTPStatus.SERVICE_UNAVAILABLE if cause else HTTPStatus.OK, cause or "ok")
