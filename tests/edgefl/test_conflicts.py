@@ -34,6 +34,7 @@ SINGLE = "needs single updates.*set privacy.secure_sum = false"
         ("privacy.unit=device", "no differential privacy"),
         ("exchange.kb_up=9 exchange.keep_up=0.1", "both say how much"),
         ("exchange.kb_down=9 exchange.codec=none", "kb_down is for"),
+        ("method=split exchange.codec=shared", "reads each update"),
         ("exchange.kb_up=9 method=split", "kb_up is for"),
         ("privacy.threshold=5", "Set privacy.secure_sum"),
     ],

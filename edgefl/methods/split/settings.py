@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from edgefl.job import BASELINES, Job
-from edgefl.job.conflicts import ruled_out
+from edgefl.job.conflicts import can_be_summed, ruled_out
+from edgefl.job.tables import AUTO
 from edgefl.methods.split.defences.catalogue import NONE, objections
 from edgefl.methods.split.model.cut import Cut, Shape, Tune
 from edgefl.wire.tensors import Bits
@@ -65,6 +66,8 @@ def conflicts_of(job: Job) -> Iterator[str]:
     """A task that the job leaves open is checked with its package."""
     split, model, task = SplitSettings.of(job), job.model, job.data.task
     yield from ruled_out(job, METHOD, _RULED_OUT)
+    if (codec := job.exchange.codec) != AUTO and can_be_summed(codec):
+        yield f'{METHOD} reads each update, and exchange.codec "{codec}" gives a sum. Remove it.'
     if split.schedule == "sequential":
         yield from ruled_out(
             job, 'split.schedule "sequential"', {_NOT_AVERAGED: "averages nothing"}
