@@ -1,6 +1,6 @@
 """What the gateway commits, and what its rules ask the program to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -12,6 +12,9 @@ from edgefl.wire.keys import Signed
 from edgefl.wire.messages import CarriedOver, Message, Step, Version
 from edgefl_models.scores import Score
 from edgefl_models.weights import Weights
+
+# In JobProgress.notes: the first round without any revoked device's upload. It may be yet to come.
+LAST_REMOVAL = "last_removal"
 
 
 class KeptUpload(Struct, frozen=True):
@@ -36,6 +39,13 @@ class JobProgress(Struct, frozen=True):
     members: dict[str, Remembered] = {}
     notes: dict[str, float] = {}
     uploads: dict[str, KeptUpload] = field(default={}, name="experts")
+
+    def holds_revoked_upload(self, version: Version, enrolled: Mapping[str, bytes]) -> bool:
+        """Whether that round's model may. `enrolled` has each member's signing key."""
+        leaving = any(
+            each.mixed and enrolled.get(n) != each.key for n, each in self.uploads.items()
+        )
+        return leaving or version.round < self.notes.get(LAST_REMOVAL, 0)
 
 
 class GatewayState(NamedTuple):

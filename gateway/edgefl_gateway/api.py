@@ -314,13 +314,13 @@ class Gateway:
 
         Returns what else that means for this job, or an empty text.
         """
-        from edgefl_gateway.earlier_jobs import revoked_uploaders
+        from edgefl_gateway.earlier_jobs import REVOKED_UPLOAD, carries_over_revoked_upload
         from edgefl_gateway.membership import revoke
 
         with self._opened() as store:
             revoke(store, name)
-            if not store.released() and name in revoked_uploaders(store):
-                return "Its expert is in the earlier job's model, until this job has a release."
+            if not store.released() and carries_over_revoked_upload(store):
+                return REVOKED_UPLOAD
             with suppress(EdgeflError):  # a damaged package or a missing plugin must not matter
                 return store.role().revocation_note(name)
         return ""

@@ -31,6 +31,10 @@ log = logging.getLogger(__name__)
 SERVED, RELEASE, LAST_ROUND = "served", "release", "last-round"
 # The first of those as devices get it.
 SERVED_ARCHIVE = "served.zip"
+REVOKED_UPLOAD = (
+    "The earlier job's mixture holds a revoked device's expert. Devices that have it serve it "
+    "until this job has a release."
+)
 
 
 def earlier_releases(store: GatewayStore) -> tuple[EarlierRelease, ...]:
@@ -136,17 +140,17 @@ def releases_to_offer(store: GatewayStore) -> Releases:
     sound = archive.exists() and hashlib.sha256(archive.read_bytes()).digest() == carried.archive
     if not sound:
         log.warning("%s is damaged, so a device that lacks that release cannot get it", archive)
-    if sound and not revoked_uploaders(store):
+    if sound and not carries_over_revoked_upload(store):
         return releases
     return replace(releases, carried_over=replace(carried, archive=b"", archive_bytes=0))
 
 
-def revoked_uploaders(store: GatewayStore) -> set[str]:
-    """Those whose uploads may be in the release that was carried over."""
-    earlier, enrolled = store.book().earlier, store.enrolled()
-    last_round = earlier[-1].last_round if earlier else None
-    uploads = last_round.progress.uploads if last_round else {}
-    return {n for n, each in uploads.items() if each.added_in and enrolled.get(n) != each.key}
+def carries_over_revoked_upload(store: GatewayStore) -> bool:
+    """Whether the earlier job's release may hold one. No round of this job can take it out."""
+    if not (earlier := store.book().earlier) or not (last_round := earlier[-1].last_round):
+        return False
+    version = read_release(earlier[-1].kept.signed).version
+    return last_round.progress.holds_revoked_upload(version, store.enrolled())
 
 
 def start_earlier_role(

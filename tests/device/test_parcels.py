@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from deployment import Deployment, in_process, write_rows
 from edgefl import Device, EdgeflError, Gateway
 from edgefl.wire.parcels import seal_upload
+from edgefl_gateway.earlier_jobs import releases_to_offer
 from edgefl_gateway.store import GatewayStore
 
 
@@ -122,3 +123,34 @@ def test_parcels_carry_a_correction_and_rollbacks_that_cross_jobs(tmp_path, monk
     with pytest.raises(EdgeflError, match="revoked device's expert"):
         gateway.rollback()
     assert gateway.status()["job"] == 4 and not (fleet.gateway / "job-5").exists()
+
+
+def test_a_revoked_expert_is_handed_out_neither_after_another_upload_nor_after_a_new_job(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edgefl.methods.one_shot.coordinator.GATHER_S", 0)
+    fleet = Deployment(tmp_path, "mqtt://127.0.0.1:1")
+    fleet.init("method=one-shot", "one_shot.gate=average", "round.min_devices=1")
+    gateway, down = Gateway(fleet.gateway), tmp_path / "down"
+
+    def upload(name):
+        (token := tmp_path / "token").write_text(fleet.invite(name))
+        gateway.pack(name, parcel := tmp_path / f"{name}.job")
+        (device := Device(fleet.device(name))).unpack(parcel, token_file=token)
+        device.allow("model")
+        device.pack(parcel := tmp_path / f"{name}.up", data=fleet.data(name), threads=1)
+        gateway.unpack(parcel)
+
+    upload("a")
+    gateway.run(until_done=True)
+    gateway.revoke("a")
+    upload("b")
+    with pytest.raises(EdgeflError, match="still holds a revoked device's expert"):
+        gateway.export(tmp_path / "model")
+    with pytest.raises(EdgeflError, match="still holds a revoked device's expert"):
+        gateway.pack("b", down)
+    assert "revoked device's expert" in gateway.status()["method_summary"][-1]
+
+    gateway.new_job(tmp_path / "job.toml", sample=fleet.sample)
+    with closing((store := GatewayStore(fleet.gateway)).database):
+        assert releases_to_offer(store).carried_over.archive == b""

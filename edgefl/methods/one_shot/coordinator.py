@@ -16,16 +16,22 @@ from edgefl.methods.one_shot.intake import is_news, with_upload, without_revoked
 from edgefl.methods.one_shot.strategy import OneShotStrategy
 from edgefl.rounds.catch_up import steps_message
 from edgefl.rounds.coordinator import GATHER_S, Actions, Coordinator
-from edgefl.rounds.gateway_state import Commit, GatewayState, Keep, Opened, Reject, Send, WorkOut
+from edgefl.rounds.gateway_state import (
+    LAST_REMOVAL,
+    Commit,
+    GatewayState,
+    Keep,
+    Opened,
+    Reject,
+    Send,
+    WorkOut,
+)
 from edgefl.rounds.roster import RosterEntry
 from edgefl.wire.errors import Dropped
 from edgefl.wire.messages import Call, Notice, Step, Update, Verdict, Version
 from edgefl.wire.topics import EVERYONE
 from edgefl_models.mixture_layout import part
 from edgefl_models.weights import weights_sha256
-
-# In JobProgress.notes: the last round that took an expert out of the mixture.
-LAST_REMOVAL = "last_removal"
 
 
 class _Change(NamedTuple):
@@ -166,7 +172,7 @@ class OneShotCoordinator(Coordinator):
         if self.rollout.is_due(self.version.round):
             # No score may keep a revoked device's expert in service.
             served = self.rollout.current.version.round if self.rollout.current else 0
-            forced = served < self.state.progress.notes.get(LAST_REMOVAL, 0)
+            forced = served < self.state.progress.notes.get(LAST_REMOVAL, 0) <= self.version.round
             self.rollout.margin = 1.0 if forced else self._job.release.margin
             actions += self._roll_out(now)
         if not (self._building or self.rollout.is_due(self.version.round)):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from edgefl.methods import method_of
-from edgefl.methods.one_shot.coordinator import LAST_REMOVAL, OneShotCoordinator
+from edgefl.methods.one_shot.coordinator import OneShotCoordinator
 from edgefl.methods.one_shot.intake import is_news, with_upload, without_revoked
 from edgefl.methods.one_shot.settings import OneShotSettings
 from edgefl.roles.gateway import GatewayRole
@@ -42,11 +42,7 @@ class OneShotGatewayRole(GatewayRole):
             )
 
     def _has_revoked_expert(self, version: Version) -> bool:
-        progress, enrolled = self.store.progress(), self.store.enrolled()
-        leaving = any(
-            each.mixed and enrolled.get(name) != each.key for name, each in progress.uploads.items()
-        )
-        return leaving or version.round < progress.notes.get(LAST_REMOVAL, 0)
+        return self.store.progress().holds_revoked_upload(version, self.store.enrolled())
 
     def revocation_note(self, device: str) -> str:
         has_expert = device in self.store.progress().uploads
@@ -74,6 +70,9 @@ class OneShotGatewayRole(GatewayRole):
         settled = not (arriving or leaving)
         changes = "" if settled else f", {len(arriving)} to add and {len(leaving)} to remove"
         summary = [f"Mixture: {len(mixed)} expert(s){changes}; the gate is {gate}"]
+        if not leaving and self._has_revoked_expert(self.store.progress().version):
+            settled = False
+            summary.append("It also holds a revoked device's expert, until the next round.")
         if left_out:
             summary.append(f"Left out, as untrained or refused: {', '.join(sorted(left_out))}")
         return {

@@ -13,7 +13,7 @@ from edgefl.aggregation.running_sum import check_values
 from edgefl.codecs import PayloadError
 from edgefl.codecs.payload import value_count
 from edgefl.methods.one_shot.expert_set import as_tensors
-from edgefl.rounds.gateway_state import GatewayState, JobProgress, KeptUpload
+from edgefl.rounds.gateway_state import LAST_REMOVAL, GatewayState, JobProgress, KeptUpload
 from edgefl.rounds.open_round import Counted
 from edgefl.rounds.strategy import Strategy
 from edgefl.wire.chunks import MAX_MESSAGE_BYTES
@@ -69,4 +69,9 @@ def without_revoked(state: GatewayState, enrolled: Mapping[str, bytes]) -> Gatew
     experts = {n: each for n, each in progress.uploads.items() if enrolled.get(n) == each.key}
     counted = {name: progress.counted[name] for name in experts}
     waiting = {name: upload for name, upload in memory.items() if name in experts}
-    return GatewayState(replace(progress, counted=counted, uploads=experts), weights, waiting)
+    notes = progress.notes
+    if progress.holds_revoked_upload(progress.version, enrolled):
+        # Another's upload may commit this state before that round.
+        notes = notes | {LAST_REMOVAL: progress.version.round + 1}
+    progress = replace(progress, counted=counted, uploads=experts, notes=notes)
+    return GatewayState(progress, weights, waiting)
