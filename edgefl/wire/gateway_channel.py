@@ -15,6 +15,7 @@ from edgefl.wire.messages import (
     FROM_DEVICE,
     PROTOCOL,
     Credential,
+    Enrolment,
     Hello,
     Knock,
     Message,
@@ -26,14 +27,22 @@ from edgefl.wire.replay import ReplayWindow
 
 # Clears whatever a restarted device still had on its way.
 _SEQUENCE_LEAP = 2**16
+_REPLACED = (
+    "`edgefl gateway invite --replace` has revoked this device. To go on, it needs the new token, "
+    "by `edgefl device enrol` or in its --token-file"
+)
 
 
 class Registration(NamedTuple):
-    """A device's token secret and keys. `bar` is a reason to refuse it, such as its revocation."""
+    """A device's token secret and keys. `bar` is a reason to refuse it, such as its revocation.
+
+    The board that had its name before has the keys `replaced`, and is only told so.
+    """
 
     secret: bytes
     keys: PublicKeys | None
     bar: str = ""
+    replaced: PublicKeys | None = None
 
 
 class DeviceDirectory(Protocol):
@@ -86,10 +95,9 @@ class GatewayChannel:
     def refusal_of_call(self, device: str, packet: bytes, reason: str) -> bytes | None:
         """A caller says no hello, so this is how it learns of new keys, or that it is revoked."""
         try:
-            (envelope := parse(packet)).verify(self._keys_of(device))
-            return self.seal(
-                device, Refusal(envelope.header.incarnation, self._bar(device) or reason)
-            )
+            keys, bar = self._signer_of(device, envelope := parse(packet))
+            refusal = Refusal(envelope.header.incarnation, bar or reason)
+            return self._seal(device, refusal, CipherSuite.HPKE, keys)
         except Dropped:
             return None
 
@@ -125,11 +133,25 @@ class GatewayChannel:
         registration = self._registry.registration(device)
         return registration.bar if registration else ""
 
+    def _signer_of(self, device: str, envelope: Envelope) -> tuple[PublicKeys, str]:
+        """The keys that signed it, and any reason to refuse them."""
+        try:
+            envelope.verify(keys := self._keys_of(device))
+        except Dropped:
+            if not ((known := self._registry.registration(device)) and known.replaced):
+                raise
+            envelope.verify(known.replaced)
+            return known.replaced, _REPLACED
+        return keys, self._bar(device)
+
     def _open_hello(self, device: str, envelope: Envelope) -> Hello:
         hello = cast(Hello, envelope.read(Hello))
-        keys = hello.enrolment.keys if hello.enrolment else self._keys_of(device)
-        envelope.verify(keys)
-        if reason := self._reason_to_refuse(device, hello):
+        if hello.enrolment:
+            envelope.verify(keys := hello.enrolment.keys)
+            reason = self._reason_not_to_enrol(device, hello.enrolment)
+        else:
+            keys, reason = self._signer_of(device, envelope)
+        if reason:
             refusal = self._seal(device, Refusal(hello.challenge, reason), CipherSuite.HPKE, keys)
             raise Dropped("refused", reason, reply=refusal)
         if hello.challenge in self._challenges[device]:
@@ -139,15 +161,11 @@ class GatewayChannel:
             self._registry.enrol(device, keys)
         return hello
 
-    def _reason_to_refuse(self, device: str, hello: Hello) -> str:
-        if hello.enrolment is None:
-            return self._bar(device)
-        keys, registration = hello.enrolment.keys, self._registry.registration(device)
+    def _reason_not_to_enrol(self, device: str, enrolment: Enrolment) -> str:
+        keys, registration = enrolment.keys, self._registry.registration(device)
         if registration is None:
             return "the gateway has no invitation for this name"
-        if not hmac.compare_digest(
-            hello.enrolment.proof, enrolment_proof(registration.secret, keys)
-        ):
+        if not hmac.compare_digest(enrolment.proof, enrolment_proof(registration.secret, keys)):
             return "the token was replaced by a newer one"
         if registration.keys not in (None, keys):
             return "another device has already used the token"

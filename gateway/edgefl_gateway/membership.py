@@ -54,9 +54,11 @@ def invite(
                         "--replace, which revokes the old one."
                     )
                 mark_revoked(store, name)
-            record = EnrolmentRecord(secrets.token_bytes(32), time.time() + days * DAY_S)
+            replaced = (known.keys or known.replaced) if known else None
+            expires = time.time() + days * DAY_S
+            record = EnrolmentRecord(secrets.token_bytes(32), expires, replaced=replaced)
             store.database.put("device", record, name)
-            store.record("invitation", device=name, expires=int(record.expires))
+            store.record("invitation", device=name, expires=int(expires))
             invitation = Invitation(
                 setup.fleet,
                 name,

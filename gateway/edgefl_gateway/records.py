@@ -62,12 +62,16 @@ class Assignment(Struct, frozen=True):
 
 
 class EnrolmentRecord(Struct, frozen=True):
-    """An invited device. Without keys, its invitation is still open."""
+    """An invited device. Without keys, its invitation is still open.
+
+    `replaced` has the keys of the last board that had this name before.
+    """
 
     secret: bytes
     expires: float
     keys: PublicKeys | None = None
     revoked: bool = False
+    replaced: PublicKeys | None = None
 
 
 class Departure(Struct, frozen=True):

@@ -200,9 +200,11 @@ class GatewayStore:
             return None
         if record.keys is None:
             expired = record.revoked or time.time() > record.expires
-            return Registration(record.secret, None, "the token is no longer valid" * expired)
+            bar = "the token is no longer valid" * expired
+            return Registration(record.secret, None, bar, record.replaced)
         bar = "this device was revoked" * record.revoked
-        return self._enrolled.setdefault(device, Registration(record.secret, record.keys, bar))
+        known = Registration(record.secret, record.keys, bar, record.replaced)
+        return self._enrolled.setdefault(device, known)
 
     def enrol(self, device: str, keys: PublicKeys) -> None:
         with self.database.transaction():

@@ -50,3 +50,9 @@ def test_a_split_release_answers_across_jobs_keys_and_a_rollback(deployment, tmp
     gateway.revoke("pi")
     with pytest.raises(edgefl.EdgeflError, match="refuses: this device was revoked"):
         pi.predict(ROW)
+    deployment.invite("pi", "--replace")
+    with pytest.raises(edgefl.EdgeflError, match="invite --replace` has revoked this device"):
+        pi.predict(ROW)
+    edgefl.Device(deployment.device("new-pi")).enrol(deployment.invite("pi"))
+    with pytest.raises(edgefl.EdgeflError, match="invite --replace` has revoked this device"):
+        pi.predict(ROW)

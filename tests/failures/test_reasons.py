@@ -32,18 +32,22 @@ def test_device_that_ends_on_bad_data_tells_the_gateway_why_and_none_of_the_data
 
 @pytest.mark.slow
 def test_new_token_in_the_file_enrols_again_and_a_used_one_does_not(scene, template):
-    scene.found(template, rounds=1)
+    gateway = scene.found(template, rounds=1)
     (file := scene.folder / "token").write_text(first := scene.invite("a"))
     finish(scene.start_device("a", "--token-file", file, "--until-done"))
     second = scene.invite("a", "--replace")
-    impatient = patched("edgefl.uplink.session.UNANSWERED_AFTER_S", 0.5)
-    with scene.start_after(impatient, "a", "device", "run", scene.device("a")):
-        wait_for(lambda: "new token" in scene.status("a")["problem"])
+    with scene.start_device("a", trains=False):
+        wait_for(lambda: "needs the new token" in scene.status("a")["problem"])
+        assert scene.status("a")["state"] == "revoked"
     for token in (second, first):
         file.write_text(token)
         with scene.start_device("a", "--token-file", file, trains=False):
             wait_for(lambda: scene.state_of("a") == "idle", 30)
         wait_for(lambda: scene.state_of("a") == "stopped", 30)
+    gateway.stop()
+    impatient = patched("edgefl.uplink.session.UNANSWERED_AFTER_S", 0.5)
+    with scene.start_after(impatient, "a", "device", "run", scene.device("a")):
+        wait_for(lambda: "does not answer" in scene.status("a")["problem"])
 
 
 @pytest.mark.slow
