@@ -30,8 +30,11 @@ def noted(
     notes: tuple[ReleaseNote, ...], new: ReleaseNote, **moves: str
 ) -> tuple[ReleaseNote, ...]:
     """`moves` says what becomes of the notes in each state."""
-    older = [replace(n, state=moves.get(n.state, n.state)) for n in notes if n.state != "trial"]
-    return (*older, new)[-NOTES_KEPT:]
+    return (*(n for n in moved(notes, **moves) if n.state != "trial"), new)[-NOTES_KEPT:]
+
+
+def moved(notes: tuple[ReleaseNote, ...], **moves: str) -> tuple[ReleaseNote, ...]:
+    return tuple(replace(note, state=moves.get(note.state, note.state)) for note in notes)
 
 
 def save_releases(store: GatewayStore, save: SaveReleases) -> None:

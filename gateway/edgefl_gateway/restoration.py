@@ -17,6 +17,8 @@ from edgefl.wire.keys import Certificate, Signed, unpack
 from edgefl.wire.messages import Recollection, Retractions
 from edgefl_gateway.membership import fingerprint, mark_revoked, revoked_keys, rotate_keys
 from edgefl_gateway.privacy import charge_lost_rounds, noise_of_next_round
+from edgefl_gateway.records import ReleaseBook
+from edgefl_gateway.releases import moved
 from edgefl_gateway.rollback import BY_THE_OPERATOR, roll_back
 from edgefl_gateway.store import GatewayStore
 from edgefl_models.errors import EdgeflError
@@ -24,7 +26,7 @@ from edgefl_models.errors import EdgeflError
 log = logging.getLogger(__name__)
 
 RESTORATION = "restoration"
-# From the first hello, where no privacy budget depends on the others'.
+# From the first answer, where no privacy budget depends on the others'.
 WAIT_FOR_OTHERS_S = 60.0
 
 
@@ -90,6 +92,7 @@ class Witnesses:
         self._done, self._last_number = store.progress().version.round, releases.last_number
         self._restoration = store.database.get(RESTORATION, Restoration)
         self._read: dict[Signed, Retractions] = {self.retractions: own}
+        self._greeted: set[str] = set()
         self._heard: set[str] = set()
         self._first_heard_at = math.inf
         self._ahead: dict[str, int] = {}
@@ -103,10 +106,9 @@ class Witnesses:
         remedy = " Upgrade or revoke the others, or restore with --last-round." * self._owes_rounds
         return f"Asking the devices what happened after the backup: {heard}.{remedy}"
 
-    def hear(self, device: str, recollection: Recollection | None, now: float) -> None:
-        self._first_heard_at = min(self._first_heard_at, now)
+    def hear(self, device: str, recollection: Recollection | None) -> None:
         if recollection or not self._owes_rounds:
-            self._heard.add(device)
+            self._greeted.add(device)
         if recollection is None or self.changed:
             return
         with self._store.database.transaction():
@@ -114,11 +116,17 @@ class Witnesses:
             if recollection.era == self._era:
                 self._check_for_a_copy(device, recollection, retractions)
             elif self._restoration:
-                self._charge(self._restoration, recollection)
+                self._charge(self._restoration, device, recollection)
         if self._restoration and recollection.era == self._restoration.eras[-1]:
             alike = retractions and retractions.era == recollection.era
             withdrawn = retractions.withdrawn if retractions and alike else ()
             self._recall(self._restoration.releases, recollection.release, withdrawn)
+
+    def confirm(self, device: str, now: float) -> None:
+        """Anyone can replay an old hello. Only what follows a welcome shows that it is there."""
+        if device in self._greeted:
+            self._heard.add(device)
+            self._first_heard_at = min(self._first_heard_at, now)
 
     def on_tick(self, now: float) -> None:
         if not (self._restoration and self._restoration.asking) or self.changed:
@@ -178,7 +186,7 @@ class Witnesses:
             return self._store.assignment().job.rounds
         return recollection.round + recollection.pending if recollection.job == self._job else 0
 
-    def _charge(self, restoration: Restoration, recollection: Recollection) -> None:
+    def _charge(self, restoration: Restoration, device: str, recollection: Recollection) -> None:
         older = recollection.era in restoration.eras[:-1]
         if restoration.noise is None or restoration.job != self._job or older:
             return
@@ -189,7 +197,7 @@ class Witnesses:
             told = charge_lost_rounds(
                 self._store, restoration.noise, restoration.charged_to, last_round
             )
-            log.warning("%s", told)
+            log.warning("%s reports rounds up to %d. %s", device, last_round, told)
             self._save(replace(restoration, charged_to=last_round))
             self.changed = True
 
@@ -208,9 +216,8 @@ class Witnesses:
         except EdgeflError as error:
             log.warning("nothing is served until the next release: %s", error)
             releases = replace(without_release(releases), refusal=BY_THE_OPERATOR)
-            store.database.put(
-                "releases", replace(book, releases=releases, weights="", previous=None, earlier=())
-            )
+            notes = moved(book.notes, current="refused", previous="replaced")
+            store.database.put("releases", ReleaseBook(releases, notes=notes))
 
     def _save(self, restoration: Restoration) -> None:
         self._store.database.put(RESTORATION, restoration)

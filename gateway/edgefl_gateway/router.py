@@ -78,6 +78,7 @@ class Router:
                 return None
         finally:
             self._lane = topics.MAIN
+        self.witnesses.confirm(device, time.monotonic())
         if isinstance(message, Fetch):
             self._rules.on_progress(device, time.monotonic())
             if piece := self._admission.piece(message, self._rules.rollout.releases.carried_over):
@@ -108,7 +109,7 @@ class Router:
             self._store.database.put("departure", Departure(), device)
 
     def _greet(self, device: str, hello: Hello, locked_out: bool) -> None:
-        self.witnesses.hear(device, hello.recollection, time.monotonic())
+        self.witnesses.hear(device, hello.recollection)
         if self.witnesses.changed:  # the next start has a new fleet key, and is greeted anew
             return
         credential = self._admission.credential(device, hello, locked_out=locked_out)

@@ -7,10 +7,12 @@ import pytest
 
 import edgefl
 from deployment import PASSPHRASE, TINY_JOB, finish, wait_for, write_rows
+from edgefl.rounds.gateway_state import Releases, SaveReleases
 from edgefl.wire.keys import Identity
 from edgefl.wire.messages import Recollection, Retractions
 from edgefl_gateway.membership import fingerprint
-from edgefl_gateway.restoration import WAIT_FOR_OTHERS_S, Witnesses
+from edgefl_gateway.releases import save_releases, signer
+from edgefl_gateway.restoration import WAIT_FOR_OTHERS_S, Witnesses, begin_era
 from edgefl_gateway.store import GatewayStore
 
 UNMASKED = "round.min_devices=1", "round.quorum=1", "privacy.secure_sum=false", "release.margin=1"
@@ -103,7 +105,8 @@ def hear(store, **recollections):
     while True:
         witnesses = Witnesses(store)
         for name, recollection in recollections.items():
-            witnesses.hear(name, recollection, 0.0)
+            witnesses.hear(name, recollection)
+            witnesses.confirm(name, 0.0)
         witnesses.on_tick(10 * WAIT_FOR_OTHERS_S)
         if not witnesses.changed:
             return witnesses
@@ -136,3 +139,25 @@ def test_one_device_can_neither_revoke_another_nor_pass_the_folder_off_as_a_copy
     signed = Identity.generate().signed("retractions", made_up)
     hear(store, a=Recollection(era, 9, 9, release=9, retractions=signed))
     assert (store.setup().era, store.enrolled()) == (era, enrolled)
+
+
+def test_a_withdrawn_release_that_nothing_replaces_is_not_listed_as_current(restored):
+    gateway, store = restored
+    signed = signer(store)(1, store.progress().version, ())
+    save_releases(store, SaveReleases(Releases(1, current=signed), "current", 0, 1, None))
+    setup = store.setup()
+    begin_era(store, None)
+    assert [note["state"] for note in gateway.status()["releases"]] == ["current"]
+    word = setup.root.signed("retractions", Retractions(setup.era, 0, (), (1,)))
+    hear(store, a=Recollection(setup.era, 1, release=2, retractions=word))
+    status = gateway.status()
+    assert status["release"] is None
+    assert [note["state"] for note in status["releases"]] == ["refused"]
+
+
+def test_recorded_hellos_do_not_end_the_wait_for_the_devices(restored, noised_backup):
+    witnesses = Witnesses(restored[1])
+    for name in "abc":
+        witnesses.hear(name, Recollection(noised_backup[1], 1))
+    witnesses.on_tick(10 * WAIT_FOR_OTHERS_S)
+    assert "0 have answered" in witnesses.waiting_for
