@@ -4,14 +4,16 @@ import math
 
 import numpy as np
 
+from edgefl.aggregation.norm_bound import NormBound
 from edgefl.harness.rehearsal.toy import FINE_GRAIN, LINEAR, LINEAR_STRATEGY, STRATEGY
 from edgefl.job import Job
 from edgefl.rounds.device_state import DeviceState
 from edgefl.rounds.gateway_state import Commit, GatewayState, Releases
+from edgefl.rounds.plain_round import USUAL_NORM
 from edgefl.rounds.strategy import Encoded
 from edgefl.wire.keys import Signed
 from edgefl.wire.messages import Update, Version, read_release
-from edgefl_models.weights import Weights, weights_sha256
+from edgefl_models.weights import Weights, norm, weights_sha256
 
 
 class BrokenPromise(Exception):
@@ -32,6 +34,7 @@ class Promise:
         self.versions = [Version(0, weights_sha256(self.weights))]
         self.fates: dict[tuple[str, bytes], str] = {}
         self._mean: Weights = {}
+        self._usual_norm: float | None = None
         self._updates: dict[tuple[str, bytes], Update] = {}
         self._weights_of: dict[bytes, float] = {}
         self._revealed: dict[bytes, bytes] = {}
@@ -47,6 +50,7 @@ class Promise:
 
     def on_gateway_start(self, state: GatewayState) -> None:
         require(state.progress.version == self.versions[-1], "a committed round was lost")
+        self._usual_norm = state.progress.notes.get(USUAL_NORM)
 
     def on_restore(self) -> None:
         """Devices then take the backup's release, though they have had later ones."""
@@ -66,15 +70,22 @@ class Promise:
         if self.job.privacy.secure_sum:
             self._check_sum(updates)
         else:
-            self._check_mean(updates, last.round)
+            self._check_mean(dict(zip(commit.devices, updates, strict=True)), last.round)
+        self._usual_norm = commit.state.progress.notes.get(USUAL_NORM)
         self.versions.append(step.version)
 
-    def _check_mean(self, updates: list[Update], done: int) -> None:
+    def _check_mean(self, updates: dict[str, Update], done: int) -> None:
+        bound = NormBound(self.job.aggregate.norm_bound, self._usual_norm)
+        changes = {name: self.strategy.up.decode(each.payload) for name, each in updates.items()}
+        for name, change in changes.items():
+            bound.record(name, norm(change))
+        left, rows = bound.band_factors(), sum(each.rows for each in updates.values())
         shares = (
-            self.strategy.up.decode(u.payload)["w"] * (u.rows / math.sqrt(1 + done - u.base.round))
-            for u in updates
+            changes[name]["w"]
+            * (left[bound.band(name)] * u.rows / math.sqrt(1 + done - u.base.round))
+            for name, u in updates.items()
         )
-        error = np.abs(sum(shares) / sum(u.rows for u in updates) - self._mean["w"]).max()
+        error = np.abs(sum(shares) / rows - self._mean["w"]).max()
         require(error < 0.01, "an update is in the sum twice, or with the wrong weight")
 
     def _check_sum(self, updates: list[Update]) -> None:

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from edgefl.aggregation.norm_bound import NormBound
 from edgefl.harness.rehearsal import BrokenPromise, rehearse
 from edgefl.harness.rehearsal.play import FIRST_OPERATED_SEED, FIRST_SECURE_SEED
 from edgefl.rounds import follower, recalling, rollout, serving
@@ -29,6 +30,19 @@ def test_promise_holds_under_every_kind_of_fault():
 def test_promise_holds_under_secure_aggregation_and_each_sum_is_the_plain_one():
     endings = [rehearse(FIRST_SECURE_SEED + seed) for seed in range(30)]
     assert sum(ending.updates["taken back"] for ending in endings) > 0
+
+
+@pytest.mark.parametrize("seed", [979, 1213])
+def test_an_update_that_the_norm_bound_shrinks_breaks_no_promise(seed, monkeypatch):
+    factors, seen = NormBound.band_factors, set()
+
+    def noting(self):
+        seen.update((found := factors(self)).values())
+        return found
+
+    monkeypatch.setattr(NormBound, "band_factors", noting)
+    rehearse(seed)
+    assert min(seen) < 1
 
 
 def test_update_offered_to_a_second_sum_is_caught(monkeypatch):

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from random import Random
 
-from msgspec.structs import replace
-
 from edgefl.harness.rehearsal.operations.device import OperatedDevice
 from edgefl.harness.rehearsal.operations.gateway import Model, OperatedGateway
 from edgefl.harness.rehearsal.play import Play
@@ -22,9 +20,7 @@ class OperatedPlay(Play):
     _gateway: OperatedGateway
 
     def __init__(self, schedule: Schedule, random: Random, trace: Trace | None) -> None:
-        # Among many jobs the norm bound now and then shrinks an update, which the promise does not.
-        job = replace(schedule.job, aggregate=replace(schedule.job.aggregate, norm_bound=0.0))
-        super().__init__(schedule._replace(job=job), random, trace)
+        super().__init__(schedule, random, trace)
         self._fleet = [each for each in self._devices if isinstance(each, OperatedDevice)]
         for _ in range(COMMANDS_PER_STORM):
             self._world.after(random.uniform(0.1, 1) * self._calm_at, self._command)
