@@ -41,6 +41,17 @@ def test_the_demo_learns_digits_and_says_where_the_results_are(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_second_run_sets_another_model_aside_with_its_report(simulate, tmp_path):
+    out, weights = tmp_path / "out", "model/weights.bin"
+    simulate()
+    first, model = simulate(), (out / weights).read_bytes()
+    assert not (out / "earlier").exists()
+    simulate("--set", "seed=1")
+    assert (out / "earlier/1" / weights).read_bytes() == model != (out / weights).read_bytes()
+    assert json.loads((out / "earlier/1/report.json").read_text()) == first
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("broker_kind", ["mosquitto"], indirect=True)
 def test_a_seed_gives_the_same_weights_everywhere_on_either_broker(simulate, broker_kind):
     first = simulate("--broker", "embedded", "--set", "simulate.workers=2")
