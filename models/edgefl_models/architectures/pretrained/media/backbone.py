@@ -1,4 +1,7 @@
-"""An encoder of pictures or of sound: a stem that makes tokens, and the usual layers."""
+"""An encoder of pictures or of sound: a stem that makes tokens, and the usual layers.
+
+A stem stays in float32. It is small, and rounding it costs as much precision as all the layers.
+"""
 
 import math
 
@@ -26,7 +29,7 @@ class PictureStem(nn.Module):
         assert layout.max_tokens
         self.tokens, self.across = layout.max_tokens, math.isqrt(layout.max_tokens - 1)
         self.side, self.width = shape[0] // self.across, layout.width
-        self.patches = BaseMatrix(3 * self.side**2, self.width, storage, bias=True, min_bits=8)
+        self.patches = BaseMatrix(3 * self.side**2, self.width, storage, bias=True, min_bits=32)
 
     def forward(self, pictures: Tensor) -> Tensor:
         x = self.patches(tiles(pictures, self.across, self.side).flatten(0, 1))
@@ -39,8 +42,8 @@ class SoundStem(nn.Module):
     def __init__(self, layout: ModelLayout, storage: Storage, shape: tuple[int, ...]) -> None:
         super().__init__()
         (self.frames, bands), width = shape, layout.width
-        self.first = BaseMatrix(KERNEL * bands, width, storage, bias=True, min_bits=8)
-        self.second = BaseMatrix(KERNEL * width, width, storage, bias=True, min_bits=8)
+        self.first = BaseMatrix(KERNEL * bands, width, storage, bias=True, min_bits=32)
+        self.second = BaseMatrix(KERNEL * width, width, storage, bias=True, min_bits=32)
 
     def forward(self, spectrograms: Tensor) -> Tensor:
         return self._convolved(self.second, self._convolved(self.first, spectrograms, 1), 2)

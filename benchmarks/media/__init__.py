@@ -1,0 +1,1 @@
+"""Pictures and sound: how fleets learn them, and what their encoders cost."""
