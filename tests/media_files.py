@@ -97,3 +97,16 @@ def publish(folder, family):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model.eval(), processor
+
+
+def write_plates(folder, good, stained):
+    """Grey plates. A stain lies in the top right of three by three patches."""
+    random = np.random.default_rng(good)
+    for label, count in (("good", good), ("stain", stained)):
+        (folder / label).mkdir(parents=True)
+        for number in range(count):
+            plate = random.normal(random.uniform(170, 200), 6, (24, 24, 3))
+            if label == "stain":
+                plate[1:7, 17:23] = (120, 30, 0)
+            Image.fromarray(plate.astype(np.uint8)).save(folder / label / f"{number}.png")
+    return folder

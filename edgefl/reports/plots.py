@@ -1,6 +1,7 @@
-"""A model's answers beside the truth: alarms over time, forecasts, and predicted numbers."""
+"""A model's answers beside the truth: alarms over time, forecasts, numbers, and labels."""
 
 from collections.abc import Iterable, Sequence
+from html import escape
 
 from msgspec import Struct, convert
 
@@ -9,7 +10,7 @@ from edgefl.reports import pages
 from edgefl.reports.curves import Report
 
 LOWEST_SCORE = 0.1  # on the log scale
-_ALARM, _TRUTH = "#d9412b", "#8792a2"
+_ALARM, _TRUTH, _RIGHT = "#d9412b", "#8792a2", "#1f6fd0"
 _NUMBER = Axis("{:,.6g}".format)
 
 Numbers = list[float | None]  # JSON has null where a model diverged
@@ -18,8 +19,11 @@ Numbers = list[float | None]  # JSON has null where a model diverged
 class _Plot(Struct, tag_field="kind"):
     name: str
 
+    def titled(self, title: str) -> str:
+        return f"{title}: {self.name}" if self.name else title
+
     def section(self, title: str, series: Sequence[Series], x: Axis, y: Axis) -> str:
-        title = f"{title}: {self.name}" if self.name else title
+        title = self.titled(title)
         if not (series := [each for each in series if each.points]):
             return ""
         key = pages.legend({each.name: each.colour for each in series}.items())
@@ -87,7 +91,56 @@ class Regression(_Plot, tag="regression"):
         return self.section("Predicted against true", series, x, _NUMBER)
 
 
-Plots = list[Alarms | Forecast | Regression]
+class Confusion(_Plot, tag="confusion"):
+    """Counts by true label and then by predicted one. Beyond `labels`, all others are summed."""
+
+    labels: list[str]
+    counts: list[list[int]]
+
+    def html(self) -> str:
+        names = [*self.labels, "(others)"][: len(self.counts)]
+        rows = [
+            [escape(name), *(_count(n, sum(row), at == true) for at, n in enumerate(row))]
+            for true, (name, row) in enumerate(zip(names, self.counts, strict=False))
+        ]
+        table = f'<div class="wide confusion">{pages.table(["", *names], rows)}</div>'
+        key = pages.paragraphs("Each row is a true label, and each column a predicted one.")
+        return pages.section(self.titled("Confusion matrix"), table, key)
+
+
+def _count(count: int, total: int, is_right: bool) -> str:
+    opacity = round(24 + 140 * count / max(1, total)) if count else 0
+    fill = f"{_RIGHT if is_right else _ALARM}{opacity:02x}"
+    return f'<span style="background:{fill}">{f"{count:,}" if count else "&middot;"}</span>'
+
+
+class Mistake(Struct):
+    """A scored example that got another label than its own."""
+
+    input: str
+    true: str
+    predicted: str
+    confidence: float | None
+    jpeg: str = ""  # in base64
+
+    def cells(self) -> list[str]:
+        picture = self.jpeg and f'<img alt="" src="data:image/jpeg;base64,{escape(self.jpeg)}">'
+        sure = "" if self.confidence is None else f"{self.confidence:.0%}"
+        return [picture + escape(self.input), escape(self.true), escape(self.predicted), sure]
+
+
+class Mistakes(_Plot, tag="mistakes"):
+    """The examples whose own label got the lowest chance."""
+
+    examples: list[Mistake]
+
+    def html(self) -> str:
+        titles = ["Input", "True", "Predicted", "Sure"]
+        table = pages.table(titles, [each.cells() for each in self.examples])
+        return pages.section(self.titled("Worst mistakes"), f'<div class="mistakes">{table}</div>')
+
+
+Plots = list[Alarms | Forecast | Regression | Confusion | Mistakes]
 
 
 def plot_sections(report: Report) -> str:

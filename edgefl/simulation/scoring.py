@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from edgefl.methods import method_of
+from edgefl.simulation.mistakes import mistakes_of
 from edgefl.simulation.plots import plots_of
 from edgefl.simulation.preparation import Prepared
 from edgefl.simulation.progress import Progress
@@ -20,7 +21,10 @@ from edgefl_models.bundle import write_bundle
 from edgefl_models.package import load_examples
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.serving import Predictor
+from edgefl_models.serving.sessions import Sessions
 from edgefl_models.tasks.anomaly import Anomaly
+from edgefl_models.tasks.classify import Classify
+from edgefl_models.tasks.image_anomaly import ImageAnomaly
 from edgefl_models.tasks.metrics import left_out_lines, score_warnings
 from edgefl_models.tasks.normal import DEVICE_SCALING
 from edgefl_models.tasks.pooled import PooledTask
@@ -82,12 +86,17 @@ def score_run(run: Run, prepared: Prepared, bundle: Path, progress: Progress) ->
         write_bundle(package, run.models[model], bundle)
         predictor = Predictor(bundle, threads=1, normal=normal)
         served.append(predictor.score_file(test))
-        if len(served) <= (PLOTTED_DEVICES if prepared.own_tests else 1):
-            plots += plots_of(package, predictor, test, device)
-        shutil.rmtree(bundle)
         task = package.task
         if normal and isinstance(task, PooledTask):
             task = task.using(normals=task.normals_of(task.read_normal(normal)))
+        if len(served) <= (PLOTTED_DEVICES if prepared.own_tests else 1):
+            plots += plots_of(package, predictor, test, device)
+            if isinstance(task, Classify) and task.spec.task == "classify":
+                # Under an epsilon no row is quoted: a scored one may be a training row too.
+                quotes = prepared.job.privacy.epsilon is None
+                found = mistakes_of(task, Sessions(bundle, threads=1), test, quotes=quotes)
+                plots += [each | {"name": device} for each in found]
+        shutil.rmtree(bundle)
         examples = load_examples(package, test, task=task)
         score = evaluate(trainer, run.models[model], examples, progress.note)
         scores.append(score.by(served[-1].metric))
@@ -95,7 +104,7 @@ def score_run(run: Run, prepared: Prepared, bundle: Path, progress: Progress) ->
     if prepared.own_tests:
         served_mean = _with_totals(served_mean, served)
     warnings = score_warnings(served_mean)
-    if isinstance(package.task, Anomaly) and "auc" not in served_mean.baselines:
+    if isinstance(package.task, Anomaly | ImageAnomaly) and "auc" not in served_mean.baselines:
         (warnings if prepared.job.data.test else progress.notes).append(
             f'The scored rows do not mark both faults and normal rows in "{package.task.target}". '
             "So the score is the loss, which does not tell whether faults are found."

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefl_models.data import Profile, profile_data
-from edgefl_models.data.guessing import with_media_modality
+from edgefl_models.data.guessing import IMAGE_ANOMALY, with_media_modality
 from edgefl_models.data.media import MEDIA
 from edgefl_models.errors import EdgeflError
 from edgefl_models.modalities.series import SeriesModality
@@ -22,7 +22,7 @@ from edgefl_models.tasks.unlabelled import UnlabelledTask
 
 log = logging.getLogger(__name__)
 
-_WITHOUT_LABELS = ("regress", "anomaly", "forecast", "span-qa")
+_WITHOUT_LABELS = ("regress", "anomaly", IMAGE_ANOMALY, "forecast", "span-qa")
 _TEXT_NAME = re.compile(
     "text|sentence|utterance|premise|hypothesis|question|query|prompt|message|review|title|body"
     "|comment|source|content|command",

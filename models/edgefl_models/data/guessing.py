@@ -26,6 +26,7 @@ ANOMALY_WINDOW = 32
 HORIZON = 24
 WINDOW_HORIZONS = 4
 UNLABELLED_TASKS = ("anomaly", "forecast")
+IMAGE_ANOMALY = "image-anomaly"  # what "anomaly" is on pictures
 
 _MAX_CLASSES = 20  # more whole numbers than this are amounts, unless something says otherwise
 _LANGUAGE_MODELS = ("masked-lm", "causal-lm")
@@ -221,9 +222,11 @@ def _with_categories(columns: Survey, data: DataSettings) -> DataSettings:
 
 
 def with_media_modality(data: DataSettings) -> DataSettings:
-    """As data.pixels or data.seconds implies."""
+    """As data.pixels or data.seconds implies, with the task that reads that modality."""
     implied = "image" if data.pixels else "audio" if data.seconds else None
-    return replace(data, modality=data.modality or implied)
+    data = replace(data, modality=data.modality or implied)
+    on_pictures = (data.task, data.modality) == ("anomaly", "image")
+    return replace(data, task=IMAGE_ANOMALY) if on_pictures else data
 
 
 def _with_media_input(columns: Survey, data: DataSettings) -> DataSettings:
@@ -287,13 +290,17 @@ def with_default_window(data: DataSettings) -> DataSettings:
     return replace(data, window=window, horizon=horizon)
 
 
+def _with_fault_marks(columns: Survey, data: DataSettings) -> DataSettings:
+    names = [data.target] if data.target else _FAULT_MARKS
+    marks = [n for each in names for n in columns.find(each) if n not in columns.taken]
+    columns.taken.update(marks)
+    return replace(data, target=data.target or next(iter(marks), None))
+
+
 def _unlabelled(columns: Survey, data: DataSettings) -> DataSettings:
     """Every number is an input, but for a column that marks the faults."""
-    names = [data.target] if data.target else _FAULT_MARKS
-    if data.task == "anomaly" and (found := [n for each in names for n in columns.find(each)]):
-        marks = [n for n in found if n not in columns.taken]
-        columns.taken.update(marks)
-        data = replace(data, target=data.target or next(iter(marks), None))
+    if data.task == "anomaly":
+        data = _with_fault_marks(columns, data)
     # A reading that never varied, such as a leak sensor's, may be the one to show a fault.
     reasons = (None, survey.CONSTANT) if data.task == "anomaly" else (None,)
     numeric = (
@@ -307,7 +314,7 @@ def _unlabelled(columns: Survey, data: DataSettings) -> DataSettings:
 
 def named_columns(data: DataSettings) -> list[str]:
     """Those that a file must have. Only some files mark their faults."""
-    target = None if data.task == "anomaly" else data.target
+    target = None if data.task in ("anomaly", IMAGE_ANOMALY) else data.target
     names = (*(data.inputs or ()), target, data.group, data.time)
     return list(dict.fromkeys(name for name in names if name))
 
@@ -336,7 +343,9 @@ def guess_from(columns: Survey, data: DataSettings) -> DataSettings:
     columns.taken.update(map(columns.spelled, named_columns(data)))
     if data.task in ("tag", "chat"):
         return data
-    data = _with_media_input(columns, data)
+    data = with_media_modality(_with_media_input(columns, data))
+    if data.task == IMAGE_ANOMALY:
+        return _with_fault_marks(columns, _with_encoded_input(columns, data))
     if data.task in UNLABELLED_TASKS:
         return _unlabelled(columns, data)
     data = _with_encoded_input(columns, data)

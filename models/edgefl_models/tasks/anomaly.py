@@ -67,10 +67,7 @@ class Anomaly(UnlabelledTask):
         return spec
 
     def columns(self) -> Columns:
-        inputs = self.input_columns()
-        return inputs._replace(
-            text=(*inputs.text, self.target), optional=(*inputs.optional, self.target)
-        )
+        return with_fault_marks(self.input_columns(), self.target)
 
     def examples(self, table: Table) -> Examples:
         """Training takes the normal rows. A score takes every row, as `predict` does."""
@@ -153,9 +150,7 @@ class Anomaly(UnlabelledTask):
         return bootstrapped(measure, len(scores), baselines, block=self.span)
 
     def targets(self, table: Table) -> NDArray[np.int64]:
-        if (column := table.text.get(self.target)) is None:
-            return np.full(table.rows, UNKNOWN)
-        return np.array(list(map(target_of, column.values)), np.int64)[column.codes]
+        return fault_marks(table, self.target)
 
     def _usual_rows(self, table: Table) -> tuple[NDArray[np.bool_], dict[str, int]]:
         (usable, skipped), faults = self.learnable_rows(table), self.targets(table) == FAULT
@@ -190,6 +185,16 @@ class Anomaly(UnlabelledTask):
             windows = sliding_window_view(stretch, self.span, axis=0).swapaxes(1, 2).copy()
             signs.append(engine.run(GRAPH_FILE, {"values": windows})[0])
         return Threshold.fit(np.concatenate(signs, dtype=np.float64))
+
+
+def with_fault_marks(inputs: Columns, target: str) -> Columns:
+    return inputs._replace(text=(*inputs.text, target), optional=(*inputs.optional, target))
+
+
+def fault_marks(table: Table, target: str) -> NDArray[np.int64]:
+    if (column := table.text.get(target)) is None:
+        return np.full(table.rows, UNKNOWN)
+    return np.array(list(map(target_of, column.values)), np.int64)[column.codes]
 
 
 def target_of(cell: str) -> int:
