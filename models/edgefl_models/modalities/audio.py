@@ -80,9 +80,9 @@ class AudioModality(MediaModality):
         return np.roll(values, random.integers(-reach // 4, reach + 1), axis=0) + np.float32(gain)
 
     def first_layer(self) -> nn.Module:
-        from edgefl_models.modalities.embeddings import OverlappingEmbedding
+        from edgefl_models.modalities.embeddings import SpectrogramEmbedding
 
-        return OverlappingEmbedding(self.shape, self.spec.model.width, self.tuning)
+        return SpectrogramEmbedding(self.shape, self.spec.model.width, self.tuning)
 
     @property
     def tuning(self) -> Tuning:

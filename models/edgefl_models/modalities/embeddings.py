@@ -64,19 +64,33 @@ class TrendEmbedding(PatchEmbedding):
         return super().forward(values * self.gain) + (trends @ self.trends)[:, None]
 
 
-class OverlappingEmbedding(PatchEmbedding):
-    """Patches along the first axis, each with half of both its neighbours."""
+class SpectrogramEmbedding(PatchEmbedding):
+    """Patches of frames, each with half of both its neighbours.
+
+    What tells sounds apart is small beside the volume, the microphone's colour and the noise
+    floor. So it is magnified, and they are reduced. All was chosen on validation data.
+    """
+
+    RANGE = 2.5  # below the window's peak, which is 50 dB once standardized
+    STEADY_GAIN = 0.2  # of each band's mean over the window
+    SHAPE_GAIN = 4.0  # of a frame's bands about their mean
 
     def __init__(self, shape: tuple[int, ...], width: int, tuning: Tuning) -> None:
         super().__init__(shape, width, tuning)
         std = tuning.input_gain / (2 * self.patch) ** 0.5
         self.weight = parameter(2 * self.patch, width, std=std, quantized=True)
+        self.volume = parameter(width)
 
     def forward(self, values: Tensor) -> Tensor:
+        peak = values.amax((1, 2), keepdim=True)
+        values = (values - peak + self.RANGE).relu()
+        values = values - (1 - self.STEADY_GAIN) * values.mean(1, keepdim=True)
+        values = self.SHAPE_GAIN * values - (self.SHAPE_GAIN - 1) * values.mean(2, keepdim=True)
         readings = self.patch // values.shape[-1]
         margins = readings // 2, self.missing + readings - readings // 2
         parts = F.pad(values, (0, 0, *margins)).reshape(-1, self.tokens + 1, self.patch)
-        return torch.cat([parts[:, :-1], parts[:, 1:]], 2) @ self.weight + self.positions
+        patches = torch.cat([parts[:, :-1], parts[:, 1:]], 2)
+        return patches @ self.weight + self.positions + peak * self.volume
 
 
 class TileEmbedding(nn.Module):
