@@ -59,6 +59,8 @@ nav:
   - How-to guides:
       - python.md
       - pretrained.md
+      - camera.md
+      - microphone.md
       - deployment.md
       - boards.md
       - operations.md
@@ -77,6 +79,7 @@ nav:
       - models.md
       - text.md
       - sensors.md
+      - media.md
       - api.md
       - seams.md
       - device-api.md
