@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from edgefl.storage.live import read_live
 from edgefl.storage.lock import is_running
 from edgefl.wire.messages import read_release
+from edgefl_gateway.earlier_jobs import REVOKED_UPLOAD, carries_over_revoked_upload
 from edgefl_gateway.live_view import DeviceView, LiveFleet
 from edgefl_gateway.privacy import privacy_status
 from edgefl_gateway.records import EnrolmentRecord
@@ -73,6 +74,8 @@ def read_status(store: GatewayStore) -> dict[str, Any]:
         status |= store.role().status(status)
     except EdgeflError as error:
         status["problem"] = str(error)
+    if carried and carries_over_revoked_upload(store):
+        status["method_summary"] = [*status.get("method_summary", []), REVOKED_UPLOAD]
     return status | {"waiting_for": ""} if status["done"] else status
 
 

@@ -152,5 +152,6 @@ def test_a_revoked_expert_is_handed_out_neither_after_another_upload_nor_after_a
     assert "revoked device's expert" in gateway.status()["method_summary"][-1]
 
     gateway.new_job(tmp_path / "job.toml", sample=fleet.sample)
+    assert "earlier job's mixture holds a revoked" in gateway.status()["method_summary"][-1]
     with closing((store := GatewayStore(fleet.gateway)).database):
         assert releases_to_offer(store).carried_over.archive == b""
