@@ -42,7 +42,7 @@ class _Classifier(nn.Module):
         self.eval()
 
     def forward(self, values: Tensor) -> Tensor:
-        states = self.encoder(values.movedim(-1, 1))[0]
+        states = self.encoder(values.movedim(values.ndim - 1, 1))[0]
         return self.head(states.mean(1) if self.reads_sound else states[:, 0])
 
 

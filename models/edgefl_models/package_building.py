@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from edgefl_models.architectures import architecture, code_file
 from edgefl_models.architectures.base import Runtime
+from edgefl_models.data.media import MEDIA
 from edgefl_models.errors import EdgeflError
 from edgefl_models.export.checking import write_checked_graphs
 from edgefl_models.export.tracing import write_graphs
@@ -67,7 +68,7 @@ def build_package(
         spec = task.resolve_values(public)
     else:
         spec = task.resolve_without_sample(table)
-        if not (quiet or model.pretrained or earlier):
+        if not (quiet or model.pretrained or earlier or spec.modality in MEDIA):
             log.warning("Warning: %s", NO_SAMPLE)
     spec = builder.prepare(
         folder, spec, task.role, lambda: [] if public is None else task.texts(public)

@@ -70,6 +70,22 @@ def content_of(cell: str) -> bytes:
         raise ValueError("it is not base64, and a path in a request is never opened") from None
 
 
+def check_files_exist(paths: Table) -> None:
+    """Before the rows are copied anywhere, so that the error names the user's own line."""
+    for column in paths.text.values():
+        lost = [
+            row
+            for row, cell in enumerate(column)
+            # Unlike Path's, it does not raise at a name that is too long.
+            if cell and not cell.startswith(INLINE) and not os.path.exists(cell)  # noqa: PTH110
+        ]
+        if lost:
+            raise EdgeflError(
+                f"{paths.place(lost[0])}: {column[lost[0]]:.1000} is missing. Of {paths.rows:,} "
+                f"rows, {len(lost):,} name no file. Write paths relative to the table's folder."
+            )
+
+
 def copy_with_files(table: Table, paths: Collection[str], folder: Path) -> Path:
     """Fills a new folder with the rows, and with the files that their `paths` columns name."""
     folder.mkdir()

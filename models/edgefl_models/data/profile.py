@@ -28,6 +28,7 @@ from edgefl_models.data.guessing import (
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import shown
 from edgefl_models.data.list_tasks import LIST_TASKS, list_columns
+from edgefl_models.data.media import MEDIA, check_files_exist
 from edgefl_models.data.names import folded, listed, meaning
 from edgefl_models.data.numbers import (
     EMPTY_WORDS,
@@ -131,6 +132,16 @@ class _Profiler:
 
     def profile(self) -> Profile:
         self._check_inputs()
+        if self.data.modality in MEDIA:
+            check_files_exist(
+                read_table(
+                    self.path,
+                    text=self.inputs,
+                    paths=self.inputs,
+                    missing=self.data.missing or (),
+                    unread=named_columns(self.data),
+                )
+            )
         time = self._time()
         table = self._read(time)
         if self.given.missing is None and (codes := self._missing_codes(table)):

@@ -103,7 +103,7 @@ def test_a_job_made_from_a_table_reads_class_folders_too(tmp_path, make_package,
 def test_paths_of_pictures_that_are_missing_are_named_and_not_learned(tmp_path, make_package):
     rows = [f"images/{label}/{n}.jpg,{label}" for n in range(20) for label in ("good", "bad")]
     (table := tmp_path / "data.csv").write_text("\n".join(["path,label", *rows, ""]))
-    with pytest.raises(EdgeflError, match=r"line 2: .*good/0\.jpg .* No such file"):
+    with pytest.raises(EdgeflError, match=r"data\.csv, line 2: .*good/0\.jpg is missing.* 40 name"):
         make_package(table)
 
 
