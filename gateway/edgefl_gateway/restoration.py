@@ -49,10 +49,13 @@ class Restoration(Struct, frozen=True):
 def begin_era(store: GatewayStore, last_round: int | None) -> str:
     """Has devices take the folder as it is. Returns what becomes of the privacy budget."""
     setup, done, noise = store.setup(), store.progress().version.round, noise_of_next_round(store)
-    before = store.database.get(RESTORATION, Restoration)
+    before, present = store.database.get(RESTORATION, Restoration), store.assignment()
+    if before and before.asking and before.owes_rounds and before.job == present.number:
+        # The backup lacks an earlier restore's charge, and devices remember only one era's rounds.
+        last_round = present.job.rounds if last_round is None else last_round
     restoration = Restoration(
         (*(before.eras if before else ()), setup.era),
-        store.assignment().number,
+        present.number,
         BackedUp.of(store.book().releases),
         noise,
         charged_to=max(done, last_round or 0),

@@ -132,6 +132,12 @@ def test_devices_tell_a_restored_gateway_what_epsilon_it_has_spent(
         gateway.extend(1)
 
 
+def test_a_backup_from_before_the_devices_answered_spends_no_epsilon_twice(restored, tmp_path):
+    restored[0].backup(tmp_path / "early", passphrase=PASSPHRASE)
+    (again := edgefl.Gateway(tmp_path / "again")).restore(tmp_path / "early", passphrase=PASSPHRASE)
+    assert again.status()["epsilon"] == pytest.approx(8, abs=0.01)
+
+
 def test_one_device_can_neither_revoke_another_nor_pass_the_folder_off_as_a_copy(restored):
     _, store = restored
     era, enrolled = store.setup().era, store.enrolled()
