@@ -13,7 +13,7 @@ from edgefl.simulation.simulator import simulation_job
 from edgefl_models.serving import Predictor
 
 CHAT = (
-    "rounds=4 data.task=chat data.metric=exact_match train.steps=6 train.batch=4 "
+    "rounds=6 data.task=chat data.metric=exact_match train.steps=16 train.batch=4 "
     "model.name=hf:HuggingFaceTB/SmolLM2-135M-Instruct simulate.devices=3 simulate.partition=iid"
 )
 CHECKED_ROWS = 21  # of the validation file; they decide what is released

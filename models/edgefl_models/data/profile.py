@@ -28,6 +28,7 @@ from edgefl_models.data.guessing import (
 from edgefl_models.data.json_lines import JsonLines
 from edgefl_models.data.lines import shown
 from edgefl_models.data.list_tasks import LIST_TASKS, list_columns
+from edgefl_models.data.lists import labels_of, words_of
 from edgefl_models.data.media import MEDIA, check_files_exist
 from edgefl_models.data.names import folded, listed, meaning
 from edgefl_models.data.numbers import (
@@ -153,6 +154,13 @@ class _Profiler:
             table = self._read(time)
         if self.data.task == "classify":
             self._check_labels(table)
+        if self.data.task in ("tag", "multi-label") and not self.data.labels:
+            target, items = (
+                str(self.data.target),
+                words_of if self.data.task == "tag" else labels_of,
+            )
+            cells = table.text[target].values
+            self._check_spellings(target, {label for cell in cells for label in items(cell)})
         self._check_cells(table)
         self._check_dates(table, time)
         if self.data.window:
@@ -320,6 +328,16 @@ class _Profiler:
                     f'holds "{mark}". If that means "no label", set data.missing = ["{mark}"]. '
                     "If it is a label, set data.missing = [].",
                 )
+        self._check_spellings(target, labels)
+        joined = [label for label in sorted(labels) if _joins(label, labels)]
+        if len(joined) > 1:
+            raise self._error(
+                target,
+                f"holds several labels in a cell, as in {shown(joined[0])}, and classify learns "
+                'one. Set data.task = "multi-label", or list the combinations in data.labels.',
+            )
+
+    def _check_spellings(self, target: str, labels: set[str]) -> None:
         spellings: dict[object, str] = {}
         for label in sorted(labels):
             if (other := spellings.setdefault(meaning(label), label)) != label:
@@ -328,13 +346,6 @@ class _Profiler:
                     f"holds both {shown(other)} and {shown(label)}. If they are one label, write "
                     "it one way. If they are two, list all labels in data.labels.",
                 )
-        joined = [label for label in sorted(labels) if _joins(label, labels)]
-        if len(joined) > 1:
-            raise self._error(
-                target,
-                f"holds several labels in a cell, as in {shown(joined[0])}, and classify learns "
-                'one. Set data.task = "multi-label", or list the combinations in data.labels.',
-            )
 
     def _check_cells(self, table: Table) -> None:
         used = [n for n in named_columns(self.data) if n in (*self.inputs, self.data.target)]

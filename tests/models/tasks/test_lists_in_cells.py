@@ -11,6 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import edgefl
+from deployment import in_process
+from edgefl_device.serving.endpoints import Endpoints
+from edgefl_device.serving.posted_rows import JobColumns
+from edgefl_device.serving.row_folder import RowFolder
+from edgefl_device.serving.switching import Loaded, Switch
 from edgefl_models import Predictor
 from edgefl_models.data import hold_out, partition, profile_data
 from edgefl_models.data.conversations import Conversation
@@ -219,6 +225,12 @@ def test_several_labels_are_scored_by_each_decision(trained, tmp_path):
     assert score.others["macro_f1"] == pytest.approx(5 / 6)
 
 
+def test_a_label_in_two_spellings_stops_the_job(tmp_path):
+    path = save(tmp_path / "rows.jsonl", [*rows_of(report), {"text": "a b", "label": ["Leak"]}])
+    with pytest.raises(EdgeflError, match='both "Leak" and "leak"'):
+        profile_data(path, DataSettings())
+
+
 def test_the_loss_is_on_the_response_alone(trained):
     predictor, path, package = trained(request, task="chat")
     batch, row = next(load_examples(package, path).batches(1)), rows_of(request)[0]
@@ -276,3 +288,46 @@ def test_a_response_that_causal_lm_would_ignore_is_refused(make_package, tmp_pat
     data = DataSettings(task="causal-lm", inputs=("prompt",), target="response")
     with pytest.raises(EdgeflError, match='"chat" or "seq2seq"'):
         make_package(save(tmp_path / "rows.jsonl", rows_of(request)), data)
+
+
+def endpoints_of(trained, folder):
+    predictor, _, package = trained
+    switch = Switch(threads=1)
+    switch.loaded, switch.status = Loaded(1, None, predictor), {"bundle": None}
+    return Endpoints(switch, JobColumns(package.folder), RowFolder(folder, 10**6), "localhost")
+
+
+@pytest.mark.parametrize("task", KINDS)
+def test_posted_rows_are_answered_and_saved_with_their_lists(task, trained, tmp_path):
+    endpoints, rows = endpoints_of(trained(KINDS[task]), tmp_path), rows_of(KINDS[task], 5)
+    predictor, body = trained(KINDS[task])[0], json.dumps(rows).encode()
+    assert endpoints.predict(body)["predictions"] == predictor.predict(rows)
+    assert endpoints.save_rows(body) == {"saved": 5}
+    score = predictor.score_file(tmp_path)
+    assert (score.examples, score.by("exact_match").value) == (5, 1)
+
+
+def test_a_request_gives_a_length_and_a_temperature(trained, tmp_path):
+    endpoints, (row,) = endpoints_of(trained(conversation), tmp_path), rows_of(conversation, 1)
+    how = {"max_new_tokens": 3, "temperature": 4, "seed": 0}
+    wanted = trained(conversation)[0].generating(**how).predict([row])
+    for body in (row | how, {"rows": [row]} | how):
+        assert endpoints.predict(json.dumps(body).encode())["predictions"] == wanted
+    assert endpoints.predict(json.dumps(row).encode())["predictions"] != wanted
+    with pytest.raises(EdgeflError, match="max_new_tokens is 1000000"):
+        endpoints.predict(json.dumps(row | {"max_new_tokens": 10**6}).encode())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", KINDS)
+def test_a_masked_fleet_learns_it_and_the_command_line_answers(task, tmp_path):
+    path, job = save(tmp_path / "rows.jsonl", rows_of(KINDS[task])), {"rounds": 6}
+    job |= {"model": {"layers": 1}, "simulate": {"devices": 3}}
+    report = edgefl.simulate(job, train=path, out=tmp_path / "out")
+    assert report.secure_sum and report.other_scores["exact_match"] > 0.9
+    options = ["--max-new-tokens", 1, "--temperature", 0.01] * (task == "chat")
+    first = json.loads(
+        in_process("predict", report.bundle, path, "--json", *options).split("\n")[0]
+    )
+    *_, wanted = rows_of(KINDS[task])[0].values()
+    assert first["prediction"] == ("The" if task == "chat" else wanted)
