@@ -40,6 +40,7 @@ from edgefl_device.consent import Consent
 from edgefl_device.installing import install, refuse
 from edgefl_device.learner import DataSource, Learner, TrainingResult, device_role
 from edgefl_device.new_rows import TRAINED_ON, Mark
+from edgefl_device.normal_keeper import NormalKeeper
 from edgefl_device.reasons import CANNOT_TRAIN, NO_EXAMPLE, why_refused, why_untrained
 from edgefl_device.status import LiveDevice
 from edgefl_device.store import DeviceStore
@@ -99,10 +100,11 @@ class Member:
         self._missing = self.consent.missing(job)
         self._declines = bool(duties.source and self._missing)
         at_a_root = ROOT_TAKES_NO_UPDATES if duties.source and job.round.regions else ""
-        duties = duties.within(self.consent, job)
+        own_data, duties = duties.source, duties.within(self.consent, job)
         self.role = role = device_role(job, store, duties.source, duties.owner, session)
         self.rules = role.participant(store.state(role.strategy))
         self._package, self._allowance = role.context.package, allowance
+        self.normal_keeper = NormalKeeper(store.folder, self._package.task, own_data)
         self._guards_records = job.privacy.protects_records or store.has_ceiling()
         unusable = role.why_no_validation
         if self._guards_records or job.privacy.protects_devices:
@@ -228,6 +230,8 @@ class Member:
         if self._learner and now >= self._survey_at and not self.rules.done:
             self._survey_at = math.inf
             self._learner.start(None)
+        if self.rules.done or not self._learner:
+            self.normal_keeper.on_tick(now)
         if now >= self._check_pause_at:
             self._check_pause(now)
         self._perform(self.rules.on_tick(now))

@@ -133,6 +133,11 @@ def _of_differential_privacy(job: Job) -> Iterator[str]:
             'Under data.scaling "device" one record moves all the others, which privacy.unit '
             '"record" cannot bound. Choose "fleet", or protect devices.'
         )
+    if privacy.protects_records and job.data.fill:
+        yield (
+            'data.fill copies a record\'s last row into the next one, which privacy.unit "record" '
+            "cannot bound. Remove it, or protect devices."
+        )
     if job.round.new_rows:
         yield "round.new_rows makes a job run for good, and privacy.epsilon is finite. Keep one."
     if privacy.protects_records and privacy.method != "dp-fedavg":

@@ -32,12 +32,15 @@ from edgefl_gateway.privacy import check_budget, check_room_for_rounds, with_bou
 from edgefl_gateway.records import Assignment, Checkpoint, EarlierRelease, ReleaseBook
 from edgefl_gateway.store import PACKAGE, PACKAGE_ARCHIVE, GatewayStore
 from edgefl_models.bundle import write_bundle
+from edgefl_models.data.guessing import UNLABELLED_TASKS
 from edgefl_models.data.media import copy_with_files
 from edgefl_models.errors import EdgeflError
 from edgefl_models.files import new_folder
+from edgefl_models.modalities.series import LAST_ROW
 from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.scores import Score
 from edgefl_models.serving import Predictor
+from edgefl_models.spec import ModelSpec
 from edgefl_models.weights import Shapes, weights_sha256
 
 log = logging.getLogger(__name__)
@@ -157,13 +160,9 @@ def keep_models(store: GatewayStore) -> Path | None:
 
 def _served_score(folder: Path, new: Assignment) -> tuple[Score, ...]:
     """On the new validation file, if the served model answers the new job's question."""
-    before, after = (ModelPackage(folder / name).spec.data for name in (SERVED, PACKAGE))
+    before, after = (ModelPackage(folder / name).spec for name in (SERVED, PACKAGE))
     # A language model has no target, and its loss depends on its vocabulary.
-    if not (
-        new.validation
-        and before.target
-        and (before.task, before.target) == (after.task, after.target)
-    ):
+    if not (new.validation and before.data.target and _question(before) == _question(after)):
         return ()
     try:
         served = Predictor(folder / SERVED, threads=1)
@@ -171,6 +170,13 @@ def _served_score(folder: Path, new: Assignment) -> tuple[Score, ...]:
     except EdgeflError as error:
         log.warning("the served model cannot answer the new validation file: %s", error)
         return ()
+
+
+def _question(spec: ModelSpec) -> object:
+    """What two models must share for their scores to compare. Some predict their own inputs."""
+    data = spec.data
+    predicted = (data.inputs, data.window, data.scaling) if data.task in UNLABELLED_TASKS else None
+    return data.task, data.target, bool(data.window) and LAST_ROW not in spec.features, predicted
 
 
 def set_paused(store: GatewayStore, paused: bool) -> None:

@@ -137,30 +137,31 @@ class LiveTopics:
     def _answer(self, messages: list[Message]) -> None:
         unanswered = self._follow() if messages else None
         self._counts["messages"] += len(messages)
-        rows = []
-        for topic, payload, arrived in messages:
-            try:
-                if unanswered in (NO_JOB, NO_PATHS):
-                    self._note(topic, unanswered)
-                    continue
-                found = self._reader.rows(topic, payload, arrived)
-                rows += [Row(series, cells, arrived) for series, cells in found]
-            except BadRow as bad:
-                if bad.cause != OWN_ANSWER:
-                    self._note(topic, bad)
-        if rows:
-            self._stream.take(rows)
-        for row in rows:
+        if unanswered in (NO_JOB, NO_PATHS):
+            for topic, *_ in messages:
+                self._note(topic, unanswered)
+            return
+        for row in self._stream.taking(self._rows_in(messages)):
             self._counts["rows"] += row.is_read
             if problem := row.problem or unanswered:
                 self._note(row.source, problem)
-            self._counts["alarms"] += bool(row.answer) and row.is_alarm
             for each in row.answers:
+                self._counts["alarms"] += each["prediction"] is True
                 answer = msgspec.json.encode(each | {"topic": row.source})
                 if not self._outbox.add((self._options.topic_for(row.source), answer, 0)):
                     self._note(row.source, UNSENT)
             if self._task:
                 self._saver.add(row, self._task)
+
+    def _rows_in(self, messages: list[Message]) -> Iterator[Row]:
+        for topic, payload, arrived in messages:
+            try:
+                found = self._reader.rows(topic, payload, arrived)
+            except BadRow as bad:
+                if bad.cause != OWN_ANSWER:
+                    self._note(topic, bad)
+            else:
+                yield from (Row(series, cells, arrived) for series, cells in found)
 
     def _follow(self) -> BadRow | None:
         """Takes up a new release or job. Returns why rows get no answer, if they get none."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from edgefl_device.releases import open_release
 from edgefl_models.errors import EdgeflError
 from edgefl_models.serving import Predictor
+from edgefl_models.serving.own_normal import OwnNormal
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ class BundleStamp(NamedTuple):
 
     path: Path
     written_ns: int
+    normal_written_ns: int = 0  # the device's own scaling and threshold are loaded with it
 
 
 class Loaded(NamedTuple):
@@ -78,7 +80,7 @@ class Switch:
 
 def _bundle_at(path: Path) -> BundleStamp:
     try:
-        return BundleStamp(path, path.stat().st_mtime_ns)
+        return BundleStamp(path, path.stat().st_mtime_ns, OwnNormal(path.parents[1]).written_ns())
     except OSError:  # loading it will say why
         return BundleStamp(path, 0)
 

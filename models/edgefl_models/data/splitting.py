@@ -30,6 +30,7 @@ from edgefl_models.data.reading import (
     read_table,
     sources,
 )
+from edgefl_models.data.table import STREAM_KEY
 from edgefl_models.data.times import Recordings, alternates, filled_forward, recordings
 from edgefl_models.data.timestamps import EARLIEST_EPOCH
 from edgefl_models.errors import EdgeflError
@@ -168,6 +169,7 @@ class _Rows:
     def write(self, owners: Integers, stems: Sequence[Path]) -> list[Path]:
         """A file for each owner. Sensor files stay apart in a folder, so no window joins two."""
         names, apart = list(self.kinds), bool(self.data.window and self.table.gaps)
+        names += [] if self.table.streams is None else [STREAM_KEY]
         paths = [stem if apart else stem.with_suffix(".csv") for stem in stems]
         begun: set[Path] = set()
         start = 0

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeGuard
 
 import msgspec
 import numpy as np
@@ -36,6 +37,11 @@ class _Stored(Struct):
     data_bytes: int
     data_changed_ns: int
     series: dict[str, _Series]
+    data_path: bytes = b""
+
+
+def needs_normal(task: Task) -> TypeGuard[PooledTask]:
+    return isinstance(task, PooledTask) and task.answers_by_normal
 
 
 class OwnNormal:
@@ -49,25 +55,34 @@ class OwnNormal:
             return None
         return {name: _normal(series) for name, series in stored.series.items()}
 
-    def refresh(self, task: Task, data: Path, files: Sequence[Path]) -> None:
-        """From the device's data and its files. Too few rows leave things as they are."""
-        if not (isinstance(task, PooledTask) and task.answers_by_normal):
-            return
+    def written_ns(self) -> int:
+        """When any of its files last changed."""
+        with suppress(OSError):
+            return self._folder.stat().st_mtime_ns
+        return 0
+
+    def refresh(self, task: Task, data: Path, files: Sequence[Path]) -> str:
+        """From the device's data and its files. Returns why they give none, if they do not."""
+        if not needs_normal(task):
+            return ""
         path, found = self._path(task.spec), [file.stat() for file in files]
         size = sum(each.st_size for each in found)
         changed_ns = max((each.st_mtime_ns for each in found), default=0)
-        if stored := self._read(task.spec):
+        data_path = bytes(data.absolute())
+        if (stored := self._read(task.spec)) and stored.data_path == data_path:
             is_alike = abs(size - stored.data_bytes) <= GROWTH * stored.data_bytes
             is_fresh = abs(time.time() - path.stat().st_mtime) < AGE_S
             if is_alike and (is_fresh or changed_ns == stored.data_changed_ns):
-                return
+                return ""
         try:
             normals = task.normals_of(task.read_normal(data, growing=True))
-        except EdgeflError:  # training reports what is wrong with the data
-            return
+        except EdgeflError as error:
+            return str(error)
         series = {name: _series(normal) for name, normal in normals.items()}
         self._folder.mkdir(0o700, exist_ok=True)
-        write_file(path, msgspec.msgpack.encode(_Stored(FORMAT, size, changed_ns, series)), 0o600)
+        stored = _Stored(FORMAT, size, changed_ns, series, data_path)
+        write_file(path, msgspec.msgpack.encode(stored), 0o600)
+        return ""
 
     def _read(self, spec: ModelSpec) -> _Stored | None:
         """A damaged file counts as none, and is made again from the data."""

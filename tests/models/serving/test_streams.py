@@ -12,8 +12,9 @@ import pytest
 
 from edgefl.simulation.fleet import EDGEFL
 from edgefl_models import Predictor
-from edgefl_models.data import Columns
+from edgefl_models.data import Columns, partition
 from edgefl_models.data.lines import BadRow
+from edgefl_models.data.table import STREAM_KEY
 from edgefl_models.errors import EdgeflError
 from edgefl_models.serving.kept import with_kept
 from edgefl_models.serving.streams.payloads import PayloadReader
@@ -117,6 +118,50 @@ def test_silence_ends_the_window_of_rows_without_times(bundle):
     rows = [Row("a", {"flow": "30", "amps": "4"}, arrived) for arrived in [*range(1, 10), 40, 900]]
     stream.take(rows)
     assert [bool(row.answer) for row in rows[-4:]] == [True, True, True, False]
+
+
+def test_rows_that_come_in_lists_minutes_apart_share_their_windows(bundle):
+    stream = streaming(Predictor(bundle("forecast"), threads=1))
+    rows = [Row("a", {"flow": "30", "amps": "4"}, 300 * (1 + n // 5)) for n in range(20)]
+    stream.take(rows)
+    assert [bool(row.answer) for row in rows] == [False] * 7 + [True] * 13
+
+
+def test_long_list_is_answered_before_all_of_it_is_in_memory(bundle):
+    rows = (Row("a", {"flow": "30", "amps": "4"}) for _ in range(5000))
+    assert next(streaming(Predictor(bundle("anomaly"), threads=1)).taking(rows)).answer
+    assert len(list(rows)) > 4800
+
+
+def test_fault_that_lasts_across_a_gap_is_never_saved_as_normal(bundle):
+    rows = [*readings(20), *readings(10, first=100)]
+    for row in rows[12:]:
+        row["amps"] += 20
+    taken = live(streaming(Predictor(bundle("anomaly"), threads=1)), rows)
+    assert taken[19].answer["prediction"] and not taken[20].answer["prediction"]
+    assert taken[0].run and not any(row.run for row in taken[15:])
+
+
+def test_groups_of_one_name_on_two_topics_are_saved_apart(bundle):
+    stream = streaming(Predictor(bundle("life"), threads=1))
+    rows = [row | {"pump": "1"} for row in readings(3)]
+    first, second = ({row.run for row in live(stream, rows, topic)} for topic in "ab")
+    assert len(first) == len(second) == 1 and first != second
+
+
+def test_simulation_keeps_saved_streams_apart(bundle, tmp_path):
+    logs = {"a": readings(100, 1), "b": readings(100, 2)}
+    rows = [logs[name][n] | {STREAM_KEY: f"{name}\n"} for n in range(100) for name in logs]
+    (saved := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = Predictor(bundle("forecast"), threads=1).task
+    (share,) = partition(saved, task.spec.data, "iid", 1, tmp_path / "shares", 0)
+    assert len(task.examples(task.read(share.path))) == 2 * (100 - task.span + 1)
+
+
+def test_parts_of_a_row_that_wait_for_the_others_are_small():
+    reader = PayloadReader(Columns(numbers=READINGS), ["note"])
+    with pytest.raises(BadRow, match="1,024 characters"):
+        reader.rows("p/flow", json.dumps({"value": 1, "note": "x" * 2000}).encode(), 0)
 
 
 def test_flood_of_topics_is_bounded_and_spares_a_running_series(bundle):

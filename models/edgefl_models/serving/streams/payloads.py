@@ -124,7 +124,11 @@ class PayloadReader:
         if len(self._inputs) == 1:
             return [(topic, {**(others or {}), self._inputs[0]: cell})]
         series, _, level = topic.rpartition("/")
-        if not (name := self._names.get(folded(level))) or len(topic + cell) > MAX_BARE_CHARACTERS:
+        if sum(map(len, [topic, cell, *(others or {}).values()])) > MAX_BARE_CHARACTERS:
+            raise BadRow(
+                NO_READING, f"it is no row, and has over {MAX_BARE_CHARACTERS:,} characters."
+            )
+        if not (name := self._names.get(folded(level))):
             advice = f"A bare value needs a topic that ends in one of {listed(self._inputs)}."
             raise BadRow(NO_READING, f"it is no JSON object. {advice}")
         if name in self._columns.numbers:  # a bad one must not spoil the row's other parts

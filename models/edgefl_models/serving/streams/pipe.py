@@ -84,14 +84,13 @@ def answer_pipe(
         given = [cells for _, cells in lines if isinstance(cells, dict)]
         digits = [[cells.get(name, "") for cells in given] for name in columns.numbers]
         mark = mark or decimal_mark(digits, delimiter)
-        rows = [
+        rows = (
             Row("", {}, number=next(numbers), problem=cells)
             if isinstance(cells, BadRow)
             else Row("", cells, number=next(numbers), decimal_mark=mark or ".")
             for _, cells in lines
-        ]
-        stream.take([row for row in rows if row.problem is None])
-        for (line, _), row in zip(lines, rows, strict=True):
+        )
+        for (line, _), row in zip(lines, stream.taking(rows), strict=True):
             if row.problem:
                 warn(str(pipe.error(line, row.problem.message)))
                 bad_lines += row.problem.cause == NOT_ANSWERED or not row.is_read

@@ -53,8 +53,8 @@ class Series:
             steps = (new - old for new, old in zip(moment, self._latest, strict=True))
             known = [step for step in steps if not math.isnan(step)]
             return min(known, key=lambda step: abs(step - timing.step), default=None)
-        before, self._arrived = self._arrived, arrived
-        if moment is None and self._latest is None and arrived and before:
+        before, self._arrived = self._arrived, arrived  # the same for the rows of one message
+        if moment is None and self._latest is None and before and arrived and arrived > before:
             usual = median(self._steps) if self._steps else math.inf
             self._steps.append(arrived - before)
             if arrived - before > max(MIN_SILENCE_S, Timing().gap_steps * usual):

@@ -2,8 +2,10 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import islice
 
 import numpy as np
 
@@ -27,9 +29,11 @@ from edgefl_models.serving.streams.series import (
     Series,
     SeriesStore,
 )
+from edgefl_models.tasks.anomaly import recent_rows
 from edgefl_models.tasks.base import Answer, Task
 
 MAX_NAME_CHARACTERS = 1024
+ROWS_AT_ONCE = 128  # each holds a window and an answer, and one message may have thousands
 NOT_ANSWERED = "not answered"
 
 
@@ -52,7 +56,7 @@ class Row:
     series: str = ""  # its group, or else its source
 
     _state: Series | None = field(default=None, repr=False)
-    _begins_run: bool = field(default=False, repr=False)
+    _place: int = field(default=0, repr=False)  # in its series' present run, from 1
     _window: Floats | None = field(default=None, repr=False)
 
     @property
@@ -89,6 +93,13 @@ class Stream:
         window_bytes = 4 * len(task.modality.channels) + 32  # with its time
         window_bytes *= task.spec.data.window or 1
         self.series.limit = max(1, min(MAX_SERIES, MAX_WINDOW_BYTES // window_bytes))
+
+    def taking(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Any number of rows, each filled in, with only a few in memory."""
+        waiting = iter(rows)
+        while some := list(islice(waiting, ROWS_AT_ONCE)):
+            self.take([row for row in some if row.problem is None])
+            yield from some
 
     def take(self, rows: Sequence[Row]) -> None:
         """Fills in each row. A bad one changes nothing for the others."""
@@ -150,7 +161,7 @@ class Stream:
         except BadRow as bad:
             row.problem = bad
             return
-        row._begins_run = series.count == 1
+        row._place = series.count
         if self._predictor and self._predictor.is_due(series.count, self._stride):
             row._window = series.window
 
@@ -165,7 +176,11 @@ class Stream:
         except EdgeflError as error:
             row.problem = BadRow(NOT_ANSWERED, str(error))
         if row.answer is not None:
-            row._state.alarmed = row.answer["prediction"] is True
+            # After a gap, a window is at first too short to tell that an alarm's cause is gone.
+            is_blind = row._place < recent_rows(self._task.spec.data.window or 0)
+            row._state.alarmed = row.answer["prediction"] is True or (
+                is_blind and row._state.alarmed
+            )
         for answer in row.answers:
             if isinstance(modality, SeriesModality) or "row" in answer:
                 answer["row"] = row.number
@@ -179,9 +194,12 @@ class Stream:
         if row.is_alarm:
             series.run = ""
             return
-        if row._begins_run or not series.run:
+        if row._place == 1 or not series.run:
             series.run = uuid.uuid4().hex[:8]
-        row.run = f"{row.series}\n{'' if row.cells.get(self.columns.time or '') else series.run}"
+        mark = series.run
+        if row.cells.get(self.columns.time or ""):  # two topics may have groups of one name
+            mark = "" if row.series == row.source else sha256(row.source.encode()).hexdigest()[:8]
+        row.run = f"{row.series}\n{mark}"
 
 
 def parse_cells(row: Row, columns: Columns) -> dict[str, object]:
