@@ -7,19 +7,24 @@ from edgefl_models.errors import EdgeflError
 
 
 class DataFrame(Protocol):
-    """A data frame of pandas or Polars. Only its columns are read, not its index."""
+    """A data frame of pandas or Polars."""
 
     @property
     def columns(self) -> Any: ...
 
 
-def as_rows(name: str, data: Any) -> list[dict[str, Any]]:
-    """A data frame's or a list's rows as JSON values. Each has every column, None where empty."""
+def as_rows(name: str, data: Any, time: str | None = None) -> list[dict[str, Any]]:
+    """A data frame's or a list's rows as JSON values. Each has every column, None where empty.
+
+    The column `time` may be in the index, where pandas keeps a series' times.
+    """
     if hasattr(data, "to_dicts"):
         data = data.to_dicts()
     elif hasattr(data, "to_dict") and hasattr(data, "columns"):
         if len(set(data.columns)) < len(data.columns):
             raise EdgeflError(f"{name}: two columns have the same name. Rename or drop one.")
+        if time and time in data.index.names and time not in data.columns:
+            data = data.reset_index(time)
         data = data.to_dict(orient="records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise EdgeflError(

@@ -12,7 +12,7 @@ from edgefl_models.data.media import inline
 from edgefl_models.data.numbers import EMPTY_WORDS, LARGEST, TRUTH_VALUES, missing_numbers
 from edgefl_models.data.table import Columns, Places, Table, TextColumn, TextColumnBuilder
 from edgefl_models.data.times import with_cells_filled
-from edgefl_models.data.timestamps import TimeColumnBuilder
+from edgefl_models.data.timestamps import TimeColumnBuilder, bad_time, is_bad_time
 from edgefl_models.errors import EdgeflError
 
 
@@ -62,9 +62,11 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
         values[np.isin(values, missing_numbers(columns.missing))] = math.nan
     times = None
     if columns.time:
-        (clock := TimeColumnBuilder(columns.day_first)).extend(
-            [str(row.get(columns.time)) for row in rows]
-        )
+        written = [str(row.get(columns.time)) for row in rows]
+        for number, cell in enumerate(written if columns.timing else (), 1):
+            if is_bad_time(cell):
+                raise EdgeflError(f"Row {number}: {bad_time(columns.time, cell).message}")
+        (clock := TimeColumnBuilder(columns.day_first)).extend(written)
         times = clock.finish()
     table = Table(len(rows), text, numbers, {}, _Numbered(), times=times, timing=columns.timing)
     return with_cells_filled(table)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data.lines import BadRow, shown
+from edgefl_models.data.numbers import EMPTY_WORDS
 
 EARLIEST_EPOCH = 5e8  # a smaller number counts something else, such as cycles or uptime
 
@@ -57,6 +58,11 @@ def is_time(cell: str) -> bool:
 def has_time(cell: str) -> bool:
     """Whether it is a date or a number, by which rows can be ordered."""
     return not all(map(math.isnan, readings(cell)))
+
+
+def is_bad_time(cell: str) -> bool:
+    """An empty cell is none. pandas writes one as NaT."""
+    return not has_time(cell) and cell.strip().lower() not in (*EMPTY_WORDS, "nat")
 
 
 def bad_time(name: str, cell: str) -> BadRow:

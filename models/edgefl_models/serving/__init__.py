@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.bundle import check_bundle
-from edgefl_models.data import read_table
+from edgefl_models.data import Columns, Table, read_table
 from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError, Unavailable
 from edgefl_models.frames import DataFrame, as_rows
@@ -116,7 +116,7 @@ class Predictor:
     def predict(self, rows: Rows) -> list[Answer]:
         """One answer for each row, or for each window of sensor readings."""
         task = self._answering()
-        table = table_of(_listed(rows), task.input_columns(), strip=task.role != "decoder")
+        table = _table(rows, task.input_columns(), strip=task.role != "decoder")
         return list(task.answers(self._engine(), table))
 
     def predict_file(self, path: Path | str) -> Iterator[Answer]:
@@ -175,7 +175,7 @@ class Predictor:
             )
         if isinstance(normal, str | os.PathLike):
             return task.normals_of(task.read_normal(Path(normal)))
-        return task.normals_of(table_of(_listed(normal), task.input_columns(), strip=True))
+        return task.normals_of(_table(normal, task.normal_columns(), strip=True))
 
     def _checked(self, stride: int) -> int:
         if not isinstance(self._task.modality, SeriesModality):
@@ -204,5 +204,6 @@ class Predictor:
         return self._sessions
 
 
-def _listed(rows: Rows) -> Sequence[Mapping[str, object]]:
-    return as_rows("rows", rows) if hasattr(rows, "columns") else list(rows)
+def _table(rows: Rows, columns: Columns, *, strip: bool) -> Table:
+    listed = as_rows("rows", rows, columns.time) if hasattr(rows, "columns") else list(rows)
+    return table_of(listed, columns, strip=strip)

@@ -16,7 +16,7 @@ ANSWER_KEYS: tuple[str, ...] = (
     "row",
     "topic",
 )
-ANSWER_KEYS += ("start_s", "end_s", "slots", "finished", "lower", "upper")
+ANSWER_KEYS += ("start_s", "end_s", "slots", "finished", "lower", "upper", "place")
 
 
 def check_kept(keep: Sequence[str]) -> None:

@@ -84,9 +84,9 @@ class Anomaly(UnlabelledTask):
 
         return Examples(len(windows), take, skipped if table.growing else {})
 
-    def read_normal(self, path: Path, *, growing: bool = False) -> Table:
+    def normal_columns(self) -> Columns:
         """With any marks of faults, as those rows are not normal."""
-        return self.read(path, growing=growing)
+        return self.columns()
 
     def normals_of(self, table: Table) -> Normals:
         """With stretches of their rows. A series that has too few is left out."""
@@ -120,7 +120,11 @@ class Anomaly(UnlabelledTask):
         }
 
     def doubt(self, check: InputCheck, batch: Batch) -> Doubt:
-        doubt = check.numbers(batch["values"][:, -1])
+        """Earlier rows' empty cells weaken the score too. Padding is none of them."""
+        (window,) = batch["values"]
+        doubt, begun = check.numbers(window[-1]), window[np.isnan(window).all(1).argmin() :]
+        if not doubt.warnings:
+            doubt = check.numbers(begun)
         if NORMAL in batch and batch[NORMAL][0] is None:
             return doubt._replace(warnings=[*doubt.warnings, NOT_CALIBRATED])
         return doubt
@@ -168,12 +172,16 @@ class Anomaly(UnlabelledTask):
         return np.array([thresholds[normal].parts(*rest) for normal, *rest in each]), losses
 
     def _trust(self, values: NDArray[np.float32]) -> Doubles:
-        """How far each sign counts. The level needs only the recent rows, and the others all."""
+        """How far each sign counts. The errors need every row, and the level only enough of them.
+
+        An empty cell holds its column's mean in the window, which raises no alarm of the level.
+        """
         present = ~np.isnan(values)
         if present.all():
             return np.ones((len(values), 1))
-        level = present[:, -recent_rows(self.span) :].mean(1) ** PADDING_POWER
-        errors = level * present.mean((1, 2))[:, None] ** PADDING_POWER
+        recent = present[:, -recent_rows(self.span) :]
+        level = (present.sum(1) / recent.shape[1]).clip(max=1) ** PADDING_POWER * recent.any(1)
+        errors = (recent.mean(1) * present.mean((1, 2))[:, None]) ** PADDING_POWER
         return np.concatenate([level if name == "level" else errors for name in SIGNS], 1)
 
     def _threshold(self, engine: Engine, normal: Normal | None) -> Threshold:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgefl_models.data import Table, TextColumn, column_kinds, read_table
+from edgefl_models.data import Columns, Table, TextColumn, column_kinds, read_table
 from edgefl_models.data.guessing import input_cells
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
@@ -153,9 +153,12 @@ class PooledTask(Task):
         """Whether its answers depend on what is normal on the device."""
         return DEVICE_SCALING in self.spec.features
 
+    def normal_columns(self) -> Columns:
+        """Those of a device's own rows, which need no targets."""
+        return self.input_columns()
+
     def read_normal(self, path: Path, *, growing: bool = False) -> Table:
-        """A device's own rows, which need no targets."""
-        return read_table(path, **self.input_columns()._asdict(), growing=growing)
+        return read_table(path, **self.normal_columns()._asdict(), growing=growing)
 
     def normals_of(self, table: Table) -> Normals:
         if table.rows < FEWEST_ROWS:

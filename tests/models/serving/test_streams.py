@@ -105,6 +105,14 @@ def test_series_slower_than_the_sample_gets_windows_after_three_steps(bundle):
     assert answers == [answer for answer in predictor.predict(rows) if answer["prediction"]]
 
 
+def test_times_given_in_python_count_in_an_index_and_must_be_times(bundle):
+    predictor, rows = Predictor(bundle("forecast"), threads=1), readings(9) + readings(9, first=50)
+    frame = pytest.importorskip("pandas").DataFrame(rows).set_index("time")
+    assert predictor.predict(frame) == predictor.predict(rows)
+    with pytest.raises(EdgeflError, match='Row 1: column "time" holds "soon"'):
+        predictor.predict([row | {"time": "soon"} for row in rows])
+
+
 def test_clock_that_restarts_begins_a_new_window(bundle):
     predictor, rows = Predictor(bundle("forecast"), threads=1), readings(20)
     answers = [

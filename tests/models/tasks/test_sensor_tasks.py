@@ -118,6 +118,24 @@ def test_device_far_from_the_fleet_alarms_only_on_its_fault_and_names_the_column
         assert answer["columns"][0] == "heat"
 
 
+def test_sensor_that_drops_readings_still_shows_its_fault_and_no_other(model):
+    predictor, values = Predictor(model("anomaly")[3], normal=model("anomaly")[4]), readings(400, 2)
+    values[np.random.default_rng(0).random(values.shape) < 0.2] = np.nan
+    answers = predictor.predict(with_fault(values))
+    alarms = [each["prediction"] is True for each in answers]
+    assert np.mean(alarms[:FAULT_FROM]) < 0.02 and np.mean(alarms[FAULT_FROM + 32 :]) > 0.95
+    assert all("empty" in each["warnings"][0] for each in answers[12:])
+
+
+def test_rows_in_python_are_read_as_their_file_is(model, tmp_path, write_csv):
+    marked, rows = with_fault(readings(250, 1)), as_rows(readings(40, 2))
+    given, filed = (
+        Predictor(model("anomaly")[3], normal=each).predict(rows)
+        for each in (marked, write_csv(tmp_path / "marked.csv", marked))
+    )
+    assert given == filed
+
+
 def test_bundle_with_the_fleets_scaling_needs_no_normal_rows(model):
     bundle, file = model("fleet")[3:]
     alarms = [
