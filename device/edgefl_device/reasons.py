@@ -16,6 +16,10 @@ _OF_THE_BOARD = {
     os.strerror(errno.ENOSPC): "its disk is full",
     os.strerror(errno.EROFS): "its disk is read-only",
     OUTPUTS_DIFFER: OUTPUTS_DIFFER,
+    **{
+        command: f"it needs {command}"
+        for command in (f"pip install 'edgefl[{extra}]'" for extra in ("audio", "image", "parquet"))
+    },
 }
 
 

@@ -1,7 +1,8 @@
-"""Which labels a classifier takes for which, and the examples that it is most wrong about."""
+"""Which labels a model takes for which, and the examples that it is most wrong about."""
 
 import base64
 import io
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,41 @@ from edgefl_models.data.media import INLINE, MEDIA
 from edgefl_models.examples import Examples, Indexes, subset
 from edgefl_models.graphs import Engine
 from edgefl_models.spec import GRAPH_FILE
+from edgefl_models.tasks.base import Task
 from edgefl_models.tasks.classify import Classify
 from edgefl_models.tasks.logits import log_softmax
+from edgefl_models.tasks.multi_label import MultiLabel
+from edgefl_models.tasks.slots import Slot, slots_of
+from edgefl_models.tasks.tag import Tag
 
-MAX_EXAMPLES = 20_000
+MAX_EXAMPLES, MAX_SENTENCES = 20_000, 2000
 MAX_LABELS = 16
 MISTAKES = 10
+LABELLING = Classify, Tag, MultiLabel
 SHOWN_COLUMNS, SHOWN_CHARACTERS, SHOWN_PIXELS = 6, 200, 64
 
 
-def mistakes_of(
-    task: Classify, engine: Engine, test: Path, *, quotes: bool
-) -> list[dict[str, Any]]:
+Plot = dict[str, Any]
+
+
+def mistakes_of(task: Task, engine: Engine, test: Path, *, quotes: bool) -> list[Plot]:
     """As the plots of a report. Without `quotes`, they hold nothing of any single example."""
-    table, labels = task.read(test), task.spec.labels
+    count = MISTAKES * quotes
+    if isinstance(task, Classify) and task.spec.task == "classify":
+        counts, worst = _of_classes(task, engine, task.read(test), count)
+    elif isinstance(task, Tag):
+        counts, worst = _of_tags(task, engine, task.read(test), count)
+    elif isinstance(task, MultiLabel):
+        counts, worst = [], _of_label_lists(task, engine, task.read(test), count)
+    else:
+        return []
+    return counts + ([{"kind": "mistakes", "examples": worst}] if worst else [])
+
+
+def _of_classes(
+    task: Classify, engine: Engine, table: Table, count: int
+) -> tuple[list[Plot], list[Plot]]:
+    labels = task.spec.labels
     column, places = table.text[task.target], {label: n for n, label in enumerate(labels)}
     classes = np.array([places.get(label, -1) for label in column.values])[column.codes]
     usable = table.filled(task.spec.inputs) & (classes >= 0)
@@ -44,13 +66,66 @@ def mistakes_of(
             "confidence": round(float(confidence[at]), 3),
             **_shown(task, table, examples, at),
         }
-        for at in wrong[of_truth[wrong].argsort(kind="stable")][: MISTAKES * quotes]
+        for at in wrong[of_truth[wrong].argsort(kind="stable")][:count]
     ]
-    mistakes = [{"kind": "mistakes", "examples": worst}] if worst else []
-    return [_confusion(labels, true, given), *mistakes]
+    return [_confusion(labels, true, given)], worst
 
 
-def _confusion(labels: tuple[str, ...], true: Indexes, given: Indexes) -> dict[str, Any]:
+def _of_tags(task: Tag, engine: Engine, table: Table, count: int) -> tuple[list[Plot], list[Plot]]:
+    """The matrix counts words. The worst sentences have the most slots that are wrong or missed."""
+    labels, pairs, found = task.spec.labels, [], []
+    for batch in subset(task.examples(table), MAX_SENTENCES).batches(task.scoring_batch):
+        for words, true, given in task.tagged(engine, batch):
+            pairs += zip(true, given, strict=True)
+            theirs, ours = (slots_of([labels[tag] for tag in tags]) for tags in (true, given))
+            found.append((len({*theirs} ^ {*ours}), words, theirs, ours))
+
+    def named(slots: list[Slot], words: list[str]) -> str:
+        return _listed(f"{label}: {' '.join(words[start:end])}" for label, start, end in slots)
+
+    worst = [
+        {
+            "true": named(theirs, words),
+            "predicted": named(ours, words),
+            "confidence": None,
+            "input": _cut(" ".join(words)),
+        }
+        for wrong, words, theirs, ours in sorted(found, key=lambda each: -each[0])[:count]
+        if wrong
+    ]
+    return [_confusion(labels, *np.array(pairs).T)], worst
+
+
+def _of_label_lists(task: MultiLabel, engine: Engine, table: Table, count: int) -> list[Plot]:
+    """The worst are those whose wrong decisions are the surest, taken together."""
+    usable, marks, _ = task.marked(table)
+    examples, found = subset(task.select(table, usable, lambda rows: rows, {}), MAX_EXAMPLES), []
+    for batch in examples.batches(task.scoring_batch):
+        logits = engine.run(GRAPH_FILE, batch)[0]
+        for own, true in zip(logits, marks(batch["target"]) > 0, strict=True):
+            error = float(np.abs(own[(own > 0) != true]).sum())
+            found.append((error, np.flatnonzero(true), np.flatnonzero(own > 0)))
+    return [
+        {
+            "true": _listed(task.spec.labels[each] for each in true),
+            "predicted": _listed(task.spec.labels[each] for each in given),
+            "confidence": None,
+            **_shown(task, table, examples, at),
+        }
+        for at, (error, true, given) in sorted(enumerate(found), key=lambda x: -x[1][0])[:count]
+        if error
+    ]
+
+
+def _listed(texts: Iterable[str]) -> str:
+    return _cut(", ".join(texts)) or "(none)"
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."
+
+
+def _confusion(labels: tuple[str, ...], true: Indexes, given: Indexes) -> Plot:
     """Of many labels, those in most mistakes. A last row and column then sum up the others."""
     errors = np.bincount([*true[true != given], *given[true != given]], minlength=len(labels))
     kept = np.sort(np.argsort(-errors, kind="stable")[:MAX_LABELS])
@@ -61,7 +136,7 @@ def _confusion(labels: tuple[str, ...], true: Indexes, given: Indexes) -> dict[s
     return {"kind": "confusion", "labels": [labels[n] for n in kept], "counts": counts.tolist()}
 
 
-def _shown(task: Classify, table: Table, examples: Examples, index: int) -> dict[str, str]:
+def _shown(task: Task, table: Table, examples: Examples, index: int) -> dict[str, str]:
     batch, spec = examples.take(np.array([index]), None), task.spec
     row, names = int(batch["target"][0]), spec.inputs[:SHOWN_COLUMNS]
     cells = [table.text[n][row] if n in table.text else f"{table.numbers[n][row]:g}" for n in names]
@@ -72,8 +147,7 @@ def _shown(task: Classify, table: Table, examples: Examples, index: int) -> dict
     else:
         text = ", ".join(f"{name} {cell}" for name, cell in zip(names, cells, strict=True))
         text = f"The window at row {row}: {text}" if spec.data.window else text
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."
-    return {"input": text} | (
+    return {"input": _cut(text)} | (
         {"jpeg": _jpeg(batch["values"][0])} if spec.modality == "image" else {}
     )
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from edgefl.methods import method_of
-from edgefl.simulation.mistakes import mistakes_of
+from edgefl.simulation.mistakes import LABELLING, mistakes_of
 from edgefl.simulation.plots import plots_of
 from edgefl.simulation.preparation import Prepared
 from edgefl.simulation.progress import Progress
@@ -23,7 +23,6 @@ from edgefl_models.scores import Metrics, Score
 from edgefl_models.serving import Predictor
 from edgefl_models.serving.sessions import Sessions
 from edgefl_models.tasks.anomaly import Anomaly
-from edgefl_models.tasks.classify import Classify
 from edgefl_models.tasks.image_anomaly import ImageAnomaly
 from edgefl_models.tasks.metrics import left_out_lines, score_warnings
 from edgefl_models.tasks.normal import DEVICE_SCALING
@@ -91,7 +90,7 @@ def score_run(run: Run, prepared: Prepared, bundle: Path, progress: Progress) ->
             task = task.using(normals=task.normals_of(task.read_normal(normal)))
         if len(served) <= (PLOTTED_DEVICES if prepared.own_tests else 1):
             plots += plots_of(package, predictor, test, device)
-            if isinstance(task, Classify) and task.spec.task == "classify":
+            if isinstance(task, LABELLING):
                 # Under an epsilon no row is quoted: a scored one may be a training row too.
                 quotes = prepared.job.privacy.epsilon is None
                 found = mistakes_of(task, Sessions(bundle, threads=1), test, quotes=quotes)

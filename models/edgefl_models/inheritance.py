@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from edgefl_models.architectures.batch_norm import SHARED_MEAN
 from edgefl_models.bundle import check_bundle
 from edgefl_models.errors import EdgeflError
 from edgefl_models.mixture_layout import EXPERTS
@@ -18,7 +19,7 @@ from edgefl_models.spec import (
     BASE_FILE,
     INITIAL_FILE,
     LAYOUT_FILE,
-    LIMITS,
+    OF_THE_DATA,
     SIDE_FILE,
     TOKENIZER_FILE,
     WEIGHTS_FILE,
@@ -63,10 +64,8 @@ def inherit_inputs(earlier: ModelPackage, folder: Path, spec: ModelSpec) -> Mode
     if TUNING in old.features:  # which gave its weights their shapes
         features[TUNING] = old.features[TUNING]
     spec = replace(spec, features=features)
-    # The limits of plausible inputs follow the new sample, as the data may have drifted.
-    metadata = {key: value for key, value in old.input_metadata.items() if key != LIMITS}
-    if LIMITS in spec.input_metadata:
-        metadata[LIMITS] = spec.input_metadata[LIMITS]
+    metadata = {key: value for key, value in old.input_metadata.items() if key not in OF_THE_DATA}
+    metadata |= {key: value for key, value in spec.input_metadata.items() if key in OF_THE_DATA}
     return replace(
         spec, vocabulary=old.vocabulary, input_scaling=old.input_scaling, input_metadata=metadata
     )
@@ -92,6 +91,12 @@ def inherit_weights(earlier: ModelPackage, package: ModelPackage) -> None:
         raise EdgeflError(
             f"{earlier.folder} cannot start this job, which would keep nothing that it learned "
             "below the head. Give the job the same [model], train.lora_rank and train.only."
+        )
+    if any(name.endswith(SHARED_MEAN) for name in learned - shared.keys()):
+        raise EdgeflError(
+            f"{earlier.folder} cannot start this job: its weights need the statistics that it "
+            "learned for batch normalization, and the job's model would drop them. Leave those "
+            "layers in training mode, or remove model.start_from."
         )
     if not shared:
         raise EdgeflError(f"{earlier.folder} shares no weight with this job. Check its [model].")

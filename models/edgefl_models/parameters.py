@@ -15,6 +15,7 @@ class Recipe:
     quantized: bool = False  # held in train.bits, scaled along its last axis
     lr_scale: float = 1.0
     as_built: bool = False  # starts from the values that its module gave it
+    measured: bool = False  # its module writes it, and no gradient may move it
 
 
 def parameter(

@@ -37,6 +37,10 @@ FEATURES = (
 
 # In a spec's input_metadata. A model without it answers every input that is long enough.
 LIMITS = "input_limits"
+LOOSE_TAGS = "loose_tags"  # the data begins slots with I-, as IOB1 does, so any tag may follow any
+NUMBERED_LABELS = "numbered_labels"  # the job gave their order, so a number may stand for one
+# Those keys that are about a job's data, and not about what its weights have learned to read.
+OF_THE_DATA = (LIMITS, LOOSE_TAGS, NUMBERED_LABELS)
 
 # The files of a package. A bundle holds the same ones, under the same names.
 SPEC_FILE = "blueprint.json"

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from deployment import wait_for
 from edgefl.harness.brokers import Broker, preferred_kind
@@ -129,3 +130,16 @@ def test_a_topic_takes_files_and_saves_those_with_a_label(job, tmp_path, caplog)
     assert [each["confidence"] for each in answers] == [each["confidence"] for each in expected]
     assert live.status()["left_out"] == {"not answered": 3}
     assert len(load_examples(job.package, tmp_path, growing=True)) == 1
+
+
+def test_small_files_that_hold_too_much_together_are_refused_from_their_headers(job, tmp_path):
+    if job.kind == "image":
+        content = picture_bytes(Image.new("1", (4000, 4000)))
+    else:
+        content = sound_bytes(np.zeros(1000), rate=1)
+    rows = [{job.kind: text(content), "label": job.label}] * 60
+    with posting(job, tmp_path) as post:
+        for path in ("/predict", "/rows"):
+            status, answer = post(path, rows)
+            assert status == 400 and "Send them in parts" in answer["error"]
+        assert post("/predict", [{job.kind: text(job.file.read_bytes())}] * 20)[0] == 200

@@ -13,6 +13,7 @@ from edgefl_models.data.given_rows import flattened, table_of
 from edgefl_models.data.lists import list_cell
 from edgefl_models.data.media import MEDIA, as_inline, content_of, inline
 from edgefl_models.errors import EdgeflError
+from edgefl_models.modalities.media import MediaModality
 from edgefl_models.package import ModelPackage
 from edgefl_models.spec import SPEC_FILE
 from edgefl_models.tasks.base import Task
@@ -61,11 +62,19 @@ def without_paths(rows: list[Row], task: Task) -> list[Row]:
         return rows
     if task.spec.modality not in MEDIA:
         raise EdgeflError(NO_PATHS)
-    return [
+    rows = [
         row
         | {name: as_inline(str(row[name]).strip()) for name in paths if row.get(name) is not None}
         for row in rows
     ]
+    check_sent(rows, task)
+    return rows
+
+
+def check_sent(rows: Sequence[Mapping[str, object]], task: Task) -> None:
+    """Refuses the rows of one request or message if their files would take too long."""
+    if isinstance(task.modality, MediaModality):
+        task.modality.check_sent([str(row.get(task.spec.inputs[0])) for row in rows])
 
 
 def with_contents(row: Row, task: Task) -> Row:

@@ -14,6 +14,7 @@ MOMENTUM = 0.2  # a round has few steps
 # A statistic moves much further in a round than a weight, and would drown the others in an update.
 GAIN = 16.0
 SMALLEST_VARIANCE = 1e-12
+SHARED_MEAN, SHARED_LOG_VARIANCE = STATISTICS = "shared_mean", "shared_log_variance"
 
 
 def layers_of(module: nn.Module) -> list[_BatchNorm]:
@@ -62,5 +63,5 @@ class RunningStatistics:
 
 def _shared(layer: nn.Module) -> tuple[Tensor, Tensor]:
     """They get no gradient, so the optimizer leaves them as the layer writes them."""
-    mean, log_variance = (getattr(layer, f"shared_{name}") for name in ("mean", "log_variance"))
+    mean, log_variance = (getattr(layer, name) for name in STATISTICS)
     return mean.detach(), log_variance.detach()

@@ -149,7 +149,8 @@ class CustomModel(Backbone):
             if tensor.requires_grad and tensor.dtype != torch.float32:
                 raise TypeError(f"its parameter {name} is {tensor.dtype}, not torch.float32")
             quantized = tensor.ndim > 1 and tensor.shape[-1] >= SHORTEST_QUANTIZED_ROW
-            tensor.recipe = Recipe(quantized=quantized, as_built=True)  # type: ignore[attr-defined]
+            measured = name.endswith(batch_norm.STATISTICS)
+            tensor.recipe = Recipe(quantized=quantized, as_built=True, measured=measured)  # type: ignore[attr-defined]
         self.width = self._measure_width(spec)
 
     def lr_factor(self, progress: float) -> float:

@@ -99,11 +99,25 @@ def data_files(path: Path, wanted: Collection[str]) -> dict[Path, Format]:
     return {path: _format_of(path, wanted)}
 
 
-def _visible(folder: Path) -> list[Path]:
-    """An archive beside its unpacked copy would give each row twice."""
+def _linked_media(folder: Path) -> list[Path]:
+    """The pictures and recordings in those class folders that are links to somewhere else."""
+    real = folder.resolve()
     return [
         file
-        for file in sorted(folder.rglob("*"), key=lambda file: (_natural_order(file), file))
+        for link in folder.glob("*")
+        if link.is_symlink() and link.is_dir()
+        if not (link.resolve().is_relative_to(real) or real.is_relative_to(link.resolve()))
+        for file in link.rglob("*")
+        if file.suffix.lower() in MODALITY_OF_SUFFIX
+    ]
+
+
+def _visible(folder: Path) -> list[Path]:
+    """An archive beside its unpacked copy would give each row twice."""
+    found = [*folder.rglob("*"), *_linked_media(folder)]
+    return [
+        file
+        for file in sorted(found, key=lambda file: (_natural_order(file), file))
         if not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
         and file.is_file()
         and not (file.suffix.lower() in GZIP_SUFFIXES and file.with_suffix("").exists())

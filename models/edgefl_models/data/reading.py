@@ -181,7 +181,7 @@ def read_table(
     builder = _TableBuilder(asked)
     present = set(required)
     skipped: Counter[str] = Counter()
-    first_error = None
+    first_error, is_media = None, False
     for file, source in (_growing_sources if growing else sources)(Path(path), required):
         if isinstance(source, PlainText):
             if numbers:
@@ -191,6 +191,7 @@ def read_table(
             source.keeps_blank_lines = not tidy
         if isinstance(source, MediaFiles) and paths:
             source.take_names([*text, *numbers])
+            is_media = True
         if source:
             header = ColumnNames(file.path, source.names)
             present.update(name for name in optional if name in header)
@@ -203,7 +204,7 @@ def read_table(
     if bad > max(MAX_BAD_ROWS, MAX_BAD_SHARE * (rows + bad)) or (bad and not rows):
         raise EdgeflError(f"{first_error} Of {rows + bad:,} rows, {bad:,} cannot be read.")
     # Beside a table of paths lie the files that it names.
-    if not paths and (others := passed_over(Path(path), required)):
+    if (is_media or not paths) and (others := passed_over(Path(path), required)):
         skipped[PASSED_OVER] = len(others)
     times = builder.times.finish() if time else None
     if (doubt := builder.times.doubt) and doubt.is_mixed and strict_time and not growing:

@@ -46,6 +46,7 @@ class AudioModality(MediaModality):
 
     decoders = ("soundfile", "soxr")
     noun = "sound"
+    limit = (MAX_SECONDS, "seconds")
     scaling = (-0.5, 0.5)
 
     @property
@@ -56,6 +57,11 @@ class AudioModality(MediaModality):
     @property
     def seconds(self) -> float:
         return self.shape[0] * HOP / RATE
+
+    def share_of_limit(self, file: BinaryIO) -> float:
+        with _sound(file) as sound:
+            seconds, samples = sound.frames / sound.samplerate, sound.frames * sound.channels
+        return max(seconds / MAX_SECONDS, samples / MAX_SAMPLES)
 
     def count_parts(self, file: BinaryIO) -> int:
         with _sound(file) as sound:

@@ -95,6 +95,10 @@ class Modality(ABC):
 
         return Examples(len(kept), take, {FAR_OUT: far})
 
+    def files_have_changed(self) -> bool:
+        """Whether a file that a growing table names has come, gone or changed since `examples`."""
+        return False
+
     def irregular(self, table: Table) -> dict[str, int]:
         """Counts, by cause, of what is unusual in a table and yet does not stop its use."""
         return {}

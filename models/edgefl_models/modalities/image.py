@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
 import msgspec
@@ -20,13 +23,17 @@ if TYPE_CHECKING:
 
 FORMATS = ("JPEG", "PNG", "WEBP")
 MAX_PIXELS = 80_000_000
+LARGE_PIXELS, STRIP_PIXELS = 16_000_000, 2**20
+ORIENTATION = 0x0112  # EXIF's tag
 PIXELS = 64  # of a model from scratch
 PATCHES_A_SIDE = 8
 RESIZING = "resizing"  # in a spec's input_metadata
-# A JPEG is decoded at a fraction of its size, if that leaves this many pixels for each kept one.
+# A JPEG, or a large picture, is first reduced, if that leaves this many pixels for each kept one.
 OVERSAMPLING = 4
 SHIFT = 1 / 16  # of a side
 LIGHTING = 0.1  # the largest change of brightness, and of contrast
+
+_ONE_LARGE_PICTURE = threading.Lock()  # at a time, however many requests bring one
 
 
 class Resizing(msgspec.Struct, frozen=True):
@@ -60,6 +67,7 @@ class ImageModality(MediaModality):
 
     decoders = ("PIL.Image",)
     noun = "a picture"
+    limit = (MAX_PIXELS, "pixels")
     scaling = (0.5, 0.25)
 
     @property
@@ -76,6 +84,10 @@ class ImageModality(MediaModality):
         box = resizing.box(picture.size, self.pixels)
         square = picture.resize((self.pixels, self.pixels), resizing.resample, box)
         return np.asarray(square, np.float32) / np.float32(255)
+
+    def share_of_limit(self, file: BinaryIO) -> float:
+        with _opened(file) as picture:
+            return math.prod(picture.size) / MAX_PIXELS
 
     def augmented(self, values: Floats, random: np.random.Generator) -> Floats:
         """Shifts it and changes its lighting. A mirror image may well have another label."""
@@ -96,20 +108,19 @@ class ImageModality(MediaModality):
         return Tuning(label_smoothing=0.05, patches=PATCHES_A_SIDE**2, feed_forward=2)
 
 
-def _read(file: BinaryIO, smallest_side: int) -> Image:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+@contextmanager
+def _opened(file: BinaryIO) -> Iterator[Image]:
+    """Reads only its header, and refuses what that shows."""
+    from PIL import Image, UnidentifiedImageError
 
     too_large = ValueError(f"it has over {MAX_PIXELS:,} pixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a size that is refused here, and of odd metadata
-            picture: Image.Image = Image.open(file, formats=FORMATS)  # only its header
+            picture = Image.open(file, formats=FORMATS)
             if math.prod(picture.size) > MAX_PIXELS:
                 raise too_large
-            picture.draft(None, (smallest_side, smallest_side))
-            picture.load()
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _in_rgb(picture)
+            yield picture
     except UnidentifiedImageError:
         raise ValueError("it is no whole JPEG, PNG or WebP file") from None
     except Image.DecompressionBombError:
@@ -118,6 +129,32 @@ def _read(file: BinaryIO, smallest_side: int) -> Image:
         raise
     except Exception as error:  # Pillow's parsers raise whatever the damage leads to
         raise ValueError(f"it is damaged ({error})") from error
+
+
+def _read(file: BinaryIO, smallest_side: int) -> Image:
+    from PIL import ImageOps
+
+    with _opened(file) as picture:
+        picture.draft(None, (smallest_side, smallest_side))
+        if math.prod(picture.size) > LARGE_PIXELS:
+            with _ONE_LARGE_PICTURE, closing(picture):
+                picture = _reduced(picture, max(1, min(picture.size) // smallest_side))
+        picture.load()
+        ImageOps.exif_transpose(picture, in_place=True)
+        return _in_rgb(picture)
+
+
+def _reduced(picture: Image, factor: int) -> Image:
+    """A strip at a time, so that its full size is held only once."""
+    from PIL import Image
+
+    (wide, high), step = picture.size, factor * math.ceil(STRIP_PIXELS / picture.width / factor)
+    small = Image.new("RGB", (math.ceil(wide / factor), math.ceil(high / factor)))
+    for top in range(0, high, step):
+        strip = _in_rgb(picture.crop((0, top, wide, min(high, top + step))))
+        small.paste(strip.reduce(factor), (0, top // factor))
+    small.getexif()[ORIENTATION] = picture.getexif().get(ORIENTATION, 1)
+    return small
 
 
 def _in_rgb(picture: Image) -> Image:

@@ -3,8 +3,8 @@
 import importlib
 import io
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
@@ -22,6 +22,8 @@ from edgefl_models.spec import ModelSpec, Scaling
 
 DAMAGED_FILE = "damaged or missing file"
 CACHE_BYTES = 16 * 2**20  # of decoded examples, which a round draws many times
+# Silence and plain pictures shrink to almost nothing, so a request's size does not bound its work.
+LARGEST_FILES_A_REQUEST = 10
 
 Floats = NDArray[np.float32]
 
@@ -40,11 +42,13 @@ class MediaModality(Modality):
     cells = "path"
     decoders: ClassVar[tuple[str, ...]]  # the modules of the extra that has the modality's name
     noun: ClassVar[str]
+    limit: ClassVar[tuple[int, str]]  # the most that a file may hold, and of what
     scaling: ClassVar[tuple[float, float]]  # the centre and spread of a model from scratch
 
     def __init__(self, spec: ModelSpec, folder: Path | None = None) -> None:
         super().__init__(spec, folder)
         self._parts_by_stamp: dict[int, int] = {}  # of the files that were last found whole
+        self._stamps: dict[str, int] = {}  # by path, of the files that a growing table last named
 
     @abstractmethod
     def decode(self, file: BinaryIO, part: int) -> Floats:
@@ -53,6 +57,10 @@ class MediaModality(Modality):
     @abstractmethod
     def augmented(self, values: Floats, random: np.random.Generator) -> Floats:
         """A new array, as the same thing might have come out at another time."""
+
+    @abstractmethod
+    def share_of_limit(self, file: BinaryIO) -> float:
+        """By its header, how much it holds of the most that a file may."""
 
     def count_parts(self, file: BinaryIO) -> int:
         """Reads all of the file, so that damage anywhere shows."""
@@ -73,6 +81,26 @@ class MediaModality(Modality):
                     f'Reading {self.noun} needs the "{extra}" extra. '
                     f"Run: pip install 'edgefl[{extra}]'"
                 ) from error
+            except OSError as error:  # soundfile brings libsndfile only for the commoner boards
+                raise EdgeflError(
+                    f"{module} lacks its C library ({error}). Run: apt install libsndfile1"
+                ) from error
+
+    def check_sent(self, cells: Sequence[str]) -> None:
+        """Refuses, from their headers, the files of one request if they hold too much together."""
+        total = 0.0
+        for cell in cells if len(cells) > LARGEST_FILES_A_REQUEST else ():
+            with suppress(ValueError, OSError):  # its row is named once it is read
+                total += self.share_of_limit(io.BytesIO(content_of(cell)))
+            if total > LARGEST_FILES_A_REQUEST:
+                most, unit = self.limit
+                raise EdgeflError(
+                    f"These files have over {LARGEST_FILES_A_REQUEST * most:,} {unit} together. "
+                    "Send them in parts."
+                )
+
+    def files_have_changed(self) -> bool:
+        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
     def fit(self, sample: Table | None) -> ModelSpec:
         """Takes nothing from the sample, but names a file of it that cannot be read."""
@@ -87,17 +115,19 @@ class MediaModality(Modality):
 
     def examples(self, table: Table, usable: NDArray[np.bool_]) -> Examples:
         self.load()
-        counts, whole = np.zeros(table.rows, np.intp), {}
+        counts, whole, stamps = np.zeros(table.rows, np.intp), {}, {}
         for row in np.flatnonzero(usable).tolist():
             try:
                 with self._reading(table, row) as cell:
-                    stamp = _stamp(cell)
+                    stamp = stamps[cell] = _stamp(cell)
                     whole[stamp] = self._parts_by_stamp.get(stamp) or self._count_parts(cell)
                 counts[row] = whole[stamp]
             except UnreadableMedia:
                 if not table.growing:
                     raise
         self._parts_by_stamp = whole
+        if table.growing:
+            self._stamps = stamps
         rows = np.repeat(np.arange(table.rows), counts)
         parts = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
@@ -134,7 +164,7 @@ class MediaModality(Modality):
         except UnreadableMedia:
             if not table.growing:
                 raise
-        # It has changed or gone since the rows were read. The next reading leaves it out.
+        # It has changed or gone in the middle of a round. The next round leaves it out.
         return np.zeros(self.shape, np.float32)
 
     def _decode(self, cell: str, part: int, _: int) -> Floats:
@@ -162,10 +192,11 @@ class MediaModality(Modality):
 
 def _stamp(cell: str) -> int:
     """Changes whenever the file does."""
-    if not cell or cell.startswith(INLINE):
-        return hash(cell)
-    found = Path(cell).stat()
-    return hash((cell, found.st_size, found.st_mtime_ns))
+    if cell and not cell.startswith(INLINE):
+        with suppress(OSError):
+            found = Path(cell).stat()
+            return hash((cell, found.st_size, found.st_mtime_ns))
+    return hash(cell)
 
 
 def _opened(cell: str) -> Any:

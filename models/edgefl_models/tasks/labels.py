@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from edgefl_models.errors import EdgeflError
-from edgefl_models.spec import ModelSpec
+from edgefl_models.spec import NUMBERED_LABELS, ModelSpec
 
 MAX_LABELS = 20_000
 
@@ -25,9 +25,15 @@ def with_labels(spec: ModelSpec, found: Iterable[str] | None) -> ModelSpec:
     return replace(spec, data=replace(spec.data, labels=labels))
 
 
+def with_listed_labels(spec: ModelSpec, found: Iterable[str] | None) -> ModelSpec:
+    """For a task whose target is a list. The order of labels that are found means nothing."""
+    numbered = {NUMBERED_LABELS: True} if spec.labels else {}
+    return with_labels(replace(spec, input_metadata=spec.input_metadata | numbered), found)
+
+
 def label_places(spec: ModelSpec) -> dict[str, int]:
-    """Where no label is a number, a number in a list stands for the label at that place."""
+    """Where the job lists names, a number in a list stands for the label at that place."""
     places = {label: place for place, label in enumerate(spec.labels)}
-    if any(map(str.isdigit, places)):
+    if NUMBERED_LABELS not in spec.input_metadata or any(map(str.isdigit, places)):
         return places
     return places | {str(place): place for place in places.values()}

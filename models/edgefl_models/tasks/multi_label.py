@@ -1,21 +1,24 @@
 """Choosing any number of the job's labels."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table
 from edgefl_models.data.lists import labels_of
+from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.scores import Metrics, Score
 from edgefl_models.spec import GRAPH_FILE, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer
-from edgefl_models.tasks.labels import label_places, with_labels
+from edgefl_models.tasks.labels import label_places, with_listed_labels
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.pooled import PooledTask
+
+_MARKS = frozenset({"0", "1", "0.0", "1.0", "True", "False"})
 
 
 class MultiLabel(PooledTask):
@@ -25,13 +28,20 @@ class MultiLabel(PooledTask):
     default_target = "labels"
 
     def resolve_values(self, sample: Table | None) -> ModelSpec:
-        return with_labels(super().resolve_values(sample), self._found(sample) if sample else None)
+        found = self._found(sample) if sample else None
+        return with_listed_labels(super().resolve_values(sample), found)
 
     def resolve_without_sample(self, validation: Table) -> ModelSpec:
-        return with_labels(super().resolve_values(None), self._found(validation))
+        return with_listed_labels(super().resolve_values(None), self._found(validation))
 
     def _found(self, sample: Table) -> Iterable[str]:
-        return (label for cell in sample.text[self.target].values for label in labels_of(cell))
+        lists = list(map(labels_of, sample.text[self.target].values))
+        if any(map(_is_multi_hot, lists)):
+            raise EdgeflError(
+                f'Column "{self.target}" holds a 0 or a 1 for each label. Give each row only '
+                'the labels that it has, as in ["heat", "noise"].'
+            )
+        return (label for labels in lists for label in labels)
 
     def columns(self) -> Columns:
         inputs = self.input_columns()
@@ -39,11 +49,15 @@ class MultiLabel(PooledTask):
         return inputs._replace(text=text, optional=(), lists=(self.target,))
 
     def examples(self, table: Table) -> Examples:
+        return self.select(table, *self.marked(table))
+
+    def marked(
+        self, table: Table
+    ) -> tuple[NDArray[np.bool_], Callable[[Indexes], NDArray[np.int64]], dict[str, int]]:
+        """The usable rows, what gives rows a 0 or 1 for each label, and counts of the others."""
         column, places = table.text[self.target], label_places(self.spec)
-        sets = [
-            [places.get(label, -1) for label in ([cell] if cell in places else labels_of(cell))]
-            for cell in column.values
-        ]
+        lists = ([cell] if cell in places else labels_of(cell) for cell in column.values)
+        sets = [[-1] if _is_multi_hot(own) else [places.get(x, -1) for x in own] for own in lists]
         whole = table.filled([*self.spec.inputs, self.target])
         usable = whole & np.array([-1 not in each for each in sets], bool)[column.codes]
         skipped = {
@@ -57,7 +71,7 @@ class MultiLabel(PooledTask):
                 marks[place, sets[code]] = 1
             return marks
 
-        return self.select(table, usable, targets, skipped)
+        return usable, targets, skipped
 
     def answer(self, engine: Engine, batch: Batch) -> Answer:
         """Its confidence is the chance that every label's yes or no is right."""
@@ -99,3 +113,8 @@ class MultiLabel(PooledTask):
             for each in np.flatnonzero(wanted)
         }
         return score
+
+
+def _is_multi_hot(items: Sequence[str]) -> bool:
+    """Whether it marks every label with a yes or a no. As numbers, those would name two labels."""
+    return _MARKS.issuperset(items) and len(set(items)) < len(items)

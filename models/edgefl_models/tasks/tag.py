@@ -17,22 +17,21 @@ from edgefl_models.examples import NO_TARGET, Batch, Examples, Indexes
 from edgefl_models.graphs import Engine
 from edgefl_models.modalities.text.encoding import CHARACTERS_PER_TOKEN, padded
 from edgefl_models.scores import Metrics, Score
-from edgefl_models.spec import GRAPH_FILE, ModelSpec
+from edgefl_models.spec import GRAPH_FILE, LOOSE_TAGS, NUMBERED_LABELS, ModelSpec
 from edgefl_models.tasks.base import EMPTY_CELL, Answer, Task
 from edgefl_models.tasks.doubts import Doubt, InputCheck
-from edgefl_models.tasks.labels import label_places, with_labels
+from edgefl_models.tasks.labels import label_places, with_listed_labels
 from edgefl_models.tasks.logits import log_softmax, losses
 from edgefl_models.tasks.metrics import bootstrapped
 from edgefl_models.tasks.slots import Decoder, continuations, slots_of
 
 MAX_WORDS = 20_000
 UNEVEN = "not one tag for each word"
-# In input_metadata: the data begins slots with I-, as IOB1 does, so any tag may follow any.
-LOOSE_TAGS = "loose_tags"
 LOOSE_FROM = 0.05  # of the tags that continue a slot; fewer are slips
 
 
 class _Sentence(NamedTuple):
+    words: list[str]
     ids: list[int]
     firsts: NDArray[np.intp]  # the place of each word's first token, which bears its tag
 
@@ -60,9 +59,14 @@ class Tag(Task):
 
     def _with_tags(self, spec: ModelSpec, sample: Table | None) -> ModelSpec:
         if sample is None:
-            return with_labels(spec, None)
+            return with_listed_labels(spec, None)
         rows = list(map(words_of, sample.text[self.target].values))
-        spec = with_labels(spec, chain.from_iterable(rows))
+        spec = with_listed_labels(spec, chain.from_iterable(rows))
+        if NUMBERED_LABELS not in spec.input_metadata and all(map(str.isdigit, spec.labels)):
+            raise EdgeflError(
+                f'Column "{self.target}" holds numbers, which do not tell where a slot begins or '
+                'ends. List their names in order in data.labels, as in ["O", "B-room", "I-room"].'
+            )
         names = {tag: spec.labels[place] for tag, place in label_places(spec).items()}
         counts = [continuations([names.get(tag, tag) for tag in row]) for row in rows]
         continuing, stray = np.sum([(0, 0), *counts], axis=0)
@@ -118,6 +122,14 @@ class Tag(Task):
             ]
             yield {"prediction": tags, "slots": slots}
 
+    def tagged(
+        self, engine: Engine, batch: Batch
+    ) -> Iterator[tuple[list[str], list[int], list[int]]]:
+        """Each example's words, their true tags, and those that the model gives them."""
+        sentences, wanted = zip(*batch["sentences"], strict=True)
+        given = map(self._decoder.best, self._chances(engine, sentences))
+        return zip((each.words for each in sentences), wanted, given, strict=True)
+
     def score(self, engine: Engine, batches: Iterable[Batch]) -> Score:
         labels, counts = self.spec.labels, []
         hits: dict[str, list[bool]] = {}
@@ -165,7 +177,7 @@ class Tag(Task):
         ids, ends = pieces.ids or [self.spec.tokens.pad], [end for _, end in pieces.offsets]
         starts = [*accumulate((len(word) + 1 for word in words), initial=0)][:-1]
         firsts = [min(bisect_left(ends, start + 1), len(ids) - 1) for start in starts]
-        return _Sentence(ids, np.array(firsts, np.intp))
+        return _Sentence(words, ids, np.array(firsts, np.intp))
 
     def _batch(
         self,
@@ -175,7 +187,7 @@ class Tag(Task):
     ) -> Batch:
         """Of a sentence that is too long, a stretch that begins with a word."""
         room, rows, targets = self.encoder.room(1), [], []
-        for (ids, firsts), own in zip(sentences, tags, strict=True):
+        for (_, ids, firsts), own in zip(sentences, tags, strict=True):
             start = 0
             if random is not None and len(ids) > room:
                 # Drawn beyond both ends, so that the first and the last words get their share.
@@ -202,7 +214,7 @@ class Tag(Task):
         room = self.encoder.room(1)
         stride = max(1, room // 2)
         starts = [
-            [*range(0, len(ids) - room, stride), max(0, len(ids) - room)] for ids, _ in sentences
+            [*range(0, len(ids) - room, stride), max(0, len(ids) - room)] for _, ids, _ in sentences
         ]
         stretches = [
             self.encoder.frame(sentence.ids[start : start + room])
@@ -215,7 +227,7 @@ class Tag(Task):
             engine.run(GRAPH_FILE, self.encoder.pad([each.ids for each in part]))[0]
             for part in parts
         )
-        for (_, firsts), own in zip(sentences, starts, strict=True):
+        for (*_, firsts), own in zip(sentences, starts, strict=True):
             cuts = (np.array(own[:-1]) + own[1:] + room) // 2
             stretch_of = np.searchsorted(cuts, firsts, side="right")
             logits = np.zeros((len(firsts), len(self.spec.labels)), np.float32)

@@ -38,7 +38,11 @@ class LocalRound(NamedTuple):
 
     def add_to_gradient(self, terms: dict[str, Tensor], factor: float) -> None:
         """Adds `factor` times each term to its weight's gradient. It overwrites the terms."""
+        from edgefl_models.parameters import recipe_of
+
         for name, weight in self.network.trainable().items():
+            if recipe_of(weight).measured:
+                continue
             term = terms[name].mul_(factor)
             weight.grad = term if weight.grad is None else weight.grad.add_(term)
 

@@ -15,6 +15,7 @@ from edgefl_models.architectures.batch_norm import GAIN, HELD_FROM
 from edgefl_models.errors import EdgeflError
 from edgefl_models.package import load_examples
 from edgefl_models.settings import DataSettings, TrainSettings
+from edgefl_models.training.fedprox import FedProx
 from edgefl_models.training.trainer import Trainer
 from edgefl_models.weights import weights_sha256
 
@@ -143,3 +144,27 @@ def test_the_resnet_of_the_manual_learns_pictures(make_package, make_bundle, tmp
     for done in range(rounds):
         weights, _ = trainer.train(weights, examples, seed=done, progress=done / rounds)
     assert Predictor(make_bundle(package, weights)).score_file(tmp_path / "test").value > 0.8
+
+
+def test_a_proximal_term_leaves_the_statistics_to_the_rows(build):
+    package, trainer, examples = build("shared")
+    plain, proximal = (
+        trainer.train(
+            package.initial_weights(0), examples, seed=0, progress=0, steps=1, local_update=update
+        ).weights
+        for update in (None, FedProx(mu=1.0))
+    )
+    assert all(np.array_equal(plain[name], proximal[name]) for name in (MEAN, LOG_VARIANCE))
+
+
+def test_a_job_does_not_start_from_weights_whose_statistics_it_would_drop(
+    toy, make_package, make_bundle, tmp_path
+):
+    sensors, code = toy("windows"), tmp_path / "model.py"
+    data = replace(sensors.package.spec.data, max_tokens=None)
+    code.write_text(f"{MODELS}\nbuild = shared")
+    package = make_package(sensors.train_file, data, name=f"{code}:build")
+    start = make_bundle(package, package.initial_weights(0))
+    code.write_text(f"{MODELS}\nbuild = frozen")
+    with pytest.raises(EdgeflError, match="need the statistics"):
+        make_package(sensors.train_file, data, name=f"{code}:build", start_from=start)

@@ -13,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from edgefl_device.reasons import why_untrained
 from edgefl_models import Predictor
 from edgefl_models.data import profile_data
+from edgefl_models.data.reading import PASSED_OVER
 from edgefl_models.errors import EdgeflError
-from edgefl_models.modalities import media, modality_of
+from edgefl_models.modalities import image, media, modality_of
 from edgefl_models.modalities.media import DAMAGED_FILE
 from edgefl_models.package import ModelPackage, load_examples
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
@@ -281,8 +283,9 @@ def test_a_missing_decoder_gives_the_command_that_installs_it(trained, monkeypat
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(EdgeflError, match=rf"pip install 'edgefl\[{kind}\]'"):
         Predictor(job.bundle)
-    with pytest.raises(EdgeflError, match=rf"pip install 'edgefl\[{kind}\]'"):
+    with pytest.raises(EdgeflError, match=rf"pip install 'edgefl\[{kind}\]'") as refusal:
         load_examples(ModelPackage(job.bundle), job.test, growing=True)
+    assert f"edgefl[{kind}]" in why_untrained(str(refusal.value), [], job.test)
 
 
 @each_modality
@@ -299,3 +302,44 @@ def test_serving_imports_no_torch(trained, tmp_path, kind):
 def test_a_size_for_another_kind_of_input_is_refused(trained, make_package):
     with pytest.raises(EdgeflError, match=r"would ignore data\.seconds"):
         make_package(trained("image").test, DataSettings(pixels=16, seconds=1.0))
+
+
+def test_a_class_folder_may_be_a_link_and_its_other_files_are_counted(trained, tmp_path):
+    job, (first, second) = trained("image"), labels_of("image")
+    shutil.copytree(job.test / first, tmp_path / first)
+    (tmp_path / second).symlink_to(job.test / second)
+    (tmp_path / "latest").symlink_to(first)
+    (tmp_path / first / "from-a-phone.heic").write_bytes(b"unread")
+    examples = load_examples(job.package, tmp_path, growing=True)
+    assert (len(examples), examples.skipped) == (16, {PASSED_OVER: 1})
+
+
+def test_a_change_to_a_file_shows_though_its_table_stays_the_same(trained, tmp_path):
+    folder, package = write_classes(tmp_path / "files", "image", 2), trained("image").package
+    table, file = write_table(folder, "image,label"), min(folder.glob("*/*"))
+    counts = [len(load_examples(package, table, growing=True))]
+    for change in (file.unlink, functools.partial(file.write_bytes, file.read_bytes())):
+        assert not package.modality.files_have_changed()
+        change()
+        assert package.modality.files_have_changed()
+        counts.append(len(load_examples(package, table, growing=True)))
+    assert counts == [4, 3, 4]
+
+
+@pytest.mark.parametrize("form", [form for form in PICTURES if form != "large"])
+def test_a_large_picture_reads_alike_in_strips(form, monkeypatch):
+    content = PICTURES[form](stripes("across", draws()).convert("L").resize((280, 200), 3))
+    whole = decoded("image", content)
+    monkeypatch.setattr(image, "LARGE_PIXELS", 1000)
+    monkeypatch.setattr(image, "STRIP_PIXELS", 1000)
+    assert np.abs(decoded("image", content) - whole).mean() < 0.02
+
+
+def test_a_decoder_without_its_c_library_gives_the_command(trained, monkeypatch):
+    def fail(_):
+        raise OSError("cannot load library 'libsndfile.so'")
+
+    modality = trained("audio").package.modality
+    monkeypatch.setattr(media, "importlib", SimpleNamespace(import_module=fail))
+    with pytest.raises(EdgeflError, match="apt install libsndfile1"):
+        modality.load()

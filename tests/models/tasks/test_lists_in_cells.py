@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import edgefl
 from deployment import in_process
+from edgefl.simulation.mistakes import mistakes_of
 from edgefl_device.serving.endpoints import Endpoints
 from edgefl_device.serving.posted_rows import JobColumns
 from edgefl_device.serving.row_folder import RowFolder
@@ -331,3 +332,72 @@ def test_a_masked_fleet_learns_it_and_the_command_line_answers(task, tmp_path):
     )
     *_, wanted = rows_of(KINDS[task])[0].values()
     assert first["prediction"] == ("The" if task == "chat" else wanted)
+
+
+def numbered(path, names):
+    rows = [row | {"tags": [*map(names.index, row["tags"])]} for row in rows_of(command, 30)]
+    return save(path, rows)
+
+
+def test_a_number_stands_for_a_tag_only_in_the_order_that_the_job_lists(
+    trained, make_package, tmp_path
+):
+    path = numbered(tmp_path / "rows.jsonl", names := ("O", "B-thing", "B-room", "I-room"))
+    with pytest.raises(EdgeflError, match=r"List their names in order in data\.labels"):
+        make_package(path)
+    sorted_from_a_sample = trained(command)[2]
+    assert load_examples(sorted_from_a_sample, path, growing=True).skipped == {"unknown label": 30}
+    package = make_package(path, DataSettings(labels=names))
+    (target,) = next(load_examples(package, path).batches(1))["target"]
+    assert [names[each] for each in target[target != NO_TARGET]] == rows_of(command)[0]["tags"]
+
+
+def test_a_mark_for_each_label_is_not_taken_for_the_first_two_labels(make_package, tmp_path):
+    rows = [row | {"label": [int(f in row["label"]) for f in FAULTS]} for row in rows_of(report)]
+    path, data = save(tmp_path / "marks.jsonl", rows), DataSettings(labels=tuple(FAULTS))
+    with pytest.raises(EdgeflError, match="a 0 or a 1 for each label"):
+        make_package(path, data)
+    package = make_package(save(tmp_path / "names.jsonl", rows_of(report)), data)
+    assert not load_examples(package, path, growing=True)
+
+
+def test_a_job_that_starts_from_another_keeps_its_own_scheme_of_tags(
+    trained, make_package, make_bundle, tmp_path
+):
+    earlier = trained(command)[2]
+    rows = [
+        row | {"tags": [t.replace("B-", "I-") for t in row["tags"]]} for row in rows_of(command)
+    ]
+    path = save(tmp_path / "rows.jsonl", [*rows, *rows_of(command, 5)])
+    start = make_bundle(earlier, earlier.initial_weights(0))
+    task = make_package(path, start_from=start, width=64, heads=4).task
+
+    class Inside:
+        def run(self, graph, inputs):
+            return [np.equal(task.spec.labels, "I-room") * np.ones((*inputs["ids"].shape, 1))]
+
+    table = table_of([{"tokens": ["hall"]}], task.input_columns(), strip=True)
+    assert next(task.predict(Inside(), table))["prediction"] == ["I-room"]
+
+
+def test_a_report_shows_the_slots_and_labels_that_were_missed(trained, tmp_path):
+    def plots(kind, rows, quotes=True):
+        predictor, path = trained(kind)[0], save(tmp_path / "rows.jsonl", rows)
+        return mistakes_of(predictor.task, predictor._engine(), path, quotes=quotes)
+
+    tags = ["O O B-thing O B-room", "O O B-thing O O", "O O O O O", "O O", "O O B-tool O O"]
+    rows = [{"tokens": "start the fan in hall", "tags": each} for each in tags]
+    confusion, worst = plots(command, rows)
+    assert (np.sum(confusion["counts"]), np.trace(confusion["counts"])) == (15, 12)
+    assert [(each["true"], each["predicted"]) for each in worst["examples"]] == [
+        (true, "thing: fan, room: hall") for true in ("(none)", "thing: fan")
+    ]
+    assert plots(command, rows, quotes=False) == [confusion]
+
+    rows = [{"text": "pump 1 runs hot", "label": each} for each in (["heat"], [], ["leak"])]
+    (worst,) = plots(report, rows)
+    assert [(each["true"], each["predicted"]) for each in worst["examples"]] == [
+        ("leak", "heat"),
+        ("(none)", "heat"),
+    ]
+    assert not plots(report, rows, quotes=False)
