@@ -45,6 +45,20 @@ def data_files(path: Path) -> list[Path]:
     return sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
 
 
+def _stamps(path: Path) -> list[tuple[Path, int, int]]:
+    """A recorder may drop its oldest files at any time, and leave a link to one behind."""
+    stamps = []
+    for file in data_files(path):
+        try:
+            found = file.stat()
+        except FileNotFoundError:
+            if file == path:
+                raise
+        else:
+            stamps.append((file, found.st_size, found.st_mtime_ns))
+    return stamps
+
+
 def device_role(
     job: Job,
     store: DeviceStore,
@@ -180,13 +194,13 @@ class Learner:
         )
 
     def _examples(self) -> Examples:
-        files = data_files(self.path)
-        stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        if self._loaded is None or self._loaded[0] != stamp:
+        stamp, context = _stamps(self.path), self._role.context
+        is_stale = context.package.modality.files_have_changed
+        if self._loaded is None or self._loaded[0] != stamp or is_stale():
+            files = [file for file, *_ in stamp]
             self._loaded = None  # so that two copies are never held
             if self._role.job.round.new_rows:
                 self._marks, self._new_share = mark_files(files, self._trained_on)
-            context = self._role.context
             OwnNormal(context.store.folder).refresh(context.package.task, self.path, files)
             self._loaded = stamp, self._load()
         return self._loaded[1]

@@ -73,7 +73,8 @@ def _of_classes(
 
 def _of_tags(task: Tag, engine: Engine, table: Table, count: int) -> tuple[list[Plot], list[Plot]]:
     """The matrix counts words. The worst sentences have the most slots that are wrong or missed."""
-    labels, pairs, found = task.spec.labels, [], []
+    labels, found = task.spec.labels, []
+    pairs: list[tuple[int, int]] = []
     for batch in subset(task.examples(table), MAX_SENTENCES).batches(task.scoring_batch):
         for words, true, given in task.tagged(engine, batch):
             pairs += zip(true, given, strict=True)

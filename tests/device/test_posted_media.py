@@ -15,8 +15,10 @@ from PIL import Image
 from deployment import wait_for
 from edgefl.harness.brokers import Broker, preferred_kind
 from edgefl.http_server import parse_listen, serve_http
+from edgefl.job import Job
 from edgefl.transport.address import parse_address
 from edgefl.transport.connection import Connection
+from edgefl_device.learner import DataSource, Learner
 from edgefl_device.serving.endpoints import ApiHandler, Endpoints
 from edgefl_device.serving.live import LiveTopics
 from edgefl_device.serving.live_topics import LiveOptions
@@ -28,7 +30,7 @@ from edgefl_models.bundle import write_bundle
 from edgefl_models.package import load_examples
 from edgefl_models.package_building import build_package
 from edgefl_models.settings import DataSettings, ModelSettings, TrainSettings
-from media_files import picture_bytes, sound_bytes, stripes, tone, write_classes
+from media_files import picture_bytes, sound_bytes, stripes, tone, write_classes, write_table
 
 
 @pytest.fixture(scope="module", params=["image", "audio"])
@@ -122,24 +124,44 @@ def test_a_topic_takes_files_and_saves_those_with_a_label(job, tmp_path, caplog)
         link = Connection(address, "", ["seen"], lambda _, payload: heard.put(json.loads(payload)))
         with live.running(), closing(link):
             wait_for(lambda: "reading line/1" in caplog.text, 30)
+            link.publish("line/1", json.dumps(too_much(job)).encode())
             for payload in (job.large, named, str(job.file).encode(), content[:500], labelled):
                 link.publish("line/1", payload)
             expected = [*job.answers(job.large), *job.answers(content)]
             answers = [heard.get(timeout=30) for _ in expected]
     assert len(expected) == (2 if job.kind == "image" else 4)
     assert [each["confidence"] for each in answers] == [each["confidence"] for each in expected]
-    assert live.status()["left_out"] == {"not answered": 3}
+    assert live.status()["left_out"] == {"not answered": 3, "payload too large": 1}
     assert len(load_examples(job.package, tmp_path, growing=True)) == 1
 
 
-def test_small_files_that_hold_too_much_together_are_refused_from_their_headers(job, tmp_path):
+def too_much(job):
+    """Small files that hold much."""
     if job.kind == "image":
         content = picture_bytes(Image.new("1", (4000, 4000)))
     else:
         content = sound_bytes(np.zeros(1000), rate=1)
-    rows = [{job.kind: text(content), "label": job.label}] * 60
+    return [{job.kind: text(content), "label": job.label}] * 60
+
+
+def test_files_that_hold_too_much_together_are_refused_from_their_headers(job, tmp_path):
     with posting(job, tmp_path) as post:
         for path in ("/predict", "/rows"):
-            status, answer = post(path, rows)
+            status, answer = post(path, too_much(job))
             assert status == 400 and "Send them in parts" in answer["error"]
         assert post("/predict", [{job.kind: text(job.file.read_bytes())}] * 20)[0] == 200
+
+
+@pytest.mark.parametrize("given", ["table", "folder"])
+def test_a_device_follows_files_that_go_and_come(job, tmp_path, given):
+    folder = write_classes(tmp_path / "files", job.kind, 2)
+    table, file = write_table(folder, f"{job.kind},label"), min(folder.glob("*/*"))
+    (folder / "newest").symlink_to(file)
+    context = SimpleNamespace(package=job.package, store=SimpleNamespace(folder=tmp_path))
+    source = DataSource(table if given == "table" else folder, None)
+    learner = Learner(SimpleNamespace(job=Job(), context=context), source, None, None)
+    counts = []
+    for change in (file.touch, file.unlink, partial(file.write_bytes, file.read_bytes())):
+        change()
+        counts.append(len(learner._examples()))
+    assert counts == [4, 3, 4]

@@ -15,11 +15,12 @@ import msgspec
 from edgefl.transport.link import Connected, Link, Packet, Route
 from edgefl_device.serving.live_rows import RowSaver
 from edgefl_device.serving.live_topics import LiveOptions
-from edgefl_device.serving.posted_rows import JobColumns
+from edgefl_device.serving.posted_rows import JobColumns, check_sent
 from edgefl_device.serving.row_folder import RowFolder
 from edgefl_device.serving.switching import Switch
 from edgefl_models.data.lines import BadRow, shown
 from edgefl_models.data.media import MAX_SENT_BYTES, MEDIA
+from edgefl_models.errors import EdgeflError
 from edgefl_models.serving.streams.payloads import OWN_ANSWER, PayloadReader
 from edgefl_models.serving.streams.stream import Row, Stream
 from edgefl_models.tasks.base import Task
@@ -74,6 +75,7 @@ class LiveTopics:
         self._woken, self._closing = threading.Event(), threading.Event()
         self._reader, self._reads = PayloadReader(self._stream.columns, ()), object()
         self._task: Task | None = None  # the job's, for which rows are saved
+        self._reads_for: Task | None = None  # the one that answers, or else the job's
         self._looked_at, self._max_bytes = -math.inf, MAX_SENT_BYTES  # until the job is known
         self._counts = Counter[str](messages=0, rows=0, answers=0, alarms=0)
         self._left_out, self._logged = Counter[str](), dict[str, float]()
@@ -157,9 +159,12 @@ class LiveTopics:
         for topic, payload, arrived in messages:
             try:
                 found = self._reader.rows(topic, payload, arrived)
+                check_sent([cells for _, cells in found], self._reads_for)
             except BadRow as bad:
                 if bad.cause != OWN_ANSWER:
                     self._note(topic, bad)
+            except EdgeflError as error:
+                self._note(topic, BadRow("payload too large", str(error)))
             else:
                 yield from (Row(series, cells, arrived) for series, cells in found)
 
@@ -173,6 +178,7 @@ class LiveTopics:
             return NO_JOB
         if task.input_columns().paths and task.spec.modality not in MEDIA:
             return NO_PATHS
+        self._reads_for = task
         self._stream.use(task, loaded.predictor if loaded else None)
         columns, saved = self._stream.columns, (self._task or task).columns()
         others = (*saved.text, *saved.numbers, *filter(None, [saved.time]), *self._options.keep)

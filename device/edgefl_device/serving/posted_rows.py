@@ -71,9 +71,9 @@ def without_paths(rows: list[Row], task: Task) -> list[Row]:
     return rows
 
 
-def check_sent(rows: Sequence[Mapping[str, object]], task: Task) -> None:
+def check_sent(rows: Sequence[Mapping[str, object]], task: Task | None) -> None:
     """Refuses the rows of one request or message if their files would take too long."""
-    if isinstance(task.modality, MediaModality):
+    if task and isinstance(task.modality, MediaModality):
         task.modality.check_sent([str(row.get(task.spec.inputs[0])) for row in rows])
 
 

@@ -314,18 +314,6 @@ def test_a_class_folder_may_be_a_link_and_its_other_files_are_counted(trained, t
     assert (len(examples), examples.skipped) == (16, {PASSED_OVER: 1})
 
 
-def test_a_change_to_a_file_shows_though_its_table_stays_the_same(trained, tmp_path):
-    folder, package = write_classes(tmp_path / "files", "image", 2), trained("image").package
-    table, file = write_table(folder, "image,label"), min(folder.glob("*/*"))
-    counts = [len(load_examples(package, table, growing=True))]
-    for change in (file.unlink, functools.partial(file.write_bytes, file.read_bytes())):
-        assert not package.modality.files_have_changed()
-        change()
-        assert package.modality.files_have_changed()
-        counts.append(len(load_examples(package, table, growing=True)))
-    assert counts == [4, 3, 4]
-
-
 @pytest.mark.parametrize("form", [form for form in PICTURES if form != "large"])
 def test_a_large_picture_reads_alike_in_strips(form, monkeypatch):
     content = PICTURES[form](stripes("across", draws()).convert("L").resize((280, 200), 3))
