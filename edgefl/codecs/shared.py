@@ -30,9 +30,8 @@ from edgefl.codecs.sum_plan import MOST_BITS, SumPlan, read_plan
 from edgefl.job import Job
 from edgefl_models.weights import Shapes, Weights
 
-# What travels by default. All were chosen on validation data.
+# What travels by default. A stored job's basis follows from these, so they are part of its format.
 SHARE = 0.105  # coefficients for each of a model's values
-LANGUAGE_SHARE = 0.78
 FEWEST_COEFFICIENTS = 30_000
 FEWEST_BYTES = 8000  # a smaller payload saves little beside the masks, so it gets more bits
 USUAL_BITS = 5
@@ -56,7 +55,8 @@ class SharedCodec(LinearCodec):
     @classmethod
     def exchange(cls, job: Job, model: Trainables) -> Exchange:
         values, kb_up = value_count(model.shapes), job.exchange.kb_up
-        share = 1.0 if model.adapters else LANGUAGE_SHARE if model.language else SHARE
+        # Adapters have a low rank already, and a language model needs every direction.
+        share = 1.0 if model.adapters or model.language else SHARE
         count = max(int(share * values), min(values, FEWEST_COEFFICIENTS))
         down_bits = min(USUAL_BITS * count, MOST_BITS_DOWN * values)
         down = within_budget(model.shapes, max(FEWEST_BYTES, down_bits / 8) / 1000, None)

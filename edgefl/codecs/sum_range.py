@@ -24,9 +24,9 @@ WIDEST_LEVEL = 4 * LEVELS_AN_OCTAVE
 
 # The first sums are hard to foresee. The first follows from the learning rate, and the second
 # is the first on a fitted basis.
-FIRST_SUMS = 2
 FIRST_SPARE_BITS = 2
-FIRST_CLIP = 8.0
+FIRST_CLIPS = 8.0, 3.0
+FIRST_SUMS = len(FIRST_CLIPS)
 FITTED_GROWTH = 2.5
 LEAST_DEVIATION = 2.0**-16  # of the reach, so that the way back from idle rounds is short
 
@@ -57,7 +57,7 @@ def planned(outline: Outline, round_number: int, notes: Mapping[str, float]) -> 
     first, least = outline.reach, LEAST_DEVIATION * outline.reach
     sums, root = int(notes.get("sums", 0)), math.sqrt(outline.length)
     usual = max(least, notes.get("usual", first)) * root
-    bound = usual * (CLIP if sums >= FIRST_SUMS else FIRST_CLIP)
+    bound = usual * (CLIP if sums >= FIRST_SUMS else FIRST_CLIPS[sums])
     fewer = max(1.0, notes.get("devices", 0) / max(1, outline.devices))  # have a larger mean
     deviation = min(max(least, notes.get("deviation", first)) * math.sqrt(fewer), bound / root)
     spare = outline.bits - bits_for(outline.devices)  # half widen the range, and half refine it
@@ -98,7 +98,7 @@ def followed(
 
 def widened(plan: SumPlan, names: Sequence[str], counts: NDArray[np.integer]) -> Notes:
     """After a fault. The next range holds a sum of usual updates, even if they all agree."""
-    median = median_norm(counts, plan.usual) if counts.any() else plan.usual
+    median = median_norm(counts, plan.usual)
     usual = median / math.sqrt(plan.length)
     return _notes(plan, names, max(WIDENING * plan.deviation, usual), usual)
 

@@ -67,7 +67,11 @@ class DeviceHalf:
     ) -> Encoded:
         """In place of `update`, if the codec is linear. `weight` is its part of the sum."""
         assert isinstance(self.codec, LinearCodec)
-        owed = {name: trained[name] - shared[name] for name in self.codec.shapes}
+        first = self.model(shared, memory)
+        owed = {name: np.asarray(trained[name] - first[name]) for name in self.codec.shapes}
+        if not any(tensor.any() for tensor in owed.values()):
+            # It abstains. Its fading residual would pass for an update, and lower the usual norm.
+            return Encoded(self.codec.project(owed, shared, plan, weight).payload, memory)
         for name, tensor in memory.items():
             owed[name] += tensor
         return Encoded(*self.codec.project(owed, shared, plan, weight))

@@ -91,6 +91,5 @@ class DeviceAhead(DeviceHalf):
     def project(
         self, shared: Weights, memory: Weights, trained: Weights, plan: bytes, weight: float
     ) -> Encoded:
-        not_in_trained = scale(memory, 1 - AHEAD)
-        payload, residual = super().project(shared, not_in_trained, trained, plan, weight)
+        payload, residual = super().project(shared, memory, trained, plan, weight)
         return Encoded(payload, scale(residual, KEPT))

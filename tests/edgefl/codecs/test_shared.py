@@ -1,9 +1,13 @@
+import dataclasses
+import hashlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgefl.codecs import PayloadError, Trainables, basis, for_means, make_exchange, sum_checks
+from edgefl.codecs.none import NoneCodec
 from edgefl.codecs.projection import Sizes
 from edgefl.codecs.rotation import rotate, rotate_back
 from edgefl.job import Job
@@ -266,3 +270,28 @@ def test_a_damaged_plan_is_refused_or_gives_finite_values(place, byte, cut):
     except PayloadError:
         return
     assert not cut and len(payload) == codec.ring(plan).size and np.isfinite(norm(residual))
+
+
+def test_devices_that_abstain_leave_the_usual_norm_as_it_is():
+    strategy, updates = strategy_of(LARGE), [noise(LARGE, seed) for seed in range(5)]
+    codec, shared, weights = strategy.up, zeros(LARGE), [0.2] * 5
+    notes, residual = settled(codec, updates), noise(LARGE, 9, REACH / 100)
+    plan = codec.plan_sum(shared, 1, notes, 5)
+    unchanged = strategy.device.model(shared, residual)
+    payload = strategy.device.project(shared, residual, unchanged, plan, 0.2).payload
+    total = total_of(codec, updates[:2], plan, weights[:2], {})
+    opened = codec.open_sum(total + 3 * codec.ring(plan).unpack(payload), shared, plan, weights)
+    assert not opened.fault and opened.notes["usual"] > notes["usual"] / 2
+
+
+def test_a_stored_jobs_steps_give_the_same_weights_in_every_version():
+    """The basis lies under the weights' hash, so any change to its sizes or fit is a new format."""
+    shapes = {"table": (3000, 96), "up": (384, 96), "head": (20, 96), "bias": (96,)}
+    strategy = dataclasses.replace(strategy_of(shapes), down=NoneCodec(shapes))
+    shared = strategy.first_weights()
+    for seed in (b"1", b"2"):
+        stream = np.frombuffer(hashlib.shake_128(seed).digest(3000 * 96), np.int8)
+        step = {name: np.resize(stream, shape) / np.float32(4096) for name, shape in shapes.items()}
+        shared = strategy.apply(shared, strategy.down.encode(step, b""))
+    ring = strategy.up.ring(strategy.up.plan_sum(shared, 3, {"sums": 2}, 10))
+    assert (weights_sha256(shared).hex()[:16], ring.size) == ("ead89a44bfdc4a7c", 21505)
