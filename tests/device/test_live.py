@@ -168,6 +168,20 @@ def test_saved_rows_lack_the_alarms_and_keep_each_topic_apart(
     assert table.stream_names().values == list(logs)
 
 
+def test_series_whose_windows_never_fill_is_reported(broker, releases, tmp_path, caplog):
+    with (
+        Serving(broker, releases[0], tmp_path, caplog, write="alarms") as serving,
+        Application(broker.url, "alarms") as application,
+    ):
+        application.send("plant/whole", *readings(9), *readings(3, first=100))
+        application.send(
+            "plant/torn", *(row for n in range(4) for row in readings(3, first=100 * n))
+        )
+        application.answers(24)
+    assert serving.live.status()["short_runs"] == 3
+    assert caplog.text.count('a gap in "plant/torn"') == 1
+
+
 def test_saved_rows_stay_within_the_bound(broker, releases, tmp_path, caplog):
     with (
         Serving(broker, releases[0], tmp_path, caplog, 8000, write="alarms") as serving,

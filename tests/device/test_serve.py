@@ -74,7 +74,9 @@ def test_one_connection_outlasts_a_bad_row(server):
         pytest.param(b"[" * 100_000, 400, "not JSON", id="deep"),
         pytest.param(b"7", 400, "no rows", id="number"),
         pytest.param(b"[[1, 2]]", 400, "Row 1 is not an object", id="array"),
-        pytest.param(b'{"x": [1], "y": 2}', 400, '"x" holds [1], not a number', id="nested"),
+        pytest.param(
+            b'{"x": [1], "y": 2, "side": "east"}', 400, '"x" holds [1], not a number', id="nested"
+        ),
         pytest.param(b'{"x": 1, "side": "east"}', 400, 'no "y"', id="missing"),
         pytest.param(b'{"x": 1, "y": "up", "side": "east"}', 400, "not a number", id="word"),
         pytest.param(json.dumps([{}] * (MAX_ROWS + 1)), 400, "over 10,000 rows", id="long"),

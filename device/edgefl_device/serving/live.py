@@ -36,6 +36,7 @@ NO_JOB = BadRow("no job", "the job has not arrived yet. Keep `edgefl device run`
 NO_RELEASE = BadRow("no release", "there is no release yet. Keep `edgefl device run` going.")
 NO_PATHS = BadRow("path", "this model's rows name files, and a path in a message is never opened.")
 TOO_FAST = BadRow("too fast", "messages come faster than they can be answered. Raise --stride.")
+SHORT_RUN = "a gap in %s came before its window was full, so faults may be missed (%d so far)"
 UNSENT = BadRow("answer not sent", "the broker is away, or takes answers too slowly.")
 
 Message = tuple[str, bytes, float]  # its topic, its payload, and when it came
@@ -77,7 +78,7 @@ class LiveTopics:
         self._task: Task | None = None  # the job's, for which rows are saved
         self._reads_for: Task | None = None  # the one that answers, or else the job's
         self._looked_at, self._max_bytes = -math.inf, MAX_SENT_BYTES  # until the job is known
-        self._counts = Counter[str](messages=0, rows=0, answers=0, alarms=0)
+        self._counts = Counter[str](messages=0, rows=0, answers=0, alarms=0, short_runs=0)
         self._left_out, self._logged = Counter[str](), dict[str, float]()
         route = Route(options.address, options.read, retained=False)
         self._link = Link(lambda _: route, f"edgefl{uuid.uuid4().hex[:16]}", self._arrived)
@@ -147,6 +148,9 @@ class LiveTopics:
             self._counts["rows"] += row.is_read
             if problem := row.problem or unanswered:
                 self._note(row.source, problem)
+            self._counts["short_runs"] += row.ends_short_run
+            if row.ends_short_run and self._may_log(SHORT_RUN):
+                log.warning(SHORT_RUN, shown(row.source), self._counts["short_runs"])
             for each in row.answers:
                 self._counts["alarms"] += each["prediction"] is True
                 answer = msgspec.json.encode(each | {"topic": row.source})
@@ -195,9 +199,13 @@ class LiveTopics:
             self._outbox.pop()
             self._counts["answers"] += 1
 
+    def _may_log(self, cause: str) -> bool:
+        if is_due := time.monotonic() - self._logged.get(cause, -math.inf) > LOG_EVERY_S:
+            self._logged[cause] = time.monotonic()
+        return is_due
+
     def _note(self, topic: str, bad: BadRow) -> None:
         self._left_out[bad.cause] += 1
-        if (now := time.monotonic()) - self._logged.get(bad.cause, -math.inf) > LOG_EVERY_S:
-            self._logged[bad.cause] = now
+        if self._may_log(bad.cause):
             total = self._left_out[bad.cause]
             log.warning("no answer to %s: %s (%d such so far)", shown(topic), bad.message, total)

@@ -24,7 +24,7 @@ from edgefl_models.data.numbers import (
 from edgefl_models.data.parquet import Parquet
 from edgefl_models.data.table import STREAM_KEY, Columns, Places, Table, TextColumnBuilder, Timing
 from edgefl_models.data.times import with_cells_filled
-from edgefl_models.data.timestamps import TimeColumnBuilder, bad_time, has_time
+from edgefl_models.data.timestamps import TimeColumnBuilder, bad_time, is_bad_time
 from edgefl_models.errors import EdgeflError
 
 SAMPLE_ROWS = 1000
@@ -146,7 +146,7 @@ class _TableBuilder:
         return {
             row: bad_time(str(self._columns.time), cell)
             for row, cell in enumerate(cells if self._columns.strict_time else ())
-            if not has_time(cell) and cell.strip().lower() not in EMPTY_WORDS
+            if is_bad_time(cell)
         }
 
 

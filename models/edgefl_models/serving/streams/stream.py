@@ -51,6 +51,7 @@ class Row:
     earlier: Sequence[Answer] = ()  # those to a long recording's windows before its last
     problem: BadRow | None = None  # why it has no answer though one was due, or was left out
     is_alarm: bool = False
+    ends_short_run: bool = False  # whether a gap before it ended a run that had filled no window
     # The name under which to save it, which changes where its series breaks. Empty: do not save.
     run: str = ""
     series: str = ""  # its group, or else its source
@@ -156,12 +157,13 @@ class Stream:
         if not window:
             row._window = values[None]
             return
+        before = series.count
         try:
             series.add(values, moment, row.arrived, self.columns.timing, window)
         except BadRow as bad:
             row.problem = bad
             return
-        row._place = series.count
+        row._place, row.ends_short_run = series.count, series.count == 1 and 0 < before < window
         if self._predictor and self._predictor.is_due(series.count, self._stride):
             row._window = series.window
 
