@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from os import PathLike
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
         if name in columns.lists:
             found = [list_cell(cell) if _is_list(cell) else cell for cell in found]
         if name in columns.paths:
-            found = [inline(cell) if isinstance(cell, bytes) else cell for cell in found]
+            found = [_file(*each, name) for each in enumerate(found, 1)]
         if columns.missing:
             return [None if str(cell).strip() in columns.missing else cell for cell in found]
         return found
@@ -74,6 +75,17 @@ def table_of(rows: Sequence[Mapping[str, object]], columns: Columns, *, strip: b
 
 def _is_list(cell: object) -> bool:
     return isinstance(cell, list | tuple | np.ndarray)
+
+
+def _file(row: int, cell: object, name: str) -> object:
+    if isinstance(cell, bytes | bytearray | memoryview):
+        return inline(bytes(cell))
+    if cell is None or isinstance(cell, str | PathLike | int | float):
+        return cell
+    raise EdgeflError(
+        f'Row {row}: "{name}" is of the type {type(cell).__name__}. Give the path of a file, or '
+        "its bytes."
+    )
 
 
 def _text_column(cells: list[object], name: str, strip: bool) -> TextColumn:

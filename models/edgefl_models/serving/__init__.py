@@ -122,6 +122,7 @@ class Predictor:
     def predict_file(self, path: Path | str) -> Iterator[Answer]:
         task = self._answering()
         columns, is_prompt = task.input_columns(), task.role == "decoder"
+        task.check_kind(Path(path), columns)
         table = read_table(Path(path), **columns._asdict(), tidy=True, exact_json=is_prompt)
         return task.answers(self._engine(), table)
 

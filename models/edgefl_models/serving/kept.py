@@ -35,7 +35,7 @@ def with_kept(
     if not keep:
         return answers
     check_kept(keep)
-    columns = read_table(path, text=keep, unread=task.spec.inputs, tidy=True).text
+    columns = read_table(path, text=keep, lists=keep, unread=task.spec.inputs, tidy=True).text
     return (
         answer | {name: cells[int(str(answer.get("row", row)))] for name, cells in columns.items()}
         for row, answer in enumerate(answers)

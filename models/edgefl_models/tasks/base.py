@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgefl_models.data import Columns, Table, read_table
+from edgefl_models.data.formats import data_files
 from edgefl_models.data.given_rows import table_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import Batch, Examples, Indexes, subset
@@ -131,7 +132,18 @@ class Task(ABC):
         """The inputs and the target."""
         return self.input_columns()
 
+    def check_kind(self, path: Path, columns: Columns) -> None:
+        """A model of text would take the names of pictures or recordings for its texts."""
+        wanted = [
+            name for name in (*columns.text, *columns.numbers) if name not in columns.optional
+        ]
+        if self.modality.reads_tokens and "media" in data_files(Path(path), wanted).values():
+            raise EdgeflError(
+                f"{path} holds pictures or sound, and this model reads text. Check the path."
+            )
+
     def read(self, path: Path, *, growing: bool = False) -> Table:
+        self.check_kind(path, self.columns())
         table = read_table(path, **self.columns()._asdict(), growing=growing)
         if growing and self.input_check:
             self.input_check.empty_missing_codes(table)

@@ -85,7 +85,7 @@ def test_a_path_its_bytes_and_a_table_get_the_same_answer(trained, kind):
     assert alone["prediction"] == file.parent.name
     assert next(job.predictor.predict_file(job.test)) == alone
     assert next(job.predictor.predict_file(write_table(job.test, f"{kind},label"))) == alone
-    for cell in (file, str(file), file.read_bytes()):
+    for cell in (file, str(file), file.read_bytes(), bytearray(file.read_bytes())):
         assert job.predictor.predict([{kind: cell}]) == [alone]
 
 
@@ -331,3 +331,16 @@ def test_a_decoder_without_its_c_library_gives_the_command(trained, monkeypatch)
     monkeypatch.setattr(media, "importlib", SimpleNamespace(import_module=fail))
     with pytest.raises(EdgeflError, match="apt install libsndfile1"):
         modality.load()
+
+
+def test_a_model_of_text_does_not_take_the_names_of_pictures_for_texts(toy, tmp_path):
+    predictor, folder = toy("text").predictor, write_classes(tmp_path, "image", 2)
+    with pytest.raises(EdgeflError, match="this model reads text"):
+        predictor.score_file(folder)
+    with pytest.raises(EdgeflError, match="this model reads text"):
+        predictor.predict_file(min(folder.glob("*/*")))
+
+
+def test_a_decoded_picture_in_a_row_is_not_taken_for_a_path(trained):
+    with pytest.raises(EdgeflError, match=r"of the type ndarray\. Give the path"):
+        trained("image").predictor.predict([{"image": np.zeros((4, 4, 3))}])

@@ -26,6 +26,7 @@ from edgefl_models.data.lists import labels_of, list_cell, parse_list, words_of
 from edgefl_models.errors import EdgeflError
 from edgefl_models.examples import NO_TARGET
 from edgefl_models.package import load_examples
+from edgefl_models.serving.kept import with_kept
 from edgefl_models.serving.streams.payloads import PayloadReader
 from edgefl_models.serving.streams.pipe import answer_pipe
 from edgefl_models.settings import DataSettings, TrainSettings
@@ -401,3 +402,9 @@ def test_a_report_shows_the_slots_and_labels_that_were_missed(trained, tmp_path)
         ("(none)", "heat"),
     ]
     assert not plots(report, rows, quotes=False)
+
+
+def test_a_column_of_lists_can_be_kept_beside_the_answers(trained):
+    predictor, path, _ = trained(command)
+    answer = next(with_kept(predictor.predict_file(path), path, predictor.task, ["tokens"]))
+    assert json.loads(answer["tokens"]) == rows_of(command)[0]["tokens"]
