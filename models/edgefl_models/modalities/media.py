@@ -132,8 +132,18 @@ class MediaModality(Modality):
         parts = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
         def take(indexes: Indexes, random: np.random.Generator | None) -> Batch:
-            values = [self._example(table, rows[at], parts[at]) for at in indexes]
-            values = [self.augmented(each, random) for each in values] if random else values
+            decoded = {}
+            for at in indexes.tolist():
+                try:
+                    decoded[at] = self._example(table, rows[at], parts[at])
+                except UnreadableMedia:
+                    if not table.growing or (at == indexes[-1] and not decoded):
+                        raise
+            # A file that went in the middle of a round gives its place to another of the batch.
+            indexes = np.where(np.isin(indexes, [*decoded]), indexes, next(iter(decoded)))
+            values = [decoded[at] for at in indexes.tolist()]
+            if random and self.spec.task != "regress":  # whose target may be a place or a level
+                values = [self.augmented(each, random) for each in values]
             return {"values": np.stack(values), TARGET_ROWS: rows[indexes]}
 
         return Examples(len(rows), take, {DAMAGED_FILE: int((usable & (counts == 0)).sum())})
@@ -157,15 +167,9 @@ class MediaModality(Modality):
             return self.count_parts(file)
 
     def _example(self, table: Table, row: int, part: int) -> Floats:
-        try:
-            with self._reading(table, row) as cell:
-                decode = self._decode if cell.startswith(INLINE) else self._decode_cached
-                return decode(cell, int(part), _stamp(cell))
-        except UnreadableMedia:
-            if not table.growing:
-                raise
-        # It has changed or gone in the middle of a round. The next round leaves it out.
-        return np.zeros(self.shape, np.float32)
+        with self._reading(table, row) as cell:
+            decode = self._decode if cell.startswith(INLINE) else self._decode_cached
+            return decode(cell, int(part), _stamp(cell))
 
     def _decode(self, cell: str, part: int, _: int) -> Floats:
         with _opened(cell) as file:

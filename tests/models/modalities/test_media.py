@@ -269,6 +269,26 @@ def test_only_training_augments_and_its_seed_decides_how(trained, kind):
     assert np.array_equal(examples.take(first, None)["values"], plain)
 
 
+def test_pictures_with_a_number_as_their_target_are_not_augmented(tmp_path, make_package):
+    files = sorted(write_classes(tmp_path, "image", 3).rglob("*.*"))
+    rows = "".join(f"{file},{place / 7}\n" for place, file in enumerate(files))
+    (table := tmp_path / "levels.csv").write_text(f"image,level\n{rows}")
+    package = make_package(table, DataSettings(task="regress", inputs=("image",), target="level"))
+    examples, first = load_examples(package, table), np.arange(4)
+    np.testing.assert_array_equal(*(examples.take(first, r)["values"] for r in (draws(), None)))
+
+
+def test_a_file_that_goes_in_mid_round_gives_its_place_to_a_whole_example(trained, tmp_path):
+    job = trained("image")
+    folder = shutil.copytree(job.test, tmp_path / "own")
+    examples = load_examples(job.package, folder, growing=True)
+    ends = np.array([0, len(examples) - 1])
+    before = examples.take(ends, None)
+    assert before["target"][0] != before["target"][1]
+    shutil.rmtree(min(folder.iterdir()))
+    np.testing.assert_equal(examples.take(ends, None), {k: v[[1, 1]] for k, v in before.items()})
+
+
 def test_memory_does_not_hold_a_folders_pictures(tmp_path, make_package, peak_bytes, monkeypatch):
     monkeypatch.setattr(media, "CACHE_BYTES", 2**19)
     folder = write_classes(tmp_path, "image", 100)
