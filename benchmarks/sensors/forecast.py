@@ -55,6 +55,8 @@ def linear_map(folder: Path) -> list[float]:
 
 def measure_forecast(data_dir: Path | None) -> Figures:
     ways = every_way(partial(trained, folder := dataset(data_dir, "ett")))
+    # Two devices are too few for masks, unless the job accepts a sum of two.
+    ways["masked"] = trained(folder, {"privacy.threshold": 2})
     ours, (low, high) = ways["fleet"], TARGET_COVERAGE
     met = all(np.less_equal(ours["device_scores"], TARGET_MSE))
     met &= low <= ours["other_scores"]["coverage"] <= high
