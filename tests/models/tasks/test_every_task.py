@@ -56,7 +56,8 @@ def test_answer_does_not_depend_on_other_rows(each_toy):
     last = (
         each_toy.test_rows[-23:] if each_toy.package.spec.data.window else each_toy.test_rows[-1:]
     )
-    assert each_toy.predictor.predict(last)[-1] == together[-1]
+    anywhere = {"row": None}  # a window's answer names its place among the rows that were given
+    assert each_toy.predictor.predict(last)[-1] | anywhere == together[-1] | anywhere
     assert json.loads(json.dumps(together)) == together
 
 

@@ -151,7 +151,7 @@ def test_a_device_is_sent_nothing_of_the_gateways_layers(package_of, tmp_path):
     [
         ("split.shape=head-tail split.head_layers=0", {}),
         ("split.schedule=sequential split.traffic=kmeans", {"only": "head"}),
-        ("split.schedule=sequential exchange.codec=rows", {}),
+        ("split.schedule=sequential exchange.codec=none", {}),
         ("aggregate.rule=median", {}),
     ],
 )
