@@ -127,6 +127,10 @@ class Coordinator:
     @property
     def waiting_for(self) -> str:
         """In words, where that is not a round's devices or a release."""
+        return self.too_few_for_a_sum
+
+    @property
+    def too_few_for_a_sum(self) -> str:
         fewest, trainers = self._job.fewest_summed, self.roster.trainers
         if not 0 < trainers < fewest:
             return ""

@@ -99,6 +99,7 @@ class Service:
         self._evaluator = Evaluator(store, self._events.post)
         self._builder = Builder(self._events.post)
         self._decided_at, self._next_tick = now, 0.0
+        self._too_few = ""
         self._paused, self._witnesses = assignment.paused, self._router.witnesses
         self._hold_rounds(now)
         self._earlier_role: GatewayRole | None = None
@@ -179,6 +180,10 @@ class Service:
         return not any(each.present and rules.lags(n) for n, each in rules.roster.members.items())
 
     def _show(self, now: float) -> None:
+        too_few = "" if self._rules.finished else self._rules.too_few_for_a_sum
+        if too_few and too_few != self._too_few:
+            log.warning("%s", too_few)
+        self._too_few = too_few
         view = live_view(self._rules, self._router)
         view = replace(view, waiting_for=self._witnesses.waiting_for or view.waiting_for)
         self._live.show(

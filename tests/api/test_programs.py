@@ -17,7 +17,7 @@ from deployment import PASSPHRASE, TINY_JOB, wait_for
 from edgefl.cli import app
 from edgefl.harness.brokers import free_port, is_listening
 
-JOB = msgspec.toml.decode(TINY_JOB)
+JOB = msgspec.toml.decode(TINY_JOB) | {"privacy": {"secure_sum": False}}  # for one device
 ROW = {"x": 3, "y": 0}
 
 

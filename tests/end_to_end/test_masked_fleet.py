@@ -30,11 +30,12 @@ def test_a_job_for_two_devices_is_refused_with_the_setting_that_allows_it(fleet)
 
 def test_a_default_fleet_waits_for_a_third_device_and_then_counts_all_in_every_round(fleet):
     fleet.init()
-    fleet.start_gateway()
+    gateway = fleet.start_gateway()
     for name in ("a", "b"):
         fleet.enrol(name)
         fleet.start_device(name)
     wait_for(lambda: "secure aggregation needs 3" in fleet.status()["waiting_for"])
+    assert "privacy.secure_sum = false" in gateway.log.read_text()
     for name in ("c", "d"):
         fleet.enrol(name)
     for name in ("c", "d"):
@@ -118,7 +119,8 @@ def test_a_regions_device_sends_no_single_update_until_its_owner_allows_it(fleet
     region.enrol("a")
     region.start_device("a")
     wait_for(lambda: "allow DIR updates" in region.status()["devices"][0]["problem"])
-    assert fleet.status()["round"] == 0 and region.status("a")["missing_grants"] == ["updates"]
+    wait_for(lambda: region.status("a")["missing_grants"] == ["updates"])
+    assert fleet.status()["round"] == 0
     in_process("device", "allow", region.device("a"), "updates")
     wait_for(lambda: fleet.status()["done"])
     assert devices_by_round(fleet) == [1] * 3

@@ -4,7 +4,16 @@ import urllib.request
 
 import pytest
 
-from deployment import TINY_JOB, fail, finish, passphrase_option, succeed, wait_for, write_rows
+from deployment import (
+    TINY_JOB,
+    UNMASKED,
+    fail,
+    finish,
+    passphrase_option,
+    succeed,
+    wait_for,
+    write_rows,
+)
 from edgefl.harness.brokers import free_port
 
 
@@ -55,7 +64,7 @@ def test_a_running_fleet_is_paused_extended_rekeyed_and_given_a_new_job(deployme
     )
     assert deployment.status()["job"] == 1
     command(deployment, "export", exported := deployment.gateway / "job-1-model")
-    command(deployment, "new-job", *new_job, "--set=rounds=2")
+    command(deployment, "new-job", *new_job, "--set=rounds=2", f"--set={UNMASKED}")
     assert exported.is_dir()
     assert done_at(deployment, 2, "a")["job"] == 2
     assert succeed("device", "predict", deployment.device("a"), deployment.sample).startswith(

@@ -38,7 +38,9 @@ def test_a_ledger_outlasts_a_kill_and_a_job_and_the_ceiling_stops_the_next(deplo
 
 @pytest.mark.slow
 def test_device_level_privacy_reports_its_epsilon(tmp_path, rows_file):
-    private = '[privacy]\nunit = "device"\nepsilon = 1000\nmethod = "dp-blur-lus"\n'
+    private = (
+        '[privacy]\nsecure_sum = false\nunit = "device"\nepsilon = 1000\nmethod = "dp-blur-lus"\n'
+    )
     (tmp_path / "job.toml").write_text(TINY_JOB + private + "[simulate]\nworkers = 1\n")
     done = run("simulate", "job.toml", "--train", rows_file, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

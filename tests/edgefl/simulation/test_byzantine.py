@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from deployment import TINY_JOB, wait_for, write_rows
+from deployment import TINY_JOB, UNMASKED, wait_for, write_rows
 from edgefl.job.file import load_job
 from edgefl.simulation.byzantine import noise_update, scaled_update
 from edgefl.simulation.fleet import Fleet
@@ -63,7 +63,7 @@ def test_byzantine_devices_that_cannot_be_simulated_are_refused(tmp_path, change
 @pytest.mark.slow
 def test_running_gateway_flags_the_byzantine_devices_and_no_other(tmp_path, broker):
     bad = "simulate.bad.scaled=1", "simulate.bad.noise=1"
-    run = prepared(tmp_path, "rounds=1", "simulate.devices=5", "simulate.workers=1", *bad)
+    run = prepared(tmp_path, "rounds=1", "simulate.devices=5", "simulate.workers=1", *bad, UNMASKED)
     data = {share.name: share.path for share in run.shares}
     with Fleet(tmp_path / "fleet", run.job, broker.url, data, sample=run.train) as fleet:
 
