@@ -36,7 +36,9 @@ class MultiLabel(PooledTask):
 
     def _found(self, sample: Table) -> Iterable[str]:
         lists = list(map(labels_of, sample.text[self.target].values))
-        if any(map(_is_multi_hot, lists)):
+        # With two labels, rows of [0, 1] and [1, 0] repeat no mark, and would all have both.
+        only_marks = lists and all(len(own) > 1 and _MARKS.issuperset(own) for own in lists)
+        if only_marks or any(map(_is_multi_hot, lists)):
             raise EdgeflError(
                 f'Column "{self.target}" holds a 0 or a 1 for each label. Give each row only '
                 'the labels that it has, as in ["heat", "noise"].'

@@ -353,6 +353,12 @@ def test_a_number_stands_for_a_tag_only_in_the_order_that_the_job_lists(
     assert [names[each] for each in target[target != NO_TARGET]] == rows_of(command)[0]["tags"]
 
 
+def test_a_mark_for_each_of_two_labels_is_not_taken_for_both(make_package, tmp_path):
+    rows = [row | {"label": [at % 2, 1 - at % 2]} for at, row in enumerate(rows_of(report))]
+    with pytest.raises(EdgeflError, match="a 0 or a 1 for each label"):
+        make_package(save(tmp_path / "marks.jsonl", rows), DataSettings(task="multi-label"))
+
+
 def test_a_mark_for_each_label_is_not_taken_for_the_first_two_labels(make_package, tmp_path):
     rows = [row | {"label": [int(f in row["label"]) for f in FAULTS]} for row in rows_of(report)]
     path, data = save(tmp_path / "marks.jsonl", rows), DataSettings(labels=tuple(FAULTS))
