@@ -46,9 +46,8 @@ class MaskedRound(SummedRound):
         self._next: MaskingServer | None = None
         self._is_spoilt, self._unable_at = False, now
 
-    @property
-    def ring(self) -> Ring:
-        return losses.with_loss(super().ring)
+    def _ring_of_plan(self) -> Ring:
+        return losses.with_loss(super()._ring_of_plan())
 
     @property
     def quorum(self) -> int:
@@ -67,16 +66,9 @@ class MaskedRound(SummedRound):
         return self.held if self._server.phase == "update" else self._server.answered
 
     @property
-    def awaited(self) -> set[str]:
-        return self.chosen.difference(self._answered)
-
-    @property
     def waits_for(self) -> str:
         asked = ASKED_FOR.get(self._server.phase)
         return f"{asked} from {{}}" if asked and self.awaited else super().waits_for
-
-    def awaits(self, device: str) -> bool:
-        return device in self.chosen and device not in self._answered
 
     def call_to(self, device: str) -> Call | None:
         return super().call_to(device) if self._server.phase == "update" else None
@@ -235,14 +227,14 @@ class MaskedRound(SummedRound):
         saved = replace(super()._as_saved(), masks=msgspec.msgpack.encode(self._server.record))
         if not self._is_opening:
             return saved
-        return replace(saved, held=self.held, rows=self.rows, total=self.ring.pack(self._total))
+        return replace(saved, held=self.held, rows=self.rows, total=self._ring.pack(self._total))
 
     def _resume(self, saved: SavedAttempt) -> None:
         super()._resume(saved)
         self._server = MaskingServer(msgspec.msgpack.decode(saved.masks, type=ServerRecord))
         if saved.total:
             self.held, self.rows, self.chosen = saved.held, saved.rows, set(saved.held)
-            self._total = self.ring.unpack(saved.total)
+            self._total = self._ring.unpack(saved.total)
 
     @property
     def prepared(self) -> object:

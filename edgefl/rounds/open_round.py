@@ -3,6 +3,7 @@
 import heapq
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -61,8 +62,12 @@ class OpenRound(ABC):
         return settings.buffer or settings.quorum or self._roster.majority(settings.sample)
 
     @property
+    def _answered(self) -> Collection[str]:
+        return self.held
+
+    @property
     def awaited(self) -> set[str]:
-        return self.chosen - self.held.keys()
+        return self.chosen.difference(self._answered)
 
     @property
     def waits_for(self) -> str:
@@ -90,7 +95,7 @@ class OpenRound(ABC):
         return b""
 
     def awaits(self, device: str) -> bool:
-        return device in self.chosen and device not in self.held
+        return device in self.chosen and device not in self._answered
 
     def call_to(self, device: str) -> Call | None:
         return self.call if self.awaits(device) else None

@@ -1,7 +1,7 @@
 """A round of which the gateway uses only the sum: who is in it, what each weighs, when it ends."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
@@ -61,13 +61,8 @@ class SummedRound(OpenRound):
             if attempt.call.base == self.call.base and none_revoked:
                 self._resume(attempt)
 
-    @property
-    def ring(self) -> Ring:
+    def _ring_of_plan(self) -> Ring:
         return self._codec.ring(self.call.plan)
-
-    @property
-    def _answered(self) -> Collection[str]:
-        return self.held
 
     @property
     def waits_for(self) -> str:
@@ -85,7 +80,7 @@ class SummedRound(OpenRound):
         return replace(self.call, weight=self._weights[device] / self._all_weight)
 
     def _add(self, device: str, update: Update) -> None:
-        self._total += self.ring.unpack(update.payload)
+        self._total += self._ring.unpack(update.payload)
 
     def choose(self, available: set[str], now: float) -> set[str]:
         """Also moves on to the next phase or attempt. Returns those who have a new request."""
@@ -93,8 +88,9 @@ class SummedRound(OpenRound):
             return set()  # asked after every message, so passes over the fleet wait for a tick
         self._last_available = available
         if self._weights:
-            called = self._collect(available - self._excused(now), now)
-            if not self._is_lost(available - self._excused(now), now):
+            unexcused = available - self._excused(now)
+            called = self._collect(unexcused, now)
+            if not self._is_lost(unexcused, now):
                 return called
             self._begin_attempt(now)
         return self._gather(available, now)
@@ -133,7 +129,8 @@ class SummedRound(OpenRound):
     def _set_terms(self, call: Call, weights: dict[str, int]) -> None:
         self.call, self._weights, self._all_weight = call, weights, sum(weights.values())
         self.chosen = weights.keys() & self._roster.members.keys()
-        self._total: Numbers = np.zeros(self.ring.length, np.uint32)
+        self._ring = self._ring_of_plan()
+        self._total: Numbers = np.zeros(self._ring.length, np.uint32)
 
     def _collect(self, available: set[str], now: float) -> set[str]:
         """A member that has left may come back, until the others have made the sum."""
